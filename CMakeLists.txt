@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.21)
+file(STRINGS include/attnkit.h version REGEX "define AK_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(attnkit VERSION ${version} LANGUAGES C)
+
+option(AK_CUDA "Build the GPU kernels if nvcc is found" ON)
+option(AK_STRICT "Fail on warnings, and on spills or serialised wgmma in tuned kernels" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions(_DEFAULT_SOURCE)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${AK_STRICT}>:-Werror>)
+
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+
+# The Python extension and the tests of internals link these objects directly.
+add_library(attnkit_objects OBJECT
+  src/core/call.c
+  src/core/fault.c
+  src/core/status.c
+  src/ops/attention.c
+  src/ops/attention_args.c
+  src/ops/attention_backward.c
+  src/ops/check.c
+  src/ops/overlap.c)
+target_include_directories(attnkit_objects PUBLIC include src)
+target_link_libraries(attnkit_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m ${CMAKE_DL_LIBS})
+include(src/cpu/cpu.cmake)
+include(src/cuda/cuda.cmake)
+
+add_library(attnkit SHARED)
+target_link_libraries(attnkit PRIVATE attnkit_objects)
+target_include_directories(attnkit PUBLIC include)

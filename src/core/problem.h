@@ -1,0 +1,56 @@
+/* An attention call after its checks: all that a back end needs, in a form a kernel can take. */
+#pragma once
+
+#include "core/view.h"
+
+/* Wider than any distance between a query and a key. */
+#define NO_WINDOW ((int64_t)1 << 40)
+
+/* The queries' or the keys' rows. */
+typedef struct {
+    integers offsets; /* present if the samples are packed */
+    int rows;         /* of each sample, or of all together if packed */
+    int max_length;   /* of a sample: rows, or less if a mask or bias ends sooner */
+} side;
+
+typedef struct {
+    view q, k, v, out;
+    view lse; /* optional in the forward; one column */
+    int samples, heads, kv_heads;
+    int group; /* query heads for each key head */
+    int head_size, v_head_size;
+
+    /* Where the sequences are: see sequence.h. */
+    side queries, keys;
+    integers key_begin, key_end, diagonal;
+    bool top_left;
+    int64_t window_left, window_right; /* causality is window_right = 0 */
+
+    /* How scores become weights: see score.h and dropout.h. */
+    view mask, bias;   /* a row for each query and a column for each key of the sample */
+    view alibi, sinks; /* one row and column */
+    float scale, softcap;
+    const int64_t *dropout_seed; /* NULL without dropout */
+    uint32_t drop_below;
+    float keep_scale; /* 1 / (1 - dropout), or 0 if all is dropped */
+
+    bool allow_tf32;
+} attention_problem;
+
+typedef struct {
+    view out, lse; /* incoming; lse is optional */
+    view q, k, v;
+    view bias, sinks; /* optional */
+
+    /* The bias's own shape. An axis of size 1 is summed over. */
+    int bias_samples, bias_heads, bias_rows, bias_columns;
+
+    bool deterministic;
+} attention_gradients;
+
+/* Whether a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
+ * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
+INLINE bool has_plain_scores(const attention_problem *p) {
+    return !has(&p->mask) && !has(&p->bias) && !has(&p->alibi) && p->softcap == 0 &&
+           !p->dropout_seed && p->scale > 0x1p-20F && p->scale < 0x1p20F;
+}

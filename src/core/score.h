@@ -1,0 +1,64 @@
+/* How a product q.k becomes a score, and a row of scores becomes weights.
+ *
+ * Scores are in natural units. Subtract the row's base before multiplying by log2(e): a bias at
+ * the dtype's finite minimum would overflow otherwise. */
+#pragma once
+
+#include <float.h>
+
+#include "core/sequence.h"
+
+/* A row's base before any key was seen. It is finite so that a hidden score minus it is -inf. */
+#define LOWEST_BASE (-FLT_MAX)
+
+INLINE float alibi_slope(const attention_problem *p, const sequence *s, int head) {
+    return has(&p->alibi) && !s->spare ? view_float(&p->alibi, s->sample, head, 0, 0) : 0;
+}
+
+/* `distance` is the query's position, i + diagonal, minus the key's. */
+INLINE float with_alibi(float score, float slope, float distance) {
+    return score - slope * fabsf(distance);
+}
+
+INLINE float bias_at(const attention_problem *p, const sequence *s, int head, int query, int key) {
+    return view_float(&p->bias, s->sample, head, query, key);
+}
+
+INLINE bool mask_keeps(const attention_problem *p, const sequence *s, int head, int query,
+                       int key) {
+    return *view_at(&p->mask, s->sample, head, query, key) != 0;
+}
+
+/* A faulty sequence gets a NaN sink, which spreads to all its results. */
+INLINE float sink_score(const attention_problem *p, const sequence *s, int head) {
+    if (s->faulty) return NAN;
+    return has(&p->sinks) && !s->spare ? view_float(&p->sinks, 0, head, 0, 0) : -INFINITY;
+}
+
+typedef struct {
+    float lse;
+    float norm; /* turns the weighted sum of values into the output */
+} row_result;
+
+/* `sum` is the row's sum of e^(score - base), for a finite base. */
+INLINE row_result finish_row(float base, float sum, float sink) {
+    float shrink = 1;
+    if (sink != -INFINITY) {
+        const float top = fmaxf(base, sink);
+        shrink = expf(base - top);
+        sum = sum * shrink + expf(sink - top);
+        base = top;
+    }
+    const row_result row = {base + logf(sum), sum == 0 ? 0 : shrink / sum};
+    return row;
+}
+
+/* The backward recomputes a weight as e^(score - lse). A row with no key has lse = -inf, where
+ * +inf gives each of its hidden scores the weight 0 instead of NaN. */
+INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse; }
+
+/* With delta = grad_out . out - grad_lse for its row, a score's gradient is
+ * weight * (grad_out . v - delta). A sink has no v. */
+INLINE float sink_gradient(float sink, float lse, float delta) {
+    return lse == -INFINITY ? 0 : -expf(sink - lse) * delta;
+}

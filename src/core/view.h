@@ -1,0 +1,34 @@
+/* Checked tensors as kernels see them: fixed axes, strides in bytes, and no shape. */
+#pragma once
+
+#include "core/element.h"
+
+/* A missing or broadcast axis has stride 0, and an absent tensor has dtype AK_ABSENT. */
+typedef struct {
+    char *data;
+    int64_t sample_stride, head_stride, row_stride, column_stride;
+    ak_dtype dtype;
+} view;
+
+INLINE bool has(const view *v) { return v->dtype != AK_ABSENT; }
+
+INLINE char *view_at(const view *v, int sample, int head, int row, int column) {
+    return v->data + sample * v->sample_stride + head * v->head_stride + row * v->row_stride +
+           column * v->column_stride;
+}
+
+INLINE float view_float(const view *v, int sample, int head, int row, int column) {
+    return load_float(view_at(v, sample, head, row, column), v->dtype);
+}
+
+/* One integer for each sample. */
+typedef struct {
+    const char *data; /* NULL if absent */
+    int64_t stride;
+    bool wide; /* int64, not int32 */
+} integers;
+
+INLINE int64_t integer_at(const integers *list, int index) {
+    const char *at = list->data + index * list->stride;
+    return list->wide ? *(const int64_t *)at : *(const int32_t *)at;
+}

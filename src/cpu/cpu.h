@@ -1,0 +1,10 @@
+/* The CPU back end. Arguments are checked, and so are the values of offsets and key ranges unless
+ * the call only measures its workspace, in which case no tensor's data may be read. */
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+
+ak_status ak_cpu_attention(const attention_problem *p, ak_call *call);
+ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                    ak_call *call);

@@ -1,0 +1,21 @@
+/* Takes the CUDA back end's place in a CPU-only build. */
+#include "cuda/cuda_backend.h"
+
+static ak_status refuse(void) {
+    return FAIL(AK_UNSUPPORTED, "this build of attnkit is CPU-only; to use a GPU, build it again "
+                                "with nvcc on the PATH");
+}
+
+int ak_cuda_device_count(void) { return 0; }
+ak_status ak_check_faults(void) { return AK_OK; }
+
+ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
+    (void)p, (void)call;
+    return refuse();
+}
+
+ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                     ak_call *call) {
+    (void)p, (void)grads, (void)call;
+    return refuse();
+}

@@ -1,0 +1,1 @@
+target_sources(attnkit_objects PRIVATE src/cuda/absent.c)

@@ -1,0 +1,9 @@
+/* The CUDA back end. Arguments are checked, but not the values that live on the device. */
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+
+ak_status ak_cuda_attention(const attention_problem *p, ak_call *call);
+ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                     ak_call *call);

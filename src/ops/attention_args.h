@@ -1,0 +1,24 @@
+/* From ak_attention_args to a checked problem, for the forward and the backward. */
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+#include "ops/check.h"
+
+#define ATTENTION_INPUTS(args)                                                                     \
+    ARGUMENT(args, q), ARGUMENT(args, k), ARGUMENT(args, v), ARGUMENT(args, q_offsets),            \
+        ARGUMENT(args, k_offsets), ARGUMENT(args, key_begin), ARGUMENT(args, key_end),             \
+        ARGUMENT(args, diagonal), ARGUMENT(args, mask), ARGUMENT(args, bias),                      \
+        ARGUMENT(args, alibi_slopes), ARGUMENT(args, sinks), ARGUMENT(args, dropout_seed)
+
+/* `args` receives the caller's struct at today's size. */
+ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
+                                attention_problem *p);
+
+/* Views of tensors shaped like q or out, like k or v, and like lse. */
+ak_status ak_read_query_rows(const attention_problem *p, argument a, int columns, view *v);
+ak_status ak_read_key_rows(const attention_problem *p, argument a, int columns, view *v);
+ak_status ak_read_lse(const attention_problem *p, argument a, view *v);
+
+/* Checks the values of offsets, key ranges and diagonals, if the host can see them. */
+ak_status ak_check_sequences(const attention_problem *p, const ak_call *call);

@@ -1,0 +1,49 @@
+/* Checks that every operation makes of its arguments, and the views that come out of them. */
+#pragma once
+
+#include "core/status.h"
+#include "core/view.h"
+
+#define DTYPE(dtype) (1U << (dtype))
+#define FLOAT_DTYPES (DTYPE(AK_F32) | DTYPE(AK_F16) | DTYPE(AK_BF16))
+#define INTEGER_DTYPES (DTYPE(AK_I32) | DTYPE(AK_I64))
+
+typedef struct {
+    const char *name;
+    const ak_tensor *tensor;
+} argument;
+
+#define ARGUMENT(args, field) ((argument){#field, &(args)->field})
+
+INLINE bool given(argument a) { return a.tensor->dtype != AK_ABSENT || a.tensor->data; }
+
+/* The sizes of a view's four axes. */
+typedef struct {
+    int64_t samples, heads, rows, columns;
+} extents;
+
+/* A tensor's axes in order, as letters: s(ample), h(ead), r(ow) and c(olumn). */
+INLINE const char *token_axes(bool packed) { return packed ? "rhc" : "srhc"; }
+INLINE const char *lse_axes(bool packed) { return packed ? "hr" : "shr"; }
+
+/* Copies a caller's argument struct, whose first member is its size, to one of today's size.
+ * `first_size` is the struct's size in the first release that had it. */
+ak_status ak_read_args(void *to, size_t size, size_t first_size, const void *from);
+
+ak_status ak_check_context(const ak_context *context);
+
+/* The tensor is present, well formed and has one of the dtypes. */
+ak_status ak_check_tensor(argument a, unsigned dtypes);
+
+/* Gives the extents of a tensor that defines them. Missing axes have size 1. */
+ak_status ak_read_extents(argument a, unsigned dtypes, const char *axes, extents *size);
+
+/* The view of a tensor that must have these extents. */
+ak_status ak_read_view(argument a, unsigned dtypes, const char *axes, extents size, view *v);
+
+/* The same if any axis may have size 1, and leading axes may be missing. A negative extent allows
+ * any size. `size` receives the tensor's own extents. */
+ak_status ak_read_broadcast(argument a, unsigned dtypes, const char *axes, extents *size, view *v);
+
+/* A list of `count` integers, or of one for all if `broadcast`. An absent one is left absent. */
+ak_status ak_read_integers(argument a, int64_t count, bool broadcast, integers *list);
