@@ -1,0 +1,23 @@
+option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on any CPU" OFF)
+
+target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/schedule.c src/cpu/threads.c)
+
+# Compiles the kernels once more, with the given flags. AK_ISAS lists the builds.
+function(add_isa name)
+  target_sources(attnkit_objects PRIVATE src/cpu/isa/${name}.c)
+  set_property(SOURCE src/cpu/isa/${name}.c PROPERTY COMPILE_OPTIONS ${ARGN})
+  string(TOUPPER ${name} upper)
+  set_property(SOURCE src/cpu/dispatch.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_${upper})
+  set(AK_ISAS ${AK_ISAS} ${name} PARENT_SCOPE)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon)
+endif()
+add_isa(portable)
+if(AK_PORTABLE512)
+  add_isa(portable512 -Wno-psabi) # no vector crosses a file's edge
+endif()

@@ -1,0 +1,189 @@
+/* The backward pass, on the forward's kind of task. For each block of keys, each panel does
+ *
+ *     dV += P dO,  dK += dS Q,  dQ += dS^T K
+ *
+ * A task owns its rows of dQ, but has only a share of dK and dV. The tasks of one sequence and key
+ * head form a chain: each works out its share of a block, waits until the task before it has passed
+ * that block, and adds to the running sums. The order is fixed, and only the addition is serial. */
+#pragma once
+
+#include "cpu/parameter_gradients.h"
+
+/* Where tasks are cut decides how sums are grouped, so the thread count has no say in it. */
+#define BACKWARD_TASKS 32
+
+/* The gradient of k or v. */
+typedef struct {
+    view result;
+    view sums; /* floats that pass along a chain; the result itself if that is fp32 */
+    int width;
+} key_gradient;
+
+typedef struct {
+    const attention_problem *p;
+    const attention_gradients *grads;
+    schedule plan;
+    key_gradient k, v;
+    atomic_int *progress; /* for each task, the end of the keys that it has added */
+} backward_job;
+
+typedef struct {
+    backward_panel *panels;
+    backward_tiles tiles;
+    key_block block;
+    matrix grad_q;
+    matrix grad_k, grad_v; /* the task's share for the block */
+} backward_scratch;
+
+INLINE backward_scratch take_backward_scratch(arena *from, const attention_problem *p, int rows) {
+    const int keys = min_int(KEY_BLOCK, p->keys.max_length);
+    backward_scratch w = {.panels = take(from, sizeof(backward_panel) * divide_up(rows, PANEL))};
+    w.tiles = take_backward_tiles(from, p);
+    w.block = take_key_block(from, p);
+    w.grad_q = take_rows(from, rows, p->head_size);
+    w.grad_k = take_rows(from, keys, p->head_size);
+    w.grad_v = take_rows(from, keys, p->v_head_size);
+    return w;
+}
+
+/* sums[key] += the sum of tile[key][lane] * x[lane] */
+static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
+    multiply(&(matmul){sums, tile, x->rows, count, x->width, n->rows, .accumulate = true});
+}
+
+static void step_backward(const backward_panel *b, matrix grad_q, backward_scratch *w) {
+    const panel *n = &b->n;
+    const backward_tiles *t = &w->tiles;
+    span part;
+    if (!find_span(n, &w->block, &part)) return;
+    find_score_gradients(b, &part, t);
+    if (n->p->dropout_seed) scale_tile(n, t->weights, t->dropout, part.count);
+    if (n->p->softcap != 0) scale_tile(n, t->grads, t->cap_slopes, part.count);
+    const int skipped = part.keys.begin - w->block.keys.begin;
+    sum_over_rows(n, rows_from(w->grad_v, skipped), t->weights, part.count, &b->grad_out);
+    sum_over_rows(n, rows_from(w->grad_k, skipped), t->grads, part.count, &b->q);
+    sum_over_keys(n, grad_q, NULL, t->grads, part.k, part.count, n->p->head_size);
+}
+
+/* The keys to which the tasks before and after this one in its chain add. */
+typedef struct {
+    range before, after;
+} chain;
+
+/* The first task to reach a key starts its sum, and the last writes the result. */
+static void pass_on(const key_gradient *g, const row_block *b, chain others, range keys,
+                    matrix share) {
+    for (int key = keys.begin; key < keys.end; key++) {
+        float *row = row_of(share, key - keys.begin);
+        if (contains(others.before, key)) {
+            _Alignas(vec) float sum[AK_MAX_HEAD_SIZE];
+            load_row(sum, &g->sums, key_row(&g->sums, &b->s, b->kv_head, key), g->width, 1);
+            add_row(row, sum, g->width);
+        }
+        const view *to = contains(others.after, key) ? &g->sums : &g->result;
+        store_row(to, key_row(to, &b->s, b->kv_head, key), row, g->width, 1);
+    }
+}
+
+static void clear_unseen_keys(const key_gradient *g, const row_block *b, range seen) {
+    static const float zeros[AK_MAX_HEAD_SIZE];
+    for (int key = 0; key < b->s.k_length; key++)
+        if (!contains(seen, key))
+            store_row(&g->result, key_row(&g->result, &b->s, b->kv_head, key), zeros, g->width, 1);
+}
+
+static void sweep_keys(const backward_job *job, int64_t task, const row_block *b,
+                       backward_scratch *w) {
+    const attention_problem *p = job->p;
+    const int64_t end_row = b->first_row + b->rows, all_rows = (int64_t)b->s.q_length * p->group;
+    const range keys = keys_of_rows(&b->s, p->group, b->first_row, end_row);
+    const chain others = {keys_of_rows(&b->s, p->group, end_row, all_rows),
+                          keys_of_rows(&b->s, p->group, 0, b->first_row)};
+    w->block.kv_head = b->kv_head;
+    w->block.reused = b->rows > PANEL;
+    for (int key = keys.begin; key < keys.end; key = w->block.keys.end) {
+        const range block = key_block_at(keys, key);
+        move_key_block(&w->block, block);
+        clear_rows(w->grad_k, length_of(block));
+        clear_rows(w->grad_v, length_of(block));
+        for (int row = 0; row < b->rows; row += PANEL)
+            step_backward(&w->panels[row / PANEL], rows_from(w->grad_q, row), w);
+        const range shared = overlap_of(block, others.before);
+        if (!is_empty(shared)) ak_wait_for(&job->progress[task - p->kv_heads], shared.end);
+        pass_on(&job->k, b, others, block, w->grad_k);
+        pass_on(&job->v, b, others, block, w->grad_v);
+        if (b->first_row > 0)
+            atomic_store_explicit(&job->progress[task], block.end, memory_order_release);
+    }
+    if (end_row == all_rows) {
+        const range seen = keys_of_rows(&b->s, p->group, 0, all_rows);
+        clear_unseen_keys(&job->k, b, seen);
+        clear_unseen_keys(&job->v, b, seen);
+    }
+}
+
+static void backward_task(const void *untyped_job, int64_t task, arena scratch) {
+    const backward_job *job = untyped_job;
+    const attention_problem *p = job->p;
+    row_block b;
+    ak_find_block(p, &job->plan, task, &b);
+    backward_scratch w = take_backward_scratch(&scratch, p, b.rows);
+    for (int row = 0; row < b.rows; row += PANEL) {
+        backward_panel *next = &w.panels[row / PANEL];
+        take_backward_panel(next, &scratch, p);
+        place_panel(&next->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
+                    b.rows - row);
+        start_backward(next, job->grads);
+    }
+    clear_rows(w.grad_q, b.rows);
+    sweep_keys(job, task, &b, &w);
+    const view *grad_q = &job->grads->q;
+    for (int row = 0; row < b.rows; row++)
+        store_row(grad_q, panel_row(&w.panels[row / PANEL].n, grad_q, row % PANEL),
+                  row_of(w.grad_q, row), p->head_size, p->scale);
+}
+
+static key_gradient reserve_key_gradient(const backward_job *job, ak_call *call, view result,
+                                         int width) {
+    const attention_problem *p = job->p;
+    const bool chained = (int64_t)p->queries.max_length * p->group > job->plan.block_rows;
+    if (!chained || result.dtype == AK_F32) return (key_gradient){result, result, width};
+    const size_t row_bytes = sizeof(float) * width;
+    const size_t head_bytes = size_product(total_rows(p, &p->keys), row_bytes);
+    const view sums = {.data = ak_reserve(call, size_product(head_bytes, p->kv_heads)),
+                       .sample_stride =
+                           p->keys.offsets.data ? 0 : (int64_t)row_bytes * p->keys.rows,
+                       .head_stride = (int64_t)head_bytes,
+                       .row_stride = (int64_t)row_bytes,
+                       .column_stride = sizeof(float),
+                       .dtype = AK_F32};
+    return (key_gradient){result, sums, width};
+}
+
+static ak_status attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                    ak_call *call) {
+    arena per_panel = {0}, per_task = {0}, per_bias_task = {0};
+    take_backward_panel(&(backward_panel){0}, &per_panel, p);
+    const int64_t row_bytes = (int64_t)(per_panel.next / PANEL + sizeof(float) * p->head_size);
+    backward_job job = {p, grads, .plan = ak_reserve_schedule(p, call, row_bytes, BACKWARD_TASKS)};
+    job.k = reserve_key_gradient(&job, call, grads->k, p->head_size);
+    job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size);
+    job.progress = ak_reserve(call, size_product(job.plan.most_tasks, sizeof(atomic_int)));
+    take_backward_scratch(&per_task, p, job.plan.block_rows);
+    per_task.next += per_panel.next * (job.plan.block_rows / PANEL);
+    if (has(&grads->bias)) take_bias_scratch(&(bias_scratch){0}, &per_bias_task, p);
+    const team workers =
+        ak_reserve_team(call, max_i64((int64_t)per_task.next, (int64_t)per_bias_task.next));
+    if (!ak_may_run(call)) return call->status;
+
+    ak_set_kernel("cpu_backward_" ISA);
+    ak_count_tasks(p, &job.plan);
+    for (int64_t task = 0; task < job.plan.tasks; task++) atomic_init(&job.progress[task], 0);
+    const double work = job.plan.work;
+    ak_run_tasks(&workers, backward_task, &job, job.plan.tasks, 2.5 * work);
+    const parameter_job parameters = {p, grads};
+    if (has(&grads->bias))
+        ak_run_tasks(&workers, bias_task, &parameters, count_bias_tasks(grads), work);
+    if (has(&grads->sinks)) ak_run_tasks(&workers, sinks_task, &parameters, p->heads, work);
+    return AK_OK;
+}

@@ -1,0 +1,57 @@
+#include "cpu/dispatch.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MOST_ISAS 4
+
+/* The builds that this CPU runs, best first. */
+static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
+    int count = 0;
+#ifdef HAS_AVX512
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        usable[count++] = &ak_kernels_avx512;
+#endif
+#ifdef HAS_AVX2
+    /* F16C is older than both. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        usable[count++] = &ak_kernels_avx2;
+#endif
+#ifdef HAS_NEON
+    usable[count++] = &ak_kernels_neon;
+#endif
+    usable[count++] = &ak_kernels_portable;
+#ifdef HAS_PORTABLE512
+    usable[count++] = &ak_kernels_portable512;
+#endif
+    return count;
+}
+
+static ak_status choose_kernels(const cpu_kernels **chosen) {
+    const cpu_kernels *usable[MOST_ISAS];
+    const int count = list_kernels(usable);
+    const char *wanted = getenv("AK_ISA");
+    for (int i = 0; i < count; i++) {
+        *chosen = usable[i];
+        if (!wanted || !*wanted || strcmp(wanted, usable[i]->isa) == 0) return AK_OK;
+    }
+    char names[64];
+    for (int i = 0, used = 0; i < count; i++)
+        used += snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", usable[i]->isa);
+    return FAIL(AK_UNSUPPORTED, "AK_ISA is \"%s\", but this build and CPU offer only %s", wanted,
+                names);
+}
+
+ak_status ak_cpu_attention(const attention_problem *p, ak_call *call) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    return kernels->attention(p, call);
+}
+
+ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                    ak_call *call) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    return kernels->attention_backward(p, grads, call);
+}

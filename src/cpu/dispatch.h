@@ -1,0 +1,14 @@
+/* What each ISA's build of the kernels offers. */
+#pragma once
+
+#include "cpu/cpu.h"
+
+typedef struct {
+    const char *isa;
+    ak_status (*attention)(const attention_problem *p, ak_call *call);
+    ak_status (*attention_backward)(const attention_problem *p, const attention_gradients *grads,
+                                    ak_call *call);
+} cpu_kernels;
+
+extern const cpu_kernels ak_kernels_avx512, ak_kernels_avx2, ak_kernels_neon, ak_kernels_portable,
+    ak_kernels_portable512;

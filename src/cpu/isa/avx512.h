@@ -1,0 +1,36 @@
+/* AVX-512 F, BW, DQ and VL: 32 registers of 16 floats. portable.h explains the operations. */
+#pragma once
+
+#include <immintrin.h>
+
+#define ISA "avx512"
+#define LANES 16
+#define TILE_ROWS 8
+#define TILE_VECTORS 2
+
+#include "cpu/isa/types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+
+INLINE void vec_zip(vec a, vec b, vec pair[2]) {
+    const ivec low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    pair[0] = _mm512_permutex2var_ps(a, (__m512i)low, b);
+    pair[1] = _mm512_permutex2var_ps(a, (__m512i)(low + 8), b);
+}
+
+INLINE uvec vec_load_u8(const void *at) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+
+INLINE uvec vec_load_u16(const void *at) {
+    return (uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
+}
+
+INLINE vec vec_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+
+INLINE void vec_store_u16(void *at, uvec x) {
+    _mm256_storeu_si256(at, _mm512_cvtepi32_epi16((__m512i)x));
+}
+
+INLINE void vec_store_f16(void *at, vec x) {
+    _mm256_storeu_si256(at, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}

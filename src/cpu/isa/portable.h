@@ -1,0 +1,56 @@
+/* Any CPU. This header also says what each operation of an ISA must do. */
+#pragma once
+
+#ifndef ISA
+#define ISA "portable"
+#define LANES 4
+#define TILE_ROWS 4 /* the register tile has TILE_ROWS x TILE_VECTORS sums */
+#define TILE_VECTORS 2
+#endif
+
+#include "cpu/isa/types.h"
+
+/* a * b + c, fused or not. */
+INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+
+/* Either, if one is NaN. */
+INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+
+/* Interleaves a and b: pair[0] is a[0], b[0], a[1], b[1], ... and pair[1] goes on. */
+INLINE void vec_zip(vec a, vec b, vec pair[2]) {
+    vec low = a, high = a;
+    UNROLL for (int i = 0; i < LANES; i++) {
+        low[i] = (i % 2 ? b : a)[i / 2];
+        high[i] = (i % 2 ? b : a)[(LANES + i) / 2];
+    }
+    pair[0] = low;
+    pair[1] = high;
+}
+
+/* LANES consecutive narrow elements, at any address that suits one of them. */
+INLINE uvec vec_load_u8(const void *at) {
+    uvec x = {0};
+    for (int i = 0; i < LANES; i++) x[i] = ((const uint8_t *)at)[i];
+    return x;
+}
+
+INLINE uvec vec_load_u16(const void *at) {
+    uvec x = {0};
+    for (int i = 0; i < LANES; i++) x[i] = ((const uint16_t *)at)[i];
+    return x;
+}
+
+INLINE vec vec_load_f16(const void *at) {
+    vec x = {0};
+    for (int i = 0; i < LANES; i++) x[i] = float_of_f16(((const uint16_t *)at)[i]);
+    return x;
+}
+
+/* For lanes below 2^16. */
+INLINE void vec_store_u16(void *at, uvec x) {
+    for (int i = 0; i < LANES; i++) ((uint16_t *)at)[i] = (uint16_t)x[i];
+}
+
+INLINE void vec_store_f16(void *at, vec x) {
+    for (int i = 0; i < LANES; i++) ((uint16_t *)at)[i] = f16_of_float(x[i]);
+}

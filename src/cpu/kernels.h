@@ -1,0 +1,9 @@
+/* Every kernel. Each file isa/NAME.c compiles this text over its own vector header. */
+#pragma once
+
+#include "cpu/backward.h"
+#include "cpu/dispatch.h"
+#include "cpu/forward.h"
+
+#define KERNELS                                                                                    \
+    { .isa = ISA, .attention = attention_forward, .attention_backward = attention_backward }

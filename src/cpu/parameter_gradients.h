@@ -1,0 +1,125 @@
+/* The gradients of the bias and the sinks. They sum over samples and heads, across the main pass's
+ * tasks, so each has a pass of its own in which one task owns an element and sums it in order. */
+#pragma once
+
+#include "cpu/score_gradients.h"
+
+typedef struct {
+    const attention_problem *p;
+    const attention_gradients *grads;
+} parameter_job;
+
+/* A task is a head. */
+static void sinks_task(const void *untyped_job, int64_t task, arena scratch) {
+    (void)scratch;
+    const parameter_job *job = untyped_job;
+    const attention_problem *p = job->p;
+    const attention_gradients *grads = job->grads;
+    const int head = (int)task;
+    double sum = 0;
+    for (int sample = 0; sample < p->samples; sample++) {
+        sequence s;
+        find_sequence(p, p->samples, sample, &s);
+        for (int query = 0; query < s.q_length; query += PANEL) {
+            panel n;
+            place_panel(&n, p, &s, head, 1, query, s.q_length - query);
+            for (int row = 0; row < n.rows; row++) {
+                _Alignas(vec) float grad_out[AK_MAX_HEAD_SIZE];
+                load_row(grad_out, &grads->out, panel_row(&n, &grads->out, row), p->v_head_size, 1);
+                sum += sink_gradient(sink_score(p, &s, head), lse_of(&n, row),
+                                     delta_of(&n, grads, row, grad_out));
+            }
+        }
+    }
+    store_float(view_at(&grads->sinks, 0, head, 0, 0), grads->sinks.dtype, (float)sum);
+}
+
+typedef struct {
+    backward_panel panel;
+    backward_tiles tiles;
+    key_block block;
+    matrix sums; /* a tile of the bias's gradient */
+    matrix rows; /* its transpose */
+} bias_scratch;
+
+INLINE void take_bias_scratch(bias_scratch *w, arena *from, const attention_problem *p) {
+    take_backward_panel(&w->panel, from, p);
+    w->tiles = take_backward_tiles(from, p);
+    w->block = take_key_block(from, p);
+    w->sums = take_tile(from, KEY_BLOCK);
+    w->rows = take_rows(from, PANEL, KEY_BLOCK);
+}
+
+/* Takes a piece of one axis of the bias off a task's number. */
+INLINE range next_piece(int64_t *task, int size, int piece) {
+    const int64_t pieces = divide_up(size, piece);
+    const int begin = (int)(*task % pieces) * piece;
+    *task /= pieces;
+    return (range){begin, min_int(size, begin + piece)};
+}
+
+/* The indices below `limit` that use a piece of an axis of `size`. */
+INLINE range users_of(range piece, int size, int limit) {
+    return size == 1 ? (range){0, limit} : (range){piece.begin, min_int(piece.end, limit)};
+}
+
+/* Adds the placed panel's share. Lanes past its rows are left out, as they may hold NaN. */
+static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads, range columns) {
+    const panel *n = &w->panel.n;
+    const range keys =
+        overlap_of(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
+    if (is_empty(keys)) return;
+    start_backward(&w->panel, grads);
+    for (int key = keys.begin; key < keys.end; key = w->block.keys.end) {
+        span part;
+        move_key_block(&w->block, key_block_at(keys, key));
+        if (!find_span(n, &w->block, &part)) continue;
+        find_score_gradients(&w->panel, &part, &w->tiles);
+        for (int i = 0; i < part.count; i++) {
+            const int column = grads->bias_columns == 1 ? 0 : part.keys.begin + i - columns.begin;
+            float *sums = row_of(w->sums, column);
+            const float *terms = row_of(w->tiles.grads, i);
+#pragma omp simd
+            for (int row = 0; row < n->rows; row++) sums[row] += terms[row];
+        }
+    }
+}
+
+static int64_t count_bias_tasks(const attention_gradients *grads) {
+    return (int64_t)grads->bias_samples * grads->bias_heads * divide_up(grads->bias_rows, PANEL) *
+           divide_up(grads->bias_columns, KEY_BLOCK);
+}
+
+/* A task is a tile of the bias. */
+static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
+    const parameter_job *job = untyped_job;
+    const attention_problem *p = job->p;
+    const attention_gradients *grads = job->grads;
+    const range rows = next_piece(&task, grads->bias_rows, PANEL);
+    const range columns = next_piece(&task, grads->bias_columns, KEY_BLOCK);
+    const range head = next_piece(&task, grads->bias_heads, 1);
+    const range sample = next_piece(&task, grads->bias_samples, 1);
+    const range heads = users_of(head, grads->bias_heads, p->heads);
+    const range samples = users_of(sample, grads->bias_samples, p->samples);
+    bias_scratch w;
+    take_bias_scratch(&w, &scratch, p);
+    clear_rows(w.sums, length_of(columns));
+    for (int index = samples.begin; index < samples.end; index++) {
+        sequence s;
+        find_sequence(p, p->samples, index, &s);
+        const range queries = users_of(rows, grads->bias_rows, s.q_length);
+        for (int h = heads.begin; h < heads.end; h++) {
+            w.block.kv_head = h / p->group;
+            for (int query = queries.begin; query < queries.end; query += PANEL) {
+                place_panel(&w.panel.n, p, &s, h, 1, query, queries.end - query);
+                add_bias_gradient(&w, grads, columns);
+            }
+        }
+    }
+    transpose(w.rows, w.sums, length_of(columns), PANEL);
+    for (int row = 1; grads->bias_rows == 1 && row < PANEL; row++)
+        add_row(w.rows.data, row_of(w.rows, row), length_of(columns));
+    for (int row = rows.begin; row < rows.end; row++)
+        store_row(&grads->bias, view_at(&grads->bias, sample.begin, head.begin, row, columns.begin),
+                  row_of(w.rows, row - rows.begin), length_of(columns), 1);
+}

@@ -1,0 +1,55 @@
+#include "cpu/schedule.h"
+
+/* A longer block reads the keys fewer times, but must stay in the second-level cache. */
+#define MOST_BLOCK_ROWS 512
+#define MOST_BLOCK_BYTES (768 << 10)
+
+/* Reading or writing a row takes about as long as scoring this many pairs. */
+#define ROW_COST 8
+
+schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
+                             int wanted_tasks) {
+    const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
+    const int64_t longest = (int64_t)p->queries.max_length * p->group;
+    int block = MOST_BLOCK_ROWS;
+    while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES || block / 2 >= longest ||
+                             rows / block < (size_t)wanted_tasks))
+        block /= 2;
+    const size_t sequences = sequence_count(p);
+    return (schedule){.block_rows = block,
+                      .most_tasks = rows / block + sequences * p->kv_heads,
+                      .first_block = ak_reserve(call, sizeof(int64_t) * sequences)};
+}
+
+static int64_t count_blocks(const attention_problem *p, const schedule *plan, int queries) {
+    return max_i64(1, divide_up((int64_t)queries * p->group, plan->block_rows));
+}
+
+void ak_count_tasks(const attention_problem *p, schedule *plan) {
+    int64_t blocks = 0;
+    double pairs = 0;
+    for (int index = 0; index < sequence_count(p); index++) {
+        const range queries = rows_of(&p->queries, p->samples, p->samples, index);
+        const range keys = rows_of(&p->keys, p->samples, p->samples, index);
+        const double rows = (double)(queries.end - queries.begin) * p->group;
+        plan->first_block[index] = blocks;
+        blocks += count_blocks(p, plan, queries.end - queries.begin);
+        pairs += (rows + ROW_COST) * (keys.end - keys.begin + ROW_COST);
+    }
+    plan->tasks = blocks * p->kv_heads;
+    plan->work = pairs * p->kv_heads * (p->head_size + p->v_head_size);
+}
+
+void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
+                   row_block *block) {
+    const int64_t number = task / p->kv_heads;
+    int index = 0;
+    for (int left = sequence_count(p); left > 1; left -= left / 2)
+        index += plan->first_block[index + left / 2] <= number ? left / 2 : 0;
+    find_sequence(p, p->samples, index, &block->s);
+    const int64_t last = plan->first_block[index] + count_blocks(p, plan, block->s.q_length) - 1;
+    block->kv_head = (int)(task % p->kv_heads);
+    block->first_row = (last - number) * plan->block_rows;
+    block->rows =
+        (int)min_i64(plan->block_rows, (int64_t)block->s.q_length * p->group - block->first_row);
+}

@@ -1,0 +1,78 @@
+/* Recomputes a panel's weights P for one block of keys, and from them the scores' gradients:
+ *
+ *     P = e^(S - lse),  dS = P * (dropout * V dO^T - delta),  delta = dO . O - grad_lse */
+#pragma once
+
+#include "cpu/scores.h"
+#include "cpu/softmax.h"
+
+typedef struct {
+    float lse[PANEL], delta[PANEL];
+    panel n;
+    operand q, grad_out;
+} backward_panel;
+
+typedef struct {
+    matrix weights, grads;
+    matrix dropout, cap_slopes; /* only with those options */
+} backward_tiles;
+
+INLINE operand take_operand(arena *from, int width) {
+    const matrix rows = take_rows(from, PANEL, width);
+    return (operand){rows, take_tile(from, width), width};
+}
+
+INLINE void take_backward_panel(backward_panel *b, arena *from, const attention_problem *p) {
+    b->q = take_operand(from, p->head_size);
+    b->grad_out = take_operand(from, p->v_head_size);
+}
+
+INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *p) {
+    backward_tiles t = {.weights = take_tile(from, KEY_BLOCK)};
+    t.grads = take_tile(from, KEY_BLOCK);
+    t.dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
+    t.cap_slopes = take_tile(from, p->softcap != 0 ? KEY_BLOCK : 0);
+    return t;
+}
+
+INLINE float lse_of(const panel *n, int row) { return *(float *)panel_row(n, &n->p->lse, row); }
+
+/* `grad_out` is the row as load_row gives it. */
+static float delta_of(const panel *n, const attention_gradients *grads, int row,
+                      const float *grad_out) {
+    const attention_problem *p = n->p;
+    if (lse_of(n, row) == -INFINITY) return 0;
+    _Alignas(vec) float out[AK_MAX_HEAD_SIZE];
+    load_row(out, &p->out, panel_row(n, &p->out, row), p->v_head_size, 1);
+    vec sum = vec_of(0);
+    for (int i = 0; i < p->v_head_size; i += LANES)
+        sum = vec_fma(vec_load(out + i), vec_load(grad_out + i), sum);
+    return vec_sum(sum) - (has(&grads->lse) ? *(float *)panel_row(n, &grads->lse, row) : 0);
+}
+
+static void start_backward(backward_panel *b, const attention_gradients *grads) {
+    const panel *n = &b->n;
+    if (is_empty(n->seen_by_any)) return;
+    load_operand(n, &b->q, &n->p->q, n->p->scale);
+    load_operand(n, &b->grad_out, &grads->out, 1);
+    for (int lane = 0; lane < n->lanes; lane++) {
+        const bool used = lane < n->rows;
+        b->lse[lane] = used ? backward_lse(lse_of(n, lane)) : INFINITY;
+        b->delta[lane] = used ? delta_of(n, grads, lane, row_of(b->grad_out.rows, lane)) : 0;
+    }
+}
+
+/* The weights are those before dropout, and the gradients those of the scores after the softcap. */
+static void find_score_gradients(const backward_panel *b, const span *part,
+                                 const backward_tiles *t) {
+    const panel *n = &b->n;
+    score(n, part, &b->q, t->weights, &t->cap_slopes);
+    multiply_keys(n, t->grads, part->v, part->count, &b->grad_out);
+    if (n->p->dropout_seed) {
+        draw_dropout(n, part->keys, t->dropout);
+        scale_tile(n, t->grads, t->dropout, part->count);
+    }
+    for (int lane = 0; lane < n->lanes; lane += LANES)
+        softmax_backward(lanes_from(t->weights, lane), lanes_from(t->grads, lane), part->count,
+                         vec_load(b->lse + lane), vec_load(b->delta + lane));
+}

@@ -1,0 +1,40 @@
+/* Softmax on a tile of scores with a row for each key and a lane for each query, so that no sum or
+ * maximum crosses lanes. */
+#pragma once
+
+#include "core/score.h"
+#include "cpu/rows.h"
+
+/* The running softmax of LANES queries, as finish_row takes it. */
+typedef struct {
+    vec base, sum;
+} softmax;
+
+INLINE softmax softmax_start(void) { return (softmax){vec_of(LOWEST_BASE), vec_of(0)}; }
+
+/* Turns scores into weights against the new base. Returns the factor for what was summed before. */
+static vec softmax_step(softmax *state, matrix scores, int keys) {
+    vec even = state->base, odd = vec_load(row_of(scores, keys - 1));
+    for (int key = 0; key + 1 < keys; key += 2) {
+        even = vec_max(even, vec_load(row_of(scores, key)));
+        odd = vec_max(odd, vec_load(row_of(scores, key + 1)));
+    }
+    const vec base = vec_max(even, odd), keep = vec_exp(state->base - base);
+    vec sum = vec_of(0);
+    for (int key = 0; key < keys; key++) {
+        const vec weight = vec_exp(vec_load(row_of(scores, key)) - base);
+        vec_store(row_of(scores, key), weight);
+        sum += weight;
+    }
+    *state = (softmax){base, vec_fma(state->sum, keep, sum)};
+    return keep;
+}
+
+/* Turns scores into weights, and the weights' gradients into the scores'. */
+static void softmax_backward(matrix scores, matrix grads, int keys, vec lse, vec delta) {
+    for (int key = 0; key < keys; key++) {
+        const vec weight = vec_exp(vec_load(row_of(scores, key)) - lse);
+        vec_store(row_of(scores, key), weight);
+        vec_store(row_of(grads, key), weight * (vec_load(row_of(grads, key)) - delta));
+    }
+}

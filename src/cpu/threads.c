@@ -1,0 +1,48 @@
+#include "cpu/threads.h"
+
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+
+/* Multiply-adds that take about as long as waking a team. */
+#define PARALLEL_WORK 4e5
+
+static bool forked;
+
+static void note_fork(void) { forked = true; }
+
+/* A child has libgomp's record of a pool but not its threads, and would wait for them for ever. Any
+ * library in the parent may have made the pool, so this cannot wait for the first call. */
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+int ak_thread_count(void) { return forked ? 1 : omp_get_max_threads(); }
+
+team ak_reserve_team(ak_call *call, size_t scratch_bytes) {
+    const int threads = ak_thread_count();
+    return (team){threads, ak_reserve(call, size_product(threads, scratch_bytes)), scratch_bytes};
+}
+
+static arena scratch_of(const team *workers, int thread) {
+    return (arena){(uintptr_t)(workers->scratch + thread * workers->scratch_bytes)};
+}
+
+void ak_run_tasks(const team *workers, task_function *run, const void *job, int64_t tasks,
+                  double work) {
+    if (workers->threads == 1 || tasks <= 1 || work < PARALLEL_WORK) {
+        for (int64_t task = 0; task < tasks; task++) run(job, task, scratch_of(workers, 0));
+        return;
+    }
+    /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
+    _Alignas(64) _Atomic int64_t next = 0;
+#pragma omp parallel num_threads(workers->threads)
+    {
+        const arena scratch = scratch_of(workers, omp_get_thread_num());
+        for (int64_t task = next++; task < tasks; task = next++) run(job, task, scratch);
+    }
+}
+
+void ak_wait_for(const atomic_int *progress, int goal) {
+    while (atomic_load_explicit(progress, memory_order_acquire) < goal) sched_yield();
+}

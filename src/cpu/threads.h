@@ -1,0 +1,39 @@
+/* Runs numbered tasks on OpenMP's threads, each with scratch memory of its own. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "core/call.h"
+#include "core/portable.h"
+
+/* OpenMP's limit, or 1 in a forked child. */
+int ak_thread_count(void);
+
+typedef struct {
+    int threads;
+    char *scratch;
+    size_t scratch_bytes; /* of each thread */
+} team;
+
+team ak_reserve_team(ak_call *call, size_t scratch_bytes);
+
+/* Divides a thread's scratch. An arena that starts at 0 measures it instead. */
+typedef struct {
+    uintptr_t next;
+} arena;
+
+INLINE void *take(arena *from, size_t bytes) {
+    const uintptr_t start = from->next;
+    from->next += round_up((int64_t)bytes, 64);
+    return (void *)start; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+typedef void task_function(const void *job, int64_t task, arena scratch);
+
+/* Tasks start in order, so one may wait for an earlier one. `work` is a rough count of all their
+ * multiply-adds; with little of it the calling thread works alone. */
+void ak_run_tasks(const team *workers, task_function *run, const void *job, int64_t tasks,
+                  double work);
+
+/* Returns once another task has stored at least `goal`, with release order. */
+void ak_wait_for(const atomic_int *progress, int goal);

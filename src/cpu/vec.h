@@ -1,0 +1,74 @@
+/* The vector operations that every ISA builds in the same way from its own few. */
+#pragma once
+
+#ifndef ISA
+#include "cpu/isa/portable.h"
+#endif
+
+INLINE vec vec_of(float x) { return x - (vec){0}; }
+
+INLINE vec vec_load(const void *at) {
+    vec x;
+    memcpy(&x, at, sizeof x);
+    return x;
+}
+
+INLINE void vec_store(void *at, vec x) { memcpy(at, &x, sizeof x); }
+
+INLINE int vectors_for(int floats) { return (floats + LANES - 1) / LANES; }
+
+INLINE float vec_sum(vec x) {
+    UNROLL for (int width = LANES; width > 1; width /= 2) {
+        vec pair[2];
+        vec_zip(x, x, pair);
+        x = pair[0] + pair[1];
+    }
+    return x[0];
+}
+
+/* Lane i of the result is the sum of x[i]'s lanes. Spoils x. */
+INLINE vec vec_sums(vec x[LANES]) {
+    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        UNROLL for (int i = 0; i < LANES >> round; i++) {
+            vec pair[2];
+            vec_zip(x[i], x[i + (LANES >> round)], pair);
+            x[i] = pair[0] + pair[1];
+        }
+    }
+    return x[0];
+}
+
+INLINE void vec_transpose(vec x[LANES]) {
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec zipped[LANES / 2][2];
+        UNROLL for (int i = 0; i < LANES / 2; i++) vec_zip(x[i], x[i + LANES / 2], zipped[i]);
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = zipped[i / 2][i % 2];
+    }
+}
+
+/* e^x for x < 88, to 2e-7 near 0. Below e^-50 it gives 0: such a weight is lost beside its row's
+ * largest, and its products could be denormal, which many CPUs take 100 cycles over. */
+INLINE vec vec_exp(vec x) {
+    /* Adding 1.5 * 2^23 rounds to an integer n, and leaves n + 127 in the low bits. */
+    const vec shift = vec_of(0x1.8p23F + 127), log2_e = vec_of(LOG2_E);
+    const vec shifted = vec_fma(x, log2_e, shift);
+    const vec r = vec_fma(x, log2_e, shift - shifted);
+    vec y =
+        vec_of(0.00132647273F); /* the minimax polynomial for 2^r on [-1/2, 1/2] that is 1 at 0 */
+    y = vec_fma(y, r, vec_of(0.00967151299F));
+    y = vec_fma(y, r, vec_of(0.0555073358F));
+    y = vec_fma(y, r, vec_of(0.240222424F));
+    y = vec_fma(y, r, vec_of(0.693147004F));
+    y = vec_fma(y, r, vec_of(1));
+    return vec_select(x < -50, vec_of(0), y * (vec)((uvec)shifted << 23));
+}
+
+/* 1 - 2e / (1 + e) with e = e^-2|x|; near 0, where that cancels, the [5/4] Padé approximant. */
+INLINE vec vec_tanh(vec x) {
+    const uvec sign = (uvec)x & 0x80000000U;
+    const vec size = (vec)((uvec)x ^ sign), square = x * x, e = vec_exp(size * -2);
+    const ivec small = size < 0.8F;
+    const vec above = vec_select(small, size * square * (square * 14 + 315), e + e);
+    const vec below = vec_select(small, (square * 15 + 420) * square + 945, e + 1);
+    return (vec)((uvec)(vec_select(small, size, vec_of(1)) - above / below) | sign);
+}
