@@ -1,0 +1,27 @@
+# The benchmark and the demo use this too.
+add_library(test_support STATIC
+  attention/reference.c
+  support/accuracy.c
+  support/array.c
+  support/gpu.c
+  support/number.c
+  support/runner.c
+  support/scratch.c
+  support/stage.c)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC attnkit_objects)
+target_compile_definitions(test_support PRIVATE BUILT_WITH_CUDA=$<BOOL:${AK_HAS_CUDA}>)
+target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-initializers)
+
+# One file that runs wherever it is copied.
+add_executable(attnkit_tests
+  main.c
+  attention/cases.c
+  attention/trial.c)
+target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
+set_target_properties(attnkit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+foreach(device cpu gpu)
+  add_test(NAME ${device} COMMAND attnkit_tests --device ${device})
+endforeach()
+set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)

@@ -1,0 +1,311 @@
+#include "attention/trial.h"
+
+#include "support/accuracy.h"
+
+/* ---- Inputs ---- */
+
+static int size_or(int size, int otherwise) { return size == NONE ? 0 : size ? size : otherwise; }
+
+static array integers_of(list l, int samples) {
+    if (!l.count && !l.random_up_to) return (array){0};
+    const array a = zeros(l.count ? l.count : samples + 1, 1, 1, 1);
+    for (int i = 0; i < l.count; i++) a.data[i] = l.values[i];
+    for (int i = 0; i < samples && !l.count; i++)
+        a.data[i + 1] = a.data[i] + floor(random_uniform() * (l.random_up_to + 1));
+    return a;
+}
+
+static array random_tokens(array offsets, int samples, int heads, int rows, int columns) {
+    return normal(zeros(offsets.data ? 1 : samples, heads, rows, columns), 1);
+}
+
+static array shaped(const char *axes, int samples, int heads, int rows, int columns) {
+    if (!axes) return (array){0};
+    return zeros(strchr(axes, 's') ? samples : 1, strchr(axes, 'h') ? heads : 1,
+                 strchr(axes, 'r') ? rows : 1, strchr(axes, 'c') ? columns : 1);
+}
+
+static array uniform(array a, double low, double high) {
+    FOR_EACH(a, s, h, r, c) * at(&a, s, h, r, c) = low + (high - low) * random_uniform();
+    return a;
+}
+
+static int length_of(interval rows) { return rows.end - rows.begin; }
+
+static void draw_scoring(attention_inputs *in, const attention_case *c) {
+    const int samples = in->samples, heads = in->q.shape[HEADS];
+    int queries = in->q_offsets.data ? 0 : in->q.shape[ROWS];
+    int keys = in->k_offsets.data ? 0 : in->k.shape[ROWS];
+    for (int b = 0; b < samples; b++) {
+        queries = (int)fmax(queries, length_of(query_rows(in, b)));
+        keys = (int)fmax(keys, length_of(key_rows(in, b)));
+    }
+    in->mask = shaped(c->mask, samples, heads, queries, keys);
+    FOR_EACH(in->mask, s, h, i, j) * at(&in->mask, s, h, i, j) = random_uniform() < 0.7;
+    in->bias = normal(shaped(c->bias, samples, heads, queries, keys), 1);
+    in->alibi_slopes = uniform(shaped(c->alibi, samples, heads, 1, 1), 0.004, 0.2);
+    in->sinks = uniform(shaped(c->sinks ? "h" : NULL, 1, heads, 1, 1), -1, 6);
+    in->dropout_seed = uniform(shaped(c->dropout ? "" : NULL, 1, 1, 1, 1), -0x1p62, 0x1p62);
+    in->scale = c->scale.set ? c->scale.value : 1 / sqrt(in->q.shape[COLUMNS]);
+    in->softcap = c->softcap;
+    in->dropout = c->dropout;
+}
+
+static attention_inputs draw_inputs(const attention_case *c, bool backward) {
+    const int listed = c->q_offsets.count ? c->q_offsets.count : c->k_offsets.count;
+    const int b = size_or(c->b, listed ? listed - 1 : 1), h = size_or(c->h, 2);
+    const int hk = size_or(c->hk, h), d = size_or(c->d, 64), dv = size_or(c->dv, d);
+    attention_inputs in = {.samples = b,
+                           .q_offsets = integers_of(c->q_offsets, b),
+                           .k_offsets = integers_of(c->k_offsets, b),
+                           .key_begin = integers_of(c->key_begin, b),
+                           .key_end = integers_of(c->key_end, b),
+                           .diagonal = integers_of(c->diagonal, b),
+                           .causal = c->causal,
+                           .top_left = c->top_left,
+                           .window_left = c->left,
+                           .window_right = c->right};
+    const int lq = size_or(c->lq, in.q_offsets.data ? (int)in.q_offsets.data[b] : 0);
+    const int lk = size_or(c->lk, in.k_offsets.data ? (int)in.k_offsets.data[b] : lq);
+    in.q = random_tokens(in.q_offsets, b, h, lq, d);
+    in.k = random_tokens(in.k_offsets, b, hk, lk, d);
+    in.v = random_tokens(in.k_offsets, b, hk, lk, dv);
+    draw_scoring(&in, c);
+    if (!backward) return in;
+    in.grad_out = random_tokens(in.q_offsets, b, h, lq, dv);
+    if (c->grad_lse) in.grad_lse = random_tokens(in.q_offsets, b, h, lq, 1);
+    if (c->merged) {
+        in.other_out = normal(zeros_like(in.grad_out), 0.3);
+        in.other_lse = uniform(random_tokens(in.q_offsets, b, h, lq, 1), 2, 8);
+    }
+    return in;
+}
+
+static void poison_outside(array a, int axis, interval used) {
+    if (!a.data || (axis == COLUMNS && a.shape[axis] == 1)) return;
+    fill(slice(a, axis, 0, used.begin), NAN);
+    fill(slice(a, axis, used.end, a.shape[axis]), NAN);
+}
+
+static void poison_spare_rows(array a, array offsets) {
+    if (!offsets.data) return;
+    const int last = offsets.shape[SAMPLES] - 1;
+    poison_outside(a, ROWS, (interval){(int)offsets.data[0], (int)offsets.data[last]});
+}
+
+static void poison_unused(const attention_inputs *in) {
+    const array of_queries[] = {in->q, in->grad_out, in->grad_lse}, of_keys[] = {in->k, in->v};
+    for (int i = 0; i < LENGTH(of_queries); i++) poison_spare_rows(of_queries[i], in->q_offsets);
+    for (int i = 0; i < LENGTH(of_keys); i++) poison_spare_rows(of_keys[i], in->k_offsets);
+    for (int b = 0; b < in->samples; b++) {
+        const interval rows = key_rows(in, b), used = keys_in_use(in, b);
+        for (int i = 0; i < LENGTH(of_keys); i++) {
+            const array sample = slice(of_keys[i], SAMPLES, b, b + 1);
+            poison_outside(slice(sample, ROWS, rows.begin, rows.end), ROWS, used);
+        }
+        if (in->bias.shape[SAMPLES] != in->samples) continue;
+        const array bias = slice(in->bias, SAMPLES, b, b + 1);
+        poison_outside(bias, COLUMNS, used);
+        if (bias.shape[ROWS] > 1)
+            poison_outside(bias, ROWS, (interval){0, length_of(query_rows(in, b))});
+    }
+}
+
+trial new_trial(const attention_case *c, const test *t) {
+    const bool backward = c->merged || !(t->forward_only || c->forward_only || c->no_lse);
+    const precision p = t->precision, of_options = c->wide ? FP32 : p;
+    trial made = {.c = c, .precision = p, .in = draw_inputs(c, backward)};
+    attention_inputs *in = &made.in;
+    if (c->edit) c->edit(in);
+    const array tokens[] = {in->q, in->k, in->v, in->grad_out};
+    const array options[] = {in->bias, in->alibi_slopes, in->sinks};
+    for (int i = 0; i < LENGTH(tokens); i++) round_array(tokens[i], p);
+    for (int i = 0; i < LENGTH(options); i++) round_array(options[i], of_options);
+    round_array(in->grad_lse, FP32);
+    poison_unused(in);
+    made.exact = reference_attention(in, FP64, &made.terms);
+    made.plain = reference_attention(in, p, NULL);
+    return made;
+}
+
+/* ---- Calls ---- */
+
+static ak_status call_forward(const void *args, const ak_context *context) {
+    return ak_attention(args, context);
+}
+
+static ak_status forward_workspace(const void *args, const ak_context *context, size_t *bytes) {
+    return ak_attention_workspace(args, context, bytes);
+}
+
+static ak_status call_backward(const void *args, const ak_context *context) {
+    return ak_attention_backward(args, context);
+}
+
+static ak_status backward_workspace(const void *args, const ak_context *context, size_t *bytes) {
+    return ak_attention_backward_workspace(args, context, bytes);
+}
+
+const operation attention_forward = {call_forward, forward_workspace};
+const operation attention_backward = {call_backward, backward_workspace};
+
+static const char *token_axes(ak_tensor offsets) { return offsets.data ? "rhc" : "srhc"; }
+static const char *lse_axes(ak_tensor offsets) { return offsets.data ? "hr" : "shr"; }
+
+static layout next_layout(const stage *s, const trial *t) {
+    return t->c->mixed_layouts ? (t->c->layout + s->tensors) % LAYOUTS : t->c->layout;
+}
+
+static ak_tensor input(stage *s, const trial *t, array a, ak_dtype dtype, const char *axes) {
+    return stage_input(s, a, dtype, axes, next_layout(s, t));
+}
+
+static ak_tensor output(stage *s, const trial *t, array like, ak_dtype dtype, const char *axes) {
+    return stage_output(s, like, dtype, axes, next_layout(s, t));
+}
+
+/* Places tensors shaped like q, k and v side by side in the heads of one. */
+static void fuse(stage *s, const trial *t, const char *axes, ak_tensor *const parts[3]) {
+    const int heads[] = {t->in.q.shape[HEADS], t->in.k.shape[HEADS], t->in.v.shape[HEADS]};
+    array whole = t->in.q;
+    whole.shape[HEADS] = heads[0] + heads[1] + heads[2];
+    ak_tensor rest = output(s, t, whole, dtype_of(t->precision), axes);
+    for (int i = 0, axis = rest.rank - 2; i < 3; i++) {
+        rest.shape[axis] = heads[i];
+        *parts[i] = rest;
+        rest.data = (char *)rest.data + heads[i] * rest.strides[axis] * element_bytes(rest.dtype);
+    }
+}
+
+static ak_attention_args stage_inputs(stage *s, const trial *t) {
+    const attention_case *c = t->c;
+    const attention_inputs *in = &t->in;
+    const ak_dtype dtype = dtype_of(t->precision), of_options = c->wide ? AK_F32 : dtype;
+    const ak_dtype integer = c->wide ? AK_I64 : AK_I32;
+    ak_attention_args args = {.size = sizeof args,
+                              .alignment = c->top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT,
+                              .causal = c->causal,
+                              .window_left = c->left,
+                              .window_right = c->right,
+                              .scale = c->scale,
+                              .softcap = c->softcap,
+                              .dropout = c->dropout,
+                              .allow_tf32 = t->precision == TF32};
+    args.q_offsets = input(s, t, in->q_offsets, integer, "s");
+    args.k_offsets = input(s, t, in->k_offsets, integer, "s");
+    const char *q_axes = token_axes(args.q_offsets), *k_axes = token_axes(args.k_offsets);
+    if (c->fused) {
+        fuse(s, t, q_axes, (ak_tensor *[]){&args.q, &args.k, &args.v});
+        stage_write(s, args.q, q_axes, in->q);
+        stage_write(s, args.k, k_axes, in->k);
+        stage_write(s, args.v, k_axes, in->v);
+    } else {
+        args.q = input(s, t, in->q, dtype, q_axes);
+        args.k = input(s, t, in->k, dtype, k_axes);
+        args.v = input(s, t, in->v, dtype, k_axes);
+    }
+    args.key_begin = input(s, t, in->key_begin, integer, "s");
+    args.key_end = input(s, t, in->key_end, integer, "s");
+    args.diagonal = input(s, t, in->diagonal, integer, "s");
+    args.mask = input(s, t, in->mask, AK_BOOL, c->mask);
+    args.bias = input(s, t, in->bias, of_options, c->bias);
+    args.alibi_slopes = input(s, t, in->alibi_slopes, of_options, c->alibi);
+    args.sinks = input(s, t, in->sinks, of_options, "h");
+    args.dropout_seed = input(s, t, in->dropout_seed, AK_I64, "s");
+    return args;
+}
+
+ak_attention_args stage_forward(stage *s, const trial *t) {
+    ak_attention_args args = stage_inputs(s, t);
+    args.out = output(s, t, t->exact.out, args.q.dtype, token_axes(args.q_offsets));
+    if (!t->c->no_lse) args.lse = output(s, t, t->exact.lse, AK_F32, lse_axes(args.q_offsets));
+    return args;
+}
+
+ak_attention_backward_args stage_backward(stage *s, const trial *t, attention_results saved,
+                                          ak_attention_args *forward) {
+    *forward = stage_inputs(s, t);
+    const ak_dtype dtype = forward->q.dtype;
+    const char *q_axes = token_axes(forward->q_offsets), *k_axes = token_axes(forward->k_offsets);
+    const array out = copy_of(saved.out), lse = copy_of(saved.lse);
+    poison_spare_rows(out, t->in.q_offsets);
+    poison_spare_rows(lse, t->in.q_offsets);
+    forward->out = input(s, t, out, dtype, q_axes);
+    forward->lse = input(s, t, lse, AK_F32, lse_axes(forward->q_offsets));
+    ak_attention_backward_args args = {
+        .size = sizeof args, .forward = forward, .deterministic = t->c->deterministic};
+    args.grad_out = input(s, t, t->in.grad_out, dtype, q_axes);
+    args.grad_lse = input(s, t, t->in.grad_lse, AK_F32, lse_axes(forward->q_offsets));
+    if (t->c->fused) {
+        fuse(s, t, q_axes, (ak_tensor *[]){&args.grad_q, &args.grad_k, &args.grad_v});
+    } else {
+        args.grad_q = output(s, t, t->in.q, dtype, q_axes);
+        args.grad_k = output(s, t, t->in.k, dtype, k_axes);
+        args.grad_v = output(s, t, t->in.v, dtype, k_axes);
+    }
+    args.grad_bias = output(s, t, t->in.bias, forward->bias.dtype, t->c->bias);
+    args.grad_sinks = output(s, t, t->in.sinks, forward->sinks.dtype, "h");
+    return args;
+}
+
+attention_results read_forward(stage *s, const ak_attention_args *args) {
+    const attention_results r = {.out = stage_read(s, args->out, token_axes(args->q_offsets)),
+                                 .lse = stage_read(s, args->lse, lse_axes(args->q_offsets))};
+    expect_intact(s);
+    return r;
+}
+
+attention_results read_backward(stage *s, const ak_attention_backward_args *args) {
+    const char *k_axes = token_axes(args->forward->k_offsets);
+    const attention_results r = {
+        .grad_q = stage_read(s, args->grad_q, token_axes(args->forward->q_offsets)),
+        .grad_k = stage_read(s, args->grad_k, k_axes),
+        .grad_v = stage_read(s, args->grad_v, k_axes),
+        .grad_bias = stage_read(s, args->grad_bias, &"shrc"[AXES - args->grad_bias.rank]),
+        .grad_sinks = stage_read(s, args->grad_sinks, "h")};
+    expect_intact(s);
+    return r;
+}
+
+attention_results run_forward(const trial *t, const backend *on) {
+    stage s = new_stage(on);
+    const ak_attention_args args = stage_forward(&s, t);
+    if (!stage_run(&s, attention_forward, &args)) return (attention_results){0};
+    return read_forward(&s, &args);
+}
+
+attention_results run_backward(const trial *t, attention_results saved, const backend *on) {
+    if (!t->in.grad_out.data || !saved.out.data) return (attention_results){0};
+    stage s = new_stage(on);
+    ak_attention_args forward_args;
+    const ak_attention_backward_args args = stage_backward(&s, t, saved, &forward_args);
+    if (!stage_run(&s, attention_backward, &args)) return (attention_results){0};
+    return read_backward(&s, &args);
+}
+
+/* ---- Verdicts ---- */
+
+/* Each result's name, kind, and whether it is stored in fp32 whatever q's dtype. */
+#define RESULTS(X)                                                                                 \
+    X(out, RESULT, false)                                                                          \
+    X(lse, RESULT, true)                                                                           \
+    X(grad_q, GRADIENT, false)                                                                     \
+    X(grad_k, GRADIENT, false)                                                                     \
+    X(grad_v, GRADIENT, false)                                                                     \
+    X(grad_bias, GRADIENT, t->c->wide)                                                             \
+    X(grad_sinks, GRADIENT, t->c->wide)
+
+void expect_right(const trial *t, attention_results got) {
+#define EXPECT_RIGHT(name, kind, in_fp32)                                                          \
+    if (got.name.data)                                                                             \
+        expect_accurate(#name, got.name,                                                           \
+                        (expectation){t->exact.name, t->plain.name, t->terms.name}, kind,          \
+                        t->precision, (in_fp32) ? AK_F32 : dtype_of(t->precision));
+    RESULTS(EXPECT_RIGHT)
+}
+
+void expect_same_results(attention_results got, attention_results want) {
+#define EXPECT_SAME(name, kind, in_fp32)                                                           \
+    if (got.name.data && want.name.data) expect_same_bits(#name " again", got.name, want.name);
+    RESULTS(EXPECT_SAME)
+}

@@ -1,0 +1,76 @@
+/* From the description of a case to its inputs, its calls and their verdict. */
+#pragma once
+
+#include "attention/reference.h"
+#include "support/stage.h"
+
+/* Integers, or as many random ones as the case has samples. */
+typedef struct {
+    int count;
+    int values[12];
+    int random_up_to; /* for offsets: the longest sample */
+} list;
+
+#define LIST(...)                                                                                  \
+    {                                                                                              \
+        .count = LENGTH(((int[]){__VA_ARGS__})), .values = { __VA_ARGS__ }                         \
+    }
+#define RANDOM_LENGTHS(longest)                                                                    \
+    { .random_up_to = (longest) }
+
+enum { NONE = -1 }; /* a size of 0, since 0 means the default */
+
+typedef struct {
+    const char *name;
+    int b, h, hk; /* 1 or as the offsets say; 2; h */
+    int lq, lk;   /* rows; the last offset if packed, and lk is lq by default */
+    int d, dv;    /* 64; d */
+
+    list q_offsets, k_offsets, key_begin, key_end, diagonal;
+    bool causal, top_left;
+    ak_optional_int left, right;
+
+    /* Axes, as in support/stage.h. */
+    const char *mask, *bias, *alibi;
+    bool sinks;
+    ak_optional_float scale;
+    float softcap, dropout;
+
+    bool wide;          /* int64 for integers, and fp32 for the bias, slopes and sinks */
+    layout layout;      /* of every tensor */
+    bool mixed_layouts; /* or of the first, with the next layout for each next one */
+    bool fused;         /* q, k and v are slices of one projection, and so are their gradients */
+    void (*edit)(attention_inputs *in); /* changes the random inputs */
+
+    bool no_lse, forward_only, grad_lse, deterministic;
+    bool merged; /* only a backward, whose out and lse include other keys */
+    unsigned precisions;
+} attention_case;
+
+typedef struct {
+    const attention_case *c;
+    precision precision;
+    attention_inputs in; /* NaN wherever it must not be read */
+    attention_results exact, plain, terms;
+} trial;
+
+trial new_trial(const attention_case *c, const test *t);
+
+extern const operation attention_forward, attention_backward;
+
+/* The backward takes its out and lse from `saved`. */
+ak_attention_args stage_forward(stage *s, const trial *t);
+ak_attention_backward_args stage_backward(stage *s, const trial *t, attention_results saved,
+                                          ak_attention_args *forward);
+
+/* These also check that nothing else was written. */
+attention_results read_forward(stage *s, const ak_attention_args *args);
+attention_results read_backward(stage *s, const ak_attention_backward_args *args);
+
+/* Stage, call and read. The results are absent if the call failed. */
+attention_results run_forward(const trial *t, const backend *on);
+attention_results run_backward(const trial *t, attention_results saved, const backend *on);
+
+/* Of the results that are present. */
+void expect_right(const trial *t, attention_results got);
+void expect_same_results(attention_results got, attention_results want);

@@ -1,0 +1,4 @@
+/* Each of these adds one file's tests to the runner. */
+#pragma once
+
+void add_attention_cases(void);

@@ -1,0 +1,81 @@
+#include "support/number.h"
+
+static const char *const names[] = {"fp32", "tf32", "fp16", "bf16", "fp64"};
+
+const char *precision_name(precision p) { return names[p]; }
+
+bool parse_precision(const char *name, precision *p) {
+    for (*p = FP32; *p < FP64; (*p)++)
+        if (strcmp(name, names[*p]) == 0) return true;
+    return false;
+}
+
+ak_dtype dtype_of(precision p) { return p == FP16 ? AK_F16 : p == BF16 ? AK_BF16 : AK_F32; }
+
+precision precision_of(ak_dtype dtype) {
+    return dtype == AK_F16 ? FP16 : dtype == AK_BF16 ? BF16 : FP32;
+}
+
+int element_bytes(ak_dtype dtype) {
+    static const int bytes[] = {
+        [AK_F32] = 4, [AK_F16] = 2, [AK_BF16] = 2, [AK_BOOL] = 1, [AK_I32] = 4, [AK_I64] = 8};
+    return bytes[dtype];
+}
+
+typedef union {
+    float value;
+    uint32_t bits;
+} single;
+
+/* Times 2^-112, a half has its own exponent field, and is subnormal if the half is. */
+#define HALF_TO_SINGLE 0x1p-112
+
+static uint16_t half_bits(double x) {
+    const single s = {(float)(rounded(x, FP16) * HALF_TO_SINGLE)};
+    return (uint16_t)((s.bits >> 16 & 0x8000) | (s.bits >> 13 & 0x7fff));
+}
+
+static double half_value(uint32_t bits) {
+    const uint32_t special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+    const single s = {.bits = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | special};
+    return s.value / HALF_TO_SINGLE;
+}
+
+void encode(char *to, ak_dtype dtype, double x) {
+    switch (dtype) {
+    case AK_F32: *(float *)to = (float)x; break;
+    case AK_F16: *(uint16_t *)to = half_bits(x); break;
+    case AK_BF16: *(uint16_t *)to = (single){(float)rounded(x, BF16)}.bits >> 16; break;
+    case AK_I32: *(int32_t *)to = (int32_t)x; break;
+    case AK_I64: *(int64_t *)to = (int64_t)x; break;
+    default: *to = (char)(x != 0);
+    }
+}
+
+double decode(const char *from, ak_dtype dtype) {
+    if (dtype == AK_F32) return *(const float *)from;
+    const uint32_t bits = *(const uint16_t *)from;
+    return dtype == AK_F16 ? half_value(bits) : (single){.bits = bits << 16}.value;
+}
+
+static _Thread_local uint64_t state;
+
+void seed_random(const char *text) {
+    state = 1;
+    for (; *text; text++) state = state * 0x100000001b3 + (unsigned char)*text;
+}
+
+/* Knuth's 64-bit congruential generator, whose high bits are good. */
+double random_uniform(void) {
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    return (double)(int64_t)(state >> 11) * 0x1p-53;
+}
+
+/* Marsaglia's polar method. */
+double random_normal(void) {
+    for (;;) {
+        const double x = 2 * random_uniform() - 1, y = 2 * random_uniform() - 1;
+        const double square = x * x + y * y;
+        if (square > 0 && square < 1) return x * sqrt(-2 * logf((float)square) / square);
+    }
+}

@@ -1,0 +1,212 @@
+#include "support/stage.h"
+
+#include <stdlib.h>
+
+#include "support/gpu.h"
+#include "support/scratch.h"
+
+#define CAPACITY ((size_t)128 << 20)
+enum { POISON = 0xff, GUARD_BYTES = 4096 };
+
+typedef struct {
+    char *data;
+    size_t bytes;
+} buffer;
+
+/* Kept from test to test, since allocating on a GPU is slow. */
+static _Thread_local struct {
+    buffer blocks[2], workspaces[2]; /* for each device */
+    buffer sent, received;
+    void *stream;
+} kept;
+
+static char *at_least(buffer *b, size_t bytes, ak_device device) {
+    if (bytes <= b->bytes) return b->data;
+    b->bytes = bytes > CAPACITY ? bytes : CAPACITY;
+    if (device == AK_CUDA) {
+        gpu_free(b->data);
+        return b->data = gpu_allocate(b->bytes);
+    }
+    free(b->data);
+    b->data = aligned_alloc(GUARD_BYTES, (b->bytes / GUARD_BYTES + 1) * GUARD_BYTES);
+    if (!b->data) abort();
+    return b->data;
+}
+
+static void extend(stage *s, size_t bytes) {
+    bytes = (bytes + 255) / 256 * 256;
+    if (s->bytes + bytes > CAPACITY) abort();
+    memset(s->sent + s->bytes, POISON, bytes);
+    s->bytes += bytes;
+}
+
+stage new_stage(const backend *on) {
+    stage s = {.on = on, .context.device = on->device};
+    if (on->device == AK_CUDA) {
+        gpu_attach();
+        if (!kept.stream) kept.stream = gpu_new_stream();
+        s.context.stream = kept.stream;
+    }
+    s.memory = at_least(&kept.blocks[on->device], CAPACITY, on->device);
+    s.sent = at_least(&kept.sent, CAPACITY, AK_CPU);
+    s.received = at_least(&kept.received, CAPACITY, AK_CPU);
+    extend(&s, GUARD_BYTES);
+    return s;
+}
+
+/* AXES for a '1'. */
+static int axis_named(char letter) { return (int)strcspn("shrc", (char[]){letter, 0}); }
+
+/* The tensor's axis that is `rank`th fastest in memory. */
+static int fastest(const char *axes, int rank, layout order) {
+    const int axis = order == TRANSPOSED ? rank : (int)strlen(axes) - 1 - rank;
+    const char *pair = order == HEADS_FIRST ? strstr(axes, "rh") : NULL;
+    return !pair ? axis : axes[axis] == 'r' ? axis + 1 : axes[axis] == 'h' ? axis - 1 : axis;
+}
+
+static ak_tensor place(stage *s, array a, ak_dtype dtype, const char *axes, layout order,
+                       bool broadcasts) {
+    if (!a.data) return (ak_tensor){0};
+    ak_tensor t = {.dtype = dtype, .rank = (int)strlen(axes)};
+    int64_t span = order == STEPPED ? 2 : 1, first = order == SHIFTED ? 1 + s->tensors % 3 : 0;
+    for (int rank = 0; rank < t.rank; rank++) {
+        const int axis = fastest(axes, rank, order), source = axis_named(axes[axis]);
+        const int64_t size = t.shape[axis] = source < AXES ? a.shape[source] : 1;
+        if (broadcasts && size > 1 && a.steps[source] == 0) continue;
+        const bool negative = order == MIRRORED || (order == BACKWARDS && rank > 0);
+        t.strides[axis] = negative ? -span : span;
+        if (negative && size > 0) first += span * (size - 1);
+        span *= size;
+        if (rank == 0 && order == PADDED) span = span / 16 * 16 + 16;
+        if (rank == 0 && order == ODD_ROWS) span++;
+    }
+    t.data = s->memory + s->bytes + first * element_bytes(dtype);
+    extend(s, (size_t)(span + 3) * element_bytes(dtype) + GUARD_BYTES);
+    s->tensors++;
+    return t;
+}
+
+/* Where a tensor's elements are in the block, in bytes along an array's axes. */
+typedef struct {
+    int shape[AXES + 1];
+    ptrdiff_t start, steps[AXES + 1];
+} footprint;
+
+static footprint footprint_of(const stage *s, ak_tensor t, const char *axes) {
+    footprint f = {{1, 1, 1, 1}, (char *)t.data - s->memory, {0}};
+    for (int axis = 0; axis < t.rank; axis++) {
+        f.shape[axis_named(axes[axis])] = (int)t.shape[axis];
+        f.steps[axis_named(axes[axis])] = t.strides[axis] * element_bytes(t.dtype);
+    }
+    return f;
+}
+
+static ptrdiff_t offset_of(const footprint *f, int sample, int head, int row, int column) {
+    return f->start + sample * f->steps[SAMPLES] + head * f->steps[HEADS] + row * f->steps[ROWS] +
+           column * f->steps[COLUMNS];
+}
+
+void stage_write(stage *s, ak_tensor t, const char *axes, array values) {
+    if (!t.data) return;
+    const footprint f = footprint_of(s, t, axes);
+    FOR_EACH(f, b, h, r, c) {
+        encode(s->sent + offset_of(&f, b, h, r, c), t.dtype, *at(&values, b, h, r, c));
+    }
+}
+
+ak_tensor stage_input(stage *s, array values, ak_dtype dtype, const char *axes, layout order) {
+    const ak_tensor t = place(s, values, dtype, axes, order, true);
+    stage_write(s, t, axes, values);
+    return t;
+}
+
+ak_tensor stage_output(stage *s, array like, ak_dtype dtype, const char *axes, layout order) {
+    return place(s, like, dtype, axes, order, false);
+}
+
+array stage_read(stage *s, ak_tensor t, const char *axes) {
+    if (!t.data) return (array){0};
+    const footprint f = footprint_of(s, t, axes);
+    const array values = zeros(f.shape[SAMPLES], f.shape[HEADS], f.shape[ROWS], f.shape[COLUMNS]);
+    const bool wide = t.dtype == AK_F32;
+    FOR_EACH(f, b, h, r, c) {
+        const ptrdiff_t offset = offset_of(&f, b, h, r, c);
+        *at(&values, b, h, r, c) = decode(s->received + offset, t.dtype);
+        memcpy(s->received + offset, s->sent + offset, 2);
+        if (wide) memcpy(s->received + offset + 2, s->sent + offset + 2, 2);
+    }
+    return values;
+}
+
+void expect_intact(const stage *s) {
+    if (memcmp(s->sent, s->received, s->bytes) == 0) return;
+    size_t first = 0, count = 0;
+    for (size_t i = 0; i < s->bytes; i++)
+        if (s->sent[i] != s->received[i] && count++ == 0) first = i;
+    fail("%zu bytes written outside the outputs, from byte %zu of %zu", count, first, s->bytes);
+}
+
+static void download(const stage *s, char *to, const char *from, size_t bytes) {
+    if (s->on->device == AK_CUDA)
+        gpu_download(to, from, bytes, s->context.stream);
+    else
+        memcpy(to, from, bytes);
+}
+
+void stage_send(const stage *s) {
+    if (s->on->device == AK_CUDA)
+        gpu_upload(s->memory, s->sent, s->bytes, s->context.stream);
+    else
+        memcpy(s->memory, s->sent, s->bytes);
+}
+
+ak_status stage_workspace(stage *s, operation op, const void *args) {
+    const ak_device device = s->on->device;
+    size_t bytes = 0;
+    const ak_status status = op.measure ? op.measure(args, &s->context, &bytes) : AK_OK;
+    const size_t guarded = GUARD_BYTES + 1 + bytes + GUARD_BYTES;
+    char *memory = at_least(&kept.workspaces[device], guarded, device);
+    if (device == AK_CUDA)
+        gpu_fill(memory, POISON, guarded, s->context.stream);
+    else
+        memset(memory, POISON, guarded);
+    s->context.workspace = bytes ? memory + GUARD_BYTES + 1 : NULL;
+    s->context.workspace_bytes = bytes;
+    return status;
+}
+
+static bool holds_poison(const stage *s, const char *guard) {
+    char bytes[GUARD_BYTES];
+    download(s, bytes, guard, sizeof bytes);
+    return (unsigned char)bytes[0] == POISON && memcmp(bytes, bytes + 1, sizeof bytes - 1) == 0;
+}
+
+void stage_receive(stage *s) {
+    const char *workspace = s->context.workspace;
+    download(s, s->received, s->memory, s->bytes);
+    if (!workspace) return;
+    if (!holds_poison(s, workspace - GUARD_BYTES)) fail("wrote before the workspace");
+    if (!holds_poison(s, workspace + s->context.workspace_bytes)) fail("wrote past the workspace");
+}
+
+ak_status stage_try(stage *s, operation op, const void *args) {
+    stage_send(s);
+    begin_calls(s->on);
+    const ak_status measured = stage_workspace(s, op, args);
+    ak_status status = op.run(args, &s->context);
+    const bool ran = status == AK_OK;
+    if (ran && s->on->device == AK_CUDA) {
+        gpu_wait(s->context.stream);
+        status = ak_check_faults();
+    }
+    end_calls(ran);
+    if (measured != AK_OK && measured != status) fail("measuring the workspace failed");
+    stage_receive(s);
+    return status;
+}
+
+bool stage_run(stage *s, operation op, const void *args) {
+    const ak_status status = stage_try(s, op, args);
+    if (status != AK_OK) fail("status %d: %s", (int)status, ak_last_error());
+    return status == AK_OK;
+}
