@@ -19,7 +19,6 @@ add_executable(attnkit_tests
   attention/cases.c
   attention/trial.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
-set_target_properties(attnkit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 foreach(device cpu gpu)
   add_test(NAME ${device} COMMAND attnkit_tests --device ${device})

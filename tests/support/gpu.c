@@ -80,6 +80,7 @@ static void find(void *library, const char *name, void *function) {
 }
 
 bool gpu_open(void) {
+    if (context) return true;
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return false;
 #define FIND(name, ...) find(library, #name, &driver.name);

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* False without a driver or a GPU. */
+/* False without a driver or a GPU. It may be called again. */
 bool gpu_open(void);
 
 /* Each thread but the one that opened the GPU calls this before the functions below. */

@@ -1,0 +1,5 @@
+add_library(timing STATIC attention.c timing.c)
+target_link_libraries(timing PUBLIC test_support)
+
+add_executable(attnkit_bench main.c)
+target_link_libraries(attnkit_bench PRIVATE timing attnkit_objects)

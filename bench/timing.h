@@ -1,0 +1,42 @@
+/* Times an operation through the C interface.
+ *
+ * On a GPU, a graph of at least 1 ms rotates through more copies of the tensors than the L2 cache
+ * holds. On either device the result is the median of seven runs. */
+#pragma once
+
+#include "support/number.h"
+
+typedef enum { FORWARD, BACKWARD, BOTH } pass;
+
+typedef struct {
+    ak_device device;
+    precision precision;
+    pass pass;
+    int samples, queries, keys, heads, kv_heads, head_size, v_head_size;
+
+    bool causal, heads_first, mask, bias, alibi, sinks, deterministic;
+    int left, right; /* negative is unbounded */
+    int ragged;      /* packs lengths of 1 + floor(queries * u^ragged), for uniform u */
+    int parts;       /* of a merge */
+    float spread;    /* the scores' standard deviation */
+    float softcap, dropout;
+} settings;
+
+typedef struct {
+    const char *name;
+    const char *unit; /* of useful work: "FLOP" or "B" */
+    double (*work)(const settings *s);
+    void *(*prepare)(const settings *s); /* one copy of the arguments, with its own tensors */
+    ak_status (*measure)(const void *copy, pass one, const ak_context *context, size_t *bytes);
+    ak_status (*run)(const void *copy, pass one, const ak_context *context);
+} workload;
+
+extern const workload attention_workload;
+
+/* For `prepare`. Random tensors repeat a block of normal values, one block for each `stream`. */
+ak_tensor new_tensor(ak_dtype dtype, int rank, const int64_t *shape);
+ak_tensor randomised(ak_tensor t, int stream, double deviation);
+ak_tensor filled_from(ak_tensor t, const void *values);
+
+/* Prints the kernel, the time and the rate, with no newline, or else the library's error. */
+bool report_time(const workload *w, const settings *s);
