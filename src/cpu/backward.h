@@ -30,39 +30,66 @@ typedef struct {
 typedef struct {
     backward_panel *panels;
     backward_tiles tiles;
-    key_block block;
+    sweep walk;
     matrix grad_q;
     matrix grad_k, grad_v; /* the task's share for the block */
 } backward_scratch;
 
-INLINE backward_scratch take_backward_scratch(arena *from, const attention_problem *p, int rows) {
-    const int keys = min_int(KEY_BLOCK, p->keys.max_length);
-    backward_scratch w = {.panels = take(from, sizeof(backward_panel) * divide_up(rows, PANEL))};
-    w.tiles = take_backward_tiles(from, p);
-    w.block = take_key_block(from, p);
-    w.grad_q = take_rows(from, rows, p->head_size);
-    w.grad_k = take_rows(from, keys, p->head_size);
-    w.grad_v = take_rows(from, keys, p->v_head_size);
-    return w;
+INLINE void take_backward_scratch(backward_scratch *w, arena *from, const attention_problem *p,
+                                  int rows) {
+    w->panels = take(from, sizeof(backward_panel) * divide_up(rows, PANEL));
+    w->tiles = take_backward_tiles(from, p);
+    take_sweep(&w->walk, from, p);
+    w->grad_q = take_rows(from, rows, p->head_size);
+    w->grad_k = take_block_rows(from, p, p->head_size);
+    w->grad_v = take_block_rows(from, p, p->v_head_size);
 }
 
 /* sums[key] += the sum of tile[key][lane] * x[lane] */
 static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
-    multiply(&(matmul){sums, tile, x->rows, count, x->width, n->rows, .accumulate = true});
+    multiply(&(matmul){sums, tile, x->rows, count, x->width, n->rows, .accumulate = true,
+                       .wishes = n->wishes});
 }
 
 static void step_backward(const backward_panel *b, matrix grad_q, backward_scratch *w) {
     const panel *n = &b->n;
     const backward_tiles *t = &w->tiles;
     span part;
-    if (!find_span(n, &w->block, &part)) return;
+    if (!find_span(n, &w->walk, &part)) return;
     find_score_gradients(b, &part, t);
     if (n->p->dropout_seed) scale_tile(n, t->weights, t->dropout, part.count);
     if (n->p->softcap != 0) scale_tile(n, t->grads, t->cap_slopes, part.count);
-    const int skipped = part.keys.begin - w->block.keys.begin;
+    const int skipped = part.keys.begin - w->walk.block.begin;
     sum_over_rows(n, rows_from(w->grad_v, skipped), t->weights, part.count, &b->grad_out);
     sum_over_rows(n, rows_from(w->grad_k, skipped), t->grads, part.count, &b->q);
     sum_over_keys(n, grad_q, NULL, t->grads, part.k, part.count, n->p->head_size);
+}
+
+/* Works out the task's share of the block. The first block starts each panel, and the last ends it.
+ */
+static void run_panels(const backward_job *job, backward_scratch *w, int rows) {
+    const attention_problem *p = job->p;
+    const attention_gradients *grads = job->grads;
+    clear_rows(w->grad_k, length_of(w->walk.block));
+    clear_rows(w->grad_v, length_of(w->walk.block));
+    for (int row = 0; row < rows; row += PANEL) {
+        backward_panel *b = &w->panels[row / PANEL];
+        const matrix grad_q = rows_from(w->grad_q, row);
+        if (w->walk.first) {
+            start_backward(b, grads);
+            clear_rows(grad_q, b->n.rows);
+        }
+        if (w->walk.first && row + PANEL < rows) {
+            wish_for_panel(&b[1].n, &p->out, p->v_head_size);
+            wish_for_panel(&b[1].n, &grads->out, p->v_head_size);
+            wish_for_panel(&b[1].n, &p->q, p->head_size);
+        }
+        if (w->walk.last) wish_for_panel(&b->n, &grads->q, p->head_size);
+        step_backward(b, grad_q, w);
+        for (int i = 0; w->walk.last && i < b->n.rows; i++)
+            store_row(&grads->q, panel_row(&b->n, &grads->q, i), row_of(grad_q, i), p->head_size,
+                      p->scale);
+    }
 }
 
 /* The keys to which the tasks before and after this one in its chain add. */
@@ -70,56 +97,33 @@ typedef struct {
     range before, after;
 } chain;
 
+static void wish_for_sums(const key_gradient *g, const sweep *walk, chain others) {
+    if (is_empty(walk->block)) return;
+    if (contains(others.before, walk->block.begin) || contains(others.after, walk->block.begin))
+        wish_for_keys(walk, &g->sums, walk->block, g->width);
+    else
+        wish_for_keys(walk, &g->result, walk->block, g->width);
+}
+
 /* The first task to reach a key starts its sum, and the last writes the result. */
-static void pass_on(const key_gradient *g, const row_block *b, chain others, range keys,
-                    matrix share) {
-    for (int key = keys.begin; key < keys.end; key++) {
-        float *row = row_of(share, key - keys.begin);
+static void pass_on(const key_gradient *g, const sweep *walk, chain others, matrix share) {
+    for (int key = walk->block.begin; key < walk->block.end; key++) {
+        float *row = row_of(share, key - walk->block.begin);
         if (contains(others.before, key)) {
             _Alignas(vec) float sum[AK_MAX_HEAD_SIZE];
-            load_row(sum, &g->sums, key_row(&g->sums, &b->s, b->kv_head, key), g->width, 1);
+            load_row(sum, &g->sums, key_row(walk, &g->sums, key), g->width, 1);
             add_row(row, sum, g->width);
         }
         const view *to = contains(others.after, key) ? &g->sums : &g->result;
-        store_row(to, key_row(to, &b->s, b->kv_head, key), row, g->width, 1);
+        store_row(to, key_row(walk, to, key), row, g->width, 1);
     }
 }
 
-static void clear_unseen_keys(const key_gradient *g, const row_block *b, range seen) {
+static void clear_unseen_keys(const key_gradient *g, const sweep *walk, range seen) {
     static const float zeros[AK_MAX_HEAD_SIZE];
-    for (int key = 0; key < b->s.k_length; key++)
+    for (int key = 0; key < walk->s->k_length; key++)
         if (!contains(seen, key))
-            store_row(&g->result, key_row(&g->result, &b->s, b->kv_head, key), zeros, g->width, 1);
-}
-
-static void sweep_keys(const backward_job *job, int64_t task, const row_block *b,
-                       backward_scratch *w) {
-    const attention_problem *p = job->p;
-    const int64_t end_row = b->first_row + b->rows, all_rows = (int64_t)b->s.q_length * p->group;
-    const range keys = keys_of_rows(&b->s, p->group, b->first_row, end_row);
-    const chain others = {keys_of_rows(&b->s, p->group, end_row, all_rows),
-                          keys_of_rows(&b->s, p->group, 0, b->first_row)};
-    w->block.kv_head = b->kv_head;
-    w->block.reused = b->rows > PANEL;
-    for (int key = keys.begin; key < keys.end; key = w->block.keys.end) {
-        const range block = key_block_at(keys, key);
-        move_key_block(&w->block, block);
-        clear_rows(w->grad_k, length_of(block));
-        clear_rows(w->grad_v, length_of(block));
-        for (int row = 0; row < b->rows; row += PANEL)
-            step_backward(&w->panels[row / PANEL], rows_from(w->grad_q, row), w);
-        const range shared = overlap_of(block, others.before);
-        if (!is_empty(shared)) ak_wait_for(&job->progress[task - p->kv_heads], shared.end);
-        pass_on(&job->k, b, others, block, w->grad_k);
-        pass_on(&job->v, b, others, block, w->grad_v);
-        if (b->first_row > 0)
-            atomic_store_explicit(&job->progress[task], block.end, memory_order_release);
-    }
-    if (end_row == all_rows) {
-        const range seen = keys_of_rows(&b->s, p->group, 0, all_rows);
-        clear_unseen_keys(&job->k, b, seen);
-        clear_unseen_keys(&job->v, b, seen);
-    }
+            store_row(&g->result, key_row(walk, &g->result, key), zeros, g->width, 1);
 }
 
 static void backward_task(const void *untyped_job, int64_t task, arena scratch) {
@@ -127,20 +131,35 @@ static void backward_task(const void *untyped_job, int64_t task, arena scratch) 
     const attention_problem *p = job->p;
     row_block b;
     ak_find_block(p, &job->plan, task, &b);
-    backward_scratch w = take_backward_scratch(&scratch, p, b.rows);
+    backward_scratch w;
+    take_backward_scratch(&w, &scratch, p, b.rows);
     for (int row = 0; row < b.rows; row += PANEL) {
         backward_panel *next = &w.panels[row / PANEL];
         take_backward_panel(next, &scratch, p);
         place_panel(&next->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
                     b.rows - row);
-        start_backward(next, job->grads);
+        next->n.wishes = w.walk.wishes;
     }
-    clear_rows(w.grad_q, b.rows);
-    sweep_keys(job, task, &b, &w);
-    const view *grad_q = &job->grads->q;
-    for (int row = 0; row < b.rows; row++)
-        store_row(grad_q, panel_row(&w.panels[row / PANEL].n, grad_q, row % PANEL),
-                  row_of(w.grad_q, row), p->head_size, p->scale);
+    const int64_t end_row = b.first_row + b.rows, all_rows = (int64_t)b.s.q_length * p->group;
+    const range keys = keys_of_rows(&b.s, p->group, b.first_row, end_row);
+    const chain others = {keys_of_rows(&b.s, p->group, end_row, all_rows),
+                          keys_of_rows(&b.s, p->group, 0, b.first_row)};
+    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows > PANEL); next_block(&w.walk);) {
+        wish_for_sums(&job->v, &w.walk, others);
+        wish_for_sums(&job->k, &w.walk, others);
+        run_panels(job, &w, b.rows);
+        const range shared = overlap_of(w.walk.block, others.before);
+        if (!is_empty(shared)) ak_wait_for(&job->progress[task - p->kv_heads], shared.end);
+        pass_on(&job->k, &w.walk, others, w.grad_k);
+        pass_on(&job->v, &w.walk, others, w.grad_v);
+        if (b.first_row > 0)
+            atomic_store_explicit(&job->progress[task], w.walk.block.end, memory_order_release);
+    }
+    if (end_row == all_rows) {
+        const range seen = keys_of_rows(&b.s, p->group, 0, all_rows);
+        clear_unseen_keys(&job->k, &w.walk, seen);
+        clear_unseen_keys(&job->v, &w.walk, seen);
+    }
 }
 
 static key_gradient reserve_key_gradient(const backward_job *job, ak_call *call, view result,
@@ -169,7 +188,7 @@ static ak_status attention_backward(const attention_problem *p, const attention_
     job.k = reserve_key_gradient(&job, call, grads->k, p->head_size);
     job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size);
     job.progress = ak_reserve(call, size_product(job.plan.most_tasks, sizeof(atomic_int)));
-    take_backward_scratch(&per_task, p, job.plan.block_rows);
+    take_backward_scratch(&(backward_scratch){0}, &per_task, p, job.plan.block_rows);
     per_task.next += per_panel.next * (job.plan.block_rows / PANEL);
     if (has(&grads->bias)) take_bias_scratch(&(bias_scratch){0}, &per_bias_task, p);
     const team workers =

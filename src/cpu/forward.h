@@ -25,19 +25,18 @@ typedef struct {
 
 typedef struct {
     forward_panel *panels;
-    key_block block;
+    sweep walk;
     matrix scores, dropout;
     matrix q_rows; /* shared: only the last panel can be short enough to go on using its rows */
 } forward_scratch;
 
-INLINE forward_scratch take_forward_scratch(arena *from, const attention_problem *p, int rows) {
-    const int panels = (int)divide_up(rows, PANEL);
-    forward_scratch w = {.panels = take(from, sizeof(forward_panel) * panels)};
-    w.block = take_key_block(from, p);
-    w.scores = take_tile(from, KEY_BLOCK);
-    w.dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
-    w.q_rows = take_rows(from, PANEL, p->head_size);
-    return w;
+INLINE void take_forward_scratch(forward_scratch *w, arena *from, const attention_problem *p,
+                                 int rows) {
+    w->panels = take(from, sizeof(forward_panel) * divide_up(rows, PANEL));
+    take_sweep(&w->walk, from, p);
+    w->scores = take_tile(from, KEY_BLOCK);
+    w->dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
+    w->q_rows = take_rows(from, PANEL, p->head_size);
 }
 
 INLINE void take_forward_panel(forward_panel *f, arena *from, const attention_problem *p) {
@@ -56,7 +55,7 @@ static void start_forward(forward_panel *f) {
 static void step_forward(forward_panel *f, forward_scratch *w) {
     const panel *n = &f->n;
     span part;
-    if (!find_span(n, &w->block, &part)) return;
+    if (!find_span(n, &w->walk, &part)) return;
     score(n, &part, &f->q, w->scores, NULL);
     float keep[PANEL];
     for (int lane = 0; lane < n->lanes; lane += LANES)
@@ -87,7 +86,8 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
     const attention_problem *p = job->p;
     row_block b;
     ak_find_block(p, &job->plan, task, &b);
-    forward_scratch w = take_forward_scratch(&scratch, p, b.rows);
+    forward_scratch w;
+    take_forward_scratch(&w, &scratch, p, b.rows);
     int panels = 0;
     for (int row = 0; row < b.rows; row += PANEL) {
         forward_panel *f = &w.panels[panels++];
@@ -95,16 +95,19 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
         f->q.rows = w.q_rows;
         place_panel(&f->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
                     b.rows - row);
-        start_forward(f);
+        f->n.wishes = w.walk.wishes;
     }
-    w.block.kv_head = b.kv_head;
-    w.block.reused = panels > 1;
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, b.first_row + b.rows);
-    for (int key = keys.begin; key < keys.end; key = w.block.keys.end) {
-        move_key_block(&w.block, key_block_at(keys, key));
-        for (int i = 0; i < panels; i++) step_forward(&w.panels[i], &w);
+    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, panels > 1); next_block(&w.walk);) {
+        for (int i = 0; i < panels; i++) {
+            forward_panel *f = &w.panels[i];
+            if (w.walk.first) start_forward(f);
+            if (w.walk.first && i + 1 < panels) wish_for_panel(&f[1].n, &p->q, p->head_size);
+            if (w.walk.last) wish_for_panel(&f->n, &p->out, p->v_head_size);
+            step_forward(f, &w);
+            if (w.walk.last) finish_forward(f);
+        }
     }
-    for (int i = 0; i < panels; i++) finish_forward(&w.panels[i]);
 }
 
 static ak_status attention_forward(const attention_problem *p, ak_call *call) {
@@ -112,7 +115,7 @@ static ak_status attention_forward(const attention_problem *p, ak_call *call) {
     take_forward_panel(&(forward_panel){0}, &per_panel, p);
     forward_job job = {p, ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL,
                                               TASKS_PER_THREAD * ak_thread_count())};
-    take_forward_scratch(&per_task, p, job.plan.block_rows);
+    take_forward_scratch(&(forward_scratch){0}, &per_task, p, job.plan.block_rows);
     const team workers =
         ak_reserve_team(call, per_task.next + per_panel.next * (job.plan.block_rows / PANEL));
     if (!ak_may_run(call)) return call->status;

@@ -4,15 +4,12 @@
 
 #include "cpu/product.h"
 #include "cpu/schedule.h"
-#include "cpu/threads.h"
-
-/* Blocks start at multiples of this, so a row's result does not depend on the task that has it. */
-#define KEY_BLOCK 128
 
 typedef struct {
     const attention_problem *p;
     const sequence *s;
-    int rows;
+    wish_list *wishes; /* of the sweep that it is in */
+    int group, rows;
     int lanes;                      /* whole vectors; those past the rows repeat the last */
     range seen_by_any, seen_by_all; /* keys, before the mask */
     int query[PANEL], head[PANEL];
@@ -23,6 +20,8 @@ static void place_panel(panel *n, const attention_problem *p, const sequence *s,
                         int group, int64_t first_row, int rows) {
     n->p = p;
     n->s = s;
+    n->wishes = NULL;
+    n->group = group;
     n->rows = min_int(rows, PANEL);
     n->lanes = vectors_for(n->rows) * LANES;
     int query = (int)(first_row / group), member = (int)(first_row % group);
@@ -43,25 +42,16 @@ INLINE char *panel_row(const panel *n, const view *v, int row) {
     return view_at(v, n->s->sample, n->head[row], n->s->q_start + n->query[row], 0);
 }
 
-/* In a tensor shaped like k. */
-INLINE char *key_row(const view *v, const sequence *s, int kv_head, int key) {
-    return view_at(v, s->sample, kv_head, s->k_start + key, 0);
+/* Rows of one head are evenly spaced, so each head of the panel is one wish. */
+static void wish_for_rows(const panel *n, const view *v, int first_row, int column, int width) {
+    for (int row = 0; row < min_int(n->rows, n->group); row++)
+        wish_for(n->wishes, v,
+                 view_at(v, n->s->sample, n->head[row], first_row + n->query[row], column),
+                 (int)divide_up(n->rows - row, n->group), width);
 }
 
-INLINE int length_of(range r) { return r.end - r.begin; }
-INLINE bool contains(range r, int i) { return r.begin <= i && i < r.end; }
-
-INLINE range overlap_of(range a, range b) {
-    return (range){max_int(a.begin, b.begin), min_int(a.end, b.end)};
-}
-
-/* The part of `keys` from `begin` to the end of its block. */
-INLINE range key_block_at(range keys, int begin) {
-    return (range){begin, min_int(keys.end, (begin / KEY_BLOCK + 1) * KEY_BLOCK)};
-}
-
-INLINE matrix take_rows(arena *from, int rows, int width) {
-    return (matrix){take(from, sizeof(float) * rows * pitch_for(width)), pitch_for(width)};
+INLINE void wish_for_panel(const panel *n, const view *v, int width) {
+    wish_for_rows(n, v, n->s->q_start, 0, width);
 }
 
 /* Rows of PANEL lanes. */
@@ -87,45 +77,15 @@ static void load_operand(const panel *n, const operand *to, const view *v, float
 /* tile[key][lane] = keys[key] . x[lane] */
 static void multiply_keys(const panel *n, matrix tile, matrix keys, int count, const operand *x) {
     if (suits_dots(n->rows, x->width))
-        dots(tile, keys, x->rows, count, n->rows, x->width);
+        dots(&(matmul){tile, keys, x->rows, count, n->rows, x->width, .wishes = n->wishes});
     else
-        multiply(&(matmul){tile, keys, x->columns, count, n->rows, .depth = x->width});
+        multiply(&(matmul){tile, keys, x->columns, count, n->rows, .depth = x->width,
+                           .wishes = n->wishes});
 }
 
 /* sums[lane] = keep[lane] * sums[lane] + the sum of tile[key][lane] * keys[key] */
 static void sum_over_keys(const panel *n, matrix sums, const float *keep, matrix tile, matrix keys,
                           int count, int width) {
     multiply(&(matmul){sums, tile, keys, n->rows, width, count, .a_transposed = true,
-                       .accumulate = true, .keep = keep});
-}
-
-/* A block's rows of k and v as floats. They are staged when a panel first needs them. */
-typedef struct {
-    matrix spare_k, spare_v;
-    int kv_head;
-    bool reused; /* by several panels */
-    range keys;
-    bool staged;
-    matrix k, v;
-} key_block;
-
-INLINE key_block take_key_block(arena *from, const attention_problem *p) {
-    const int keys = min_int(KEY_BLOCK, p->keys.max_length);
-    key_block block = {.spare_k = take_rows(from, keys, p->head_size)};
-    block.spare_v = take_rows(from, keys, p->v_head_size);
-    return block;
-}
-
-INLINE void move_key_block(key_block *block, range keys) {
-    block->keys = keys;
-    block->staged = false;
-}
-
-static void stage_key_block(key_block *b, const attention_problem *p, const sequence *s) {
-    if (b->staged) return;
-    b->staged = true;
-    b->k = stage_rows(b->spare_k, &p->k, key_row(&p->k, s, b->kv_head, b->keys.begin),
-                      length_of(b->keys), p->head_size, b->reused);
-    b->v = stage_rows(b->spare_v, &p->v, key_row(&p->v, s, b->kv_head, b->keys.begin),
-                      length_of(b->keys), p->v_head_size, b->reused);
+                       .accumulate = true, .keep = keep, .wishes = n->wishes});
 }

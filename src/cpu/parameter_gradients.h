@@ -34,20 +34,23 @@ static void sinks_task(const void *untyped_job, int64_t task, arena scratch) {
     store_float(view_at(&grads->sinks, 0, head, 0, 0), grads->sinks.dtype, (float)sum);
 }
 
+/* The width of a task's piece of the bias: enough to repay loading a panel. */
+#define BIAS_COLUMNS 512
+
 typedef struct {
     backward_panel panel;
     backward_tiles tiles;
-    key_block block;
-    matrix sums; /* a tile of the bias's gradient */
+    sweep walk;
+    matrix sums; /* the piece, laid out as a tile */
     matrix rows; /* its transpose */
 } bias_scratch;
 
 INLINE void take_bias_scratch(bias_scratch *w, arena *from, const attention_problem *p) {
     take_backward_panel(&w->panel, from, p);
     w->tiles = take_backward_tiles(from, p);
-    w->block = take_key_block(from, p);
-    w->sums = take_tile(from, KEY_BLOCK);
-    w->rows = take_rows(from, PANEL, KEY_BLOCK);
+    take_sweep(&w->walk, from, p);
+    w->sums = take_tile(from, BIAS_COLUMNS);
+    w->rows = take_rows(from, PANEL, BIAS_COLUMNS);
 }
 
 /* Takes a piece of one axis of the bias off a task's number. */
@@ -70,10 +73,10 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
         overlap_of(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
     if (is_empty(keys)) return;
     start_backward(&w->panel, grads);
-    for (int key = keys.begin; key < keys.end; key = w->block.keys.end) {
+    for (start_sweep(&w->walk, n->s, n->head[0] / n->p->group, keys, false);
+         next_block(&w->walk);) {
         span part;
-        move_key_block(&w->block, key_block_at(keys, key));
-        if (!find_span(n, &w->block, &part)) continue;
+        if (!find_span(n, &w->walk, &part)) continue;
         find_score_gradients(&w->panel, &part, &w->tiles);
         for (int i = 0; i < part.count; i++) {
             const int column = grads->bias_columns == 1 ? 0 : part.keys.begin + i - columns.begin;
@@ -87,16 +90,16 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
 
 static int64_t count_bias_tasks(const attention_gradients *grads) {
     return (int64_t)grads->bias_samples * grads->bias_heads * divide_up(grads->bias_rows, PANEL) *
-           divide_up(grads->bias_columns, KEY_BLOCK);
+           divide_up(grads->bias_columns, BIAS_COLUMNS);
 }
 
-/* A task is a tile of the bias. */
+/* A task is a piece of the bias. */
 static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
     const parameter_job *job = untyped_job;
     const attention_problem *p = job->p;
     const attention_gradients *grads = job->grads;
     const range rows = next_piece(&task, grads->bias_rows, PANEL);
-    const range columns = next_piece(&task, grads->bias_columns, KEY_BLOCK);
+    const range columns = next_piece(&task, grads->bias_columns, BIAS_COLUMNS);
     const range head = next_piece(&task, grads->bias_heads, 1);
     const range sample = next_piece(&task, grads->bias_samples, 1);
     const range heads = users_of(head, grads->bias_heads, p->heads);
@@ -109,9 +112,9 @@ static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
         find_sequence(p, p->samples, index, &s);
         const range queries = users_of(rows, grads->bias_rows, s.q_length);
         for (int h = heads.begin; h < heads.end; h++) {
-            w.block.kv_head = h / p->group;
             for (int query = queries.begin; query < queries.end; query += PANEL) {
                 place_panel(&w.panel.n, p, &s, h, 1, query, queries.end - query);
+                w.panel.n.wishes = w.walk.wishes;
                 add_bias_gradient(&w, grads, columns);
             }
         }

@@ -1,6 +1,7 @@
 /* Matrix products on one register tile: elements of A are broadcast against vectors of B. */
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 /* C (rows x width) = A (rows x depth) B (depth x width). Rows of B and C are whole vectors long. */
@@ -10,6 +11,7 @@ typedef struct {
     bool a_transposed; /* `a` holds the transpose of A */
     bool accumulate;   /* add to C */
     const float *keep; /* optional, with accumulate: what to multiply each row of C by first */
+    wish_list *wishes; /* optional */
 } matmul;
 
 /* Each sum starts at 0 and meets C last, so rounding errors grow with the depth of one call. */
@@ -17,6 +19,7 @@ INLINE void multiply_tile(const matmul *m, int row, int column, int rows, int ve
     const int64_t row_step = m->a_transposed ? 1 : m->a.pitch;
     const int64_t depth_step = m->a_transposed ? m->a.pitch : 1;
     const float *a = m->a.data + row * row_step, *b = m->b.data + column;
+    if (m->wishes) prefetch_some(m->wishes);
     vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int i = 0; i < rows; i++) {
         UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = vec_of(0);
@@ -69,7 +72,9 @@ INLINE bool suits_dots(int width, int depth) {
 }
 
 /* C = A B^T, for a B of few rows. Rows of A and B are padded with zeros, and so are those of C. */
-static void dots(matrix c, matrix a, matrix b, int rows, int width, int depth) {
+static void dots(const matmul *m) {
+    const matrix a = m->a, b = m->b, c = m->c;
+    const int rows = m->rows, width = m->width, depth = m->depth;
     for (int row = 0; row < rows; row += LANES) {
         const int count = min_int(LANES, rows - row);
         for (int i = 0; i < count; i++) vec_store(row_of(c, row + i), vec_of(0));
@@ -77,6 +82,7 @@ static void dots(matrix c, matrix a, matrix b, int rows, int width, int depth) {
             vec sums[LANES];
             UNROLL for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
             for (int k = 0; k < depth; k += LANES) {
+                if (m->wishes) prefetch_some(m->wishes);
                 const vec b_part = vec_load(row_of(b, column) + k);
                 UNROLL for (int i = 0; i < LANES; i++) {
                     const float *a_row = row_of(a, row + min_int(i, count - 1));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/view.h"
+#include "cpu/threads.h"
 #include "cpu/vec.h"
 
 typedef struct {
@@ -12,8 +13,11 @@ typedef struct {
 INLINE float *row_of(matrix m, int64_t row) { return m.data + row * m.pitch; }
 INLINE matrix rows_from(matrix m, int64_t row) { return (matrix){row_of(m, row), m.pitch}; }
 
-/* An odd number of cache lines, so that a walk down a column uses every set of the cache. */
-INLINE int64_t pitch_for(int width) { return round_up(width, 16) | 16; }
+/* The pitch is an odd number of cache lines, so that a column spreads over the cache's sets. */
+INLINE matrix take_rows(arena *from, int rows, int width) {
+    const int64_t pitch = round_up(width, 16) | 16;
+    return (matrix){take(from, sizeof(float) * rows * pitch), pitch};
+}
 
 /* A boolean becomes 0 if true and -inf if false, as a mask acts on a score. */
 INLINE vec load_elements(const void *at, ak_dtype dtype) {

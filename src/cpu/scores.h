@@ -4,6 +4,7 @@
 #include "core/dropout.h"
 #include "core/score.h"
 #include "cpu/panel.h"
+#include "cpu/sweep.h"
 
 /* The part of a key block that a panel has to score. */
 typedef struct {
@@ -43,14 +44,14 @@ static void trim_to_mask(const panel *n, span *part) {
 }
 
 /* False if the panel sees none of the block. */
-static bool find_span(const panel *n, key_block *block, span *part) {
-    *part = (span){.keys = overlap_of(block->keys, n->seen_by_any)};
+static bool find_span(const panel *n, sweep *walk, span *part) {
+    *part = (span){.keys = overlap_of(walk->block, n->seen_by_any)};
     if (!is_empty(part->keys) && has(&n->p->mask)) trim_to_mask(n, part);
     if (is_empty(part->keys)) return false;
-    stage_key_block(block, n->p, n->s);
+    stage_block(walk);
     part->count = length_of(part->keys);
-    part->k = rows_from(block->k, part->keys.begin - block->keys.begin);
-    part->v = rows_from(block->v, part->keys.begin - block->keys.begin);
+    part->k = rows_from(walk->k, part->keys.begin - walk->block.begin);
+    part->v = rows_from(walk->v, part->keys.begin - walk->block.begin);
     return true;
 }
 
@@ -118,6 +119,7 @@ static void hide_outside_band(const panel *n, int lane, matrix tile, range keys)
 static void score(const panel *n, const span *part, const operand *q, matrix tile,
                   const matrix *cap_slopes) {
     const attention_problem *p = n->p;
+    if (has(&p->bias)) wish_for_rows(n, &p->bias, 0, part->keys.begin, part->count);
     multiply_keys(n, tile, part->k, part->count, q);
     for (int lane = 0; lane < n->lanes; lane += LANES) {
         if (p->softcap != 0) cap_scores(n, lane, tile, part->count, cap_slopes);
