@@ -46,3 +46,8 @@ if(AK_PROGRAMS)
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()
+
+option(AK_PYTHON "Build the Python package in <build>/python, for Python_EXECUTABLE" OFF)
+if(AK_PYTHON)
+  include(python/python.cmake)
+endif()

@@ -1,0 +1,82 @@
+"""Times attnkit beside every installed peer. A ratio is the best peer's time over attnkit's."""
+
+import argparse
+import json
+import re
+import sys
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+import attnkit
+
+from . import attention_rows, report
+from .method import Result, measure, use_device
+
+OPERATIONS = [attention_rows]
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+PHASES = ["forward", "training"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
+    add("--groups", nargs="+", help="GPU: dense fp32 short call; CPU: causal full call")
+    add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
+    add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
+    add("--peers", nargs="*", help="fa3 cudnn fa2 efficient sdpa; default: all that are installed")
+    add("--json", type=Path, help="save the raw results, after each row")
+    add("--load", type=Path, help="report saved results, and time nothing")
+    add("--markdown", type=Path, help="write the tables")
+    add("--chart", type=Path, help="write the chart, as .svg or .png")
+    return parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = DTYPES[args.dtype or ("bf16" if device == "cuda" else "fp32")]
+    machine = f"{use_device(device)}, torch {torch.__version__}, attnkit {attnkit.__version__}"
+    print(machine)
+    work = [
+        (row, phase)
+        for operation in OPERATIONS
+        for row in operation.rows(device, dtype)
+        if row.group in (args.groups or [row.group]) and re.search(args.rows, row.name)
+        for phase in args.phases
+        if phase in row.flops
+    ]
+    if not work:
+        sys.exit("no row matches")
+    results = []
+    for row, phase in work:
+        results.append(measure(row, phase, args.peers))
+        print(report.line(results[-1]), flush=True)
+        if args.json:
+            saved = {"machine": machine, "results": [asdict(result) for result in results]}
+            args.json.write_text(json.dumps(saved, indent=1))
+    return machine, results
+
+
+def main() -> int:
+    args = parse_arguments()
+    warnings.simplefilter("ignore", UserWarning)  # SDPA's, for each back end that declines a row
+    if args.load:
+        saved = json.loads(args.load.read_text())
+        machine, results = saved["machine"], [Result(**fields) for fields in saved["results"]]
+    else:
+        machine, results = run(args)
+    for title, group in report.grouped(results).items():
+        print(f"{title}: geometric mean {report.geomean(group)}")
+    if args.markdown:
+        args.markdown.write_text(f"{machine}\n\n{report.markdown(results)}")
+    if args.chart:
+        report.chart(results, machine, args.chart)
+    return any(result.disagreeing() for result in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,154 @@
+"""How a row is checked and timed."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+import attnkit
+
+from .row import OURS, Contender, Row
+
+TURNS = 7
+GRAPH_SECONDS = 1e-3
+PAUSE_SECONDS = 10e-3  # lets the GPU's clock recover, and the last contender's threads go idle
+EAGER_CALLS = 500
+
+Step = Callable[[], Sequence[Tensor]]
+Timer = Callable[[], float]  # seconds per step
+
+
+@dataclass
+class Result:
+    group: str
+    name: str
+    dtype: str
+    phase: str
+    flops: float
+    kernel: str = ""
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    differences: dict[str, float] = field(default_factory=dict)  # from attnkit's, over the largest
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def median(self, contender: str) -> float:
+        return statistics.median(self.seconds[contender])
+
+    def ratio(self) -> float | None:
+        """The best peer's time over attnkit's."""
+        peers = [self.median(name) for name in self.seconds if name != OURS]
+        return min(peers) / self.median(OURS) if peers and OURS in self.seconds else None
+
+    def disagreeing(self) -> list[str]:
+        # A few roundings in the dtype; in float32 the order of the sums matters more.
+        limit = max(4 * torch.finfo(getattr(torch, self.dtype)).eps, 1e-4)
+        return [name for name, difference in self.differences.items() if not difference <= limit]
+
+
+def use_device(device: str) -> str:
+    """Prepares this thread for `measure`, and names the hardware."""
+    if device == "cpu":
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    return torch.cuda.get_device_name()
+
+
+def _step(contender: Contender, inputs: list[Tensor], grad_out: Tensor | None) -> Step:
+    run, args = contender.run, [contender.arrange(x).detach() for x in inputs]
+    if grad_out is None:
+        return lambda: (run(*args),)
+    leaves = [x.requires_grad_() for x in args if x.is_floating_point()]
+    grad = contender.arrange(grad_out)
+    return lambda: torch.autograd.grad(run(*args), leaves, grad)
+
+
+def _wall_timer(step: Step, calls: int, on_gpu: bool) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    return timer
+
+
+def _capture(steps: list[Step], rounds: int) -> Timer:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for _ in range(rounds):
+            outputs = [step() for step in steps]  # all alive at once, so that they rotate too
+            del outputs
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timer() -> float:
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / (rounds * len(steps))
+
+    return timer
+
+
+def _graph_timer(steps: list[Step]) -> Timer:
+    rounds = 1
+    while True:
+        timer = _capture(steps, rounds)
+        seconds = timer() * rounds * len(steps)
+        if seconds < 2 * GRAPH_SECONDS:  # the first replay also uploads the graph
+            seconds = timer() * rounds * len(steps)
+        if seconds >= GRAPH_SECONDS:
+            return timer
+        rounds = math.ceil(1.25 * rounds * GRAPH_SECONDS / seconds)
+
+
+def _difference(results: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = zip(results, expected, strict=True)
+    return float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max())
+
+
+def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
+    dtype = str(row.dtype).removeprefix("torch.")
+    result = Result(row.group, row.name, dtype, phase, row.flops[phase])
+    torch.manual_seed(0)
+    copies = [row.make_inputs()]
+    on_gpu = copies[0][0].is_cuda
+    out = row.contenders[OURS].run(*copies[0])
+    result.kernel = attnkit.last_kernel()
+    if on_gpu and not row.eager:
+        cache = torch.cuda.get_device_properties(out.device).L2_cache_size
+        footprint = sum(x.nbytes for x in (out, *copies[0]))
+        copies += [row.make_inputs() for _ in range(2 * cache // footprint)]
+    grads = [torch.randn_like(out) if phase == "training" else None for _ in copies]
+
+    timers: dict[str, Timer] = {}
+    for name, contender in row.contenders.items():
+        if name != OURS and peers is not None and name not in peers:
+            continue
+        steps = [_step(contender, *pair) for pair in zip(copies, grads, strict=True)]
+        try:
+            values = [contender.arrange(x) for x in steps[0]()]  # also the only warm-up
+            if row.eager or not on_gpu:
+                timers[name] = _wall_timer(steps[0], EAGER_CALLS if row.eager else 1, on_gpu)
+            else:
+                timers[name] = _graph_timer(steps)
+        except Exception as error:
+            if name == OURS:
+                raise
+            result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        if name == OURS:
+            expected = values
+        else:
+            result.differences[name] = _difference(values, expected)
+
+    for _ in range(TURNS):
+        for name, timer in timers.items():
+            time.sleep(PAUSE_SECONDS)
+            result.seconds.setdefault(name, []).append(timer())
+    return result

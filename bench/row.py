@@ -1,0 +1,27 @@
+"""What an operation's module gives the benchmark."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+OURS = "attnkit"
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[..., Tensor]
+    # A view from the row's layout to this contender's, and back. It is not timed.
+    arrange: Callable[[Tensor], Tensor] = lambda x: x
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    name: str
+    dtype: torch.dtype
+    make_inputs: Callable[[], list[Tensor]]
+    contenders: dict[str, Contender]
+    flops: dict[str, float]  # useful work of each pass: "forward", "training" (with the backward)
+    eager: bool = False  # time the call from Python, not the device

@@ -1,0 +1,227 @@
+"""Attention and its backward."""
+
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import _C
+from ._operator import Operator, Recorded, Values, cast, is_direct
+
+_ARGUMENTS = (
+    "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
+    "Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_begin, Tensor? key_end, "
+    "Tensor? diagonal, bool top_left, bool causal, SymInt? window_left, SymInt? window_right, "
+    "float? scale, float softcap, float dropout, Tensor? dropout_seed, bool allow_tf32, "
+    "bool deterministic"
+)
+
+
+def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
+    if k is not None and v is not None:
+        return q, k, v
+    name, stacked, count = ("qkv", q, 3) if k is None else ("kv", k, 2)
+    if v is not None:
+        raise ValueError("k is required when v is given")
+    if stacked.dim() < 4 or stacked.shape[-3] != count:
+        raise ValueError(
+            f"{name} has shape {tuple(stacked.shape)}, but must have (..., L, {count}, heads, D)"
+        )
+    return stacked.unbind(-3) if k is None else (q, *stacked.unbind(-3))
+
+
+def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
+    if q.dim() < 3 or v.dim() < 3:
+        raise ValueError(
+            f"q and v have shapes {tuple(q.shape)} and {tuple(v.shape)}, "
+            "but must have 4 axes, or 3 with offsets"
+        )
+    columns = v.shape[-1]
+    return torch.empty_like(q) if columns == q.shape[-1] else q.new_empty(*q.shape[:-1], columns)
+
+
+def _allocate(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
+    q, k, v = _unstack(q, k, v)
+    out = _allocate_out(q, v)
+    *batch, length, heads, _size = q.shape
+    return out, q.new_empty(*batch, heads, length, dtype=torch.float32)
+
+
+def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
+    _C.attention(out, lse, *_unstack(*args[:3]), *args[3:])
+
+
+def _autocast(dtype: torch.dtype, *args: Any) -> Values:
+    q, k, v, bias, *rest = args
+    if bias is not None and bias.dtype != dtype:
+        bias = cast(bias, torch.float32)  # lowering could turn a finite minimum into -inf
+    return cast(q, dtype), cast(k, dtype), cast(v, dtype), bias, *rest
+
+
+def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None) -> Values:
+    out, lse = call.outputs
+    for_bias, for_sinks, for_slopes = call.needs_grad[3:6]
+    if for_slopes:
+        raise NotImplementedError("alibi_slopes requires a gradient, which is not offered")
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    return tuple(_backward(grad_out, grad_lse, out, lse, *call.args, for_bias, for_sinks))
+
+
+def _allocate_gradients(*args: Any) -> Values:
+    q, k, v, bias, sinks = args[4:9]
+    for_bias, for_sinks = args[-2:]
+    wanted = q, k, v, bias if for_bias else None, sinks if for_sinks else None
+    return tuple(None if x is None else torch.empty_like(x) for x in wanted)
+
+
+def _launch_backward(*args: Any) -> None:
+    grads, middle, inputs = args[:3], args[3:9], args[9:12]
+    *options, deterministic, _for_bias, _for_sinks = args[12:]
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    _C.attention_backward(*_unstack(*grads), *middle, *_unstack(*inputs), *options, deterministic)
+
+
+_forward = Operator(
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _launch, _derivative, _autocast
+)
+_backward = Operator(
+    "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
+    f"{_ARGUMENTS}, bool for_bias, bool for_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _launch_backward,
+)
+
+
+class Options(TypedDict, total=False):
+    """The options of `attention`."""
+
+    bias: Tensor | None
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    mask: Tensor | None
+    q_offsets: Tensor | None
+    k_offsets: Tensor | None
+    key_begin: Tensor | None
+    key_end: Tensor | None
+    diagonal: Tensor | None
+    top_left: bool
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    scale: float | None
+    softcap: float
+    dropout: float
+    dropout_seed: Tensor | None
+    allow_tf32: bool
+    deterministic: bool
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    k_offsets: Tensor | None = None,
+    key_begin: Tensor | None = None,
+    key_end: Tensor | None = None,
+    diagonal: Tensor | None = None,
+    top_left: bool = False,
+    causal: bool = False,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    allow_tf32: bool = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention: out (B, Lq, H, Dv), and with `return_lse` also lse (B, H, Lq) in float32.
+
+    q is (B, Lq, H, D), k is (B, Lk, Hk, D) and v is (B, Lk, Hk, Dv), with any strides. Without v,
+    k is both stacked as (B, Lk, 2, Hk, D); without k too, q is all three as (B, L, 3, H, D).
+    For query i at key position p = i + Lk - Lq, and key j:
+
+        s   = softcap(scale * q_i . k_j) + bias_ij - slope * |p - j|,  or -inf if j is hidden
+        lse = ln(e^sink + sum_j e^s)
+        out = sum_j dropout(e^(s - lse)) * v_j
+
+    Args:
+        bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key.
+        sinks: (H). alibi_slopes: (H) or (B, H).
+        q_offsets, k_offsets: (B + 1) integers that pack a side's samples end to end. Its tensors
+            lose their B axis.
+        key_begin, key_end: (B) integers. Keys outside this range are never read.
+        diagonal, top_left: make p = i + diagonal[b], or p = i.
+        causal, window_left, window_right: hide j > p, j < p - window_left, j > p + window_right.
+        scale: 1 / sqrt(D) by default. softcap: c > 0 turns x into c * tanh(x / c).
+        dropout_seed: one int64 element; by default drawn from torch's generator.
+        allow_tf32: float32 products on a GPU may keep only 11 significant bits.
+        deterministic: the backward gives the same bits on every run, as the forward always does.
+    """
+    if dropout and dropout_seed is None:
+        dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
+    args = (
+        q, k, v, bias, sinks, alibi_slopes, mask, q_offsets, k_offsets, key_begin, key_end,
+        diagonal, top_left, causal, window_left, window_right, scale, softcap, dropout,
+        dropout_seed, allow_tf32, deterministic,
+    )  # fmt: skip
+    if v is not None and not return_lse and is_direct(args):
+        out = _allocate_out(q, v)  # a small call would notice the cost of an unused lse
+        _C.attention(out, None, *args)
+        return out
+    out, lse = _forward(*args)
+    return (out, lse) if return_lse else out
+
+
+_DEFAULTS = {name: (attention.__kwdefaults__ or {})[name] for name in Options.__annotations__}
+
+
+def attention_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    grad_lse: Tensor | None = None,
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of q, k, v, the bias and the sinks, for `attention` with the same options.
+
+    out and lse may be merged results over more keys, which gives these keys' share of the
+    gradients. Dropout needs the forward's `dropout_seed`.
+    """
+    for name in options:
+        if name not in _DEFAULTS:
+            raise TypeError(f"attention_backward() got an unexpected keyword argument {name!r}")
+    values = {**_DEFAULTS, **options}.values()
+    grads: Values = _backward(grad_out, grad_lse, out, lse, q, k, v, *values, True, True)
+    return tuple(grads)

@@ -1,0 +1,149 @@
+"""Turns a function of the extension into a PyTorch operator."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from ._C import are_plain
+
+Values = tuple[Any, ...]
+
+_library = torch.library.Library("attnkit", "DEF")
+
+
+def _is_watched() -> bool:
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_direct(args: Values) -> bool:
+    """Whether no part of torch needs to see a call, so that it may skip the dispatcher."""
+    if is_compiling() or _is_any_autocast_enabled() or _is_watched():
+        return False
+    return are_plain(args, is_grad_enabled())
+
+
+def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Autocast's rule for one tensor."""
+    return x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x
+
+
+class Recorded(NamedTuple):
+    """A forward call, as its derivative sees it."""
+
+    args: Values
+    outputs: Values
+    needs_grad: tuple[bool, ...]
+
+
+class Operator:
+    """Registers `attnkit::<schema>`; calling the instance runs it by the cheapest valid route.
+
+    allocate(*args) makes the outputs, real or fake, with None for one that is not wanted.
+    launch(*outputs, *args) fills them.
+    derivative(recorded, *grad_outputs) gives the gradients of the leading arguments. A gradient
+        that is zero arrives as None. Without a derivative, differentiating raises.
+    autocast(dtype, *args) gives the arguments to use under autocast.
+
+    The schema has no defaults, and starts with a tensor. If its only argument is a `Tensor[]`,
+    all of these take that list spread out.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        allocate: Callable[..., Values],
+        launch: Callable[..., None],
+        derivative: Callable[..., Values] | None = None,
+        autocast: Callable[..., Values] | None = None,
+    ) -> None:
+        self.name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.op = getattr(torch.ops.attnkit, self.name).default
+        self.takes_list = schema.startswith(f"{self.name}(Tensor[] ")
+        self.allocate, self.launch = allocate, launch
+        self.derivative, self.autocast = derivative, autocast
+        self.function = _autograd_function(self)
+
+        def kernel(f: Callable[..., Values]) -> Callable[..., Any]:
+            return (lambda tensors: f(*tensors)) if self.takes_list else f
+
+        _library.impl(self.name, kernel(self.run), "CPU")
+        _library.impl(self.name, kernel(self.run), "CUDA")
+        _library.impl(self.name, kernel(self.record), "Autograd")
+        torch.library.register_fake(self.op, kernel(allocate), lib=_library)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_direct(args):
+            return self.run(*args)
+        device = args[0].device.type
+        if self.autocast and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            args = self.autocast(torch.get_autocast_dtype(device), *args)
+        if is_compiling() or _is_tracing():
+            return self.dispatch(args)
+        # Outside the dispatcher this is quicker, and functorch can transform it.
+        return self.function.apply(*args)
+
+    def run(self, *args: Any) -> Values:
+        outputs = self.allocate(*args)
+        self.launch(*outputs, *args)
+        return outputs
+
+    def dispatch(self, args: Values) -> Any:
+        return self.op(list(args)) if self.takes_list else self.op(*args)
+
+    def record(self, *args: Any) -> Any:
+        if torch._C._any_requires_grad(*args) or forward_ad._current_level >= 0:
+            return self.function.apply(*args)
+        return self.below_autograd(*args)
+
+    def below_autograd(self, *args: Any) -> Values:
+        if not _is_watched() and are_plain(args, False):
+            return self.run(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(self.dispatch(args))
+
+
+def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
+    def forward(*args: Any) -> Values:
+        return operator.below_autograd(*args)
+
+    def setup_context(ctx: Any, args: Values, outputs: Values) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.scalars = [None if isinstance(x, Tensor) else x for x in args]
+        if operator.derivative:
+            ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in args), *outputs)
+
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> Values:
+        if not operator.derivative:
+            raise NotImplementedError(
+                f"attnkit::{operator.name} has no derivative: second derivatives are not offered"
+            )
+        saved, count = ctx.saved_tensors, len(ctx.scalars)
+        args = tuple(x if t is None else t for x, t in zip(ctx.scalars, saved, strict=False))
+        recorded = Recorded(args, saved[count:], ctx.needs_input_grad)
+        grads = tuple(operator.derivative(recorded, *grad_outputs))
+        return grads + (None,) * (count - len(grads))
+
+    # Function.apply would otherwise work this out again on every call.
+    vars(forward)["__signature__"] = inspect.signature(forward)
+    members = {f.__name__: staticmethod(f) for f in (forward, setup_context, backward)}
+    name = "Attnkit" + operator.name.title().replace("_", "")
+    return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})

@@ -1,0 +1,175 @@
+"""Replaces the functions of flash-attn 2.8, whose signatures these are.
+
+The maximum lengths are only hints there, and attnkit needs none.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._attention import Options, attention
+
+
+def _attend(
+    tensors: tuple[Tensor, ...],
+    offsets: tuple[Tensor | None, Tensor | None],
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> Any:
+    left, right = window_size
+    options: Options = {
+        "q_offsets": offsets[0],
+        "k_offsets": offsets[1],
+        "dropout": dropout_p,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 else None,
+        "softcap": softcap,
+        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
+        "deterministic": deterministic,
+    }
+    if not return_attn_probs:
+        return attention(*tensors, **options)
+    if dropout_p:
+        raise NotImplementedError("return_attn_probs with dropout: S_dmask is never stored")
+    return *attention(*tensors, return_lse=True, **options), None
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (B, Lq, H, D); k and v are (B, Lk, Hk, D)."""
+    return _attend(
+        (q, k, v), (None, None),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (B, Lk, 2, Hk, D)."""
+    return _attend(
+        (q, kv), (None, None),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (B, L, 3, H, D)."""
+    return _attend(
+        (qkv,), (None, None),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q is (total_q, H, D); k and v are (total_k, Hk, D)."""
+    if block_table is not None:
+        raise NotImplementedError("block_table: paged keys are not offered")
+    return _attend(
+        (q, k, v), (cu_seqlens_q, cu_seqlens_k),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (total_k, 2, Hk, D)."""
+    return _attend(
+        (q, kv), (cu_seqlens_q, cu_seqlens_k),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (total, 3, H, D)."""
+    return _attend(
+        (qkv,), (cu_seqlens, cu_seqlens),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip

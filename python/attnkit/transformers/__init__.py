@@ -1,0 +1,12 @@
+"""attnkit as an attention back end of Hugging Face transformers 5."""
+
+
+def register() -> None:
+    """Makes `attn_implementation="attnkit"` available. transformers is first imported here."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from . import _backend, _masks
+
+    AttentionInterface.register("attnkit", _backend.attend)
+    AttentionMaskInterface.register("attnkit", _masks.describe_mask)
+    _backend.refuse_bypassing_models()

@@ -1,0 +1,220 @@
+#include "binding.h"
+
+/* Kept for the life of the process, as torch itself is. */
+static struct {
+    const DLPackExchangeAPI *exchange;
+    PyObject *tensor, *parameter, *is_neg, *requires_grad, *get_num_threads, *out_of_memory;
+} torch;
+
+static PyObject *import_from(const char *module_name, const char *name) {
+    PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule(module_name);
+    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return value;
+}
+
+bool import_torch(void) {
+    torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+    torch.tensor = import_from("torch", "Tensor");
+    torch.parameter = import_from("torch.nn", "Parameter");
+    torch.get_num_threads = import_from("torch", "get_num_threads");
+    torch.out_of_memory = import_from("torch", "OutOfMemoryError");
+    if (PyErr_Occurred()) return false;
+    torch.is_neg = PyObject_GetAttrString(torch.tensor, "is_neg");
+    if (!torch.is_neg) return false;
+    PyObject *capsule = PyObject_GetAttrString(torch.tensor, "__dlpack_c_exchange_api__");
+    if (capsule) torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    Py_XDECREF(capsule);
+    if (torch.exchange && torch.exchange->header.version.major == DLPACK_MAJOR_VERSION) return true;
+    PyErr_SetString(PyExc_ImportError, "attnkit needs DLPack 1's C exchange API, from torch 2.10");
+    return false;
+}
+
+/* ---- Tensors ---- */
+
+static bool is_false(PyObject *result) {
+    const bool answer = result == Py_False;
+    Py_XDECREF(result);
+    return answer;
+}
+
+static bool is_supported(DLDevice device) {
+    return device.device_type == kDLCPU || device.device_type == kDLCUDA;
+}
+
+bool is_plain(PyObject *value, bool grad_enabled) {
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    if (type != torch.tensor && type != torch.parameter)
+        return value == Py_None || PyLong_Check(value) || PyFloat_Check(value);
+    /* Meta tensors, lazy zeros and functorch's wrappers have no memory to show. */
+    DLTensor t;
+    const bool plain = torch.exchange->dltensor_from_py_object_no_sync(value, &t) == 0 && t.data &&
+                       is_supported(t.device) &&
+                       is_false(PyObject_CallFunctionObjArgs(torch.is_neg, value, NULL)) &&
+                       (!grad_enabled || is_false(PyObject_GetAttr(value, torch.requires_grad)));
+    if (!plain) PyErr_Clear();
+    return plain;
+}
+
+static ak_dtype dtype_of(DLDataType type) {
+    switch (type.code) {
+    case kDLFloat: return type.bits == 32 ? AK_F32 : type.bits == 16 ? AK_F16 : AK_ABSENT;
+    case kDLBfloat: return AK_BF16;
+    case kDLBool: return AK_BOOL;
+    case kDLInt: return type.bits == 32 ? AK_I32 : type.bits == 64 ? AK_I64 : AK_ABSENT;
+    default: return AK_ABSENT;
+    }
+}
+
+/* `format` takes the field's name and the value's attribute. */
+static bool refuse(PyObject *error, const char *format, const field *f, PyObject *value,
+                   const char *attribute) {
+    PyObject *shown = PyObject_GetAttrString(value, attribute);
+    if (shown) PyErr_Format(error, format, f->name, shown);
+    Py_XDECREF(shown);
+    return false;
+}
+
+static bool check_device(python_call *call, const field *f, PyObject *value, DLDevice device) {
+    if (!is_supported(device))
+        return refuse(PyExc_NotImplementedError, "%s is on %S, not the CPU or a CUDA device", f,
+                      value, "device");
+    if (!call->device.device_type) call->device = device;
+    if (device.device_type == call->device.device_type &&
+        (device.device_type == kDLCPU || device.device_id == call->device.device_id))
+        return true;
+    return refuse(PyExc_ValueError, "%s is on %S, but all tensors must be on one device", f, value,
+                  "device");
+}
+
+bool read_tensor(python_call *call, const field *f, PyObject *value) {
+    if (!PyObject_TypeCheck(value, (PyTypeObject *)torch.tensor))
+        return refuse(PyExc_TypeError, "%s is a %S, but must be a tensor", f, value, "__class__");
+    DLTensor given;
+    if (torch.exchange->dltensor_from_py_object_no_sync(value, &given) != 0) return false;
+    if (!check_device(call, f, value, given.device)) return false;
+    ak_tensor *t = f->target;
+    t->dtype = dtype_of(given.dtype);
+    if (t->dtype == AK_ABSENT)
+        return refuse(PyExc_ValueError,
+                      "%s has dtype %S; attnkit takes float32, float16, bfloat16, bool, int32 "
+                      "and int64",
+                      f, value, "dtype");
+    if (given.ndim > AK_MAX_RANK)
+        return refuse(PyExc_ValueError, "%s has too many axes: %S", f, value, "shape");
+    t->data = given.data ? (char *)given.data + given.byte_offset : NULL;
+    t->rank = given.ndim;
+    for (int axis = 0; axis < given.ndim; axis++) {
+        t->shape[axis] = given.shape[axis];
+        t->strides[axis] = given.strides[axis];
+    }
+    return true;
+}
+
+bool read_partials(python_call *call, const field *f, PyObject *value) {
+    partial_list *list = f->target;
+    const Py_ssize_t count = PyTuple_Size(value) / 2;
+    if (PyErr_Occurred()) return false;
+    if (count > AK_MAX_PARTS) {
+        PyErr_Format(PyExc_NotImplementedError, "there are %zd %s, but the limit is %d", count,
+                     f->name, AK_MAX_PARTS);
+        return false;
+    }
+    list->count = (int32_t)count;
+    for (Py_ssize_t i = 0; i < 2 * count; i++) {
+        ak_partial *part = &list->items[i / 2];
+        const field half = {f->name, i % 2 ? &part->lse : &part->out, read_tensor};
+        if (!read_tensor(call, &half, PyTuple_GetItem(value, i))) return false;
+    }
+    return true;
+}
+
+/* ---- Scalars ---- */
+
+bool read_bool(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    const int truth = PyObject_IsTrue(value);
+    *(bool *)f->target = truth > 0;
+    return truth >= 0;
+}
+
+bool read_float(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    *(float *)f->target = (float)PyFloat_AsDouble(value);
+    return !PyErr_Occurred();
+}
+
+bool read_optional_float(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    *(ak_optional_float *)f->target = (ak_optional_float)AK_SET((float)PyFloat_AsDouble(value));
+    return !PyErr_Occurred();
+}
+
+bool read_optional_int(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    *(ak_optional_int *)f->target = (ak_optional_int)AK_SET(PyLong_AsLongLong(value));
+    return !PyErr_Occurred();
+}
+
+/* ---- The call ---- */
+
+static bool succeeded(ak_status status) {
+    if (status == AK_OK) return true;
+    PyErr_SetString(status == AK_INVALID       ? PyExc_ValueError
+                    : status == AK_UNSUPPORTED ? PyExc_NotImplementedError
+                                               : PyExc_RuntimeError,
+                    ak_last_error());
+    return false;
+}
+
+static bool find_context(python_call *call) {
+    if (call->device.device_type == kDLCUDA) {
+        call->context.device = AK_CUDA;
+        call->context.device_index = call->device.device_id;
+        return torch.exchange->current_work_stream(kDLCUDA, call->device.device_id,
+                                                   &call->context.stream) == 0;
+    }
+    /* OpenMP's thread count is per thread, and torch sets a new thread's when first asked. */
+    PyObject *threads = PyObject_CallNoArgs(torch.get_num_threads);
+    Py_XDECREF(threads);
+    return threads != NULL;
+}
+
+bool read_fields(python_call *call, const field *fields, size_t field_count,
+                 PyObject *const *values, Py_ssize_t count) {
+    if ((size_t)count != field_count) {
+        PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
+        return false;
+    }
+    if (!succeeded(ak_check_faults())) return false;
+    for (size_t i = 0; i < field_count; i++)
+        if (values[i] != Py_None && !fields[i].read(call, &fields[i], values[i])) return false;
+    return find_context(call);
+}
+
+static void raise_out_of_memory(void *unused, const char *kind, const char *message) {
+    (void)unused, (void)kind;
+    PyErr_SetString(torch.out_of_memory, message);
+}
+
+bool begin_call(python_call *call) {
+    int64_t bytes = (int64_t)call->context.workspace_bytes;
+    if (bytes) {
+        DLTensor like = {
+            .device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &bytes};
+        if (torch.exchange->managed_tensor_allocator(&like, &call->workspace, NULL,
+                                                     raise_out_of_memory) != 0)
+            return false;
+        const DLTensor *memory = &call->workspace->dl_tensor;
+        call->context.workspace = (char *)memory->data + memory->byte_offset;
+    }
+    call->thread = PyEval_SaveThread();
+    return true;
+}
+
+PyObject *end_call(python_call *call, ak_status status) {
+    if (call->thread) PyEval_RestoreThread(call->thread);
+    /* The allocator hands this memory only to later work on the same stream. */
+    if (call->workspace) call->workspace->deleter(call->workspace);
+    return !PyErr_Occurred() && succeeded(status) ? Py_NewRef(Py_None) : NULL;
+}

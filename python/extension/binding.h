@@ -1,0 +1,57 @@
+/* Fills an argument struct from Python objects, and runs the call as torch expects. */
+#pragma once
+
+#include <Python.h>
+#include <dlpack/dlpack.h>
+
+#include "attnkit.h"
+
+/* One call from Python. It starts zeroed. */
+typedef struct {
+    ak_context context;
+    DLDevice device; /* of the first tensor */
+    DLManagedTensorVersioned *workspace;
+    PyThreadState *thread; /* set while the GIL is released */
+} python_call;
+
+/* Where one positional argument goes. None leaves it absent. A reader that fails sets an error. */
+typedef struct field {
+    const char *name;
+    void *target;
+    bool (*read)(python_call *call, const struct field *f, PyObject *value);
+} field;
+
+/* From a tuple (out, lse, out, lse, ...). */
+typedef struct {
+    int32_t count;
+    ak_partial items[AK_MAX_PARTS];
+} partial_list;
+
+bool read_tensor(python_call *call, const field *f, PyObject *value);
+bool read_partials(python_call *call, const field *f, PyObject *value);
+bool read_bool(python_call *call, const field *f, PyObject *value);
+bool read_float(python_call *call, const field *f, PyObject *value);
+bool read_optional_float(python_call *call, const field *f, PyObject *value);
+bool read_optional_int(python_call *call, const field *f, PyObject *value);
+
+/* clang-format off */
+#define NAMED_FIELD(name, target) {(name), &(target), _Generic((target),                          \
+    ak_tensor: read_tensor, partial_list: read_partials, bool: read_bool, float: read_float,      \
+    ak_optional_float: read_optional_float, ak_optional_int: read_optional_int)}
+/* clang-format on */
+#define FIELD(args, member) NAMED_FIELD(#member, (args).member)
+
+/* Also reports a fault that an earlier GPU call left. */
+bool read_fields(python_call *call, const field *fields, size_t field_count,
+                 PyObject *const *values, Py_ssize_t count);
+
+/* Takes the workspace that the context asks for from torch's allocator, and releases the GIL. */
+bool begin_call(python_call *call);
+
+/* Undoes begin_call, and returns None or raises. */
+PyObject *end_call(python_call *call, ak_status status);
+
+/* Whether `value` is a scalar, or a tensor whose memory is all there is to it. */
+bool is_plain(PyObject *value, bool grad_enabled);
+
+bool import_torch(void);

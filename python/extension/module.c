@@ -1,0 +1,82 @@
+/* attnkit._C. Each operation is a table of its positional arguments: first what it writes, then
+ * those of the torch operator. */
+#include "binding.h"
+
+#define OPERATION(name)                                                                            \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count)
+
+#define READ(call, fields)                                                                         \
+    read_fields((call), (fields), sizeof(fields) / sizeof *(fields), values, count)
+
+#define ATTENTION_FIELDS(args, top_left, deterministic)                                            \
+    FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
+        FIELD(args, bias), FIELD(args, sinks), FIELD(args, alibi_slopes), FIELD(args, mask),       \
+        FIELD(args, q_offsets), FIELD(args, k_offsets), FIELD(args, key_begin),                    \
+        FIELD(args, key_end), FIELD(args, diagonal), NAMED_FIELD("top_left", top_left),            \
+        FIELD(args, causal), FIELD(args, window_left), FIELD(args, window_right),                  \
+        FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), FIELD(args, dropout_seed), \
+        FIELD(args, allow_tf32), NAMED_FIELD("deterministic", deterministic)
+
+OPERATION(attention) {
+    python_call call = {0};
+    ak_attention_args args = {.size = sizeof args};
+    bool top_left = false, for_backward = false;
+    const field fields[] = {ATTENTION_FIELDS(args, top_left, for_backward)};
+    if (!READ(&call, fields)) return NULL;
+    args.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    ak_status status = ak_attention_workspace(&args, &call.context, &call.context.workspace_bytes);
+    if (status == AK_OK && begin_call(&call)) status = ak_attention(&args, &call.context);
+    return end_call(&call, status);
+}
+
+OPERATION(attention_backward) {
+    python_call call = {0};
+    ak_attention_args forward = {.size = sizeof forward};
+    ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    bool top_left = false;
+    const field fields[] = {
+        FIELD(args, grad_q),     FIELD(args, grad_k),
+        FIELD(args, grad_v),     FIELD(args, grad_bias),
+        FIELD(args, grad_sinks), FIELD(args, grad_out),
+        FIELD(args, grad_lse),   ATTENTION_FIELDS(forward, top_left, args.deterministic)};
+    if (!READ(&call, fields)) return NULL;
+    forward.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    ak_status status =
+        ak_attention_backward_workspace(&args, &call.context, &call.context.workspace_bytes);
+    if (status == AK_OK && begin_call(&call)) status = ak_attention_backward(&args, &call.context);
+    return end_call(&call, status);
+}
+
+/* are_plain(arguments: tuple, grad_enabled: bool) */
+OPERATION(are_plain) {
+    if (count != 2 || !PyTuple_Check(values[0]))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple and a bool");
+    const Py_ssize_t size = PyTuple_Size(values[0]);
+    for (Py_ssize_t i = 0; i < size; i++)
+        if (!is_plain(PyTuple_GetItem(values[0], i), values[1] == Py_True))
+            return Py_NewRef(Py_False);
+    return Py_NewRef(Py_True);
+}
+
+static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no_arguments)) {
+    return PyUnicode_FromString(ak_last_kernel());
+}
+
+#define METHOD(name)                                                                               \
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
+
+static PyMethodDef methods[] = {
+    METHOD(attention),
+    METHOD(attention_backward),
+    METHOD(are_plain),
+    {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
+    {NULL, NULL, 0, NULL}};
+
+PyMODINIT_FUNC PyInit__C(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "attnkit._C", .m_size = -1,
+                                     .m_methods = methods};
+    PyObject *module = import_torch() ? PyModule_Create(&definition) : NULL;
+    if (module && PyModule_AddStringConstant(module, "version", ak_version()) != 0)
+        Py_CLEAR(module);
+    return module;
+}
