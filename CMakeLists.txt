@@ -29,6 +29,7 @@ add_library(attnkit_objects OBJECT
   src/ops/attention_args.c
   src/ops/attention_backward.c
   src/ops/check.c
+  src/ops/merge.c
   src/ops/overlap.c)
 target_include_directories(attnkit_objects PUBLIC include src)
 target_link_libraries(attnkit_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m ${CMAKE_DL_LIBS})

@@ -14,7 +14,7 @@ static const char usage[] =
     "\n"
     "  attnkit_bench --causal 1x4096x16x128 --pass=both 4x4096x32/8x128\n"
     "\n"
-    "  --op=attention\n"
+    "  --op=attention|merge\n"
     "  --device=gpu|cpu              the GPU if there is one\n"
     "  --dtype=bf16|fp16|fp32|tf32   bf16\n"
     "  --pass=forward|backward|both\n"
@@ -23,9 +23,10 @@ static const char usage[] =
     "  --ragged=P                    packed lengths of 1 + floor(N u^P), for uniform u\n"
     "  --heads-first                 (B,H,N,D) in memory\n"
     "  --causal --left=N --right=N --mask --bias --alibi --sinks --softcap=X --dropout=P\n"
-    "  --deterministic\n";
+    "  --deterministic\n"
+    "  --parts=N                     of a merge; 2\n";
 
-static const workload *const workloads[] = {&attention_workload};
+static const workload *const workloads[] = {&attention_workload, &merge_workload};
 static const char *const passes[] = {"forward", "backward", "both"};
 
 static const workload *chosen;

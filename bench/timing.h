@@ -31,7 +31,7 @@ typedef struct {
     ak_status (*run)(const void *copy, pass one, const ak_context *context);
 } workload;
 
-extern const workload attention_workload;
+extern const workload attention_workload, merge_workload;
 
 /* For `prepare`. Random tensors repeat a block of normal values, one block for each `stream`. */
 ak_tensor new_tensor(ak_dtype dtype, int rank, const int64_t *shape);

@@ -17,7 +17,8 @@ target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-in
 add_executable(attnkit_tests
   main.c
   attention/cases.c
-  attention/trial.c)
+  attention/trial.c
+  merge/merge.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 
 foreach(device cpu gpu)

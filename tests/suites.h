@@ -2,3 +2,4 @@
 #pragma once
 
 void add_attention_cases(void);
+void add_merge_tests(void);

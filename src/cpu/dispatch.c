@@ -55,3 +55,13 @@ ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_
     TRY(choose_kernels(&kernels));
     return kernels->attention_backward(p, grads, call);
 }
+
+static ak_status merge(const merge_problem *p, const merge_backward_problem *backward) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    kernels->merge(p, backward);
+    return AK_OK;
+}
+
+ak_status ak_cpu_merge(const merge_problem *p) { return merge(p, NULL); }
+ak_status ak_cpu_merge_backward(const merge_backward_problem *b) { return merge(&b->problem, b); }

@@ -8,6 +8,7 @@ typedef struct {
     ak_status (*attention)(const attention_problem *p, ak_call *call);
     ak_status (*attention_backward)(const attention_problem *p, const attention_gradients *grads,
                                     ak_call *call);
+    void (*merge)(const merge_problem *p, const merge_backward_problem *backward);
 } cpu_kernels;
 
 extern const cpu_kernels ak_kernels_avx512, ak_kernels_avx2, ak_kernels_neon, ak_kernels_portable,

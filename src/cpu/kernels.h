@@ -4,6 +4,10 @@
 #include "cpu/backward.h"
 #include "cpu/dispatch.h"
 #include "cpu/forward.h"
+#include "cpu/merge.h"
 
 #define KERNELS                                                                                    \
-    { .isa = ISA, .attention = attention_forward, .attention_backward = attention_backward }
+    {                                                                                              \
+        .isa = ISA, .attention = attention_forward, .attention_backward = attention_backward,      \
+        .merge = merge                                                                             \
+    }

@@ -21,21 +21,14 @@ ak_status ak_read_lse(const attention_problem *p, argument a, view *v) {
     return ak_read_view(a, DTYPE(AK_F32), lse_axes(packed(&p->queries)), size, v);
 }
 
-static ak_status check_head_size(const char *name, int64_t size) {
-    if (size >= 1 && size <= AK_MAX_HEAD_SIZE) return AK_OK;
-    return FAIL(size < 1 ? AK_INVALID : AK_UNSUPPORTED,
-                "%s has head size %" PRId64 ", but it must be 1 to %d", name, size,
-                AK_MAX_HEAD_SIZE);
-}
-
 static ak_status read_sizes(const ak_attention_args *args, attention_problem *p) {
     const argument q_offsets = ARGUMENT(args, q_offsets), k_offsets = ARGUMENT(args, k_offsets);
     extents q, k, v, offsets;
     TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, token_axes(given(q_offsets)), &q));
     TRY(ak_read_extents(ARGUMENT(args, k), FLOAT_DTYPES, token_axes(given(k_offsets)), &k));
     TRY(ak_read_extents(ARGUMENT(args, v), FLOAT_DTYPES, token_axes(given(k_offsets)), &v));
-    TRY(check_head_size("q", q.columns));
-    TRY(check_head_size("v", v.columns));
+    TRY(ak_check_head_size("q", q.columns));
+    TRY(ak_check_head_size("v", v.columns));
     if (k.heads == 0 ? q.heads != 0 : q.heads < k.heads || q.heads % k.heads != 0)
         return FAIL(AK_INVALID, "q has %" PRId64 " heads, not a multiple of k's %" PRId64, q.heads,
                     k.heads);

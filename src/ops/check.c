@@ -73,6 +73,13 @@ ak_status ak_check_context(const ak_context *context) {
     return AK_OK;
 }
 
+ak_status ak_check_head_size(const char *name, int64_t size) {
+    if (size >= 1 && size <= AK_MAX_HEAD_SIZE) return AK_OK;
+    return FAIL(size < 1 ? AK_INVALID : AK_UNSUPPORTED,
+                "%s has head size %" PRId64 ", but it must be 1 to %d", name, size,
+                AK_MAX_HEAD_SIZE);
+}
+
 static ak_status check_memory(argument a) {
     const ak_tensor *t = a.tensor;
     const int bytes = dtype_bytes(t->dtype);

@@ -31,6 +31,7 @@ INLINE const char *lse_axes(bool packed) { return packed ? "hr" : "shr"; }
 ak_status ak_read_args(void *to, size_t size, size_t first_size, const void *from);
 
 ak_status ak_check_context(const ak_context *context);
+ak_status ak_check_head_size(const char *name, int64_t size);
 
 /* The tensor is present, well formed and has one of the dtypes. */
 ak_status ak_check_tensor(argument a, unsigned dtypes);

@@ -305,9 +305,6 @@ static const attention_case broadcast_cases[] = {
     {"mask", .b = 2, .h = 3, .lq = 19, .lk = 70, .d = 32, .precisions = IN_FP32 | IN_BF16},
 };
 
-static const char *const layout_names[LAYOUTS] = {
-    "dense", "heads_first", "padded", "transposed", "backwards", "mirrored", "shifted", "odd_rows",
-    "stepped"};
 static const attention_case layout_cases[] = {
     {"plain", .b = 2, .h = 4, .hk = 2, .lq = 40, .lk = 135, .causal = true},
     {"packed", PACKED(2, 20, 90), .lq = 93, .lk = 95, .key_begin = LIST(1, 9), .grad_lse = true},
@@ -341,34 +338,34 @@ static test test_of(attention_case c) {
     return (test){.run = run_case, .data = kept, .precisions = c.precisions};
 }
 
-#define FOR_EACH_VARIANT(table, c, values, i)                                                      \
+#define FOR_EACH_VARIANT(table, c, count, i)                                                       \
     for (int row = 0; row < LENGTH(table); row++)                                                  \
-        for (int i = 0; (i) < LENGTH(values) && ((c) = (table)[row]).name; (i)++)
+        for (int i = 0; (i) < (count) && ((c) = (table)[row]).name; (i)++)
 
 void add_attention_cases(void) {
     attention_case c;
     for (int i = 0; i < LENGTH(cases); i++)
         add_test(test_of(cases[i]), "attention/%s", cases[i].name);
-    FOR_EACH_VARIANT(bucket_cases, c, bucket_sizes, i) {
+    FOR_EACH_VARIANT(bucket_cases, c, LENGTH(bucket_sizes), i) {
         c.d = bucket_sizes[i];
         add_test(test_of(c), "attention/bucket_d%d_%s", c.d, c.name);
     }
-    FOR_EACH_VARIANT(head_size_cases, c, head_sizes, i) {
+    FOR_EACH_VARIANT(head_size_cases, c, LENGTH(head_sizes), i) {
         c.d = head_sizes[i][0];
         c.dv = head_sizes[i][1];
         add_test(test_of(c), "attention/size_d%d_v%d_%s", c.d, c.dv, c.name);
     }
-    FOR_EACH_VARIANT(length_cases, c, lengths, i) {
+    FOR_EACH_VARIANT(length_cases, c, LENGTH(lengths), i) {
         c.lq = lengths[i];
         add_test(test_of(c), "attention/length_%d_%s", c.lq, c.name);
     }
-    FOR_EACH_VARIANT(broadcast_cases, c, broadcasts, i) {
+    FOR_EACH_VARIANT(broadcast_cases, c, LENGTH(broadcasts), i) {
         *(strcmp(c.name, "bias") == 0 ? &c.bias : &c.mask) = broadcasts[i];
         c.wide = i % 3 == 1;
         add_test(test_of(c), "attention/broadcast_%s_%s", c.name, broadcasts[i]);
     }
-    FOR_EACH_VARIANT(layout_cases, c, layout_names, i) {
+    FOR_EACH_VARIANT(layout_cases, c, LAYOUTS, i) {
         c.layout = (layout)i;
-        add_test(test_of(c), "attention/layout_%s_%s", layout_names[i], c.name);
+        add_test(test_of(c), "attention/layout_%s_%s", layout_name(c.layout), c.name);
     }
 }

@@ -20,6 +20,13 @@ static _Thread_local struct {
     void *stream;
 } kept;
 
+const char *layout_name(layout order) {
+    static const char *const names[LAYOUTS] = {"dense",      "heads_first", "padded",
+                                               "transposed", "backwards",   "mirrored",
+                                               "shifted",    "odd_rows",    "stepped"};
+    return names[order];
+}
+
 static char *at_least(buffer *b, size_t bytes, ak_device device) {
     if (bytes <= b->bytes) return b->data;
     b->bytes = bytes > CAPACITY ? bytes : CAPACITY;
@@ -209,4 +216,12 @@ bool stage_run(stage *s, operation op, const void *args) {
     const ak_status status = stage_try(s, op, args);
     if (status != AK_OK) fail("status %d: %s", (int)status, ak_last_error());
     return status == AK_OK;
+}
+
+void expect_refusal(stage *s, operation op, const void *args, ak_status status, const char *words) {
+    const ak_status got = stage_try(s, op, args);
+    if (got != status || !strstr(ak_last_error(), words))
+        fail("wanted status %d and \"%s\", but got %d and \"%s\"", (int)status, words, (int)got,
+             got == AK_OK ? "" : ak_last_error());
+    expect_intact(s);
 }

@@ -18,6 +18,8 @@ typedef enum {
     LAYOUTS
 } layout;
 
+const char *layout_name(layout order);
+
 /* An `ak_` function and its `_workspace` companion, which may be NULL. */
 typedef struct {
     ak_status (*run)(const void *args, const ak_context *context);
@@ -48,6 +50,9 @@ bool stage_run(stage *s, operation op, const void *args);
 
 /* The same, returning the call's status or else that of ak_check_faults. */
 ak_status stage_try(stage *s, operation op, const void *args);
+
+/* The call fails with this status and these words in its message, and writes nothing. */
+void expect_refusal(stage *s, operation op, const void *args, ak_status status, const char *words);
 
 /* Takes an output from the received block, once. */
 array stage_read(stage *s, ak_tensor t, const char *axes);

@@ -1,0 +1,83 @@
+/* Merging partial results: the problem after its checks, and the rule for one row.
+ *
+ * Parts are folded in one pass, as a softmax folds keys, with each part's lse as its score. */
+#pragma once
+
+#include "core/score.h"
+
+typedef struct {
+    view out, lse;
+} partial_result;
+
+typedef struct {
+    int samples, heads, rows, columns;
+    int part_count;
+    partial_result merged; /* its lse is optional; in the backward, this is the incoming gradient */
+    partial_result parts[AK_MAX_PARTS];
+} merge_problem;
+
+typedef struct {
+    merge_problem problem;
+    partial_result grad_parts[AK_MAX_PARTS];
+} merge_backward_problem;
+
+/* One row of one head. Lines are numbered in the usual order of memory, heads first. */
+typedef struct {
+    int sample, head, row;
+} merge_line;
+
+INLINE int64_t line_count(const merge_problem *p) {
+    return (int64_t)p->samples * p->rows * p->heads;
+}
+
+INLINE merge_line line_at(const merge_problem *p, uint64_t index) {
+    const uint64_t token = index / (uint32_t)p->heads;
+    const merge_line l = {(int)(token / (uint32_t)p->rows), (int)(index % (uint32_t)p->heads),
+                          (int)(token % (uint32_t)p->rows)};
+    return l;
+}
+
+INLINE char *line_start(const view *v, merge_line l) {
+    return view_at(v, l.sample, l.head, l.row, 0);
+}
+INLINE float *part_lse(const partial_result *part, merge_line l) {
+    return (float *)line_start(&part->lse, l);
+}
+
+/* Some libraries mark a row without keys by +inf. Its out may hold anything. */
+INLINE bool is_empty_part(float lse) { return fabsf(lse) == INFINITY; }
+
+/* Starts as {LOWEST_BASE, 0}. */
+typedef struct {
+    float base, sum;
+} merge_state;
+
+/* A running total becomes keep * total + weight * the part's value. */
+typedef struct {
+    float keep, weight;
+} merge_step;
+
+/* For a part that is not empty. */
+INLINE merge_step fold_part(merge_state *state, float lse) {
+    const bool is_top = lse > state->base;
+    const float lesser = expf(-fabsf(lse - state->base));
+    const merge_step step = {is_top ? lesser : 1, is_top ? 1 : lesser};
+    state->base = is_top ? lse : state->base;
+    state->sum = state->sum * step.keep + step.weight;
+    return step;
+}
+
+INLINE row_result finish_merge(merge_state state) {
+    return finish_row(state.base, state.sum, -INFINITY);
+}
+
+/* A part's weight in the result. Its out has the gradient share * grad_out. */
+INLINE float share_of_part(merge_state state, float lse) {
+    return expf(lse - state.base) / state.sum;
+}
+
+/* Its lse has the gradient share * (grad_out . its out - delta), where delta is as in score.h.
+ * `dots` is the running total of grad_out . out. */
+INLINE float merge_delta(const merge_problem *p, merge_line l, merge_state state, float dots) {
+    return dots / state.sum - (has(&p->merged.lse) ? *part_lse(&p->merged, l) : 0);
+}
