@@ -47,7 +47,7 @@ INLINE void take_backward_scratch(backward_scratch *w, arena *from, const attent
 
 /* sums[key] += the sum of tile[key][lane] * x[lane] */
 static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
-    multiply(&(matmul){sums, tile, x->rows, count, x->width, n->rows, .accumulate = true,
+    multiply(&(matmul){sums, tile, source_of(x->rows), count, x->width, n->rows, .accumulate = true,
                        .wishes = n->wishes});
 }
 
@@ -144,7 +144,7 @@ static void backward_task(const void *untyped_job, int64_t task, arena scratch) 
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, end_row);
     const chain others = {keys_of_rows(&b.s, p->group, end_row, all_rows),
                           keys_of_rows(&b.s, p->group, 0, b.first_row)};
-    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows > PANEL); next_block(&w.walk);) {
+    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows); next_block(&w.walk);) {
         wish_for_sums(&job->v, &w.walk, others);
         wish_for_sums(&job->k, &w.walk, others);
         run_panels(job, &w, b.rows);

@@ -98,7 +98,7 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
         f->n.wishes = w.walk.wishes;
     }
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, b.first_row + b.rows);
-    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, panels > 1); next_block(&w.walk);) {
+    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows); next_block(&w.walk);) {
         for (int i = 0; i < panels; i++) {
             forward_panel *f = &w.panels[i];
             if (w.walk.first) start_forward(f);

@@ -13,7 +13,9 @@ typedef struct {
 
 /* The line as floats, padded with zeros to whole vectors. */
 INLINE const float *read_line(line_buffer *spare, const view *v, merge_line l, int width) {
-    return stage_rows((matrix){spare->values, 0}, v, line_start(v, l), 1, width, false).data;
+    if (v->dtype == AK_F32 && is_source(v, width)) return (const float *)line_start(v, l);
+    load_row(spare->values, v, line_start(v, l), width, 1);
+    return spare->values;
 }
 
 static void merge_forward_line(const merge_problem *p, merge_line l) {

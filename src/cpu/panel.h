@@ -74,17 +74,17 @@ static void load_operand(const panel *n, const operand *to, const view *v, float
     if (!suits_dots(n->rows, to->width)) transpose(to->columns, to->rows, n->rows, to->width);
 }
 
-/* tile[key][lane] = keys[key] . x[lane] */
-static void multiply_keys(const panel *n, matrix tile, matrix keys, int count, const operand *x) {
+/* tile[key][lane] = keys[key] . x[lane]. Unless `dots` suits, the keys are fp32. */
+static void multiply_keys(const panel *n, matrix tile, source keys, int count, const operand *x) {
     if (suits_dots(n->rows, x->width))
-        dots(&(matmul){tile, keys, x->rows, count, n->rows, x->width, .wishes = n->wishes});
+        dots(&(matmul){tile, x->rows, keys, count, n->rows, x->width, .wishes = n->wishes});
     else
-        multiply(&(matmul){tile, keys, x->columns, count, n->rows, .depth = x->width,
-                           .wishes = n->wishes});
+        multiply(&(matmul){tile, matrix_of(keys), source_of(x->columns), count, n->rows,
+                           .depth = x->width, .wishes = n->wishes});
 }
 
 /* sums[lane] = keep[lane] * sums[lane] + the sum of tile[key][lane] * keys[key] */
-static void sum_over_keys(const panel *n, matrix sums, const float *keep, matrix tile, matrix keys,
+static void sum_over_keys(const panel *n, matrix sums, const float *keep, matrix tile, source keys,
                           int count, int width) {
     multiply(&(matmul){sums, tile, keys, n->rows, width, count, .a_transposed = true,
                        .accumulate = true, .keep = keep, .wishes = n->wishes});

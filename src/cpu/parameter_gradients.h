@@ -73,7 +73,7 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
         overlap_of(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
     if (is_empty(keys)) return;
     start_backward(&w->panel, grads);
-    for (start_sweep(&w->walk, n->s, n->head[0] / n->p->group, keys, false);
+    for (start_sweep(&w->walk, n->s, n->head[0] / n->p->group, keys, n->rows);
          next_block(&w->walk);) {
         span part;
         if (!find_span(n, &w->walk, &part)) continue;

@@ -13,6 +13,31 @@ typedef struct {
 INLINE float *row_of(matrix m, int64_t row) { return m.data + row * m.pitch; }
 INLINE matrix rows_from(matrix m, int64_t row) { return (matrix){row_of(m, row), m.pitch}; }
 
+/* Rows of whole vectors in any float dtype, converted as they are read. */
+typedef struct {
+    char *data;
+    int64_t stride; /* bytes from one row to the next */
+    ak_dtype dtype;
+} source;
+
+/* Whether rows of v can be a source where they are. */
+INLINE bool is_source(const view *v, int width) {
+    return v->column_stride == dtype_bytes(v->dtype) && width % LANES == 0;
+}
+
+INLINE source source_of(matrix m) {
+    return (source){(char *)m.data, m.pitch * (int64_t)sizeof(float), AK_F32};
+}
+
+/* For an fp32 source. */
+INLINE matrix matrix_of(source s) {
+    return (matrix){(float *)s.data, s.stride / (int64_t)sizeof(float)};
+}
+
+INLINE source source_from(source s, int64_t row) {
+    return (source){s.data + row * s.stride, s.stride, s.dtype};
+}
+
 /* The pitch is an odd number of cache lines, so that a column spreads over the cache's sets. */
 INLINE matrix take_rows(arena *from, int rows, int width) {
     const int64_t pitch = round_up(width, 16) | 16;
@@ -57,14 +82,25 @@ INLINE void load_row_as(ak_dtype dtype, float *to, const char *from, int64_t str
     }
 }
 
-/* Reads `width` elements of v from `from` on, times `factor`, and pads them to whole vectors. */
-static void load_row(float *to, const view *v, const char *from, int width, float factor) {
+INLINE void load_rows_as(ak_dtype dtype, matrix to, view v, const char *from, int rows, int width,
+                         float factor) {
+    for (int i = 0; i < rows; i++)
+        load_row_as(dtype, row_of(to, i), from + i * v.row_stride, v.column_stride, width, factor);
+}
+
+/* Reads `width` elements of each row, times `factor`, and pads them with zeros to whole vectors. */
+static void load_rows(matrix to, const view *v, const char *from, int rows, int width,
+                      float factor) {
     switch (v->dtype) {
-    case AK_BOOL: load_row_as(AK_BOOL, to, from, v->column_stride, width, factor); break;
-    case AK_F16: load_row_as(AK_F16, to, from, v->column_stride, width, factor); break;
-    case AK_BF16: load_row_as(AK_BF16, to, from, v->column_stride, width, factor); break;
-    default: load_row_as(AK_F32, to, from, v->column_stride, width, factor);
+    case AK_BOOL: load_rows_as(AK_BOOL, to, *v, from, rows, width, factor); break;
+    case AK_F16: load_rows_as(AK_F16, to, *v, from, rows, width, factor); break;
+    case AK_BF16: load_rows_as(AK_BF16, to, *v, from, rows, width, factor); break;
+    default: load_rows_as(AK_F32, to, *v, from, rows, width, factor);
     }
+}
+
+INLINE void load_row(float *to, const view *v, const char *from, int width, float factor) {
+    load_rows((matrix){to, 0}, v, from, 1, width, factor);
 }
 
 INLINE void store_row_as(ak_dtype dtype, char *to, int64_t stride, const float *from, int width,
@@ -92,17 +128,6 @@ static void store_row(const view *v, char *to, const float *from, int width, flo
     case AK_BF16: store_row_as(AK_BF16, to, v->column_stride, from, width, factor); break;
     default: store_row_as(AK_F32, to, v->column_stride, from, width, factor);
     }
-}
-
-/* `count` rows of v as floats. Rows that are `reused` repay a copy with a good pitch; others are
- * read where they are if they can be. */
-static matrix stage_rows(matrix spare, const view *v, char *from, int count, int width,
-                         bool reused) {
-    if (!reused && v->dtype == AK_F32 && v->column_stride == sizeof(float) && width % LANES == 0)
-        return (matrix){(float *)from, v->row_stride / (int64_t)sizeof(float)};
-    for (int i = 0; i < count; i++)
-        load_row(row_of(spare, i), v, from + i * v->row_stride, width, 1);
-    return spare;
 }
 
 static void clear_rows(matrix m, int count) { memset(m.data, 0, sizeof(float) * m.pitch * count); }

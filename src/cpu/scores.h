@@ -11,7 +11,7 @@ typedef struct {
     range keys;
     int count;
     bool masked; /* the mask hides some of its pairs */
-    matrix k, v; /* from keys.begin on */
+    source k, v; /* from keys.begin on */
 } span;
 
 INLINE const char *pair_at(const panel *n, const view *v, int row, int key) {
@@ -50,8 +50,8 @@ static bool find_span(const panel *n, sweep *walk, span *part) {
     if (is_empty(part->keys)) return false;
     stage_block(walk);
     part->count = length_of(part->keys);
-    part->k = rows_from(walk->k, part->keys.begin - walk->block.begin);
-    part->v = rows_from(walk->v, part->keys.begin - walk->block.begin);
+    part->k = source_from(walk->k, part->keys.begin - walk->block.begin);
+    part->v = source_from(walk->v, part->keys.begin - walk->block.begin);
     return true;
 }
 

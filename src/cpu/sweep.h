@@ -4,9 +4,8 @@
  */
 #pragma once
 
-#include "core/sequence.h"
-#include "cpu/prefetch.h"
-#include "cpu/rows.h"
+#include "cpu/product.h"
+#include "cpu/schedule.h"
 
 /* Blocks start at multiples of this, so a row's result does not depend on the task that has it. */
 #define KEY_BLOCK 64
@@ -26,12 +25,12 @@ typedef struct {
     const sequence *s;
     int kv_head;
     int end;
-    bool reused; /* several panels read each block */
+    int readers; /* the rows that read each block */
 
     range block;
     bool first, last;
     bool staged; /* k and v hold the block's rows */
-    matrix k, v;
+    source k, v;
 } sweep;
 
 INLINE matrix take_block_rows(arena *from, const attention_problem *p, int width) {
@@ -46,12 +45,12 @@ INLINE void take_sweep(sweep *walk, arena *from, const attention_problem *p) {
 }
 
 /* No keys make one empty block, so that every sweep has a first and a last. */
-INLINE void start_sweep(sweep *walk, const sequence *s, int kv_head, range keys, bool reused) {
+INLINE void start_sweep(sweep *walk, const sequence *s, int kv_head, range keys, int readers) {
     if (is_empty(keys)) keys = (range){0, 0};
     walk->s = s;
     walk->kv_head = kv_head;
     walk->end = keys.end;
-    walk->reused = reused;
+    walk->readers = readers;
     walk->block = (range){keys.begin, keys.begin};
     walk->last = false;
 }
@@ -84,14 +83,21 @@ static bool next_block(sweep *walk) {
     return true;
 }
 
+/* Several panels repay a copy with a good pitch. One reads fp32 where it is, and a few rows read
+ * any dtype there. */
+static source stage_rows(const sweep *walk, const view *v, int width, matrix spare) {
+    const source rows = {key_row(walk, v, walk->block.begin), v->row_stride, v->dtype};
+    if (is_source(v, width) &&
+        (v->dtype == AK_F32 ? walk->readers <= PANEL : suits_dots(walk->readers, width)))
+        return rows;
+    load_rows(spare, v, rows.data, length_of(walk->block), width, 1);
+    return source_of(spare);
+}
+
 /* Left until a panel needs the block, since a mask may hide all of it. */
 static void stage_block(sweep *walk) {
     if (walk->staged) return;
-    const attention_problem *p = walk->p;
-    const int key = walk->block.begin, count = length_of(walk->block);
-    walk->k = stage_rows(walk->spare_k, &p->k, key_row(walk, &p->k, key), count, p->head_size,
-                         walk->reused);
-    walk->v = stage_rows(walk->spare_v, &p->v, key_row(walk, &p->v, key), count, p->v_head_size,
-                         walk->reused);
+    walk->k = stage_rows(walk, &walk->p->k, walk->p->head_size, walk->spare_k);
+    walk->v = stage_rows(walk, &walk->p->v, walk->p->v_head_size, walk->spare_v);
     walk->staged = true;
 }
