@@ -46,6 +46,7 @@ if(AK_PROGRAMS)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   add_subdirectory(tests)
   add_subdirectory(bench)
+  add_subdirectory(examples)
 endif()
 
 option(AK_PYTHON "Build the Python package in <build>/python, for Python_EXECUTABLE" OFF)

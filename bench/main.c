@@ -35,7 +35,7 @@ static bool on_cpu;
 
 static bool reset(void) {
     chosen = workloads[0];
-    s = (settings){.precision = BF16, .left = -1, .right = -1, .parts = 2, .spread = 1};
+    s = default_settings;
     on_cpu = false;
     return true;
 }

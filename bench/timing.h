@@ -22,6 +22,8 @@ typedef struct {
     float softcap, dropout;
 } settings;
 
+extern const settings default_settings;
+
 typedef struct {
     const char *name;
     const char *unit; /* of useful work: "FLOP" or "B" */

@@ -1,6 +1,7 @@
 # The benchmark and the demo use this too.
 add_library(test_support STATIC
   attention/reference.c
+  attention/trial.c
   support/accuracy.c
   support/array.c
   support/gpu.c
@@ -17,7 +18,11 @@ target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-in
 add_executable(attnkit_tests
   main.c
   attention/cases.c
-  attention/trial.c
+  attention/errors.c
+  attention/far.c
+  attention/runtime.c
+  core/dropout.c
+  core/element.c
   merge/merge.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 

@@ -2,8 +2,13 @@
 #include "support/runner.h"
 
 static void add_tests(void) {
+    add_attention_runtime_tests();
     add_attention_cases();
+    add_attention_far_tests();
+    add_attention_error_tests();
     add_merge_tests();
+    add_dropout_tests();
+    add_element_tests();
 }
 
 int main(int argc, char **argv) { return run_tests(argc, argv, add_tests); }

@@ -1,5 +1,10 @@
 /* Each of these adds one file's tests to the runner. */
 #pragma once
 
+void add_attention_runtime_tests(void);
 void add_attention_cases(void);
+void add_attention_far_tests(void);
+void add_attention_error_tests(void);
 void add_merge_tests(void);
+void add_dropout_tests(void);
+void add_element_tests(void);

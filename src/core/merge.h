@@ -60,7 +60,7 @@ typedef struct {
 /* For a part that is not empty. */
 INLINE merge_step fold_part(merge_state *state, float lse) {
     const bool is_top = lse > state->base;
-    const float lesser = expf(-fabsf(lse - state->base));
+    const float lesser = is_top && state->sum == 0 ? 0 : expf(-fabsf(lse - state->base));
     const merge_step step = {is_top ? lesser : 1, is_top ? 1 : lesser};
     state->base = is_top ? lse : state->base;
     state->sum = state->sum * step.keep + step.weight;

@@ -100,11 +100,6 @@ static void make_pairs(attention_inputs *in) {
 
 /* ---- The tables ---- */
 
-#define PACKED(...) .q_offsets = LIST(__VA_ARGS__), .k_offsets = LIST(__VA_ARGS__)
-#define RAGGED(queries, keys)                                                                      \
-    .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
-#define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
-
 /* clang-format off */
 
 /* The slowest come first, so that they do not finish last. */

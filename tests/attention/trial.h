@@ -18,6 +18,11 @@ typedef struct {
 #define RANDOM_LENGTHS(longest)                                                                    \
     { .random_up_to = (longest) }
 
+#define PACKED(...) .q_offsets = LIST(__VA_ARGS__), .k_offsets = LIST(__VA_ARGS__)
+#define RAGGED(queries, keys)                                                                      \
+    .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
+#define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
+
 enum { NONE = -1 }; /* a size of 0, since 0 means the default */
 
 typedef struct {

@@ -43,10 +43,10 @@ static void report(const char *name, const damage *d, array got, array want) {
 
 static bool same(double x, double y) { return x == y || (isnan(x) && isnan(y)); }
 
-static double largest_error(expectation want) {
+double largest_error(array got, array exact) {
     double largest = 0;
-    FOR_EACH(want.exact, s, h, r, c) {
-        const double error = fabs(*at(&want.plain, s, h, r, c) - *at(&want.exact, s, h, r, c));
+    FOR_EACH(exact, s, h, r, c) {
+        const double error = fabs(*at(&got, s, h, r, c) - *at(&exact, s, h, r, c));
         if (error > largest && isfinite(error)) largest = error;
     }
     return largest;
@@ -54,7 +54,7 @@ static double largest_error(expectation want) {
 
 void expect_accurate(const char *name, array got, expectation want, result_kind kind,
                      precision computed, ak_dtype stored) {
-    const double inherited = kind * largest_error(want);
+    const double inherited = kind * largest_error(want.plain, want.exact);
     const double per_term = ROUNDINGS * step_error(computed);
     const double per_value = ROUNDINGS * step_error(precision_of(stored));
     damage d = {0};

@@ -18,4 +18,7 @@ typedef struct {
 void expect_accurate(const char *name, array got, expectation want, result_kind kind,
                      precision computed, ak_dtype stored);
 
+/* Of the elements that are finite in both. */
+double largest_error(array got, array exact);
+
 void expect_same_bits(const char *name, array got, array want);

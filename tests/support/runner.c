@@ -12,7 +12,7 @@
 
 enum { SKIPPED = 77, MAX_WORKERS = 16, GPU_PATIENCE_SECONDS = 5, MAX_TALLIES = 128 };
 
-static const backend backends[] = {
+static const backend known_backends[] = {
     {"portable", AK_CPU, true}, {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
     {"avx512", AK_CPU, true},   {"neon", AK_CPU, true},        {"default", AK_CUDA, false},
     {"sm80", AK_CUDA, true},    {"sm90", AK_CUDA, true, 9},
@@ -25,7 +25,8 @@ static struct {
     long max_lines;
 } options = {.max_lines = 40};
 
-static bool selected[LENGTH(backends)];
+static backend backends[LENGTH(known_backends)]; /* the selected ones */
+static int backend_count;
 static test *tests;
 static int test_count;
 
@@ -61,8 +62,7 @@ static bool lists(const char *list, const char *word, bool in_part) {
 
 static bool suits(const test *t, const backend *on) {
     const bool ignores_tf32 = on->device == AK_CPU;
-    return selected[on - backends] && t->devices >> on->device & 1 &&
-           !(t->precision == TF32 && ignores_tf32);
+    return t->devices >> on->device & 1 && !(t->precision == TF32 && ignores_tf32);
 }
 
 void add_test(test t, const char *name_format, ...) {
@@ -76,7 +76,7 @@ void add_test(test t, const char *name_format, ...) {
     t.forward_only = options.forward_only;
     for (t.precision = FP32; t.precision < FP64; t.precision++) {
         bool runs = false;
-        for (int i = 0; i < LENGTH(backends); i++) runs |= suits(&t, &backends[i]);
+        for (int i = 0; i < backend_count; i++) runs |= suits(&t, &backends[i]);
         if (!runs || (t.precisions && !(t.precisions >> t.precision & 1))) continue;
         if (!lists(options.dtypes, precision_name(t.precision), false)) continue;
         tests = realloc(tests, (test_count + 1U) * sizeof t); /* NOLINT: a failure ends the run */
@@ -96,7 +96,7 @@ static void enter(const backend *on) {
 const backend *next_backend(const backend *previous) {
     if (previous) scratch_release(current.mark);
     current.mark = scratch_mark();
-    const backend *on = previous ? previous + 1 : backends, *end = backends + LENGTH(backends);
+    const backend *on = previous ? previous + 1 : backends, *end = backends + backend_count;
     while (on < end && !suits(current.test, on)) on++;
     enter(on < end ? on : NULL);
     return current.on;
@@ -119,8 +119,10 @@ void begin_calls(const backend *on) {
 }
 
 static tally *tally_of(const backend *on, const char *kernel) {
-    const char *first = strchr(kernel, '_');
-    const size_t length = first ? first + 1 - kernel + strcspn(first + 1, "_") : strlen(kernel);
+    size_t length = strlen(kernel); /* up to the variant's dtype */
+    for (const char *const *part = (const char *[]){"_f16", "_bf16", "_f32", "_tf32", NULL}; *part;
+         part++)
+        if (strstr(kernel, *part)) length = (size_t)(strstr(kernel, *part) - kernel);
     char name[sizeof tallies->name];
     (void)snprintf(name, sizeof name, "%-12s %.*s", on->name, (int)length, kernel);
     tally *t = tallies;
@@ -156,6 +158,8 @@ void fail(const char *format, ...) {
     current.failed = true;
 }
 
+bool has_failed(void) { return current.failed; }
+
 static void run_test(const test *t) {
     const size_t mark = scratch_mark();
     current.test = t;
@@ -166,7 +170,16 @@ static void run_test(const test *t) {
         puts(current.label);
     else
         t->run(t);
+    current.test = NULL;
     scratch_release(mark);
+}
+
+bool run_on(const backend *on, test t) {
+    backends[0] = *on;
+    backend_count = 1;
+    t.devices = ANYWHERE;
+    run_test(&t);
+    return !has_failed();
 }
 
 /* The library refuses an ISA that this build or this processor lacks. */
@@ -189,15 +202,12 @@ static bool gpu_runs(const backend *on) {
 static bool select_backends(void) {
     const bool has_gpu = BUILT_WITH_CUDA && lists(options.devices, "gpu", false) && gpu_open();
     const bool has_cpu = lists(options.devices, "cpu", false);
-    bool any = false;
-    for (int i = 0; i < LENGTH(backends); i++) {
-        const backend *on = &backends[i];
-        selected[i] = lists(options.families, on->name, false) &&
-                      (on->device == AK_CUDA ? has_gpu && gpu_runs(on) : has_cpu && cpu_runs(on));
-        any |= selected[i];
-    }
+    for (const backend *on = known_backends; on < known_backends + LENGTH(known_backends); on++)
+        if (lists(options.families, on->name, false) &&
+            (on->device == AK_CUDA ? has_gpu && gpu_runs(on) : has_cpu && cpu_runs(on)))
+            backends[backend_count++] = *on;
     if (has_gpu) puts(gpu_name());
-    return any;
+    return backend_count > 0;
 }
 
 static bool parse_options(int argc, char **argv) {

@@ -34,6 +34,9 @@ __attribute__((format(printf, 2, 3))) void add_test(test t, const char *name_for
 /* Returns the program's exit status. */
 int run_tests(int argc, char **argv, void (*add_tests)(void));
 
+/* Runs one test, in its own precision, without the command line. Returns whether it passed. */
+bool run_on(const backend *on, test t);
+
 /* The selected back end after `previous`, or NULL. Scratch memory from its turn is released. */
 const backend *next_backend(const backend *previous);
 #define FOR_EACH_BACKEND(on) for (const backend *on = NULL; ((on) = next_backend(on));)
@@ -45,5 +48,7 @@ void end_calls(bool ran);
 
 /* Prints one line. The test goes on. */
 __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
+
+bool has_failed(void);
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail("line %d: %s", __LINE__, #condition))

@@ -1,0 +1,58 @@
+# The front door. CMake does the building, in folders under build/.
+VENV ?= .venv
+STRICT ?= OFF
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
+
+BIN = $(VENV)/bin
+SOURCES = $(shell find include src python tests bench examples \
+            -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
+
+.PHONY: demo test install-venv lint test-neon clean
+
+# Needs only a C compiler and CMake. GPU kernels are compiled only if there is a GPU to run them.
+demo:
+	@cmake -B build/demo -DAK_CUDA=$$(nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF) | grep attnkit:
+	@cmake --build build/demo --target attnkit_demo >/dev/null
+	@build/demo/attnkit_demo
+
+test: install-venv
+	cmake --build build/test
+	cd build/test && ctest --output-on-failure
+	$(BIN)/python -m pytest
+
+$(BIN)/python:
+	python3 -m venv $(VENV)
+
+# pip builds in the C tests' folder, so each kernel is compiled once. Without isolation, that
+# folder stays valid from one run to the next.
+install-venv: $(BIN)/python
+	$(BIN)/python -m pip install --quiet scikit-build-core apache-tvm-ffi
+	$(BIN)/python -m pip install --no-build-isolation '.[test]' -C build-dir=build/test \
+	  -C cmake.define.AK_PROGRAMS=ON -C cmake.define.AK_PORTABLE512=ON \
+	  -C cmake.define.AK_STRICT=$(STRICT)
+
+build/test/compile_commands.json:
+	$(MAKE) install-venv
+
+# clang-tidy reads the files that this machine compiles; test-neon adds the one for Arm.
+lint: build/test/compile_commands.json
+	$(BIN)/python -m pip install --quiet ruff mypy
+	@clang-format --dry-run --Werror $(SOURCES)
+	sed -n 's/.*"file": "\(.*\)".*/\1/p' $< | $(TIDY) -p build/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy python
+
+# Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so the longest cases stay out.
+test-neon:
+	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DAK_CUDA=OFF -DAK_STRICT=$(STRICT)
+	cmake --build build/neon --target attnkit_tests
+	echo src/cpu/isa/neon.c | $(TIDY) -p build/neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
+	  --exclude long_,many_,hard6,hard21,bucket_,length_,threads_
+
+clean:
+	rm -rf build

@@ -1,0 +1,49 @@
+/* Times each operation on the GPU if there is one, else on the CPU, and checks it against float64.
+ * The check is of one head, at the same length and head size. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "attention/trial.h"
+#include "support/accuracy.h"
+#include "support/gpu.h"
+#include "timing.h"
+
+static void show_attention(const test *t) {
+    static const attention_case one_head = {"", .h = 1, .lq = 2048, .d = 128, .causal = true};
+    const trial made = new_trial(&one_head, t);
+    FOR_EACH_BACKEND(on) {
+        const attention_results results = run_forward(&made, on);
+        const attention_results gradients = run_backward(&made, results, on);
+        expect_right(&made, results);
+        expect_right(&made, gradients);
+        if (has_failed()) return;
+        const double errors[] = {
+            [FORWARD] = largest_error(results.out, made.exact.out),
+            [BACKWARD] = fmax(largest_error(gradients.grad_q, made.exact.grad_q),
+                              fmax(largest_error(gradients.grad_k, made.exact.grad_k),
+                                   largest_error(gradients.grad_v, made.exact.grad_v)))};
+        settings s = default_settings;
+        s.device = on->device;
+        s.precision = t->precision;
+        s.samples = on->device == AK_CUDA ? 16 : 1;
+        s.queries = s.keys = one_head.lq;
+        s.heads = s.kv_heads = 8;
+        s.head_size = s.v_head_size = one_head.d;
+        s.causal = true;
+        printf("causal attention, %s, B%d N%d H%d D%d\n", precision_name(s.precision), s.samples,
+               s.queries, s.heads, s.head_size);
+        for (s.pass = FORWARD; s.pass <= BACKWARD; s.pass++) {
+            printf("  ");
+            EXPECT(report_time(&attention_workload, &s));
+            printf("   error %.1e against float64\n", errors[s.pass]);
+        }
+    }
+}
+
+int main(void) {
+    const backend best = {"default", ak_cuda_device_count() > 0 && gpu_open() ? AK_CUDA : AK_CPU};
+    printf("attnkit %s on %s\n", ak_version(), best.device == AK_CUDA ? gpu_name() : "the CPU");
+    bool ok = run_on(&best, (test){show_attention, .name = "attention", .precision = BF16});
+    ok &= run_on(&best, (test){show_attention, .name = "attention", .precision = FP32});
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
