@@ -63,9 +63,9 @@ def _sdpa(shape: Shape, backend: SDPBackend | None = None) -> Contender:
     grouped = shape.heads != shape.kv_heads
     run = partial(scaled_dot_product_attention, is_causal=shape.causal, enable_gqa=grouped)
 
-    def forced(*tensors: Tensor) -> Tensor:
+    def forced(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel([backend] if backend else []):
-            return run(*tensors)
+            return run(q, k, v)
 
     return Contender(run if backend is None else forced, lambda x: x.transpose(1, 2))
 

@@ -7,6 +7,7 @@ from . import _C, flash_attn, transformers
 from ._attention import attention, attention_backward
 from ._C import last_kernel
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
+from ._merge import merge
 
 __version__ = _C.version
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "flash_attn",
     "flash_attn_fwd",
     "last_kernel",
+    "merge",
     "scaled_dot_product_attention",
     "transformers",
 ]

@@ -12,8 +12,8 @@ from ._operator import Operator, Recorded, Values, cast, is_direct
 _ARGUMENTS = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
     "Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_begin, Tensor? key_end, "
-    "Tensor? diagonal, bool top_left, bool causal, SymInt? window_left, SymInt? window_right, "
-    "float? scale, float softcap, float dropout, Tensor? dropout_seed, bool allow_tf32, "
+    "Tensor? diagonal, Tensor? dropout_seed, bool top_left, bool causal, SymInt? window_left, "
+    "SymInt? window_right, float? scale, float softcap, float dropout, bool allow_tf32, "
     "bool deterministic"
 )
 
@@ -32,20 +32,16 @@ def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...
 
 
 def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
-    if q.dim() < 3 or v.dim() < 3:
-        raise ValueError(
-            f"q and v have shapes {tuple(q.shape)} and {tuple(v.shape)}, "
-            "but must have 4 axes, or 3 with offsets"
-        )
     columns = v.shape[-1]
     return torch.empty_like(q) if columns == q.shape[-1] else q.new_empty(*q.shape[:-1], columns)
 
 
 def _allocate(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
     q, k, v = _unstack(q, k, v)
-    out = _allocate_out(q, v)
+    if q.dim() < 3:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets")
     *batch, length, heads, _size = q.shape
-    return out, q.new_empty(*batch, heads, length, dtype=torch.float32)
+    return _allocate_out(q, v), q.new_empty(*batch, heads, length, dtype=torch.float32)
 
 
 def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
@@ -106,6 +102,7 @@ class Options(TypedDict, total=False):
     key_begin: Tensor | None
     key_end: Tensor | None
     diagonal: Tensor | None
+    dropout_seed: Tensor | None
     top_left: bool
     causal: bool
     window_left: int | None
@@ -113,7 +110,6 @@ class Options(TypedDict, total=False):
     scale: float | None
     softcap: float
     dropout: float
-    dropout_seed: Tensor | None
     allow_tf32: bool
     deterministic: bool
 
@@ -150,6 +146,7 @@ def attention(
     key_begin: Tensor | None = None,
     key_end: Tensor | None = None,
     diagonal: Tensor | None = None,
+    dropout_seed: Tensor | None = None,
     top_left: bool = False,
     causal: bool = False,
     window_left: int | None = None,
@@ -157,7 +154,6 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     dropout: float = 0.0,
-    dropout_seed: Tensor | None = None,
     allow_tf32: bool = False,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -189,8 +185,8 @@ def attention(
         dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
     args = (
         q, k, v, bias, sinks, alibi_slopes, mask, q_offsets, k_offsets, key_begin, key_end,
-        diagonal, top_left, causal, window_left, window_right, scale, softcap, dropout,
-        dropout_seed, allow_tf32, deterministic,
+        diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
+        dropout, allow_tf32, deterministic,
     )  # fmt: skip
     if v is not None and not return_lse and is_direct(args):
         out = _allocate_out(q, v)  # a small call would notice the cost of an unused lse

@@ -51,7 +51,7 @@ def _attend_broadcast(q: Tensor, k: Tensor, v: Tensor, gqa: bool, options: Optio
         shared = pairs.shape[:-3].numel() == 1
         options.update(mask_or_bias(pairs.flatten(0, -4) if shared else _with_batch(pairs, batch)))
     out = _attend(q, k, v, options)
-    return out.unflatten(0, batch)[(0,) * (4 - rank)]
+    return out.view((*batch, *out.shape[1:])[-rank:])
 
 
 def scaled_dot_product_attention(

@@ -1,6 +1,5 @@
 """Turns a function of the extension into a PyTorch operator."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,21 +23,20 @@ Values = tuple[Any, ...]
 _library = torch.library.Library("attnkit", "DEF")
 
 
-def _is_watched() -> bool:
-    return bool(
+def _is_plain(args: Values, grad_enabled: bool = False) -> bool:
+    """Whether these are ordinary values, and no mode, transform or tracer is watching."""
+    return not (
         _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    )
+    ) and are_plain(args, grad_enabled)
 
 
 def is_direct(args: Values) -> bool:
     """Whether no part of torch needs to see a call, so that it may skip the dispatcher."""
-    if is_compiling() or _is_any_autocast_enabled() or _is_watched():
-        return False
-    return are_plain(args, is_grad_enabled())
+    return not (is_compiling() or _is_any_autocast_enabled()) and _is_plain(args, is_grad_enabled())
 
 
 def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -63,7 +61,7 @@ class Operator:
         that is zero arrives as None. Without a derivative, differentiating raises.
     autocast(dtype, *args) gives the arguments to use under autocast.
 
-    The schema has no defaults, and starts with a tensor. If its only argument is a `Tensor[]`,
+    The schema has no defaults, and its tensors come first. If its only argument is a `Tensor[]`,
     all of these take that list spread out.
     """
 
@@ -78,9 +76,12 @@ class Operator:
         self.name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.attnkit, self.name).default
         self.takes_list = schema.startswith(f"{self.name}(Tensor[] ")
+        self.tensor_count = schema.partition("->")[0].count("Tensor")
         self.allocate, self.launch = allocate, launch
         self.derivative, self.autocast = derivative, autocast
         self.function = _autograd_function(self)
+        # Function.apply spends tens of microseconds on default arguments and on functorch.
+        self.apply_plain = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
 
         def kernel(f: Callable[..., Values]) -> Callable[..., Any]:
             return (lambda tensors: f(*tensors)) if self.takes_list else f
@@ -93,13 +94,14 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_direct(args):
             return self.run(*args)
-        device = args[0].device.type
-        if self.autocast and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        device = "cuda" if args[0].is_cuda else "cpu"
+        if self.autocast and torch.is_autocast_enabled(device):
             args = self.autocast(torch.get_autocast_dtype(device), *args)
         if is_compiling() or _is_tracing():
             return self.dispatch(args)
-        # Outside the dispatcher this is quicker, and functorch can transform it.
-        return self.function.apply(*args)
+        if _is_plain(args):
+            return self.apply_plain(*args)
+        return self.function.apply(*args)  # functorch can transform it only outside the dispatcher
 
     def run(self, *args: Any) -> Values:
         outputs = self.allocate(*args)
@@ -115,7 +117,7 @@ class Operator:
         return self.below_autograd(*args)
 
     def below_autograd(self, *args: Any) -> Values:
-        if not _is_watched() and are_plain(args, False):
+        if _is_plain(args):
             return self.run(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(self.dispatch(args))
@@ -127,23 +129,22 @@ def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
 
     def setup_context(ctx: Any, args: Values, outputs: Values) -> None:
         ctx.set_materialize_grads(False)
-        ctx.scalars = [None if isinstance(x, Tensor) else x for x in args]
         if operator.derivative:
-            ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in args), *outputs)
+            count = len(args) if operator.takes_list else operator.tensor_count
+            ctx.save_for_backward(*args[:count], *outputs)
+            ctx.scalars = args[count:]
 
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> Values:
         if not operator.derivative:
             raise NotImplementedError(
                 f"attnkit::{operator.name} has no derivative: second derivatives are not offered"
             )
-        saved, count = ctx.saved_tensors, len(ctx.scalars)
-        args = tuple(x if t is None else t for x, t in zip(ctx.scalars, saved, strict=False))
-        recorded = Recorded(args, saved[count:], ctx.needs_input_grad)
+        saved, count = ctx.saved_tensors, len(grad_outputs)
+        recorded = Recorded(saved[:-count] + ctx.scalars, saved[-count:], ctx.needs_input_grad)
         grads = tuple(operator.derivative(recorded, *grad_outputs))
-        return grads + (None,) * (count - len(grads))
+        return grads + (None,) * (len(recorded.args) - len(grads))
 
-    # Function.apply would otherwise work this out again on every call.
-    vars(forward)["__signature__"] = inspect.signature(forward)
-    members = {f.__name__: staticmethod(f) for f in (forward, setup_context, backward)}
+    methods: list[Callable[..., Any]] = [forward, setup_context, backward]
+    members = {f.__name__: staticmethod(f) for f in methods}
     name = "Attnkit" + operator.name.title().replace("_", "")
     return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})

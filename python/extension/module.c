@@ -12,9 +12,9 @@
     FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
         FIELD(args, bias), FIELD(args, sinks), FIELD(args, alibi_slopes), FIELD(args, mask),       \
         FIELD(args, q_offsets), FIELD(args, k_offsets), FIELD(args, key_begin),                    \
-        FIELD(args, key_end), FIELD(args, diagonal), NAMED_FIELD("top_left", top_left),            \
-        FIELD(args, causal), FIELD(args, window_left), FIELD(args, window_right),                  \
-        FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), FIELD(args, dropout_seed), \
+        FIELD(args, key_end), FIELD(args, diagonal), FIELD(args, dropout_seed),                    \
+        NAMED_FIELD("top_left", top_left), FIELD(args, causal), FIELD(args, window_left),          \
+        FIELD(args, window_right), FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), \
         FIELD(args, allow_tf32), NAMED_FIELD("deterministic", deterministic)
 
 OPERATION(attention) {
@@ -47,6 +47,30 @@ OPERATION(attention_backward) {
     return end_call(&call, status);
 }
 
+OPERATION(merge) {
+    python_call call = {0};
+    partial_list parts = {0};
+    ak_merge_args args = {.size = sizeof args, .parts = parts.items};
+    const field fields[] = {FIELD(args, merged.out), FIELD(args, merged.lse),
+                            NAMED_FIELD("parts", parts)};
+    if (!READ(&call, fields) || !begin_call(&call)) return NULL;
+    args.part_count = parts.count;
+    return end_call(&call, ak_merge(&args, &call.context));
+}
+
+OPERATION(merge_backward) {
+    python_call call = {0};
+    partial_list parts = {0}, grad_parts = {0};
+    ak_merge_args forward = {.size = sizeof forward, .parts = parts.items};
+    ak_merge_backward_args args = {
+        .size = sizeof args, .forward = &forward, .grad_parts = grad_parts.items};
+    const field fields[] = {NAMED_FIELD("grad_parts", grad_parts), FIELD(args, grad_merged.out),
+                            FIELD(args, grad_merged.lse), NAMED_FIELD("parts", parts)};
+    if (!READ(&call, fields) || !begin_call(&call)) return NULL;
+    forward.part_count = parts.count;
+    return end_call(&call, ak_merge_backward(&args, &call.context));
+}
+
 /* are_plain(arguments: tuple, grad_enabled: bool) */
 OPERATION(are_plain) {
     if (count != 2 || !PyTuple_Check(values[0]))
@@ -68,6 +92,8 @@ static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 static PyMethodDef methods[] = {
     METHOD(attention),
     METHOD(attention_backward),
+    METHOD(merge),
+    METHOD(merge_backward),
     METHOD(are_plain),
     {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
     {NULL, NULL, 0, NULL}};

@@ -11,6 +11,8 @@ from .._attention import Options, attention
 from .._heads_first import mask_or_bias
 from ._masks import MaskRule
 
+_PADDING = {"key_begin", "key_end", "mask"}
+
 
 def _visibility(mask: MaskRule | Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Options:
     if isinstance(mask, Tensor):
@@ -26,9 +28,6 @@ def _visibility(mask: MaskRule | Tensor | None, q: Tensor, k: Tensor, causal: bo
             f"but the layer has {q.shape[1]} and {k.shape[1]}"
         )
     return mask.options.copy()
-
-
-_PADDING = {"key_begin", "key_end", "mask"}
 
 
 def attend(
@@ -90,7 +89,6 @@ def _bypasses_interface(model: Any) -> bool:
     return has_attention and not (takes_others and "ALL_ATTENTION_FUNCTIONS" in names)
 
 
-@functools.cache
 def refuse_bypassing_models() -> None:
     """transformers lets any model select any registered name, and has no hook to object."""
     choose = PreTrainedModel.get_correct_attn_implementation

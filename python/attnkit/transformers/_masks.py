@@ -11,6 +11,7 @@ from transformers.utils.import_utils import is_tracing
 from .._attention import Options
 
 MaskFunction = Callable[..., Any]
+Terms = list[tuple[str, Any]]
 
 
 class MaskRule:
@@ -25,50 +26,47 @@ class MaskRule:
         return self
 
 
-def _is_made_by(factory: str, function: MaskFunction) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and code is _CLOSURE_CODE.get(factory)
+class _Labelled:
+    """A mask function that remembers how it was made."""
+
+    def __init__(self, function: MaskFunction, factory: str, args: tuple[Any, ...]) -> None:
+        self.function, self.factory, self.args = function, factory, args
+
+    def __call__(self, batch_idx: Any, head_idx: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self.function(batch_idx, head_idx, q_idx, kv_idx)
 
 
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-
-
-# transformers composes a mask from closures, which share their code with any from the same factory.
-_CLOSURE_CODE = {
-    name: getattr(stock, name)(*args).__code__
-    for name, args in {
-        "and_masks": (),
-        "sliding_window_overlay": (1,),
-        "sliding_window_bidirectional_overlay": (1,),
-        "packed_sequence_mask_function": (None,),
-        "remap_positions_for_packed_sequence": (None, None),
-    }.items()
-    if hasattr(stock, name)
+# The conditions that each of transformers' factories imposes, from its arguments.
+_FACTORIES: dict[str, Any] = {
+    "and_masks": lambda *parts: [term for part in parts for term in _terms(part)],
+    "sliding_window_overlay": lambda size: [("window_left", size - 1)],
+    "sliding_window_bidirectional_overlay": lambda r: [("window_left", r), ("window_right", r)],
+    "packed_sequence_mask_function": lambda numbers: [("sequences", numbers)],
+    # Within a packed sequence, positions and indices differ by a constant.
+    "remap_positions_for_packed_sequence": lambda inner, _: [*_terms(inner), ("remapped", True)],
 }
 
 
-def _read_terms(function: MaskFunction, terms: list[tuple[str, Any]]) -> bool:
-    """Appends the conditions that a mask function is made of; False if one is unknown."""
+def _terms(function: MaskFunction) -> Terms:
+    if isinstance(function, _Labelled):
+        return list(_FACTORIES[function.factory](*function.args))
     if function is stock.causal_mask_function:
-        terms.append(("causal", True))
-    elif _is_made_by("and_masks", function):
-        return all([_read_terms(part, terms) for part in _captured(function, "mask_functions")])  # noqa: C419
-    elif _is_made_by("sliding_window_overlay", function):
-        terms.append(("window_left", _captured(function, "sliding_window") - 1))
-    elif _is_made_by("sliding_window_bidirectional_overlay", function):
-        terms += [(side, _captured(function, "sliding_window")) for side in _WINDOW_SIDES]
-    elif _is_made_by("packed_sequence_mask_function", function):
-        terms.append(("sequences", _captured(function, "packed_sequence_mask")))
-    elif _is_made_by("remap_positions_for_packed_sequence", function):
-        # Within a packed sequence, positions and indices differ by a constant.
-        return _read_terms(_captured(function, "mask_function"), terms)
-    else:
-        return function is stock.bidirectional_mask_function
-    return True
+        return [("causal", True)]
+    return [] if function is stock.bidirectional_mask_function else [("unknown", True)]
 
 
-_WINDOW_SIDES = "window_left", "window_right"
+def label_mask_functions() -> None:
+    """transformers builds masks from closures, which torch.compile does not let us look into."""
+
+    def labelling(name: str, factory: Callable[..., MaskFunction]) -> Callable[..., MaskFunction]:
+        def make(*args: Any, **kwargs: Any) -> MaskFunction:
+            function = factory(*args, **kwargs)
+            return function if kwargs else _Labelled(function, name, args)
+
+        return make
+
+    for name in _FACTORIES.keys() & vars(stock):
+        setattr(stock, name, labelling(name, getattr(stock, name)))
 
 
 def _offsets(sequences: Tensor) -> Tensor:
@@ -109,23 +107,22 @@ def describe_mask(
     """A rule if there is one, else the full boolean mask. None leaves it to the layer's flag."""
     if isinstance(attention_mask, MaskRule):  # generate() made it ahead of the forward
         return attention_mask
-    terms: list[tuple[str, Any]] = []
-    known = _read_terms(mask_function, terms)
+    terms = _terms(mask_function)
     options: Any = dict(terms)
-    known = known and len(options) == len(terms)
-    sequences = options.pop("sequences", None)
+    known = len(options) == len(terms) and "unknown" not in options
+    sequences, remapped = options.pop("sequences", None), options.pop("remapped", False)
     may_skip = kwargs.get("allow_is_causal_skip", True) or kwargs.get("allow_is_bidirectional_skip")
     if sequences is not None:
         known = known and attention_mask is None and q_length == kv_length
-    elif not may_skip and q_length > 1:
-        known = False  # the model means to work on the tensor
+    elif remapped or (q_length > 1 and not may_skip):  # the model means to work on the tensor
+        known = False
     if not known:
         kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False, device=device)
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         full: Tensor = stock.sdpa_mask(*sizes, mask_function, attention_mask, **kwargs)
         return full
 
-    diagonal = q_offset - kv_offset  # a copy, since a static cache advances its tensor in place
+    diagonal: Any = q_offset - kv_offset  # a copy: a static cache advances its tensor in place
     if options and isinstance(diagonal, Tensor):
         options["diagonal"] = diagonal.reshape(-1)
     elif options and diagonal != kv_length - q_length:

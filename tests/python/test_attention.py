@@ -1,0 +1,245 @@
+"""attnkit.attention: each argument reaches the C interface, and each error comes back."""
+
+import inspect
+import multiprocessing
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnkit
+from attnkit._attention import Options
+from reference import assert_matches, assert_near, inputs, plain, plain_packed, results
+
+OPTIONS = {
+    "none": {},
+    "causal": {"causal": True},
+    "top_left": {"causal": True, "top_left": True},
+    "diagonal": {"causal": True, "diagonal": torch.tensor([-2, 7])},
+    "window": {"window_left": 5, "window_right": 2},
+    "zero_window": {"window_left": 0},
+    "key_range": {"key_begin": torch.tensor([3, 0]), "key_end": torch.tensor([23, 11])},
+    "mask": {"mask": torch.arange(19 * 23).view(19, 23) % 3 > 0},
+    "scoring": {"scale": 0.2, "softcap": 3.0},
+    "alibi": {"alibi_slopes": torch.tensor([0.5, 0.25, 0.125, 0.0])},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(device, dtype, name):
+    options = {key: x.to(device) if torch.is_tensor(x) else x for key, x in OPTIONS[name].items()}
+    attend = partial(attnkit.attention, **options)
+    tensors = inputs(device, dtype)
+    assert_matches(
+        partial(attend, return_lse=True), partial(plain, **options, return_lse=True), tensors
+    )
+    assert torch.equal(attend(*tensors), attend(*tensors, return_lse=True)[0])
+
+
+def test_options_are_listed_in_the_operators_order():
+    schema = [a.name for a in torch.ops.attnkit.attention.default._schema.arguments]
+    assert schema == ["q", "k", "v", *Options.__annotations__]
+    assert [*schema, "return_lse"] == list(inspect.signature(attnkit.attention).parameters)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 19, 23), (4, 1, 23), (19, 23)], ids=str)
+def test_bias_and_sinks_have_gradients(device, shape):
+    tensors = [*inputs(device), torch.randn(shape, device=device), torch.randn(4, device=device)]
+
+    def call(attend, q, k, v, bias, sinks):
+        return attend(q, k, v, bias=bias, sinks=sinks, causal=True, return_lse=True)
+
+    assert_matches(partial(call, attnkit.attention), partial(call, plain), tensors)
+
+
+def test_gradient_through_lse_alone(device):
+    def call(attend, q, k):
+        return attend(q, k, k, return_lse=True)[1]
+
+    assert_matches(partial(call, attnkit.attention), partial(call, plain), inputs(device)[:2])
+
+
+def test_value_head_size_may_differ(device):
+    q, k, v = inputs(device, torch.float16)
+    assert_matches(attnkit.attention, plain, [q, k, v[..., :40]])
+
+
+@pytest.mark.parametrize("integer", [torch.int32, torch.int64], ids=str)
+def test_offsets(device, integer):
+    q_offsets, k_offsets = [0, 3, 7], [0, 5, 11]
+    as_tensor = partial(torch.tensor, device=device, dtype=integer)
+    assert_matches(
+        partial(attnkit.attention, q_offsets=as_tensor(q_offsets), k_offsets=as_tensor(k_offsets)),
+        partial(plain_packed, q_offsets=q_offsets, k_offsets=k_offsets),
+        [x[0] for x in inputs(device, torch.bfloat16, lq=7, lk=11)],
+    )
+
+
+def test_empty_axes(device):
+    assert attnkit.attention(*inputs(device, batch=0)).shape == (0, 19, 4, 64)
+    out, grad_q, grad_k, _ = results(attnkit.attention, inputs(device, lk=0))
+    assert not out.any()
+    assert not grad_q.any()
+    assert grad_k.shape == (2, 0, 2, 64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_output_gradient_may_be_any_view(device, dtype):
+    leaves = [x.requires_grad_() for x in inputs(device, dtype, lq=32, lk=32, kv_heads=1)]
+    out = attnkit.attention(*leaves, deterministic=True)
+    transposed = torch.randn(out.shape[::-1]).to(out).permute(3, 2, 1, 0)
+    for grad in (transposed, out.new_ones(()).expand_as(out), torch._neg_view(out.detach())):
+        actual = torch.autograd.grad(out, leaves, grad, retain_graph=True)
+        copy = grad.clone(memory_format=torch.contiguous_format)
+        expected = torch.autograd.grad(out, leaves, copy, retain_graph=True)
+        for a, b in zip(actual, expected, strict=True):
+            assert_near(a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_misaligned_inputs(device, dtype):
+    shifted = [
+        x.new_empty(x.numel() + shift)[shift:].view_as(x).copy_(x)
+        for shift, x in enumerate(inputs(device, dtype, lq=17, lk=17), 1)
+    ]
+    assert_matches(attnkit.attention, plain, shifted)
+
+
+def test_lazy_tensors(device):
+    q, k, v = inputs(device)
+    negated = torch.complex(v, v).conj().imag
+    assert negated.is_neg()
+    assert_near(attnkit.attention(q, k, negated), plain(q, k, -v))
+    zeros = torch._efficientzerotensor(q.shape, device=device)
+    assert_near(attnkit.attention(zeros, k, v), plain(0 * q, k, v))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_row_at_the_finite_minimum(device, dtype):
+    q, k, v = (x.requires_grad_() for x in inputs(device, dtype, kv_heads=4))
+    bias = torch.zeros(19, 23, device=device, dtype=dtype)
+    bias[5] = torch.finfo(dtype).min
+    out = attnkit.attention(q, k, v, bias=bias)
+    assert_near(out[:, 5], v.double().mean(1))
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), (q, k, v)))
+    assert_matches(
+        lambda *x: attnkit.attention(*x, bias=bias)[:, 6:],
+        lambda *x: plain(*x, bias=bias)[:, 6:],
+        [q, k, v],
+    )
+
+
+def test_dropout(device):
+    q, k, _ = inputs(device, lk=64)
+    identity = torch.eye(64, device=device)[None, :, None].expand_as(k)  # out shows the weights
+    attend = partial(attnkit.attention, dropout=0.25)
+
+    def seeded(*tensors):
+        torch.manual_seed(7)
+        return attend(*tensors)
+
+    kept = seeded(q, k, identity) != 0
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(attend(q, k, identity) != 0, kept)
+
+    def expected(q, k, v):
+        weights = plain(q, k, identity.double()) * kept / 0.75
+        return torch.einsum("bihj,bjhd->bihd", weights, v.repeat_interleave(2, 2))
+
+    assert_matches(seeded, expected, [q, k, torch.randn_like(k)])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda q, k, v: (q, k, v.bfloat16()), ValueError, "v has dtype bfloat16"),
+        (lambda q, k, v: (q.double(), k, v), ValueError, "has dtype torch.float64"),
+        (lambda q, k, v: (q, k, v[:, 1:]), ValueError, "v has shape"),
+        (lambda q, k, v: (q[:, :, 1:], k, v), ValueError, "3 heads"),
+        (lambda q, k, v: (q[0, 0], k, v), ValueError, "must have 4 axes"),
+        (lambda q, k, v: (q, k), ValueError, "kv has shape"),
+        (lambda q, k, v: (q, None, v), ValueError, "k is required"),
+        (lambda q, k, v: (q, k, v.repeat(1, 1, 1, 5)), NotImplementedError, "head size 320"),
+    ],
+)
+def test_bad_tensors(device, change, error, message):
+    with pytest.raises(error, match=message):
+        attnkit.attention(*change(*inputs(device, kv_heads=2, lk=23)))
+
+
+def test_bad_options(device):
+    q, k, v = inputs(device)
+    with pytest.raises(ValueError, match="window_left is -1"):
+        attnkit.attention(q, k, v, window_left=-1)
+    with pytest.raises(ValueError, match="dropout is 2"):
+        attnkit.attention(q, k, v, dropout=2.0)
+    with pytest.raises(RuntimeError, match="key_end"):
+        attnkit.attention(q, k, v, key_end=[1, 2])
+    slopes = torch.ones(4, device=device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        attnkit.attention(q, k, v, alibi_slopes=slopes).sum().backward()
+
+
+def test_bad_values_raise_by_the_next_call(device):
+    q, k, v = inputs(device)
+
+    def two_calls():
+        attnkit.attention(q, k, v, key_end=torch.tensor([5, 99], device=device)).cpu()
+        attnkit.attention(q, k, v)
+
+    with pytest.raises(ValueError, match="key_end"):
+        two_calls()
+    assert_near(attnkit.attention(q, k, v), plain(q, k, v))
+
+
+def test_mixed_devices(gpu):
+    q, k, v = inputs(gpu)
+    with pytest.raises(ValueError, match="k is on cpu"):
+        attnkit.attention(q, k.cpu(), v)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_another_gpu_than_the_current(gpu):
+    q, k, v = inputs("cuda:1", lq=1, lk=64)
+    assert_matches(attnkit.attention, plain, [q, k, v])
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="one device"):
+        attnkit.attention(q, k.to("cuda:0"), v)
+
+
+def test_new_threads(device):
+    tensors = inputs(device, torch.bfloat16)
+    with ThreadPoolExecutor(3) as pool:
+        calls = list(
+            pool.map(lambda _: (attnkit.attention(*tensors), attnkit.last_kernel()), range(6))
+        )
+    for out, kernel in calls:
+        assert torch.equal(out, attnkit.attention(*tensors))
+        assert kernel == attnkit.last_kernel() != ""
+
+
+def test_openmp_runtime_is_torchs():
+    libraries = set(re.findall(r"\S*libgomp\S*", Path("/proc/self/maps").read_text()))
+    assert {Path(x).parent for x in libraries} == {Path(torch.__file__).resolve().parent / "lib"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_call_after_fork():
+    tensors = inputs("cpu", batch=4, lq=256, lk=256)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    expected = attnkit.attention(*tensors)
+
+    def child():
+        # Not torch.equal, which would itself wait for the parent's threads.
+        assert attnkit.attention(*tensors).tolist() == expected.tolist()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    torch.set_num_threads(threads)
+    assert process.exitcode == 0
