@@ -1,4 +1,4 @@
-option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on any CPU" ${AK_STRICT})
+option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on any CPU" OFF)
 
 target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/schedule.c src/cpu/threads.c)
 

@@ -9,7 +9,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
 /* Arrays of vectors stay in registers only if the loops over them are unrolled. */
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
