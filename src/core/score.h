@@ -57,6 +57,15 @@ INLINE row_result finish_row(float base, float sum, float sink) {
  * +inf gives each of its hidden scores the weight 0 instead of NaN. */
 INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse; }
 
+/* The logarithm of a weight. Under a huge bias, a recomputed score may round to far above its lse.
+ */
+INLINE float log_weight(float score, float lse) { return score > lse ? 0 : score - lse; }
+
+/* The derivative of the softcap, from its result. */
+INLINE float softcap_slope(float capped, float inverse_cap) {
+    return 1 - (capped * inverse_cap) * (capped * inverse_cap);
+}
+
 /* With delta = grad_out . out - grad_lse for its row, a score's gradient is
  * weight * (grad_out . v - delta). A sink has no v. */
 INLINE float sink_gradient(float sink, float lse, float delta) {

@@ -97,6 +97,11 @@ INLINE fault find_sequence(const attention_problem *p, int sound, int index, seq
 /* Ranges below may be empty with end < begin. */
 INLINE bool is_empty(range r) { return r.end <= r.begin; }
 
+INLINE range intersection(range a, range b) {
+    const range both = {max_int(a.begin, b.begin), min_int(a.end, b.end)};
+    return both;
+}
+
 /* The keys that any of queries [begin, end) sees, and those that all of them see. */
 INLINE range keys_seen_by_any(const sequence *s, int begin, int end) {
     const range keys = {max_int(s->keys.begin, begin + s->band.begin),

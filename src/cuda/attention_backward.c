@@ -1,0 +1,97 @@
+#include "cuda/backward_plan.h"
+#include "cuda/cuda_backend.h"
+#include "cuda/kernels/sm90/backward.h"
+#include "cuda/tensor_map.h"
+
+static backward_params params_for(const backward_plan *plan, int order) {
+    backward_params params = plan->common;
+    params.order = plan->orders[order];
+    return params;
+}
+
+static ak_status launch_prepare(const ak_context *context, const backward_plan *plan) {
+    const prepare_params params = {.common = params_for(plan, QUERY_ORDER),
+                                   .key_order = plan->orders[KEY_ORDER],
+                                   .sink_terms = plan->sink_terms,
+                                   .counts = plan->fused ? plan->sums.counts : NULL,
+                                   .fused_block_rows =
+                                       fused_block_rows(plan->passes[0].main.kernel->head_size)};
+    const int math = math_for(plan->common.problem.q.dtype, false);
+    const launch l = {.kernel = ak_find_kernel(JOB_PREPARE_BACKWARD, math, 0, false),
+                      .ctas = (int64_t)params.common.order.tickets + params.key_order.tickets,
+                      .threads = PREPARE_THREADS};
+    return ak_launch(context, &l, &params);
+}
+
+static ak_status launch_fused(const ak_context *context, const backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
+    const attention_gradients *grads = &plan->common.grads;
+    const kernel *k = plan->passes[0].main.kernel;
+    const int block_rows = fused_block_rows(k->head_size);
+    fused_params params = {
+        .common = params_for(plan, FIRST_PASS_ORDER), .sums = plan->sums, .finish = plan->finish};
+    TRY(ak_map_rows(&params.q, &p->q, p->head_size, block_rows));
+    TRY(ak_map_rows(&params.k, &p->k, p->head_size, FUSED_TILE_KEYS));
+    TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, FUSED_TILE_KEYS));
+    TRY(ak_map_rows(&params.grad_out, &grads->out, p->v_head_size, block_rows));
+    TRY(ak_map_rows(&params.grad_q, &grads->q, p->head_size, WARP_ROWS));
+    TRY(ak_map_rows(&params.grad_k, &grads->k, p->head_size, FUSED_TILE_KEYS));
+    TRY(ak_map_rows(&params.grad_v, &grads->v, p->v_head_size, FUSED_TILE_KEYS));
+    TRY(ak_launch(context, &plan->passes[0].main, &params));
+    if (plan->finish) return AK_OK;
+
+    const convert_params convert = {params_for(plan, QUERY_ORDER), plan->sums};
+    const launch l = {.kernel =
+                          ak_find_kernel(JOB_SM90_CONVERT_GRAD_Q, k->math, k->head_size, false),
+                      .ctas = convert.common.order.tickets,
+                      .threads = convert_threads(k->head_size)};
+    return ak_launch(context, &l, &convert);
+}
+
+static ak_status launch_pass(const ak_context *context, const backward_plan *plan, int index) {
+    const planned_pass *pass = &plan->passes[index];
+    sm90_pass_params params = {.common = params_for(plan, FIRST_PASS_ORDER + index)};
+    if (plan->family == SM80) return ak_launch(context, &pass->main, &params.common);
+
+    const attention_problem *p = &plan->common.problem;
+    const attention_gradients *grads = &plan->common.grads;
+    const kernel *k = pass->main.kernel;
+    const int block_rows = sm90_pass_shape_for(pass->pass, k->head_size, k->general).block_rows;
+    const view *const inputs[2][2] = {{&p->q, &grads->out}, {&p->k, &p->v}};
+    const bool over_keys = pass->pass != PASS_Q;
+    const view *const outputs[2] = {over_keys ? &grads->k : &grads->q, &grads->v};
+    for (int i = 0; i < 2; i++) {
+        const int columns = i ? p->v_head_size : p->head_size;
+        TRY(ak_map_rows(&params.own[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
+        TRY(ak_map_rows(&params.block[i], inputs[!over_keys][i], columns, block_rows));
+        TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
+    }
+    return ak_launch(context, &pass->main, &params);
+}
+
+static ak_status run(const ak_context *context, void *data) {
+    backward_plan *plan = data;
+    TRY(ak_copy_staged(context, &plan->staged, READ));
+    TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->orders,
+                      FIRST_PASS_ORDER + plan->pass_count));
+    TRY(launch_prepare(context, plan));
+    for (int i = 0; i < plan->pass_count; i++)
+        TRY(plan->fused ? launch_fused(context, plan) : launch_pass(context, plan, i));
+    TRY(ak_launch(context, &plan->head_sum, &plan->head_params));
+    plan->bias_params.common = params_for(plan, QUERY_ORDER);
+    TRY(ak_launch(context, &plan->bias, &plan->bias_params));
+    TRY(ak_launch(context, &plan->bias_sum.launch, &plan->bias_sum.params));
+    TRY(ak_launch(context, &plan->sink_sum.launch, &plan->sink_sum.params));
+    return ak_copy_staged(context, &plan->staged, WRITTEN);
+}
+
+ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                     ak_call *call) {
+    const gpu *device;
+    backward_plan plan;
+    TRY(ak_find_gpu(call->context, &device));
+    TRY(ak_plan_backward(p, grads, device, call, &plan));
+    if (!ak_may_run(call)) return call->status;
+    ak_set_kernel(plan.passes[0].main.kernel->name);
+    return ak_on_gpu(call->context, run, &plan);
+}

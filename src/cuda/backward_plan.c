@@ -1,0 +1,159 @@
+#include "cuda/backward_plan.h"
+
+#include "cuda/kernels/sm80/shape.h"
+#include "cuda/kernels/sm90/backward.h"
+
+/* Up to this many keys for each query, the fused kernel finishes grad_q itself. Beyond it, waiting
+ * for the other tiles costs more than a pass over the sums. */
+#define FINISH_LIMIT 4096
+
+static const kernel_job pass_jobs[][4] = {
+    [SM80] = {JOB_SM80_BACKWARD_Q, JOB_SM80_BACKWARD_KV, JOB_SM80_BACKWARD_K, JOB_SM80_BACKWARD_V},
+    [SM90] = {JOB_SM90_BACKWARD_Q, JOB_SM90_BACKWARD_KV, JOB_SM90_BACKWARD_K, JOB_SM90_BACKWARD_V},
+};
+
+static int64_t all_rows(const attention_problem *p, const side *s) {
+    return (int64_t)s->rows * (s->offsets.data ? 1 : p->samples);
+}
+
+static void stage(backward_plan *plan, ak_call *call) {
+    attention_problem *p = &plan->common.problem;
+    attention_gradients *grads = &plan->common.grads;
+    ak_stage_queries(&plan->staged, p, &grads->out, p->v_head_size, READ, call);
+    ak_stage_queries(&plan->staged, p, &grads->q, p->head_size, WRITTEN, call);
+    ak_stage_keys(&plan->staged, p, &grads->k, p->head_size, WRITTEN, call);
+    ak_stage_keys(&plan->staged, p, &grads->v, p->v_head_size, WRITTEN, call);
+    ak_stage_problem(&plan->staged, p, READ, call);
+}
+
+static bool add_pass(backward_plan *plan, backward_pass pass, kernel_job job) {
+    const kernel *k = ak_kernel_for(job, &plan->common.problem);
+    if (k) plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}};
+    return k != NULL;
+}
+
+static bool add_passes(backward_plan *plan, family f) {
+    plan->family = f;
+    plan->pass_count = 0;
+    plan->fused = f == SM90 && !plan->common.grads.deterministic &&
+                  add_pass(plan, PASS_KV, JOB_SM90_FUSED_BACKWARD);
+    if (plan->fused) return true;
+    const kernel_job *jobs = pass_jobs[f];
+    return (add_pass(plan, PASS_KV, jobs[PASS_KV]) ||
+            (add_pass(plan, PASS_K, jobs[PASS_K]) && add_pass(plan, PASS_V, jobs[PASS_V]))) &&
+           add_pass(plan, PASS_Q, jobs[PASS_Q]);
+}
+
+/* A tile of keys serves a whole group of query heads, unless that leaves too few tiles to balance.
+ */
+static void share_groups(backward_plan *plan, const gpu *device, ak_call *call) {
+    const attention_problem *p = &plan->common.problem;
+    attention_gradients *grads = &plan->common.grads;
+    const int64_t tiles = divide_up(all_rows(p, &p->keys), FUSED_TILE_KEYS) * p->kv_heads;
+    int shares = 1;
+    while (tiles > 0 && shares < p->group &&
+           (p->group % shares || tiles * shares < 4L * device->sms))
+        shares++;
+    plan->common.members = p->group / shares;
+    if (shares == 1) return;
+
+    sum_heads_params *sum = &plan->head_params;
+    const int chunk_columns = CHUNK_BYTES / dtype_bytes(p->q.dtype);
+    *sum = (sum_heads_params){.totals = {grads->k, grads->v},
+                              .columns = {p->head_size, p->v_head_size},
+                              .samples = p->keys.offsets.data ? 1 : p->samples,
+                              .heads = p->kv_heads,
+                              .rows = p->keys.rows,
+                              .shares = shares,
+                              .row_chunks = max_int(p->head_size, p->v_head_size) / chunk_columns};
+    for (int i = 0; i < 2; i++)
+        sum->parts[i] = ak_reserve_rows(p->q.dtype, sum->samples, sum->heads * shares, sum->rows,
+                                        sum->columns[i], call);
+    grads->k = sum->parts[0];
+    grads->v = sum->parts[1];
+    plan->head_sum = (launch){
+        .kernel = ak_find_kernel(JOB_SUM_HEADS, math_for(p->q.dtype, false), 0, false),
+        .ctas = divide_up(all_rows(p, &p->keys) * p->kv_heads * sum->row_chunks, SUM_HEADS_THREADS),
+        .threads = SUM_HEADS_THREADS};
+}
+
+static bool sees_every_key(const attention_problem *p) {
+    if (is_packed(p) || p->key_begin.data || p->key_end.data || p->diagonal.data) return false;
+    sequence s;
+    find_sequence(p, 1, 0, &s);
+    return keys_seen(&s).begin == 0 && keys_seen(&s).end == s.k_length;
+}
+
+static ak_status plan_prepare(backward_plan *plan, const gpu *device, ak_call *call) {
+    const attention_problem *p = &plan->common.problem;
+    tiling t = ak_tiling_for(p, device, PREPARE_ROWS);
+    TRY(ak_plan_tiles(p, &t, call, &plan->orders[QUERY_ORDER]));
+    t.key_heads = p->heads / plan->common.members;
+    if (!sees_every_key(p)) TRY(ak_plan_tiles(p, &t, call, &plan->orders[KEY_ORDER]));
+    const size_t strips = size_product((size_t)strips_per_head(p, STATS_PADDING), (size_t)p->heads);
+    plan->common.stats = ak_reserve(call, size_product(strips, sizeof(strip_stats)));
+    return AK_OK;
+}
+
+static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak_call *call) {
+    const attention_problem *p = &plan->common.problem;
+    const backward_pass pass = plan->passes[index].pass;
+    launch *l = &plan->passes[index].main;
+    const kernel *k = l->kernel;
+    tiling t;
+    if (plan->fused) {
+        t = ak_tiling_for(p, device, FUSED_TILE_KEYS);
+        t.dealing = DRAWN_ONLY;
+        t.streamed_bytes += 4L * k->head_size; /* the sums */
+        t.cache_bytes /= 2;
+        l->threads = FUSED_THREADS;
+        l->smem_bytes = FUSED_SMEM_BYTES;
+    } else if (plan->family == SM90) {
+        t = ak_tiling_for(p, device, SM90_PASS_ROWS);
+        t.dealing = PERSISTENT;
+        l->threads = SM90_PASS_THREADS;
+        l->smem_bytes = SM90_PASS_SMEM_BYTES;
+    } else {
+        const sm80_shape shape = sm80_backward_shape(pass, k->math, k->head_size, k->general);
+        t = ak_tiling_for(p, device, shape.tile_rows);
+        l->threads = 32 * shape.warps;
+        l->smem_bytes = shape.smem_bytes;
+    }
+    if (pass != PASS_Q) t.key_heads = p->heads / plan->common.members;
+    schedule *order = &plan->orders[FIRST_PASS_ORDER + index];
+    TRY(ak_plan_tiles(p, &t, call, order));
+    l->ctas = ctas_for(order, &t);
+    return AK_OK;
+}
+
+static void plan_query_sums(backward_plan *plan, ak_call *call) {
+    const attention_problem *p = &plan->common.problem;
+    const int head_size = plan->passes[0].main.kernel->head_size;
+    query_sums *sums = &plan->sums;
+    sums->head_strips = strips_per_head(p, 0);
+    sums->slab_strips = sums->head_strips * p->heads;
+    sums->counts = ak_reserve(call, size_product((size_t)sums->slab_strips, sizeof *sums->counts));
+    sums->strips = ak_reserve(
+        call, size_product((size_t)sums->slab_strips, slabs_for(head_size) * sizeof *sums->strips));
+
+    const int64_t mean_keys = all_rows(p, &p->keys) / max_int(p->samples, 1);
+    /* Narrow heads under a causal mask have the least time to wait. */
+    const int limit = FINISH_LIMIT / (head_size == 64 && p->window_right < NO_WINDOW ? 8 : 1);
+    plan->finish = min_i64(mean_keys, p->window_left + p->window_right) <= limit;
+}
+
+ak_status ak_plan_backward(const attention_problem *p, const attention_gradients *grads,
+                           const gpu *device, ak_call *call, backward_plan *plan) {
+    family newest;
+    TRY(ak_choose_family(p, device, &newest));
+    memset(plan, 0, sizeof *plan);
+    plan->common =
+        (backward_params){.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E};
+    if (!add_passes(plan, newest) && !add_passes(plan, SM80)) return ak_no_kernel();
+    stage(plan, call);
+    share_groups(plan, device, call);
+    TRY(plan_prepare(plan, device, call));
+    for (int i = 0; i < plan->pass_count; i++) TRY(plan_pass(plan, i, device, call));
+    if (plan->fused) plan_query_sums(plan, call);
+    return ak_plan_summed_gradients(device, call, plan);
+}

@@ -1,0 +1,47 @@
+/* Which kernels a backward runs, and how it divides the workspace. See kernels/backward.h. */
+#pragma once
+
+#include "cuda/kernels/sm90/fused_backward.h"
+#include "cuda/plan.h"
+
+#define MAX_PASSES 3
+
+typedef struct {
+    backward_pass pass;
+    launch main;
+} planned_pass;
+
+typedef struct {
+    launch launch;
+    sum_terms_params params;
+} planned_sum;
+
+typedef struct {
+    backward_params common; /* after staging */
+    staging staged;
+    family family;
+
+    /* Prepare's two, then one for each pass. */
+    schedule orders[2 + MAX_PASSES];
+    planned_pass passes[MAX_PASSES];
+    int pass_count;
+
+    /* If fused, there is one pass. */
+    bool fused, finish;
+    query_sums sums;
+
+    float *sink_terms;
+    launch bias;
+    bias_gradient_params bias_params; /* but for their `common` */
+    planned_sum bias_sum, sink_sum;
+    launch head_sum;
+    sum_heads_params head_params;
+} backward_plan;
+
+enum { QUERY_ORDER, KEY_ORDER, FIRST_PASS_ORDER };
+
+ak_status ak_plan_backward(const attention_problem *p, const attention_gradients *grads,
+                           const gpu *device, ak_call *call, backward_plan *plan);
+
+/* The part of it for the gradients of the bias and the sinks. */
+ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan);

@@ -1,0 +1,60 @@
+/* The CUDA driver, opened on first use, and the devices that it shows. */
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include "core/status.h"
+#include "cuda/kernels.h"
+
+#define DRIVER_FUNCTIONS(X)                                                                        \
+    X(cuCtxGetDevice, 2000)                                                                        \
+    X(cuCtxPopCurrent, 4000)                                                                       \
+    X(cuCtxPushCurrent, 4000)                                                                      \
+    X(cuDeviceGet, 2000)                                                                           \
+    X(cuDeviceGetAttribute, 2000)                                                                  \
+    X(cuDeviceGetCount, 2000)                                                                      \
+    X(cuDevicePrimaryCtxRetain, 7000)                                                              \
+    X(cuGetErrorString, 6000)                                                                      \
+    X(cuInit, 2000)                                                                                \
+    X(cuKernelSetAttribute, 12000)                                                                 \
+    X(cuLaunchKernelEx, 11060)                                                                     \
+    X(cuLibraryGetKernel, 12000)                                                                   \
+    X(cuLibraryLoadData, 12000)                                                                    \
+    X(cuMemHostAlloc, 2020)                                                                        \
+    X(cuTensorMapEncodeTiled, 12000)                                                               \
+    X(cuThreadExchangeStreamCaptureMode, 10010)
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define DECLARE_FUNCTION(name, version) PFN_##name##_v##version name;
+extern struct cuda_driver { DRIVER_FUNCTIONS(DECLARE_FUNCTION) } ak_driver;
+
+/* Calls a driver function, and gives an ak_status. */
+#define DRIVER(function, ...) ak_driver_status(ak_driver.function(__VA_ARGS__), #function)
+ak_status ak_driver_status(CUresult result, const char *function);
+
+/* All that planning may know of a device. */
+typedef struct {
+    int arch; /* 90 for compute capability 9.0 */
+    int sms;
+    int smem_bytes; /* the most that one CTA can have */
+    int l2_bytes;
+} gpu;
+
+ak_status ak_find_gpu(const ak_context *context, const gpu **found);
+
+/* Runs `work` with a context of the device current, then restores the thread's own. */
+ak_status ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_context *, void *),
+                    void *data);
+
+/* Runs one-time set-up under a lock, in a way that a graph capture in progress allows. */
+ak_status ak_set_up(ak_status (*work)(void *), void *data);
+
+typedef struct {
+    const kernel *kernel;
+    int64_t ctas; /* 0 launches nothing */
+    int threads, smem_bytes;
+    bool early; /* may start before the previous kernel ends, and waits for it itself; sm90 on */
+} launch;
+
+/* Only within ak_on_gpu. Every kernel takes one struct by value. */
+ak_status ak_launch(const ak_context *context, const launch *l, const void *params);

@@ -1,0 +1,50 @@
+/* The table of embedded kernels, made from variants.cmake. */
+#pragma once
+
+#include "cuda/kernels/variant.h"
+
+/* One for each .cu file, named after its path. */
+typedef enum {
+    JOB_COPY_ROWS,
+    JOB_LIST_TILES,
+    JOB_PREPARE_BACKWARD,
+    JOB_SUM_HEADS,
+    JOB_SUM_TERMS,
+    JOB_SM80_FORWARD,
+    JOB_SM80_BACKWARD_Q,
+    JOB_SM80_BACKWARD_KV,
+    JOB_SM80_BACKWARD_K,
+    JOB_SM80_BACKWARD_V,
+    JOB_SM80_BIAS_GRADIENT,
+    JOB_SM90_FORWARD,
+    JOB_SM90_BACKWARD_Q,
+    JOB_SM90_BACKWARD_KV,
+    JOB_SM90_BACKWARD_K,
+    JOB_SM90_BACKWARD_V,
+    JOB_SM90_FUSED_BACKWARD,
+    JOB_SM90_CONVERT_GRAD_Q,
+} kernel_job;
+
+typedef struct {
+    const char *name;
+    kernel_job job;
+    int math;
+    int head_size;
+    bool general; /* takes the options that has_plain_scores rules out */
+    const char *image;
+    struct kernel_state *state;
+} kernel;
+
+/* What the driver has been told of a kernel so far. */
+struct kernel_state {
+    void *_Atomic handle;
+    _Atomic uint64_t ready_devices;
+};
+
+/* The tightest variant that can do the job, or NULL. */
+const kernel *ak_find_kernel(kernel_job job, int math, int head_size, bool general);
+
+/* For a job with one variant. */
+static inline const kernel *only_kernel(kernel_job job) {
+    return ak_find_kernel(job, MATH_ANY, 0, false);
+}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/view.h"
+
+#define COPY_THREADS 256
+#define CHUNK_BYTES 16 /* what kernels load at once */
+
+/* `staged` has aligned rows, padded with zeros to whole chunks. */
+typedef struct {
+    view original, staged;
+    int samples, heads, rows, columns;
+    int row_chunks;
+    bool back; /* from staged to original */
+} copy_params;
+
+INLINE int64_t copied_chunks(const copy_params *c) {
+    return (int64_t)c->samples * c->rows * c->heads * c->row_chunks;
+}

@@ -1,0 +1,92 @@
+// The step between a backward pass's products: from S and dP = dO V^T to P and dS.
+#pragma once
+
+#include "cuda/kernels/backward.h"
+#include "cuda/kernels/scores.cuh"
+
+enum Stat { LSE, DELTA };
+
+// For scores with a row for each query: a thread needs two rows' for the whole tile.
+struct RowStats {
+    float values[2][2];
+};
+
+DEVICE RowStats load_row_stats(const backward_params *params, const sequence *s, int head,
+                               int first_query) {
+    if (s->spare || s->faulty) return {{{INFINITY, INFINITY}, {0, 0}}};
+    const strip_stats *strip = stats_of(params, s, head) + first_query / WARP_ROWS;
+    const int upper = stat_index(lane_id() / 4), lower = stat_index(lane_id() / 4 + 8);
+    return {{{strip->lse[upper], strip->lse[lower]}, {strip->delta[upper], strip->delta[lower]}}};
+}
+
+DEVICE float stat_of(const RowStats &stats, Stat which, int i) {
+    return stats.values[which][row_of(i)];
+}
+
+// For transposed scores, from the block's strips.
+DEVICE const float4 *column_stats(const strip_stats *strip, Stat which) {
+    return (const float4 *)(which == LSE ? strip->lse : strip->delta) + lane_id() % 4;
+}
+
+DEVICE float stat_of(float4 four, int i) {
+    return i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
+}
+
+DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
+    return stat_of(*column_stats(strips + i / 8, which), i);
+}
+
+enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
+
+// s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
+// or of the scaled products, which differ by the softcap. The factors scale and keep_scale are left
+// for the end of the tile.
+template <int COUNT, bool TRANSPOSED, Wanted WANTED, typename Stats>
+DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float *s, float *dp,
+                          bool hide_start, bool hide_end) {
+    const attention_problem *p = at.p;
+    uint64_t dropped = 0;
+    if (GENERAL && p->dropout_seed) {
+        const Dropout dropout = dropout_at(at);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            const bool kept = keeps<TRANSPOSED>(dropout, i);
+            if (!kept) dropped |= 1ULL << i;
+            if (WANTED != WEIGHTS_ONLY) dp[i] = kept ? dp[i] * p->keep_scale : 0;
+        }
+    }
+    if (WANTED != WEIGHTS_ONLY) {
+        UNROLL for (int i = 0; i < COUNT; i++) dp[i] -= stat_of(stats, DELTA, i);
+    }
+    if (GENERAL) {
+        scale_scores<COUNT>(p, s);
+        if (WANTED == PRODUCT_GRADIENTS && p->softcap != 0) {
+            const float inverse_cap = 1 / p->softcap;
+            UNROLL for (int i = 0; i < COUNT; i++) dp[i] *= softcap_slope(s[i], inverse_cap);
+        }
+        bias_scores<COUNT, TRANSPOSED>(at, s);
+    }
+    hide_scores<COUNT, TRANSPOSED>(at, s, hide_start, hide_end);
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        const float lse = stat_of(stats, LSE, i);
+        s[i] = ex2(GENERAL ? log_weight(s[i], lse) * LOG2_E : fmaf(s[i], scale_log2, -lse));
+        if (WANTED != WEIGHTS_ONLY) dp[i] *= s[i];
+    }
+    if (GENERAL && p->dropout_seed) {
+        UNROLL for (int i = 0; i < COUNT; i++) if (dropped >> i & 1) s[i] = 0;
+    }
+}
+
+// The streamed rows that need no hiding for own rows [begin, end). Queries past the sequence's end
+// have an infinite lse instead, but keys past the tile's are zeros with weights of their own.
+template <bool TRANSPOSED> DEVICE range clear_rows(const sequence *s, int begin, int end) {
+    if (!TRANSPOSED) return keys_seen_by_all(s, begin, end);
+    range clear = queries_seeing_all(s, begin, end);
+    if (clear.end == s->q_length) clear.end = INT32_MAX;
+    return clear;
+}
+
+// The sequence as a tile of keys sees it: no other keys are in use.
+DEVICE sequence narrowed(sequence s, range keys) {
+    s.keys = keys;
+    return s;
+}

@@ -1,0 +1,87 @@
+// What every kernel starts from, and a small wrapper for each PTX instruction that all GPUs have.
+// The build defines KERNEL_NAME, MATH, HEAD_SIZE and GENERAL for each variant.
+#pragma once
+
+#include "cuda/kernels/variant.h"
+
+#define KERNEL(threads, ctas_per_sm)                                                               \
+    extern "C" __global__ void __launch_bounds__(threads, ctas_per_sm) KERNEL_NAME
+#define DEVICE static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define ALL_LANES 0xffffffffU
+
+#if MATH == MATH_F16
+#define HALF_PTX "f16"
+#else
+#define HALF_PTX "bf16"
+#endif
+
+// ---- Warps ----
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// Tells ptxas that x is the same in every lane, so it may live in a uniform register.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Inclusive.
+DEVICE unsigned warp_prefix_sum(unsigned x) {
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+        const unsigned before = __shfl_up_sync(ALL_LANES, x, step);
+        if (lane_id() >= step) x += before;
+    }
+    return x;
+}
+
+// ---- Order between kernels, for a launch that is `early` ----
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Arithmetic ----
+
+DEVICE float ex2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Good to 11 bits.
+DEVICE float tanh_approx(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Two elements of the variant's 16-bit type.
+DEVICE uint32_t pack_halves(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn." HALF_PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// ---- Shared memory ----
+
+DEVICE uint32_t smem_address(const void *p) { return (uint32_t)__cvta_generic_to_shared(p); }
+
+DEVICE void ldmatrix_x4(uint32_t *r, const void *from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(smem_address(from))
+                 : "memory");
+}
+
+DEVICE void bar_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void bar_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}

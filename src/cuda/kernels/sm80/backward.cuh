@@ -1,0 +1,148 @@
+// One pass of the backward by mma.sync; the including file defines PASS. See ../backward.h.
+//
+// A CTA keeps a tile of (Q, dO) and streams blocks of (K, V), or the reverse, in which case the
+// scores come out transposed. Either way, with `own` and `block` for the two pairs,
+//
+//     S = own[0] block[0]^T     dP = own[1] block[1]^T
+//     dQ or dK += dS block[0]   dV += P block[1]
+#include "cuda/kernels/gradients.cuh"
+#include "cuda/kernels/sm80/mma.cuh"
+#include "cuda/kernels/sm80/skip.cuh"
+
+constexpr sm80_shape SHAPE = sm80_backward_shape(PASS, MATH, HEAD_SIZE, GENERAL);
+enum {
+    THREADS = 32 * SHAPE.warps,
+    STRIPS = SHAPE.strips,
+    TILE_ROWS = SHAPE.tile_rows,
+    BLOCK_ROWS = SHAPE.block_rows,
+    STAGES = SHAPE.stages,
+    SCORES = BLOCK_ROWS / 2,
+};
+constexpr bool OVER_KEYS = PASS != PASS_Q, USES_DS = PASS != PASS_V;
+constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
+
+struct Shared {
+    Row own[1 + USES_DS][TILE_ROWS];
+    Row block[STAGES][2][BLOCK_ROWS];
+    sequence seq;
+    pass_tile work;
+    int head;
+};
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+// A block of one query head.
+struct Step {
+    int row, head;
+};
+
+DEVICE void describe_tile(const backward_params *params) {
+    tile t;
+    smem.work.own = {};
+    if (!find_tile(&params->problem, &params->order, blockIdx.x, &t)) return;
+    smem.work = pass_tile_of(params, &t, OVER_KEYS);
+    smem.seq = OVER_KEYS ? narrowed(t.seq, smem.work.own) : t.seq;
+    smem.head = t.head;
+}
+
+KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
+    const attention_problem *p = &params.problem;
+    const attention_gradients *grads = &params.grads;
+    if (threadIdx.x == 0) describe_tile(&params);
+    __syncthreads();
+    const pass_tile &work = smem.work;
+    const sequence &seq = smem.seq;
+    if (is_empty(work.own)) return;
+    const int own = threadIdx.x / 32 * STRIPS * WARP_ROWS, first_row = work.own.begin + own;
+
+    const auto rows_of = [&](const view *v, bool keys, int head, int row, int end, int columns) {
+        return rows_at(v, seq.sample, head, (keys ? seq.k_start : seq.q_start) + row, end - row,
+                       columns);
+    };
+    const auto load_pair = [&](auto &first, auto &second, bool both, bool keys, Step at, int end) {
+        const int head = keys ? work.kv_head : at.head;
+        load_rows<THREADS>(first,
+                           rows_of(keys ? &p->k : &p->q, keys, head, at.row, end, p->head_size));
+        if (both)
+            load_rows<THREADS>(second, rows_of(keys ? &p->v : &grads->out, keys, head, at.row, end,
+                                               p->v_head_size));
+    };
+    const auto load_block = [&](int stage, Step at) {
+        if (at.row < work.streamed.end)
+            load_pair(smem.block[stage][0], smem.block[stage][1], true, !OVER_KEYS, at,
+                      work.streamed.end);
+    };
+    const auto after = [&](Step at) -> Step {
+        if (OVER_KEYS && at.head + 1 < work.first_head + params.members)
+            return {at.row, at.head + 1};
+        return {at.row + BLOCK_ROWS, work.first_head};
+    };
+    const auto skip_hidden = [&](Step at) {
+        for (; at.row < work.streamed.end; at = after(at)) {
+            const range block = {at.row, min_int(at.row + BLOCK_ROWS, work.streamed.end)};
+            if (!mask_hides(p, &seq, at.head, OVER_KEYS ? block : work.own,
+                            OVER_KEYS ? work.own : block))
+                break;
+        }
+        return at;
+    };
+
+    float d_first[STRIPS][HEAD_SIZE / 2] = {}, d_values[STRIPS][HEAD_SIZE / 2] = {};
+    RowStats row_stats[STRIPS];
+    Step step = skip_hidden({work.streamed.begin, work.first_head});
+    if (step.row < work.streamed.end) {
+        load_pair(smem.own[0], smem.own[USES_DS], USES_DS, OVER_KEYS,
+                  {work.own.begin, work.first_head}, work.own.end);
+        load_block(0, step);
+        UNROLL for (int m = 0; m < STRIPS * !OVER_KEYS; m++) row_stats[m] =
+            load_row_stats(&params, &seq, smem.head, first_row + WARP_ROWS * m);
+    }
+
+    NO_UNROLL for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
+        const Step next = skip_hidden(after(step));
+        await_loads();
+        if (STAGES == 2) load_block(stage ^ 1, next);
+
+        float s[STRIPS][SCORES], dp[STRIPS][SCORES];
+        multiply_rows(s, smem.own[0] + own, smem.block[stage][0]);
+        if (USES_DS) multiply_rows(dp, smem.own[USES_DS] + own, smem.block[stage][1]);
+        const range clear = clear_rows<OVER_KEYS>(&seq, first_row, first_row + STRIPS * WARP_ROWS);
+        UNROLL for (int m = 0; m < STRIPS; m++) {
+            constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
+            const bool hide_start =
+                step.row<clear.begin, hide_end = step.row + BLOCK_ROWS> clear.end;
+            const int row = first_row + WARP_ROWS * m;
+            if (OVER_KEYS)
+                differentiate<SCORES, true, WANTED>(
+                    corner_at<true>(p, &seq, step.head, step.row, row), params.scale_log2,
+                    stats_of(&params, &seq, step.head) + step.row / WARP_ROWS, s[m], dp[m],
+                    hide_start, hide_end);
+            else
+                differentiate<SCORES, false, WANTED>(corner_at(p, &seq, step.head, row, step.row),
+                                                     params.scale_log2, row_stats[m], s[m], dp[m],
+                                                     hide_start, hide_end);
+        }
+        if (MAKES_DV) add_weighted_rows(d_values, s, smem.block[stage][1]);
+        if (USES_DS) add_weighted_rows(d_first, dp, smem.block[stage][0]);
+
+        if (STAGES == 1) {
+            __syncthreads();
+            load_block(0, next);
+        }
+        step = next;
+    }
+
+    UNROLL for (int m = 0; m < STRIPS; m++) {
+        const auto store = [&](const float *sum, float factor, const view *to, int columns) {
+            const float factors[] = {factor, factor};
+            store_sum(sum, factors, smem.own[0] + own + WARP_ROWS * m,
+                      rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m, work.own.end,
+                              columns));
+        };
+        if (USES_DS)
+            store(d_first[m], seq.faulty ? NAN : p->scale, OVER_KEYS ? &grads->k : &grads->q,
+                  p->head_size);
+        if (MAKES_DV) store(d_values[m], p->keep_scale, &grads->v, p->v_head_size);
+    }
+}

@@ -1,0 +1,2 @@
+#define PASS PASS_K
+#include "cuda/kernels/sm80/backward.cuh"

@@ -1,0 +1,2 @@
+#define PASS PASS_Q
+#include "cuda/kernels/sm80/backward.cuh"

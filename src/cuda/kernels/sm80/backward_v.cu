@@ -1,0 +1,2 @@
+#define PASS PASS_V
+#include "cuda/kernels/sm80/backward.cuh"

@@ -1,0 +1,127 @@
+// Attention forward by mma.sync, for every dtype and option.
+//
+// A CTA takes one tile of queries, and streams the keys that they see in blocks with the usual
+// online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
+#include "cuda/kernels/sm80/mma.cuh"
+#include "cuda/kernels/sm80/skip.cuh"
+
+constexpr sm80_shape SHAPE = sm80_forward_shape(MATH, HEAD_SIZE, GENERAL);
+enum {
+    THREADS = 32 * SHAPE.warps,
+    STRIPS = SHAPE.strips,
+    TILE_ROWS = SHAPE.tile_rows,
+    BLOCK_KEYS = SHAPE.block_rows,
+    SCORES = BLOCK_KEYS / 2,
+};
+
+struct Shared {
+    Row q[TILE_ROWS], k[BLOCK_KEYS], v[BLOCK_KEYS];
+    tile t;
+    range queries, seen;
+    int kv_head;
+};
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+struct Softmax {
+    float base[2]; // in the units of the scores, which plain variants leave unscaled
+    float sum[2];  // of this thread's weights only
+};
+
+// Turns a strip's scores into weights, and rescales what was summed before.
+DEVICE void weigh(Softmax *row, float to_log2, float *s, float *o) {
+    float shrink[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float base = fmaxf(row->base[r], row_max<SCORES>(s, r));
+        shrink[r] = ex2((row->base[r] - base) * to_log2);
+        row->base[r] = base;
+        row->sum[r] *= shrink[r];
+    }
+    if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) {
+        UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
+    }
+    float sum[2] = {};
+    UNROLL for (int i = 0; i < SCORES; i++) {
+        s[i] = ex2((s[i] - row->base[row_of(i)]) * to_log2);
+        sum[row_of(i)] += s[i];
+    }
+    UNROLL for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
+}
+
+DEVICE void describe_tile(const sm80_forward_params *params) {
+    tile t;
+    smem.queries = {};
+    if (!find_tile(&params->problem, &params->order, blockIdx.x, &t)) return;
+    smem.t = t;
+    smem.queries = tile_rows(&params->order, &t);
+    smem.seen = keys_seen_by_any(&t.seq, smem.queries.begin, smem.queries.end);
+    smem.kv_head = t.head / params->problem.group;
+}
+
+KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
+    const attention_problem *p = &params.problem;
+    if (threadIdx.x == 0) describe_tile(&params);
+    __syncthreads();
+    const tile &t = smem.t;
+    const sequence *seq = &t.seq;
+    const range &queries = smem.queries, &seen = smem.seen;
+    if (is_empty(queries)) return;
+    const int own = threadIdx.x / 32 * STRIPS * WARP_ROWS, first_query = queries.begin + own;
+
+    const auto next_block = [&](int key) {
+        while (key < seen.end &&
+               mask_hides(p, seq, t.head, queries, {key, min_int(key + BLOCK_KEYS, seen.end)}))
+            key += BLOCK_KEYS;
+        return key;
+    };
+    const auto key_rows = [&](const view *v, int key, int columns) {
+        return rows_at(v, seq->sample, smem.kv_head, seq->k_start + key, seen.end - key, columns);
+    };
+    const auto query_rows = [&](const view *v, int query, int columns) {
+        return rows_at(v, seq->sample, t.head, seq->q_start + query, queries.end - query, columns);
+    };
+
+    float o[STRIPS][HEAD_SIZE / 2] = {};
+    Softmax rows[STRIPS];
+    UNROLL for (int m = 0; m < STRIPS; m++) rows[m] = {{LOWEST_PRODUCT, LOWEST_PRODUCT}, {0, 0}};
+
+    int key = next_block(seen.begin);
+    if (key < seen.end) {
+        load_rows<THREADS>(smem.q, query_rows(&p->q, queries.begin, p->head_size));
+        load_rows<THREADS>(smem.k, key_rows(&p->k, key, p->head_size));
+    }
+    NO_UNROLL while (key < seen.end) {
+        const int next_key = next_block(key + BLOCK_KEYS);
+        const range needed = keys_seen_by_any(seq, first_query, first_query + STRIPS * WARP_ROWS);
+        const bool busy =
+            first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
+        float s[STRIPS][SCORES];
+        await_loads();
+        load_rows<THREADS>(smem.v, key_rows(&p->v, key, p->v_head_size));
+        if (busy) multiply_rows(s, smem.q + own, smem.k);
+        await_loads();
+        if (next_key < seen.end)
+            load_rows<THREADS>(smem.k, key_rows(&p->k, next_key, p->head_size));
+        if (busy) {
+            const range clear =
+                keys_seen_by_all(seq, first_query, first_query + STRIPS * WARP_ROWS);
+            UNROLL for (int m = 0; m < STRIPS; m++) {
+                const Corner at = corner_at(p, seq, t.head, first_query + WARP_ROWS * m, key);
+                finish_scores<SCORES>(at, s[m], key<clear.begin, key + BLOCK_KEYS> clear.end);
+                weigh(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
+                drop_weights<SCORES>(at, s[m]);
+            }
+            add_weighted_rows(o, s, smem.v);
+        }
+        key = next_key;
+    }
+
+    UNROLL for (int m = 0; m < STRIPS; m++) {
+        const int query = first_query + WARP_ROWS * m;
+        float norm[2];
+        close_rows(corner_at(p, seq, t.head, query, 0), rows[m].base, rows[m].sum, norm);
+        store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
+                  query_rows(&p->out, query, p->v_head_size));
+    }
+}

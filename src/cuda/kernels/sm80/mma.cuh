@@ -1,0 +1,190 @@
+// Products by mma.sync, in 16 x 16 squares, with the same interface for every kind of arithmetic.
+#pragma once
+
+#include "cuda/kernels/scores.cuh"
+#include "cuda/kernels/sm80/rows.cuh"
+
+#if MATH == MATH_F16 || MATH == MATH_BF16
+
+struct Square {
+    uint32_t r[4];
+};
+
+DEVICE Square left_from_rows(Row *rows, int step) {
+    Square a;
+    ldmatrix_x4(a.r, row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 32 * step));
+    return a;
+}
+
+DEVICE Square left_from_scores(const float *s) {
+    Square a;
+    pack_operand<8>(a.r, s);
+    return a;
+}
+
+// The right operand whose columns are these 16 rows.
+DEVICE Square right_along_columns(Row *rows, int step) {
+    Square b;
+    const int row = lane_id() % 8 + lane_id() / 16 * 8;
+    ldmatrix_x4(b.r, row_byte(rows, row, lane_id() / 8 % 2 * 16, 32 * step));
+    return b;
+}
+
+// The right operand whose rows are these 16 rows.
+DEVICE Square right_down_rows(Row *rows, int step) {
+    Square b;
+    const char *at = row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 32 * step);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.r[0]), "=r"(b.r[1]), "=r"(b.r[2]), "=r"(b.r[3])
+                 : "r"(smem_address(at))
+                 : "memory");
+    return b;
+}
+
+DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
+    UNROLL for (int n = 0; n < 2; n++, d += 4) asm(
+        "mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32"
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]),
+        "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]),
+        "r"(b.r[2 * n]), "r"(b.r[2 * n + 1]));
+}
+
+// Writes a square that was accumulated with right_down_rows.
+DEVICE void write_square(Row *rows, int step, const float *x) {
+    UNROLL for (int i = 0; i < 4; i++) *
+        (uint32_t *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 4,
+                             32 * step + i / 2 * 16) = pack_halves(x[2 * i], x[2 * i + 1]);
+}
+
+#else
+
+// A float is high + low, each with TF32's 11 bits. MATH_TF32 drops low.
+struct Square {
+    uint32_t high[8], low[8];
+};
+
+// The tensor cores ignore the last 13 bits, so an operand can be truncated for free. One of the two
+// must be rounded, or the dropped product of the lows would always have the same sign.
+enum Split { ROUNDED, TRUNCATED };
+
+template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
+    Square x;
+    UNROLL for (int i = 0; i < 8; i++) {
+        if (MATH == MATH_TF32) {
+            asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x.high[i]) : "f"(__uint_as_float(bits[i])));
+            continue;
+        }
+        x.high[i] = SPLIT == ROUNDED ? bits[i] + 0x1000 : bits[i];
+        x.low[i] =
+            __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(x.high[i] & ~0x1fffU));
+    }
+    return x;
+}
+
+DEVICE Square left_from_rows(Row *rows, int step) {
+    uint32_t bits[8];
+    UNROLL for (int half = 0; half < 2; half++)
+        ldmatrix_x4(bits + 4 * half,
+                    row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 64 * step + 32 * half));
+    return split<ROUNDED>(bits);
+}
+
+// The instruction wants columns t and t + 4 of a thread that holds 2t and 2t + 1. The sum's order
+// does not matter, so right_down_rows reads its rows in the same order instead.
+DEVICE Square left_from_scores(const float *s) {
+    uint32_t bits[8];
+    UNROLL for (int i = 0; i < 8; i++) bits[i] =
+        __float_as_uint(s[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    return split<ROUNDED>(bits);
+}
+
+DEVICE Square right_along_columns(Row *rows, int step) {
+    uint32_t bits[8];
+    UNROLL for (int n = 0; n < 2; n++) ldmatrix_x4(
+        bits + 4 * n, row_byte(rows + 8 * n, lane_id() % 8, lane_id() / 8 * 16, 64 * step));
+    return split<TRUNCATED>(bits);
+}
+
+// Even columns go to the first 8-wide product and odd ones to the second, so one load serves both.
+DEVICE Square right_down_rows(Row *rows, int step) {
+    uint32_t bits[8];
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int row = lane_id() % 4 * 2 + i % 2;
+        const uint2 pair =
+            *(const uint2 *)row_byte(rows + i / 2 * 8, row, lane_id() / 4 * 8, 64 * step);
+        bits[i] = pair.x;
+        bits[4 + i] = pair.y;
+    }
+    return split<TRUNCATED>(bits);
+}
+
+// A 16 x 8 result over 16 terms.
+DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
+    UNROLL for (int half = 0; half < 2; half++, a += 4, b += 2) asm(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]),
+        "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]),
+        "r"(b[1]));
+}
+
+// Tensor cores round their sums toward zero, which over a long sum costs far more than float32's
+// accuracy. So they sum only one square, small terms first.
+DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
+    UNROLL for (int n = 0; n < 8; n += 4) {
+        if (MATH == MATH_TF32) {
+            mma_tf32(d + n, a.high, b.high + n);
+            continue;
+        }
+        float sum[4] = {};
+        mma_tf32(sum, a.low, b.high + n);
+        mma_tf32(sum, a.high, b.low + n);
+        mma_tf32(sum, a.high, b.high + n);
+        UNROLL for (int i = 0; i < 4; i++) d[n + i] += sum[i];
+    }
+}
+
+DEVICE void write_square(Row *rows, int step, const float *x) {
+    UNROLL for (int r = 0; r < 2; r++, x += 2) *
+        (float4 *)row_byte(rows + 8 * r, lane_id() / 4, lane_id() % 4 * 16,
+                           64 * step) = {x[0], x[4], x[1], x[5]};
+}
+
+#endif
+
+// s = own block^T, for the warp's strips of 16 rows.
+template <int STRIPS, int COUNT>
+DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
+    UNROLL for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        Square a[STRIPS];
+        UNROLL for (int m = 0; m < STRIPS; m++) a[m] = left_from_rows(own + WARP_ROWS * m, step);
+        UNROLL for (int n = 0; n < COUNT / 8; n++) {
+            const Square b = right_along_columns(block + 16 * n, step);
+            UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(s[m] + 8 * n, a[m], b);
+        }
+    }
+}
+
+// sum += weights block.
+template <int STRIPS, int COUNT>
+DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
+                              const float (&weights)[STRIPS][COUNT], Row *block) {
+    UNROLL for (int n = 0; n < COUNT / 8; n++) {
+        Square a[STRIPS];
+        UNROLL for (int m = 0; m < STRIPS; m++) a[m] = left_from_scores(weights[m] + 8 * n);
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            const Square b = right_down_rows(block + 16 * n, step);
+            UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);
+        }
+    }
+}
+
+// Stores a strip of such a sum, times a factor for each row, through the warp's own 16 rows.
+DEVICE void store_sum(const float *sum, const float *factor, Row *own, Rows to) {
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        float x[8];
+        UNROLL for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
+        write_square(own, step, x);
+    }
+    store_strip(own, to);
+}

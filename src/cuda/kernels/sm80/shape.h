@@ -1,0 +1,67 @@
+/* How the sm80 kernels tile, which the host and the device agree on. A CTA keeps a tile of rows in
+ * shared memory and streams blocks of the other side's rows past it. */
+#pragma once
+
+#include "cuda/kernels/backward.h"
+
+#define SM80_SMEM_LIMIT (99 * 1024) /* of the smallest cards */
+#define SM80_TILE_BYTES 128         /* for the tile's description, which registers cannot hold */
+
+typedef struct {
+    int warps;
+    int strips; /* of 16 rows for each warp; a second halves the reads of streamed rows */
+    int tile_rows, block_rows;
+    int stages;
+    int smem_bytes;
+} sm80_shape;
+
+/* Rows are swizzled if they are whole multiples of 128 bytes, and padded otherwise. */
+CONSTEXPR int sm80_pitch(int math, int head_size) {
+    const int bytes = head_size * dtype_bytes(math_dtype(math));
+    return bytes % 128 ? bytes + 16 : bytes;
+}
+
+/* The largest shape that fits the registers and shared memory. A kernel accumulates `outputs`
+ * matrices, computes `scores` products for each block, and keeps one matrix for each of those. */
+CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool general, int outputs, int scores,
+                                    int stages) {
+    const int registers = general || math_dtype(math) == AK_F32 ? 128 : 192; /* for accumulators */
+    const int rows = (SM80_SMEM_LIMIT - SM80_TILE_BYTES) / sm80_pitch(math, head_size);
+    const int strip_outputs = outputs * head_size / 2;
+    const int warps = scores * 64 + 2 * 16 <= rows ? 4 : 2;
+    const bool two_strips =
+        2 * (strip_outputs + scores * 16) <= registers && scores * 128 + stages * 2 * 32 <= rows;
+    const int strips = two_strips ? 2 : 1, tile_rows = warps * strips * WARP_ROWS;
+    int block_rows = 64;
+    while (block_rows > 16 &&
+           (scores * tile_rows + stages * 2 * block_rows > rows ||
+            (block_rows > 32 && strips * (strip_outputs + scores * block_rows / 2) > registers)))
+        block_rows /= 2;
+    if (scores * tile_rows + stages * 2 * block_rows > rows) stages = 1;
+    const int smem_rows = scores * tile_rows + stages * 2 * block_rows;
+    const sm80_shape shape = {warps,     strips,
+                              tile_rows, block_rows,
+                              stages,    smem_rows * sm80_pitch(math, head_size) + SM80_TILE_BYTES};
+    return shape;
+}
+
+CONSTEXPR sm80_shape sm80_forward_shape(int math, int head_size, bool general) {
+    return sm80_shape_for(math, head_size, general, 1, 1, 1);
+}
+
+CONSTEXPR sm80_shape sm80_backward_shape(backward_pass pass, int math, int head_size,
+                                         bool general) {
+    return sm80_shape_for(math, head_size, general, pass == PASS_KV ? 2 : 1, pass == PASS_V ? 1 : 2,
+                          2);
+}
+
+/* The bias's gradient accumulates a block of scores, at most as large as an output of 64 columns.
+ */
+CONSTEXPR sm80_shape sm80_bias_shape(int math, int head_size) {
+    return sm80_shape_for(math, max_int(head_size, 64), true, 2, 2, 1);
+}
+
+typedef struct {
+    attention_problem problem;
+    schedule order;
+} sm80_forward_params;

@@ -1,0 +1,36 @@
+// Turns the fused backward's sums into grad_q. Each warp takes what one consumer warp wrote.
+#include "cuda/kernels/sm90/fused_backward.h"
+#include "cuda/kernels/sm90/wgmma.cuh"
+
+enum { STRIPS = PREPARE_ROWS / WARP_ROWS, BLOCK_ROWS = fused_block_rows(HEAD_SIZE) };
+
+KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params params) {
+    __shared__ __align__(1024) Matrix<PREPARE_ROWS, HEAD_SIZE> rows;
+    const attention_problem *p = &params.common.problem;
+    const schedule *order = &params.common.order;
+    tile t;
+    // Backwards, to start with the sums that are still in the L2.
+    if (!find_tile(p, order, order->tickets - 1 - blockIdx.x, &t)) return;
+    const int slab = threadIdx.x / 32 / STRIPS, own = threadIdx.x / 32 % STRIPS * WARP_ROWS;
+    const int first = tile_rows(order, &t).begin + own, block_start = first & -BLOCK_ROWS;
+    if (first >= t.seq.q_length ||
+        is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
+        return;
+
+    const strip_sum *sum = params.sums.strips + slab * params.sums.slab_strips +
+                           first_strip(p, &t.seq, t.head, 0) + first / WARP_ROWS;
+    float4 x[8];
+    UNROLL for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
+    const float scale[] = {p->scale, p->scale};
+    UNROLL for (int i = 0; i < 4; i++)
+        write_square(lane_square(&rows[slab], own, i), &x[2 * i].x, scale);
+    __syncwarp();
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int row = 4 * i + lane_id() / 8, chunk = lane_id() % 8,
+                  column = slab * SLAB_COLUMNS + 8 * chunk;
+        char *to = view_at(&params.common.grads.q, t.seq.sample, t.head,
+                           t.seq.q_start + first + row, column);
+        if (first + row < t.seq.q_length && column < p->head_size)
+            *(uint4 *)to = *(const uint4 *)&rows[slab][own + row][(chunk ^ row % 8) * 16];
+    }
+}

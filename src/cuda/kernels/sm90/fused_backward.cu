@@ -1,0 +1,360 @@
+// The whole attention backward in one pass, for Hopper, at head sizes up to 128 and plain scores.
+//
+// One persistent CTA runs on each SM. A tile is TILE_KEYS keys of one head; it keeps their dK and
+// dV in registers and visits the blocks of queries that see them. Each of two consumer warpgroups
+// (sides) owns 64 keys. They take turns at the tensor cores, and a turn issues five products
+// without a pause:
+//
+//     dQ = dS K                     for the step before: it needs both sides' dS, in shared memory
+//     dV += P^T dO, dK += dS^T Q    for this step; dQ and dS are written out under these
+//     S^T = K Q^T, dP^T = V dO^T    for the next step
+//
+// P and dS are computed during the other side's turn. wgmma has priority in shared memory, and one
+// that is 64 wide with both operands there leaves no bandwidth over. So the consumers' own loads
+// and stores are placed under dV and dK, whose A operands are registers.
+//
+// dQ is summed over tiles in float32, in the workspace. The first tile to reach a block stores
+// there, so nothing is zeroed, and the others add. With params->finish the last one reads the sum
+// instead, and writes grad_q itself.
+#include "cuda/kernels/sm90/fused_movers.cuh"
+
+enum {
+    SCORES = BLOCK_ROWS / 2,
+    // These two use up the registers: 16-wide steps of K, and strips of lse, that are held there.
+    HELD_K_STEPS = HEAD_SIZE == 128 ? 5 : 3,
+    HELD_LSE_STRIPS = HEAD_SIZE == 128 ? 4 : 1,
+};
+
+// Rows are keys, except in dq.
+struct Consumer {
+    float dk[HEAD_SIZE / 2], dv[HEAD_SIZE / 2];
+    float s[SCORES], dp[SCORES];
+    float dq[32];                           // lives while s is dead
+    uint32_t p[SCORES / 2], ds[SCORES / 2]; // live while dp is dead
+    uint32_t k[4 * HELD_K_STEPS];
+    float4 lse[HELD_LSE_STRIPS];
+    unsigned tiles, steps, sums; // finished so far: the positions in the rings
+    unsigned slot, phase;        // of the next stage
+    int side, warp;
+    unsigned lane_square; // lane_square_offset()
+    unsigned lane_vector; // 16 * lane
+};
+
+DEVICE const Tile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % 2]; }
+DEVICE float4 *vector_at(const void *base, unsigned bytes) {
+    return (float4 *)((char *)base + bytes);
+}
+DEVICE int first_key(const Consumer *c) { return 64 * c->side + WARP_ROWS * c->warp; }
+
+// 16 columns of this warp's keys.
+DEVICE char *key_square(const Consumer *c, char (*matrix)[TILE_KEYS][SLAB_ROW_BYTES], int step) {
+    return lane_square(matrix, first_key(c), step, c->lane_square);
+}
+
+DEVICE void warp_arrive(uint64_t *bar) {
+    if (elect_one()) mbarrier_arrive(bar);
+}
+
+// Turns also order the accesses to smem.ds: a side writes it only in its turn, and fences before
+// passing.
+DEVICE void wait_turn(const Consumer *c) { bar_sync(1 + c->side, 256); }
+DEVICE void pass_turn(const Consumer *c) { bar_arrive(2 - c->side, 256); }
+
+DEVICE unsigned next_stage(Consumer *c) {
+    const unsigned slot = c->slot;
+    mbarrier_wait(&smem.stage_ring.full[slot], c->phase);
+    c->phase ^= slot == STAGES - 1;
+    c->slot = slot == STAGES - 1 ? 0 : slot + 1;
+    return slot;
+}
+
+// S is computed in pieces as wide as dQ, or ptxas cannot give them the same registers.
+DEVICE void issue_s(Consumer *c, unsigned slot) {
+    issue_row_products<BLOCK_ROWS, HEAD_SIZE, HELD_K_STEPS, 64>(
+        c->s, operand<ALONG_COLUMNS>(smem.kv[c->tiles % 2], 64 * c->side),
+        operand<ALONG_COLUMNS>(smem.stage[slot].q), c->k);
+}
+
+DEVICE void issue_dp(Consumer *c, unsigned slot) {
+    issue_row_products<BLOCK_ROWS, HEAD_SIZE>(
+        c->dp, operand<ALONG_COLUMNS>(smem.kv[~c->tiles % 2], 64 * c->side),
+        operand<ALONG_COLUMNS>(smem.stage[slot].grad_out));
+}
+
+// For the step before c->steps.
+DEVICE void issue_dq(Consumer *c) {
+    const auto ds = operand<DOWN_ROWS>(&smem.ds[~c->steps % 2][part_row(c->side) / 64]);
+    const auto k = operand<DOWN_ROWS>(&smem.kv[c->tiles % 2][SLABS == 1 ? 0 : c->side]);
+    pin<32>(c->dq);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < TILE_KEYS / 16; i++) wgmma<64, DOWN_ROWS, DOWN_ROWS>(
+        c->dq, step_of<DOWN_ROWS>(ds, i), step_of<DOWN_ROWS>(k, i), 1);
+    wgmma_commit();
+}
+
+DEVICE float4 load_stats(const Consumer *c, unsigned slot, unsigned steps, Stat which, int strip) {
+    const strip_stats *stats = &smem.stats[STATS_RING ? steps % 2 : slot][strip];
+    return load_shared(vector_at(which == LSE ? stats->lse : stats->delta, c->lane_vector % 64));
+}
+
+DEVICE void hold_lse(Consumer *c, unsigned slot, unsigned steps) {
+    UNROLL for (int i = 0; i < HELD_LSE_STRIPS; i++) c->lse[i] = load_stats(c, slot, steps, LSE, i);
+}
+
+// Never executed. A wgmma that might use x makes ptxas compute x in place, in the accumulator's own
+// registers, where otherwise it scatters x and spills. The branch also keeps later waits below that
+// work.
+template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
+    if (!never) return;
+    wgmma_wait<0>();
+    pin<SCORES>(x);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < SCORES; i += WIDTH / 2)
+        wgmma<WIDTH, ALONG_COLUMNS, ALONG_COLUMNS>(x + i, 0U, 0U, 1);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin<SCORES>(x);
+}
+
+// Awaits S and dP, and leaves P and dS packed as A operands. This is differentiate() of
+// gradients.cuh for plain scores, laid out by hand around the two waits.
+DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, int step,
+                               bool hide_start, bool hide_end) {
+    const attention_problem *p = &params->common.problem;
+    float *s = c->s, *dp = c->dp;
+    wgmma_wait<1>();
+    pin<SCORES>(s);
+    if (hide_start || hide_end) {
+        const Tile *t = tile_of(c);
+        const Corner at = {p, &t->seq, 0,
+                           step_row(params, t, step) + (int)(c->lane_vector % 64 / 8),
+                           t->seq.keys.begin + first_key(c) + (int)(c->lane_vector / 64)};
+        hide_scores<SCORES, true>(at, s, hide_start, hide_end);
+    }
+    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
+        const float4 lse =
+            strip < HELD_LSE_STRIPS ? c->lse[strip] : load_stats(c, slot, c->steps, LSE, strip);
+        UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
+            ex2(fmaf(s[i], params->common.scale_log2, -stat_of(lse, i)));
+    }
+    keep_in_place<64>(s, p->samples < 0);
+
+    wgmma_wait<0>();
+    pin<SCORES>(dp);
+    UNROLL for (int strip = 0; strip < BLOCK_STRIPS;
+                strip++) { // 8 of dp become 4 pairs of dS and 4 of P
+        const float4 delta = load_stats(c, slot, c->steps, DELTA, strip);
+        const float *w = s + 8 * strip;
+        float ds[8];
+        UNROLL for (int i = 0; i < 8; i++) ds[i] = w[i] * (dp[8 * strip + i] - stat_of(delta, i));
+        UNROLL for (int i = 0; i < 4; i++) {
+            dp[8 * strip + i] = __uint_as_float(pack_halves(ds[2 * i], ds[2 * i + 1]));
+            dp[8 * strip + 4 + i] = __uint_as_float(pack_halves(w[2 * i], w[2 * i + 1]));
+        }
+    }
+    keep_in_place<BLOCK_ROWS>(dp, p->heads < 0);
+    UNROLL for (int i = 0; i < SCORES / 2; i++) {
+        c->ds[i] = __float_as_uint(dp[i / 4 * 8 + i % 4]);
+        c->p[i] = __float_as_uint(dp[i / 4 * 8 + 4 + i % 4]);
+    }
+    pin<SCORES / 2>(c->p);
+    pin<SCORES / 2>(c->ds);
+    if (STATS_RING) warp_arrive(&smem.stats_ring.empty[c->steps % 2]);
+}
+
+// NULL for a strip past the sequence's end.
+DEVICE const strip_sum *announced_sum(const Consumer *c) {
+    const Sum *sum = &smem.sums[c->sums % 2];
+    return c->warp < sum->count[c->side] ? sum->strips[c->side] + c->warp : nullptr;
+}
+
+// A block that this tile finishes starts from the other tiles' sum.
+DEVICE void start_dq(Consumer *c, bool from_sum) {
+    UNROLL for (int i = 0; i < 32; i++) c->dq[i] = 0;
+    if (!from_sum) return;
+    await(&smem.sum_ring, c->sums);
+    const strip_sum *sum = announced_sum(c);
+    if (!sum) return;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const float4 x = __ldcg(vector_at(sum->x[i], c->lane_vector));
+        c->dq[4 * i] = x.x, c->dq[4 * i + 1] = x.y, c->dq[4 * i + 2] = x.z, c->dq[4 * i + 3] = x.w;
+    }
+}
+
+// The buffer is about to take dQ of step c->steps - 1, so that of c->steps - 2 must have left.
+DEVICE void wait_dq_buffer(const Consumer *c) {
+    mbarrier_wait(&smem.dq_ring[c->side].empty[c->steps % 2], ~(c->steps / 2) & 1);
+}
+
+DEVICE uint64_t *dq_full(const Consumer *c) { return &smem.dq_ring[c->side].full[~c->steps % 2]; }
+
+DEVICE void write_partial_dq(const Consumer *c, int i, bool really) {
+    store_shared_if(really, vector_at(smem.dq[c->side][c->warp].partial.x[i], c->lane_vector),
+                    c->dq + 4 * i);
+}
+
+DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) {
+    const float scale[] = {params->common.problem.scale, params->common.problem.scale};
+    UNROLL for (int i = 0; i < 4; i++)
+        write_square(lane_square(smem.dq[c->side][c->warp].finished, 0, i, c->lane_square),
+                     c->dq + 8 * i, scale);
+    if (!from_sum) return;
+    if (const strip_sum *sum = announced_sum(c)) discard_line(vector_at(sum, 8 * c->lane_vector));
+    __syncwarp();
+    warp_arrive(&smem.sum_ring.empty[c->sums++ % 2]);
+}
+
+DEVICE void publish(uint64_t *full) {
+    fence_proxy_async();
+    __syncwarp();
+    warp_arrive(full);
+}
+
+DEVICE void write_gradient(const Consumer *c, unsigned slot, const float *x, float scale,
+                           uint64_t *full) {
+    const float factors[] = {scale, scale};
+    UNROLL for (int i = 0; i < HEAD_SIZE / 16; i++)
+        write_square(key_square(c, smem.stage[slot].gradient, i), x + 8 * i, factors);
+    publish(full);
+}
+
+// Issues dV and dK, and awaits dQ in between. A warp stalls once about eight wgmmas are in flight,
+// so the stores go among them rather than after.
+DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_dq) {
+    const auto q = operand<DOWN_ROWS>(smem.stage[slot].q);
+    issue_weighted_rows<BLOCK_ROWS, HEAD_SIZE>(c->dv, c->p, smem.stage[slot].grad_out, accumulate);
+    wgmma_commit();
+    wgmma_wait<1>();
+    pin<32>(c->dq);
+    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
+        UNROLL for (int i = 0; i < 8 / BLOCK_STRIPS; i++)
+            write_partial_dq(c, 8 / BLOCK_STRIPS * strip + i, write_dq);
+        wgmma<HEAD_SIZE, DOWN_ROWS>(c->dk, c->ds + 4 * strip, step_of<DOWN_ROWS>(q, strip),
+                                    strip > 0 || accumulate);
+        stmatrix_x4(key_square(c, smem.ds[c->steps % 2], strip), c->ds + 4 * strip);
+    }
+    wgmma_commit();
+}
+
+DEVICE void end_step(Consumer *c, unsigned slot, bool wrote_dq) {
+    __syncwarp();
+    if (elect_one()) {
+        mbarrier_arrive(&smem.stage_ring.empty[slot]);
+        if (wrote_dq) mbarrier_arrive(dq_full(c));
+    }
+    c->steps++;
+}
+
+// One more turn for the last step's dQ, with dV and dK written around it.
+DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool finishes,
+                     bool from_sum) {
+    write_gradient(c, dv_slot, c->dv, 1, &smem.gradient_full[0]);
+    start_dq(c, from_sum);
+    wait_turn(c);
+    issue_dq(c);
+    pass_turn(c);
+    wgmma_wait<0>();
+    pin<32>(c->dq);
+    warp_arrive(smem.k_ring.empty);
+    warp_arrive(&smem.tile_ring.empty[c->tiles % 2]);
+    write_gradient(c, next_stage(c), c->dk, params->common.problem.scale, &smem.gradient_full[1]);
+    wait_dq_buffer(c);
+    if (finishes) {
+        write_finished_dq(params, c, from_sum);
+    } else {
+        UNROLL for (int i = 0; i < 8; i++) write_partial_dq(c, i, true);
+    }
+    publish(dq_full(c));
+}
+
+DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
+    const Tile *t = tile_of(c);
+    const int finishing = uniform(t->finishing_step),
+              summing = max_int(finishing, uniform(t->storing_steps));
+    const int key = t->seq.keys.begin + 64 * c->side;
+    const range clear = clear_rows<true>(&t->seq, key, key + 64);
+    const int first_clear = uniform(steps_above(params, t, clear.end - BLOCK_ROWS));
+    const int end_clear = uniform(steps_above(params, t, clear.begin - 1));
+
+    await(&smem.k_ring, c->tiles);
+    UNROLL for (int i = 0; i < HELD_K_STEPS; i++)
+        ldmatrix_x4(c->k + 4 * i, key_square(c, smem.kv[c->tiles % 2], i));
+    unsigned slot = next_stage(c), next_slot;
+    hold_lse(c, slot, c->steps);
+    await(&smem.v_ring, c->tiles);
+    wait_turn(c);
+    issue_s(c, slot);
+    issue_dp(c, slot);
+    pass_turn(c);
+
+    NO_UNROLL for (int step = 0;; step++) {
+        // The first turn has no step before it. Its dQ is computed from stale data and dropped,
+        // because ptxas serialises the wgmmas if there is a branch around them.
+        const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;
+        differentiate_step(params, c, slot, step, step >= end_clear, step < first_clear);
+        if (last) warp_arrive(smem.v_ring.empty);
+        start_dq(c, step > summing);
+        next_slot = next_stage(c);
+        wait_dq_buffer(c);
+
+        wait_turn(c);
+        issue_dq(c);
+        issue_dv_dk(c, slot, later, later && !finishes);
+        if (finishes) write_finished_dq(params, c, step > summing);
+        if (last) break;
+        hold_lse(c, next_slot, c->steps + 1);
+        issue_s(c, next_slot);
+        fence_proxy_async();
+        wgmma_wait<1>();
+        issue_dp(c, next_slot);
+        pass_turn(c);
+        end_step(c, slot, later);
+        slot = next_slot;
+    }
+    fence_proxy_async();
+    pass_turn(c);
+    wgmma_wait<0>();
+    pin<HEAD_SIZE / 2>(c->dv);
+    pin<HEAD_SIZE / 2>(c->dk);
+    end_step(c, slot, steps > 1);
+    end_tile(params, c, next_slot, steps > finishing, steps > summing);
+}
+
+DEVICE void run_consumer(const Params *params, int side) {
+    Consumer state, *c = &state;
+    c->steps = c->sums = c->slot = c->phase = 0;
+    c->side = side;
+    c->warp = uniform(threadIdx.x / 32 % 4);
+    // The shuffles change nothing, but stop ptxas from recomputing these from threadIdx at every
+    // use.
+    c->lane_square = __shfl_sync(ALL_LANES, lane_square_offset(), lane_id());
+    c->lane_vector = __shfl_sync(ALL_LANES, lane_id() * 16, lane_id());
+    if (side == 1) pass_turn(c);
+    for (c->tiles = 0;; c->tiles++) {
+        await(&smem.tile_ring, c->tiles);
+        const int steps = uniform(tile_of(c)->steps);
+        if (steps == 0) break;
+        consume_tile(params, c, steps);
+    }
+}
+
+KERNEL(FUSED_THREADS, 1)(const __grid_constant__ Params params) {
+    if (threadIdx.x == 0) init_barriers();
+    if (threadIdx.x >= 32 && threadIdx.x < 32 + 7) prefetch_tensormap(&params.q + lane_id());
+    __syncthreads();
+
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+        setmaxnreg_dec<24>();
+        if (!elect_one()) return;
+        if (warp == 0)
+            run_loader(&params);
+        else if (warp == 3)
+            run_finisher(&params);
+        else
+            run_storer(&params, warp - 1);
+    } else {
+        setmaxnreg_inc<240>();
+        run_consumer(&params, warp / 4 - 1);
+    }
+}

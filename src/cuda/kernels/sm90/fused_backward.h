@@ -1,0 +1,42 @@
+/* What the host, fused_backward.cu and convert_grad_q.cu agree on. */
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/kernels/backward.h"
+#include "cuda/kernels/sm90/row_map.h"
+
+#define FUSED_THREADS 384
+#define FUSED_SMEM_BYTES (227 * 1024)
+#define FUSED_TILE_KEYS 128 /* 64 for each of two warpgroups */
+
+CONSTEXPR int fused_block_rows(int head_size) { return 8192 / head_size; }
+
+/* One slab of a strip of grad_q, unfinished and unscaled: a warp's registers, four at a time. */
+typedef struct {
+    float x[8][32][4];
+} strip_sum;
+
+typedef struct {
+    strip_sum *strips; /* (slabs, heads, strips) */
+    unsigned
+        *counts; /* (heads, strips): at a block's first strip, the tiles that have added to it */
+    int64_t head_strips, slab_strips;
+} query_sums;
+
+typedef struct {
+    CUtensorMap q, k, v, grad_out, grad_q, grad_k, grad_v;
+    backward_params common;
+    query_sums sums;
+    bool
+        finish; /* the last tile to reach a block writes its grad_q, instead of convert_grad_q.cu */
+} fused_params;
+
+typedef struct {
+    backward_params common; /* its order is prepare's */
+    query_sums sums;
+} convert_params;
+
+CONSTEXPR int convert_threads(int head_size) {
+    return PREPARE_ROWS / WARP_ROWS * slabs_for(head_size) * 32;
+}

@@ -1,0 +1,29 @@
+// Barriers for a ring of shared-memory buffers between a writer and its readers. Item n uses slot
+// n % SLOTS.
+#pragma once
+
+#include "cuda/kernels/sm90/ptx.cuh"
+
+template <int SLOTS> struct Ring { uint64_t full[SLOTS], empty[SLOTS]; };
+
+template <int SLOTS> DEVICE void init_ring(Ring<SLOTS> *ring, int writers, int readers) {
+    for (int i = 0; i < SLOTS; i++) {
+        mbarrier_init(&ring->full[i], writers);
+        mbarrier_init(&ring->empty[i], readers);
+    }
+}
+
+// Waits until the item's slot is free, and returns the barrier on which to announce the item.
+template <int SLOTS> DEVICE uint64_t *claim(Ring<SLOTS> *ring, unsigned n) {
+    mbarrier_wait_watched(&ring->empty[n % SLOTS], ~(n / SLOTS) & 1);
+    return &ring->full[n % SLOTS];
+}
+
+template <int SLOTS> DEVICE void await(Ring<SLOTS> *ring, unsigned n) {
+    mbarrier_wait(&ring->full[n % SLOTS], n / SLOTS & 1);
+}
+
+// A whole warp counts as one reader.
+template <int SLOTS> DEVICE void release(Ring<SLOTS> *ring, unsigned n) {
+    if (lane_id() == 0) mbarrier_arrive(&ring->empty[n % SLOTS]);
+}

@@ -1,0 +1,181 @@
+// wgmma for the variant's 16-bit type, and the shared-memory layout that it reads.
+#pragma once
+
+#include "cuda/kernels/sm90/ptx.cuh"
+
+// A matrix is stored as slabs of 64 columns, each one TMA box. Within a slab, 16-byte chunk c of
+// row r lies at chunk c ^ (r % 8).
+template <int ROWS, int COLUMNS> using Matrix = char[slabs_for(COLUMNS)][ROWS][SLAB_ROW_BYTES];
+
+DEVICE unsigned lane_square_offset() {
+    return lane_id() % 16 * SLAB_ROW_BYTES + (lane_id() / 16 ^ lane_id() % 8) * 16;
+}
+
+// The address that this lane gives ldmatrix or stmatrix for columns 16 * step on of 16 rows.
+template <int ROWS>
+DEVICE char *lane_square(char (*matrix)[ROWS][SLAB_ROW_BYTES], int first_row, int step,
+                         unsigned offset = lane_square_offset()) {
+    return matrix[step / 4][first_row] + (offset ^ step % 4 * 32);
+}
+
+template <int SLABS, int ROWS>
+DEVICE void load_matrix(char (&to)[SLABS][ROWS][SLAB_ROW_BYTES], const CUtensorMap *map,
+                        row_run run, int row, uint64_t *full, Reuse reuse) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++)
+        tma_load(to[slab], map, run, row, slab, full, reuse);
+}
+
+// Writes 16 columns of a warp's accumulator, times a factor for each of the thread's two rows.
+DEVICE void write_square(char *to, const float *x, const float *factor) {
+    uint32_t pairs[4];
+    UNROLL for (int i = 0; i < 4; i++) pairs[i] =
+        pack_halves(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+    stmatrix_x4(to, pairs);
+}
+
+// A warp starts to store its accumulator to row `row` of a run, through 16 rows of a buffer.
+template <int COLUMNS, int ROWS>
+DEVICE void store_strip(const float *x, const float *factor, char (*buffer)[ROWS][SLAB_ROW_BYTES],
+                        int buffer_row, const CUtensorMap *map, const row_run *run, int row) {
+    UNROLL for (int i = 0; i < COLUMNS / 16; i++)
+        write_square(lane_square(buffer, buffer_row, i), x + 8 * i, factor);
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_one()) {
+        UNROLL for (int slab = 0; slab < slabs_for(COLUMNS); slab++)
+            tma_store(buffer[slab][buffer_row], map, *run, row, slab);
+        bulk_commit();
+    }
+}
+
+// ---- Descriptors. Only the low word varies: the high one says 128-byte swizzle, 1024 bytes for
+// each 8 rows. ----
+
+// A product runs along the matrix's columns (K-major), or down its rows.
+enum Direction { ALONG_COLUMNS, DOWN_ROWS };
+
+template <int ROWS> struct Operand { uint32_t low; };
+
+template <Direction DIRECTION, int ROWS>
+DEVICE Operand<ROWS> operand(char (*matrix)[ROWS][SLAB_ROW_BYTES], int first_row = 0) {
+    const int slab_step = DIRECTION == DOWN_ROWS ? ROWS * SLAB_ROW_BYTES / 16 : 1;
+    return {smem_address(matrix[0][first_row]) / 16 | slab_step << 16};
+}
+
+// The descriptor of the product's 16-wide step number `step`.
+template <Direction DIRECTION, int ROWS> DEVICE uint32_t step_of(Operand<ROWS> matrix, int step) {
+    const int bytes = DIRECTION == DOWN_ROWS ? step * 16 * SLAB_ROW_BYTES
+                                             : step / 4 * ROWS * SLAB_ROW_BYTES + step % 4 * 32;
+    return matrix.low + bytes / 16;
+}
+
+// ---- Order ----
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler's front end from moving uses of x across a wgmma fence or wait.
+template <int N> DEVICE void pin(float *x) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
+}
+template <int N> DEVICE void pin(uint32_t *x) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
+}
+
+// Declares the old contents of x dead. Without it, wgmmas of two widths on one array serialise.
+template <int N> DEVICE void forget(float *x) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "=f"(x[i]));
+}
+
+// ---- Products. Inline PTX numbers its operands, so each width spells out its own. ----
+
+// clang-format off
+#define ACC8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define ACC16(i) ACC8(i), ACC8(i + 8)
+#define ACC32(i) ACC16(i), ACC16(i + 16)
+#define TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4" \
+                  ",%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9"
+#define TO_9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define TO_29 TO_9 TEN(1) TEN(2)
+#define TO_59 TO_29 TEN(3) TEN(4) TEN(5)
+#define TO_89 TO_59 TEN(6) TEN(7) TEN(8)
+
+// Width, accumulator's registers, the numbers of the seven operands after them, accumulator.
+#define WIDTHS(X) \
+    X(48, TO_9 TEN(1) ",%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30, ACC16(0), ACC8(16)) \
+    X(64, TO_29 ",%30,%31", 32, 33, 34, 35, 36, 37, 38, ACC32(0)) \
+    X(80, TO_29 TEN(3), 40, 41, 42, 43, 44, 45, 46, ACC32(0), ACC8(32)) \
+    X(96, TO_29 TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54, \
+      ACC32(0), ACC16(32)) \
+    X(112, TO_29 TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61, 62, \
+      ACC32(0), ACC16(32), ACC8(48)) \
+    X(128, TO_59 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, ACC32(0), ACC32(32)) \
+    X(192, TO_89 ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102, \
+      ACC32(0), ACC32(32), ACC32(64)) \
+    X(256, TO_89 TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", \
+      128, 129, 130, 131, 132, 133, 134, ACC32(0), ACC32(32), ACC32(64), ACC32(96))
+
+#define WGMMA(width, registers, b, accumulate) \
+    ".reg .b64 b; mov.b64 b, {%" #b ", 0x40000040}; .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;" \
+    "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." HALF_PTX "." HALF_PTX " {" registers "}, "
+
+#define FROM_SHARED(width, registers, n0, n1, n2, n3, n4, n5, n6, ...) \
+    if constexpr (N == width) \
+        asm volatile("{.reg .b64 a; mov.b64 a, {%" #n2 ", 0x40000040};" WGMMA(width, registers, n0, n1) \
+                     "a, b, p, 1, 1, %" #n3 ", %" #n4 ";}" \
+                     : __VA_ARGS__ : "r"(b), "r"(accumulate), "r"(a), "n"((int)A), "n"((int)B)); \
+    else
+
+#define FROM_REGISTERS(width, registers, n0, n1, n2, n3, n4, n5, n6, ...) \
+    if constexpr (N == width) \
+        asm volatile("{" WGMMA(width, registers, n0, n1) \
+                     "{%" #n2 ", %" #n3 ", %" #n4 ", %" #n5 "}, b, p, 1, 1, %" #n6 ";}" \
+                     : __VA_ARGS__ \
+                     : "r"(b), "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"((int)B)); \
+    else
+
+// d (64 x N) = a b + (accumulate ? d : 0), with both operands in shared memory.
+template <int N, Direction A, Direction B>
+DEVICE void wgmma(float *d, uint32_t a, uint32_t b, int accumulate) {
+    WIDTHS(FROM_SHARED) static_assert(N < 0, "no such width");
+}
+
+// The same with a in four registers.
+template <int N, Direction B>
+DEVICE void wgmma(float *d, const uint32_t *a, uint32_t b, int accumulate) {
+    WIDTHS(FROM_REGISTERS) static_assert(N < 0, "no such width");
+}
+// clang-format on
+
+// Issues and commits d = (64 rows of own) (N rows of block)^T, in pieces of WIDTH. The first HELD
+// steps of own are in registers, which spares shared memory's bandwidth.
+template <int N, int COLUMNS, int HELD = 0, int WIDTH = N, int OWN_ROWS, int BLOCK_ROWS>
+DEVICE void issue_row_products(float *d, Operand<OWN_ROWS> own, Operand<BLOCK_ROWS> block,
+                               const uint32_t *held = nullptr) {
+    forget<N / 2>(d);
+    wgmma_fence();
+    UNROLL for (int row = 0; row < N; row += WIDTH, d += WIDTH / 2) {
+        UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
+            const uint32_t a = step_of<ALONG_COLUMNS>(own, i);
+            const uint32_t b = step_of<ALONG_COLUMNS>(block, i) + row * SLAB_ROW_BYTES / 16;
+            if (i < HELD)
+                wgmma<WIDTH, ALONG_COLUMNS>(d, held + 4 * i, b, i > 0);
+            else
+                wgmma<WIDTH, ALONG_COLUMNS, ALONG_COLUMNS>(d, a, b, i > 0);
+        }
+    }
+    wgmma_commit();
+}
+
+// Issues sum += weights (N rows of block), between the caller's fence and commit.
+template <int N, int COLUMNS, int ROWS>
+DEVICE void issue_weighted_rows(float *sum, const uint32_t *weights,
+                                char (*block)[ROWS][SLAB_ROW_BYTES], bool accumulate) {
+    const auto rows = operand<DOWN_ROWS>(block);
+    UNROLL for (int i = 0; i < N / 16; i++) wgmma<COLUMNS, DOWN_ROWS>(
+        sum, weights + 4 * i, step_of<DOWN_ROWS>(rows, i), i > 0 || accumulate);
+}

@@ -1,0 +1,64 @@
+#include "cuda/plan.h"
+
+#include <stdlib.h>
+
+#include "cuda/kernels/sm80/shape.h"
+#include "cuda/kernels/sm90/forward.h"
+
+ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen) {
+    const char *forced = getenv("AK_KERNEL");
+    const bool hopper = device->arch == 90;
+    if (!forced || !*forced) {
+        /* Only sm80 looks for the blocks that a mask hides. */
+        *chosen = hopper && !(has(&p->mask) && p->mask.row_stride) ? SM90 : SM80;
+        return AK_OK;
+    }
+    *chosen = strcmp(forced, "sm90") == 0 ? SM90 : SM80;
+    if (*chosen == SM80 && strcmp(forced, "sm80") != 0)
+        return FAIL(AK_INVALID, "AK_KERNEL is \"%s\", but must be sm80 or sm90", forced);
+    if (*chosen == SM90 && !hopper)
+        return FAIL(AK_UNSUPPORTED, "AK_KERNEL is sm90, but the GPU is sm_%d", device->arch);
+    return AK_OK;
+}
+
+ak_status ak_no_kernel(void) {
+    return FAIL(AK_UNSUPPORTED, "this build has no kernel for the problem");
+}
+
+const kernel *ak_kernel_for(kernel_job job, const attention_problem *p) {
+    return ak_find_kernel(job, math_for(p->q.dtype, p->allow_tf32),
+                          max_int(p->head_size, p->v_head_size), !has_plain_scores(p));
+}
+
+ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
+                            attention_plan *plan) {
+    attention_problem *p = &plan->problem;
+    *p = *given;
+    TRY(ak_choose_family(p, device, &plan->family));
+    const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
+    if (!k) {
+        plan->family = SM80;
+        k = ak_kernel_for(JOB_SM80_FORWARD, p);
+        if (!k) return ak_no_kernel();
+    }
+    plan->staged.count = 0;
+    ak_stage_problem(&plan->staged, p, WRITTEN, call);
+
+    tiling t;
+    if (plan->family == SM90) {
+        const sm90_forward_shape shape = sm90_forward_shape_for(k->head_size, k->general);
+        t = ak_tiling_for(p, device, shape.tile_rows);
+        t.dealing = PERSISTENT;
+        plan->main =
+            (launch){.kernel = k, .threads = shape.threads, .smem_bytes = shape.smem_bytes};
+    } else {
+        const sm80_shape shape = sm80_forward_shape(k->math, k->head_size, k->general);
+        t = ak_tiling_for(p, device, shape.tile_rows);
+        plan->main =
+            (launch){.kernel = k, .threads = 32 * shape.warps, .smem_bytes = shape.smem_bytes};
+    }
+    TRY(ak_plan_tiles(p, &t, call, &plan->order));
+    plan->main.ctas = ctas_for(&plan->order, &t);
+    plan->main.early = plan->family == SM90 && plan->order.list;
+    return AK_OK;
+}

@@ -1,0 +1,29 @@
+/* Picks a kernel and a schedule. Planning is a pure function of the problem, the device's
+ * properties and AK_KERNEL, so any machine can test it. */
+#pragma once
+
+#include "cuda/staging.h"
+#include "cuda/tiles.h"
+
+typedef enum { SM80, SM90 } family;
+
+/* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
+ * sm80 what it has no kernel for. */
+ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen);
+
+/* Only a build with AK_KERNEL_FILTER can lack a kernel. */
+ak_status ak_no_kernel(void);
+
+/* The variant of `job` for a problem, or NULL. */
+const kernel *ak_kernel_for(kernel_job job, const attention_problem *p);
+
+typedef struct {
+    attention_problem problem; /* after staging */
+    staging staged;
+    family family;
+    schedule order;
+    launch main;
+} attention_plan;
+
+ak_status ak_plan_attention(const attention_problem *p, const gpu *device, ak_call *call,
+                            attention_plan *plan);

@@ -1,0 +1,84 @@
+#include "cuda/staging.h"
+
+#include "cuda/driver.h"
+
+#define MAX_ROW_STRIDE ((int64_t)1 << 40) /* of a tensor map */
+
+static int padded(int columns, ak_dtype dtype) {
+    return (int)round_up(columns, CHUNK_BYTES / dtype_bytes(dtype));
+}
+
+static bool is_ready(const view *v, int rows, int columns) {
+    const uint64_t address_bits =
+        (uintptr_t)v->data | (uint64_t)(v->sample_stride | v->head_stride | v->row_stride);
+    return address_bits % CHUNK_BYTES == 0 && columns == padded(columns, v->dtype) &&
+           v->column_stride == dtype_bytes(v->dtype) &&
+           (rows == 1 || (v->row_stride > 0 && v->row_stride < MAX_ROW_STRIDE));
+}
+
+view ak_reserve_rows(ak_dtype dtype, int samples, int heads, int rows, int columns, ak_call *call) {
+    const int64_t head_bytes = (int64_t)padded(columns, dtype) * dtype_bytes(dtype);
+    const size_t sample_bytes = size_product((size_t)(head_bytes * heads), (size_t)rows);
+    return (view){
+        .data = ak_reserve(call, size_product(sample_bytes, (size_t)samples)),
+        .sample_stride = samples > 1 ? (int64_t)sample_bytes : 0,
+        .head_stride = heads > 1 ? head_bytes : 0,
+        .row_stride = head_bytes * heads,
+        .column_stride = dtype_bytes(dtype),
+        .dtype = dtype,
+    };
+}
+
+static void stage(staging *s, copy_params c, view *v, ak_call *call) {
+    if (!c.samples || !c.heads || !c.rows) {
+        *v = (view){.column_stride = dtype_bytes(v->dtype), .dtype = v->dtype};
+        return;
+    }
+    if (is_ready(v, c.rows, c.columns)) return;
+    /* What is broadcast stays so. */
+    if (v->sample_stride == 0) c.samples = 1;
+    if (v->head_stride == 0) c.heads = 1;
+    c.row_chunks = padded(c.columns, v->dtype) * dtype_bytes(v->dtype) / CHUNK_BYTES;
+    c.original = *v;
+    c.staged = *v = ak_reserve_rows(v->dtype, c.samples, c.heads, c.rows, c.columns, call);
+    s->copies[s->count++] = c;
+}
+
+static copy_params copy_of(const attention_problem *p, const side *rows, int heads, int columns,
+                           tensor_use use) {
+    return (copy_params){.samples = rows->offsets.data ? 1 : p->samples,
+                         .heads = heads,
+                         .rows = rows->rows,
+                         .columns = columns,
+                         .back = use == WRITTEN};
+}
+
+void ak_stage_queries(staging *s, const attention_problem *p, view *v, int columns, tensor_use use,
+                      ak_call *call) {
+    stage(s, copy_of(p, &p->queries, p->heads, columns, use), v, call);
+}
+
+void ak_stage_keys(staging *s, const attention_problem *p, view *v, int columns, tensor_use use,
+                   ak_call *call) {
+    stage(s, copy_of(p, &p->keys, p->kv_heads, columns, use), v, call);
+}
+
+void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call *call) {
+    ak_stage_queries(s, p, &p->q, p->head_size, READ, call);
+    ak_stage_keys(s, p, &p->k, p->head_size, READ, call);
+    ak_stage_keys(s, p, &p->v, p->v_head_size, READ, call);
+    ak_stage_queries(s, p, &p->out, p->v_head_size, out, call);
+    p->head_size = padded(p->head_size, p->q.dtype);
+    p->v_head_size = padded(p->v_head_size, p->q.dtype);
+}
+
+ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use use) {
+    for (const copy_params *c = s->copies; c < s->copies + s->count; c++) {
+        if (c->back != (use == WRITTEN)) continue;
+        const launch l = {.kernel = only_kernel(JOB_COPY_ROWS),
+                          .ctas = divide_up(copied_chunks(c), COPY_THREADS),
+                          .threads = COPY_THREADS};
+        TRY(ak_launch(context, &l, c));
+    }
+    return AK_OK;
+}

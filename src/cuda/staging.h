@@ -1,0 +1,29 @@
+/* Kernels take rows of whole, aligned 16-byte chunks, at any outer strides. Other tensors go
+ * through the workspace. */
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+#include "cuda/kernels/copy_rows.h"
+
+typedef struct {
+    copy_params copies[8];
+    int count;
+} staging;
+
+typedef enum { READ, WRITTEN } tensor_use;
+
+/* A tensor in the workspace that the kernels take. */
+view ak_reserve_rows(ak_dtype dtype, int samples, int heads, int rows, int columns, ak_call *call);
+
+/* If a tensor with a row for each query or key needs it, reserves a copy and points `v` there. */
+void ak_stage_queries(staging *s, const attention_problem *p, view *v, int columns, tensor_use use,
+                      ak_call *call);
+void ak_stage_keys(staging *s, const attention_problem *p, view *v, int columns, tensor_use use,
+                   ak_call *call);
+
+/* Stages q, k, v and out, and rounds the head sizes up to whole chunks: so this comes last. */
+void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call *call);
+
+/* Copies in the tensors that are read, or back those that were written. Only within ak_on_gpu. */
+ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use use);

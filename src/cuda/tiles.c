@@ -1,0 +1,75 @@
+#include "cuda/tiles.h"
+
+#include <inttypes.h>
+
+#include "cuda/faults.h"
+
+/* Two schedules may share a grid. */
+#define MAX_TICKETS (INT32_MAX / 2)
+
+tiling ak_tiling_for(const attention_problem *p, const gpu *device, int tile_rows) {
+    return (tiling){
+        .tile_rows = tile_rows,
+        .streamed_bytes = (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->q.dtype),
+        .cache_bytes = device->l2_bytes / 3, /* more starts to miss, and less balances worse */
+        .sms = device->sms,
+    };
+}
+
+static void group_pairs(const attention_problem *p, const tiling *t, int64_t ranks,
+                        schedule *order) {
+    const int64_t pairs = (int64_t)p->samples * order->heads;
+    const int streamed = max_int(order->over_keys ? p->queries.rows : p->keys.rows, 1);
+    /* If all tiles are equally long, there is nothing to sort, and one head at a time caches best.
+     */
+    const bool uneven = p->window_left < NO_WINDOW || p->window_right < NO_WINDOW;
+    const int64_t fitting = uneven ? max_int(order->cached_rows / streamed, 1) : 1;
+    const int64_t group = min_i64(fitting * order->heads_sharing, pairs);
+    /* The SMs end together only if the last group has two tiles for each. */
+    const int64_t last_pairs = uneven ? divide_up(2 * (int64_t)t->sms, ranks) : 1;
+    order->group = (unsigned)group;
+    order->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
+}
+
+ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *call,
+                        schedule *order) {
+    const bool over_keys = t->key_heads > 0;
+    const side *tiled = over_keys ? &p->keys : &p->queries;
+    const int streamed_heads = over_keys ? p->heads / t->key_heads : 1;
+    *order = (schedule){
+        .tile_rows = t->tile_rows,
+        .over_keys = over_keys,
+        .heads = over_keys ? t->key_heads : p->heads,
+        .heads_sharing = over_keys ? 1 : p->group,
+        .cached_rows = (int)(t->cache_bytes / (t->streamed_bytes * streamed_heads)),
+    };
+    const int64_t ranks = divide_up(tiled->rows, t->tile_rows);
+    const int64_t slots =
+        tiled->offsets.data ? min_i64(ranks + sequence_count(p), tiled->rows) : ranks * p->samples;
+    if (slots == 0 || order->heads == 0) return AK_OK;
+    if (slots > MAX_TICKETS / order->heads)
+        return FAIL(AK_UNSUPPORTED, "%d heads of %" PRId64 " tiles each exceed the limit of 2^30",
+                    order->heads, slots);
+    order->tickets = (unsigned)(slots * order->heads);
+
+    if (is_packed(p)) {
+        order->list = ak_reserve(call, sizeof(tile_list) + (size_t)slots * sizeof(tile_slot));
+        return AK_OK;
+    }
+    group_pairs(p, t, ranks, order);
+    if (t->dealing == DRAWN_ONLY || (t->dealing == PERSISTENT && order->tickets > 2U * t->sms))
+        order->list = ak_reserve(call, sizeof(tile_list));
+    return AK_OK;
+}
+
+ak_status ak_list_tiles(const ak_context *context, const attention_problem *p, operation source,
+                        schedule *orders, int count) {
+    list_params params;
+    launch l = {.kernel = only_kernel(JOB_LIST_TILES), .threads = is_packed(p) ? LIST_THREADS : 32};
+    for (int i = 0; i < count; i++) {
+        TRY(ak_open_fault_record(source, &orders[i].faults));
+        if (orders[i].list) params.schedules[l.ctas++] = orders[i];
+    }
+    if (l.ctas) params.problem = *p;
+    return ak_launch(context, &l, &params);
+}

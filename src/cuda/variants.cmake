@@ -1,0 +1,32 @@
+# Every GPU kernel. The build compiles each combination, and the planner picks from the same list.
+# A head size is a bucket: it also serves the smaller sizes down to the next one.
+
+ak_kernel(copy_rows)
+ak_kernel(list_tiles)
+ak_kernel(prepare_backward MATH f16 bf16 f32)
+ak_kernel(sum_heads MATH f16 bf16 f32)
+ak_kernel(sum_terms)
+
+foreach(source sm80/forward sm80/backward_q sm80/backward_kv)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 32 64 96 128)
+  ak_kernel(${source} MATH f32 tf32 HEAD_SIZES 32 64 128)
+  ak_kernel(${source} MATH f16 bf16 f32 HEAD_SIZES 64 128 SCORES general)
+endforeach()
+foreach(source sm80/forward sm80/backward_q sm80/backward_k sm80/backward_v)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 192)
+  ak_kernel(${source} MATH f16 bf16 f32 HEAD_SIZES 256 SCORES plain general)
+endforeach()
+ak_kernel(sm80/bias_gradient MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORES general)
+
+ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256)
+ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 128 256 SCORES general)
+foreach(source sm90/fused_backward sm90/convert_grad_q)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 64 128)
+endforeach()
+foreach(source sm90/backward_q sm90/backward_kv)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 64 128 SCORES plain general)
+endforeach()
+foreach(source sm90/backward_q sm90/backward_k sm90/backward_v)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 192 256)
+  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 256 SCORES general)
+endforeach()
