@@ -19,3 +19,13 @@ ak_status ak_cuda_attention_backward(const attention_problem *p, const attention
     (void)p, (void)grads, (void)call;
     return refuse();
 }
+
+ak_status ak_cuda_merge(const merge_problem *p, const ak_context *context) {
+    (void)p, (void)context;
+    return refuse();
+}
+
+ak_status ak_cuda_merge_backward(const merge_backward_problem *b, const ak_context *context) {
+    (void)b, (void)context;
+    return refuse();
+}

@@ -85,6 +85,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/driver.c
   src/cuda/faults.c
   src/cuda/kernels.c
+  src/cuda/merge.c
   src/cuda/plan.c
   src/cuda/staging.c
   src/cuda/summed_gradients.c

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/merge.h"
 #include "core/problem.h"
 
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                      ak_call *call);
+
+ak_status ak_cuda_merge(const merge_problem *p, const ak_context *context);
+ak_status ak_cuda_merge_backward(const merge_backward_problem *b, const ak_context *context);

@@ -3,6 +3,8 @@
 
 ak_kernel(copy_rows)
 ak_kernel(list_tiles)
+ak_kernel(merge)
+ak_kernel(merge_backward)
 ak_kernel(prepare_backward MATH f16 bf16 f32)
 ak_kernel(sum_heads MATH f16 bf16 f32)
 ak_kernel(sum_terms)

@@ -73,8 +73,7 @@ ak_status ak_merge(const ak_merge_args *given_args, const ak_context *context) {
     TRY(read_partial(&all, "merged", -1, &args.merged, FLOAT_DTYPES, &p.merged));
     TRY(read_parts(&args, &all, &p));
     TRY(ak_check_overlap(all.list, all.count, 2));
-    return context->device == AK_CPU ? ak_cpu_merge(&p)
-                                     : FAIL(AK_UNSUPPORTED, "merge has no GPU kernel");
+    return context->device == AK_CPU ? ak_cpu_merge(&p) : ak_cuda_merge(&p, context);
 }
 
 ak_status ak_merge_backward(const ak_merge_backward_args *given_args, const ak_context *context) {
@@ -102,5 +101,5 @@ ak_status ak_merge_backward(const ak_merge_backward_args *given_args, const ak_c
     }
     TRY(ak_check_overlap(all.list, all.count, inputs));
     return context->device == AK_CPU ? ak_cpu_merge_backward(&b)
-                                     : FAIL(AK_UNSUPPORTED, "merge has no GPU kernel");
+                                     : ak_cuda_merge_backward(&b, context);
 }

@@ -21,7 +21,7 @@ static double value_of(unsigned magnitude, ak_dtype dtype) {
 /* The tests' own conversions are held to the same definition. */
 static void expect_stored(float x, unsigned bits, ak_dtype dtype) {
     for (unsigned negative = 0; negative < 2; negative++) {
-        element library, own;
+        element library = {0}, own = {0};
         store_float(&library, dtype, negative ? -x : x);
         encode((char *)&own, dtype, negative ? -x : x);
         if (library.bits != (bits | negative << 15) || own.bits != library.bits)
@@ -57,7 +57,7 @@ static void test_conversions(const test *t) {
     for (unsigned bits = infinity; bits < 0x8000; bits++)
         expect_loaded(bits, bits == infinity ? INFINITY : NAN, dtype);
     for (uint32_t payload = 1; payload < 1 << 23; payload++) {
-        element stored;
+        element stored = {0};
         store_float(&stored, dtype, float_of_bits(payload << 31 | 0x7f800000 | payload));
         EXPECT((stored.bits & 0x7fffU) > infinity);
     }

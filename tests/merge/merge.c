@@ -208,7 +208,7 @@ static const merge_case cases[] = {
 };
 
 void add_merge_tests(void) {
-    test t = {.run = run_case, .devices = ON_CPU, .precisions = IN_FP32 | IN_FP16 | IN_BF16};
+    test t = {.run = run_case, .precisions = IN_FP32 | IN_FP16 | IN_BF16};
     for (int i = 0; i < LENGTH(cases); i++) {
         t.data = &cases[i];
         add_test(t, "merge/%s", cases[i].name);

@@ -22,12 +22,12 @@ static inline double *cell(const array *matrix, int row, int column) {
 }
 
 #define FOR_EACH_CELL(matrix, row, column)                                                         \
-    for (int row = 0; (row) < (matrix).shape[ROWS]; (row)++)                                       \
-        for (int column = 0; (column) < (matrix).shape[COLUMNS]; (column)++)
+    for (int row = 0; row < (matrix).shape[ROWS]; row++)                                           \
+        for (int column = 0; column < (matrix).shape[COLUMNS]; column++)
 
 #define FOR_EACH(a, sample, head, row, column)                                                     \
-    for (int sample = 0; (sample) < (a).shape[SAMPLES]; (sample)++)                                \
-        for (int head = 0; (head) < (a).shape[HEADS]; (head)++) FOR_EACH_CELL(a, row, column)
+    for (int sample = 0; sample < (a).shape[SAMPLES]; sample++)                                    \
+        for (int head = 0; head < (a).shape[HEADS]; head++) FOR_EACH_CELL(a, row, column)
 
 array zeros(int samples, int heads, int rows, int columns);
 array zeros_like(array a); /* absent if a is */

@@ -44,7 +44,7 @@ enum {
     X(cuEventElapsedTime, float *, void *, void *)                                                 \
     X(cuEventDestroy_v2, void *)
 
-#define DECLARE(name, ...) int (*name)(__VA_ARGS__); /* NOLINT(bugprone-macro-parentheses) */
+#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
 static struct { DRIVER_FUNCTIONS(DECLARE) } driver;
 static int device;
 static void *context;
