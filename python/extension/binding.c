@@ -180,8 +180,8 @@ static bool find_context(python_call *call) {
     return threads != NULL;
 }
 
-bool read_fields(python_call *call, const field *fields, size_t field_count,
-                 PyObject *const *values, Py_ssize_t count) {
+bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
+                Py_ssize_t count) {
     if ((size_t)count != field_count) {
         PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
         return false;
@@ -189,7 +189,9 @@ bool read_fields(python_call *call, const field *fields, size_t field_count,
     if (!succeeded(ak_check_faults())) return false;
     for (size_t i = 0; i < field_count; i++)
         if (values[i] != Py_None && !fields[i].read(call, &fields[i], values[i])) return false;
-    return find_context(call);
+    if (!find_context(call)) return false;
+    call->thread = PyEval_SaveThread();
+    return true;
 }
 
 static void raise_out_of_memory(void *unused, const char *kind, const char *message) {
@@ -197,23 +199,22 @@ static void raise_out_of_memory(void *unused, const char *kind, const char *mess
     PyErr_SetString(torch.out_of_memory, message);
 }
 
-bool begin_call(python_call *call) {
+bool add_workspace(python_call *call) {
     int64_t bytes = (int64_t)call->context.workspace_bytes;
-    if (bytes) {
-        DLTensor like = {
-            .device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &bytes};
-        if (torch.exchange->managed_tensor_allocator(&like, &call->workspace, NULL,
-                                                     raise_out_of_memory) != 0)
-            return false;
-        const DLTensor *memory = &call->workspace->dl_tensor;
-        call->context.workspace = (char *)memory->data + memory->byte_offset;
-    }
+    if (bytes == 0) return false;
+    DLTensor like = {.device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &bytes};
+    PyEval_RestoreThread(call->thread);
+    const int failed = torch.exchange->managed_tensor_allocator(&like, &call->workspace, NULL,
+                                                                raise_out_of_memory);
     call->thread = PyEval_SaveThread();
+    if (failed) return false;
+    const DLTensor *memory = &call->workspace->dl_tensor;
+    call->context.workspace = (char *)memory->data + memory->byte_offset;
     return true;
 }
 
 PyObject *end_call(python_call *call, ak_status status) {
-    if (call->thread) PyEval_RestoreThread(call->thread);
+    PyEval_RestoreThread(call->thread);
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
     return !PyErr_Occurred() && succeeded(status) ? Py_NewRef(Py_None) : NULL;

@@ -11,7 +11,7 @@ typedef struct {
     ak_context context;
     DLDevice device; /* of the first tensor */
     DLManagedTensorVersioned *workspace;
-    PyThreadState *thread; /* set while the GIL is released */
+    PyThreadState *thread;
 } python_call;
 
 /* Where one positional argument goes. None leaves it absent. A reader that fails sets an error. */
@@ -41,14 +41,14 @@ bool read_optional_int(python_call *call, const field *f, PyObject *value);
 /* clang-format on */
 #define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 
-/* Also reports a fault that an earlier GPU call left. */
-bool read_fields(python_call *call, const field *fields, size_t field_count,
-                 PyObject *const *values, Py_ssize_t count);
+/* Reports any fault that an earlier GPU call left, reads the arguments and releases the GIL. */
+bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
+                Py_ssize_t count);
 
-/* Takes the workspace that the context asks for from torch's allocator, and releases the GIL. */
-bool begin_call(python_call *call);
+/* Takes the bytes that the context asks for from torch's allocator. False if there are none. */
+bool add_workspace(python_call *call);
 
-/* Undoes begin_call, and returns None or raises. */
+/* Takes the GIL back, frees the workspace, and returns None or raises. */
 PyObject *end_call(python_call *call, ak_status status);
 
 /* Whether `value` is a scalar, or a tensor whose memory is all there is to it. */

@@ -5,8 +5,19 @@
 #define OPERATION(name)                                                                            \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count)
 
-#define READ(call, fields)                                                                         \
-    read_fields((call), (fields), sizeof(fields) / sizeof *(fields), values, count)
+#define BEGIN(call, fields)                                                                        \
+    begin_call(&(call), (fields), sizeof(fields) / sizeof *(fields), values, count)
+
+/* Measuring plans the whole call, and a small GPU call needs no workspace. So try without first:
+ * a refused call has written nothing. */
+#define RETURN_WITH_WORKSPACE(call, function, args)                                                \
+    ak_status status = function(&(args), &(call).context);                                         \
+    if (status == AK_INVALID &&                                                                    \
+        function##_workspace(&(args), &(call).context, &(call).context.workspace_bytes) ==         \
+            AK_OK &&                                                                               \
+        add_workspace(&(call)))                                                                    \
+        status = function(&(args), &(call).context);                                               \
+    return end_call(&(call), status)
 
 #define ATTENTION_FIELDS(args, top_left, deterministic)                                            \
     FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
@@ -22,11 +33,9 @@ OPERATION(attention) {
     ak_attention_args args = {.size = sizeof args};
     bool top_left = false, for_backward = false;
     const field fields[] = {ATTENTION_FIELDS(args, top_left, for_backward)};
-    if (!READ(&call, fields)) return NULL;
+    if (!BEGIN(call, fields)) return NULL;
     args.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
-    ak_status status = ak_attention_workspace(&args, &call.context, &call.context.workspace_bytes);
-    if (status == AK_OK && begin_call(&call)) status = ak_attention(&args, &call.context);
-    return end_call(&call, status);
+    RETURN_WITH_WORKSPACE(call, ak_attention, args);
 }
 
 OPERATION(attention_backward) {
@@ -39,12 +48,9 @@ OPERATION(attention_backward) {
         FIELD(args, grad_v),     FIELD(args, grad_bias),
         FIELD(args, grad_sinks), FIELD(args, grad_out),
         FIELD(args, grad_lse),   ATTENTION_FIELDS(forward, top_left, args.deterministic)};
-    if (!READ(&call, fields)) return NULL;
+    if (!BEGIN(call, fields)) return NULL;
     forward.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
-    ak_status status =
-        ak_attention_backward_workspace(&args, &call.context, &call.context.workspace_bytes);
-    if (status == AK_OK && begin_call(&call)) status = ak_attention_backward(&args, &call.context);
-    return end_call(&call, status);
+    RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
 
 OPERATION(merge) {
@@ -53,7 +59,7 @@ OPERATION(merge) {
     ak_merge_args args = {.size = sizeof args, .parts = parts.items};
     const field fields[] = {FIELD(args, merged.out), FIELD(args, merged.lse),
                             NAMED_FIELD("parts", parts)};
-    if (!READ(&call, fields) || !begin_call(&call)) return NULL;
+    if (!BEGIN(call, fields)) return NULL;
     args.part_count = parts.count;
     return end_call(&call, ak_merge(&args, &call.context));
 }
@@ -66,7 +72,7 @@ OPERATION(merge_backward) {
         .size = sizeof args, .forward = &forward, .grad_parts = grad_parts.items};
     const field fields[] = {NAMED_FIELD("grad_parts", grad_parts), FIELD(args, grad_merged.out),
                             FIELD(args, grad_merged.lse), NAMED_FIELD("parts", parts)};
-    if (!READ(&call, fields) || !begin_call(&call)) return NULL;
+    if (!BEGIN(call, fields)) return NULL;
     forward.part_count = parts.count;
     return end_call(&call, ak_merge_backward(&args, &call.context));
 }
