@@ -64,7 +64,7 @@ static ak_status launch_pass(const ak_context *context, const backward_plan *pla
         const int columns = i ? p->v_head_size : p->head_size;
         TRY(ak_map_rows(&params.own[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
         TRY(ak_map_rows(&params.block[i], inputs[!over_keys][i], columns, block_rows));
-        TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
+        if (over_keys || i == 0) TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
     }
     return ak_launch(context, &pass->main, &params);
 }
@@ -75,8 +75,10 @@ static ak_status run(const ak_context *context, void *data) {
     TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->orders,
                       FIRST_PASS_ORDER + plan->pass_count));
     TRY(launch_prepare(context, plan));
-    for (int i = 0; i < plan->pass_count; i++)
+    for (int i = 0; i < plan->pass_count; i++) {
+        if (!plan->passes[i].main.ctas || !plan->orders[QUERY_ORDER].tickets) continue;
         TRY(plan->fused ? launch_fused(context, plan) : launch_pass(context, plan, i));
+    }
     TRY(ak_launch(context, &plan->head_sum, &plan->head_params));
     plan->bias_params.common = params_for(plan, QUERY_ORDER);
     TRY(ak_launch(context, &plan->bias, &plan->bias_params));

@@ -35,7 +35,8 @@ static bool add_pass(backward_plan *plan, backward_pass pass, kernel_job job) {
 static bool add_passes(backward_plan *plan, family f) {
     plan->family = f;
     plan->pass_count = 0;
-    plan->fused = f == SM90 && !plan->common.grads.deterministic &&
+    plan->fused = f == SM90 && all_rows(&plan->common.problem, &plan->common.problem.keys) > 0 &&
+                  !plan->common.grads.deterministic &&
                   add_pass(plan, PASS_KV, JOB_SM90_FUSED_BACKWARD);
     if (plan->fused) return true;
     const kernel_job *jobs = pass_jobs[f];

@@ -68,6 +68,8 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     ak_stage_keys(s, p, &p->k, p->head_size, READ, call);
     ak_stage_keys(s, p, &p->v, p->v_head_size, READ, call);
     ak_stage_queries(s, p, &p->out, p->v_head_size, out, call);
+    /* TMA faults if a map's base is not device memory, even when it only fills in zeros. */
+    if (!p->k.data) p->k.data = p->v.data = p->q.data;
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }
