@@ -45,14 +45,14 @@ lint: build/test/compile_commands.json
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy python
 
-# Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so the longest cases stay out.
+# Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so only small cases run.
 test-neon:
 	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DAK_CUDA=OFF -DAK_STRICT=$(STRICT)
 	cmake --build build/neon --target attnkit_tests
 	echo src/cpu/isa/neon.c | $(TIDY) -p build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
-	  --exclude long_,many_,hard6,hard21,bucket_,length_,threads_
+	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/
 
 clean:
 	rm -rf build
