@@ -25,5 +25,5 @@ typedef struct {
     launch main;
 } attention_plan;
 
-ak_status ak_plan_attention(const attention_problem *p, const gpu *device, ak_call *call,
+ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
                             attention_plan *plan);
