@@ -27,6 +27,11 @@ INLINE bool is_packed(const attention_problem *p) {
     return p->queries.offsets.data || p->keys.offsets.data;
 }
 
+/* Whether finding a sequence reads memory. */
+INLINE bool has_sequence_tensors(const attention_problem *p) {
+    return is_packed(p) || p->key_begin.data || p->key_end.data || p->diagonal.data;
+}
+
 INLINE int sequence_count(const attention_problem *p) { return p->samples + 2 * is_packed(p); }
 
 INLINE bool side_is_sound(const side *s, int sample) {

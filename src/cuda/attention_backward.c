@@ -1,5 +1,6 @@
 #include "cuda/backward_plan.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/faults.h"
 #include "cuda/kernels/sm90/backward.h"
 #include "cuda/tensor_map.h"
 
@@ -10,16 +11,19 @@ static backward_params params_for(const backward_plan *plan, int order) {
 }
 
 static ak_status launch_prepare(const ak_context *context, const backward_plan *plan) {
-    const prepare_params params = {.common = params_for(plan, QUERY_ORDER),
-                                   .key_order = plan->orders[KEY_ORDER],
-                                   .sink_terms = plan->sink_terms,
-                                   .counts = plan->fused ? plan->sums.counts : NULL,
-                                   .fused_block_rows =
-                                       fused_block_rows(plan->passes[0].main.kernel->head_size)};
+    prepare_params params = {.common = params_for(plan, QUERY_ORDER),
+                             .key_order = plan->orders[KEY_ORDER],
+                             .sink_terms = plan->sink_terms,
+                             .counts = plan->fused ? plan->sums.counts : NULL,
+                             .fused_block_rows =
+                                 fused_block_rows(plan->passes[0].main.kernel->head_size)};
+    for (int i = 0; i < plan->pass_count; i++)
+        params.lists[i] = plan->orders[FIRST_PASS_ORDER + i].list;
     const int math = math_for(plan->common.problem.q.dtype, false);
     const launch l = {.kernel = ak_find_kernel(JOB_PREPARE_BACKWARD, math, 0, false),
                       .ctas = (int64_t)params.common.order.tickets + params.key_order.tickets,
-                      .threads = PREPARE_THREADS};
+                      .threads = PREPARE_THREADS,
+                      .early = true};
     return ak_launch(context, &l, &params);
 }
 
@@ -44,7 +48,8 @@ static ak_status launch_fused(const ak_context *context, const backward_plan *pl
     const launch l = {.kernel =
                           ak_find_kernel(JOB_SM90_CONVERT_GRAD_Q, k->math, k->head_size, false),
                       .ctas = convert.common.order.tickets,
-                      .threads = convert_threads(k->head_size)};
+                      .threads = convert_threads(k->head_size),
+                      .early = true};
     return ak_launch(context, &l, &convert);
 }
 
@@ -72,8 +77,12 @@ static ak_status launch_pass(const ak_context *context, const backward_plan *pla
 static ak_status run(const ak_context *context, void *data) {
     backward_plan *plan = data;
     TRY(ak_copy_staged(context, &plan->staged, READ));
-    TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->orders,
-                      FIRST_PASS_ORDER + plan->pass_count));
+    const int orders = FIRST_PASS_ORDER + plan->pass_count;
+    if (is_packed(&plan->common.problem))
+        TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->orders,
+                          orders));
+    for (int i = 0; i < orders; i++)
+        TRY(ak_open_fault_record(OP_ATTENTION_BACKWARD, &plan->orders[i].faults));
     TRY(launch_prepare(context, plan));
     for (int i = 0; i < plan->pass_count; i++) {
         if (!plan->passes[i].main.ctas || !plan->orders[QUERY_ORDER].tickets) continue;

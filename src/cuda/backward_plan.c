@@ -45,16 +45,27 @@ static bool add_passes(backward_plan *plan, family f) {
            add_pass(plan, PASS_Q, jobs[PASS_Q]);
 }
 
-/* A tile of keys serves a whole group of query heads, unless that leaves too few tiles to balance.
- */
+/* A tile of keys serves a whole group of query heads, unless that leaves too few tiles to balance,
+ * or the fused kernel's sums for all the heads in flight would not stay in the L2. */
+static int shares_of_group(const backward_plan *plan, const gpu *device) {
+    const attention_problem *p = &plan->common.problem;
+    const int64_t tiles = divide_up(all_rows(p, &p->keys), FUSED_TILE_KEYS) * p->kv_heads;
+    if (tiles == 0) return 1;
+    /* The few tiles of a short sequence start together, and so use a block at the same time. */
+    const bool drifts = plan->fused && all_rows(p, &p->queries) > 1024L * p->samples;
+    const int64_t member_bytes =
+        8L * device->sms * FUSED_TILE_KEYS * plan->passes[0].main.kernel->head_size;
+    int shares = 1;
+    while (shares < p->group && (p->group % shares || tiles * shares < 4L * device->sms ||
+                                 (drifts && p->group / shares * member_bytes > device->l2_bytes)))
+        shares++;
+    return shares;
+}
+
 static void share_groups(backward_plan *plan, const gpu *device, ak_call *call) {
     const attention_problem *p = &plan->common.problem;
     attention_gradients *grads = &plan->common.grads;
-    const int64_t tiles = divide_up(all_rows(p, &p->keys), FUSED_TILE_KEYS) * p->kv_heads;
-    int shares = 1;
-    while (tiles > 0 && shares < p->group &&
-           (p->group % shares || tiles * shares < 4L * device->sms))
-        shares++;
+    const int shares = shares_of_group(plan, device);
     plan->common.members = p->group / shares;
     if (shares == 1) return;
 
@@ -79,7 +90,7 @@ static void share_groups(backward_plan *plan, const gpu *device, ak_call *call) 
 }
 
 static bool sees_every_key(const attention_problem *p) {
-    if (is_packed(p) || p->key_begin.data || p->key_end.data || p->diagonal.data) return false;
+    if (has_sequence_tensors(p)) return false;
     sequence s;
     find_sequence(p, 1, 0, &s);
     return keys_seen(&s).begin == 0 && keys_seen(&s).end == s.k_length;
@@ -106,7 +117,6 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
         t = ak_tiling_for(p, device, FUSED_TILE_KEYS);
         t.dealing = DRAWN_ONLY;
         t.streamed_bytes += 4L * k->head_size; /* the sums */
-        t.cache_bytes /= 2;
         l->threads = FUSED_THREADS;
         l->smem_bytes = FUSED_SMEM_BYTES;
     } else if (plan->family == SM90) {
@@ -124,6 +134,7 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
     schedule *order = &plan->orders[FIRST_PASS_ORDER + index];
     TRY(ak_plan_tiles(p, &t, call, order));
     l->ctas = ctas_for(order, &t);
+    l->early = plan->family == SM90;
     return AK_OK;
 }
 

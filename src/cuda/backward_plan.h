@@ -4,8 +4,6 @@
 #include "cuda/kernels/sm90/fused_backward.h"
 #include "cuda/plan.h"
 
-#define MAX_PASSES 3
-
 typedef struct {
     backward_pass pass;
     launch main;

@@ -16,7 +16,7 @@ set(AK_KERNEL_FILTER "" CACHE STRING "For development: build only variants match
 # By folder. PTX serves the cards that come after the ones named here.
 set(targets_ -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90])
 set(targets_sm80 -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])
-set(targets_sm90 -gencode=arch=compute_90a,code=sm_90a)
+set(targets_sm90 -gencode=arch=compute_90a,code=sm_90a --use_fast_math) # all are 16-bit
 
 set(kernel_dir ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 file(MAKE_DIRECTORY ${kernel_dir})

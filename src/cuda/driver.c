@@ -167,7 +167,8 @@ ak_status ak_launch(const ak_context *context, const launch *l, const void *para
                              .sharedMemBytes = (unsigned)l->smem_bytes,
                              .hStream = context->stream,
                              .attrs = &early,
-                             .numAttrs = l->early};
+                             .numAttrs =
+                                 l->early && devices[context->device_index].properties.arch >= 90};
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     return DRIVER(cuLaunchKernelEx, &config, l->kernel->state->handle, (void *[]){(void *)params},
                   NULL);

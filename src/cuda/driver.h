@@ -53,7 +53,7 @@ typedef struct {
     const kernel *kernel;
     int64_t ctas; /* 0 launches nothing */
     int threads, smem_bytes;
-    bool early; /* may start before the previous kernel ends, and waits for it itself; sm90 on */
+    bool early; /* may start before the previous kernel ends, and waits for it itself */
 } launch;
 
 /* Only within ak_on_gpu. Every kernel takes one struct by value. */

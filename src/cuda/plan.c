@@ -59,6 +59,6 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->order));
     plan->main.ctas = ctas_for(&plan->order, &t);
-    plan->main.early = plan->family == SM90 && plan->order.list;
+    plan->main.early = plan->family == SM90;
     return AK_OK;
 }

@@ -11,7 +11,7 @@ tiling ak_tiling_for(const attention_problem *p, const gpu *device, int tile_row
     return (tiling){
         .tile_rows = tile_rows,
         .streamed_bytes = (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->q.dtype),
-        .cache_bytes = device->l2_bytes / 3, /* more starts to miss, and less balances worse */
+        .cache_bytes = device->l2_bytes / 6, /* more starts to miss, and less balances worse */
         .sms = device->sms,
     };
 }
@@ -27,6 +27,7 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     const int64_t group = min_i64(fitting * order->heads_sharing, pairs);
     /* The SMs end together only if the last group has two tiles for each. */
     const int64_t last_pairs = uneven ? divide_up(2 * (int64_t)t->sms, ranks) : 1;
+    order->ranks = (int)ranks;
     order->group = (unsigned)group;
     order->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
 }
@@ -65,7 +66,9 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
 ak_status ak_list_tiles(const ak_context *context, const attention_problem *p, operation source,
                         schedule *orders, int count) {
     list_params params;
-    launch l = {.kernel = only_kernel(JOB_LIST_TILES), .threads = is_packed(p) ? LIST_THREADS : 32};
+    launch l = {.kernel = only_kernel(JOB_LIST_TILES),
+                .threads = is_packed(p) ? LIST_THREADS : 32,
+                .early = true};
     for (int i = 0; i < count; i++) {
         TRY(ak_open_fault_record(source, &orders[i].faults));
         if (orders[i].list) params.schedules[l.ctas++] = orders[i];

@@ -11,11 +11,15 @@
 
 /* The gradients that a pass makes. Wide heads have no registers for two. */
 typedef enum { PASS_Q, PASS_KV, PASS_K, PASS_V } backward_pass;
+#define MAX_PASSES 3
 
-/* A strip is 16 queries of one head. Its lse is in log2 units unless the scores are general. */
+/* A strip is 16 queries of one head. Its lse is in log2 units if lse_in_log2 says so. */
 typedef struct {
     float lse[WARP_ROWS], delta[WARP_ROWS];
 } strip_stats;
+
+/* Log2 units save an instruction for each weight, and cost two roundings of the whole lse. */
+CONSTEXPR bool lse_in_log2(ak_dtype dtype, bool general) { return dtype != AK_F32 && !general; }
 
 /* A block that starts within a sequence may read this many strips past its end, where lse is +inf.
  */
@@ -92,6 +96,7 @@ typedef struct {
     float *sink_terms;      /* (heads, all queries), if the sinks' gradient is wanted */
     unsigned *counts;       /* the fused kernel's, to clear; see sm90/fused_backward.h */
     int fused_block_rows;
+    tile_list *lists[MAX_PASSES]; /* to reset, which saves dense problems a launch */
 } prepare_params;
 
 /* A CTA of sm80/bias_gradient.cu sums a slice of the terms of one tile of the bias. */

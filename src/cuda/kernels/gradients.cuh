@@ -68,7 +68,10 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
     hide_scores<COUNT, TRANSPOSED>(at, s, hide_start, hide_end);
     UNROLL for (int i = 0; i < COUNT; i++) {
         const float lse = stat_of(stats, LSE, i);
-        s[i] = ex2(GENERAL ? log_weight(s[i], lse) * LOG2_E : fmaf(s[i], scale_log2, -lse));
+        if (lse_in_log2(math_dtype(MATH), GENERAL))
+            s[i] = ex2(fmaf(s[i], scale_log2, -lse));
+        else
+            s[i] = ex2((GENERAL ? log_weight(s[i], lse) : fmaf(s[i], p->scale, -lse)) * LOG2_E);
         if (WANTED != WEIGHTS_ONLY) dp[i] *= s[i];
     }
     if (GENERAL && p->dropout_seed) {

@@ -24,7 +24,7 @@ DEVICE unsigned start_classes(unsigned *slots) {
 KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     const attention_problem *p = &params.problem;
     const schedule *order = &params.schedules[blockIdx.x];
-    let_next_kernel_start();
+    follow_previous_kernel();
     if (threadIdx.x == 0) order->list->drawn = 0;
     if (!is_packed(p)) return;
 

@@ -51,7 +51,7 @@ DEVICE void find_dots(const backward_params *params, const tile *t, int query, f
             out[i] = __ldcs(
                 (const uint4 *)view_at(&params->problem.out, s->sample, t->head, row, column));
             grad[i] =
-                __ldg((const uint4 *)view_at(&params->grads.out, s->sample, t->head, row, column));
+                __ldcg((const uint4 *)view_at(&params->grads.out, s->sample, t->head, row, column));
         }
         UNROLL for (int i = 0; i < ROUNDS; i++) {
             const Chunk a = unpack_chunk(out[i]), b = unpack_chunk(grad[i]);
@@ -91,7 +91,10 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
     if (lse == -INFINITY) delta = 0; // whatever gradient comes for a row with no key
 
     if (real && finishes)
-        write_stats(strips, query, backward_lse(lse) * (has_plain_scores(p) ? LOG2_E : 1), delta);
+        write_stats(strips, query,
+                    backward_lse(lse) *
+                        (lse_in_log2(p->q.dtype, !has_plain_scores(p)) ? LOG2_E : 1),
+                    delta);
     const int padded_end =
         (s->q_length + WARP_ROWS - 1) / WARP_ROWS * WARP_ROWS + STATS_PADDING * WARP_ROWS;
     if (real && rows.end == s->q_length && rows.end + (int)threadIdx.x < padded_end)
@@ -109,6 +112,9 @@ KERNEL(PREPARE_THREADS, 4)(const __grid_constant__ prepare_params params) {
     const attention_problem *p = &params.common.problem;
     const schedule *queries = &params.common.order;
     tile t;
+    follow_previous_kernel();
+    if (blockIdx.x == 0 && threadIdx.x < MAX_PASSES && params.lists[threadIdx.x])
+        params.lists[threadIdx.x]->drawn = 0;
     // Backwards, so that what the main kernel needs first is still in the L2.
     if (blockIdx.x < queries->tickets) {
         if (find_tile(p, queries, queries->tickets - 1 - blockIdx.x, &t))

@@ -47,6 +47,11 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+DEVICE void follow_previous_kernel() {
+    let_next_kernel_start();
+    await_previous_kernel();
+}
+
 // ---- Arithmetic ----
 
 DEVICE float ex2(float x) {

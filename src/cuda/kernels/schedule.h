@@ -31,6 +31,7 @@ typedef struct {
     unsigned tickets;  /* if packed, an upper bound */
 
     /* For dense problems. A pair is a head of a sample. */
+    int ranks;
     unsigned group, last_group; /* pairs in a group; first pair of the last, which may be larger */
 
     tile_list *list; /* in the workspace; may be NULL if dense */
@@ -100,7 +101,7 @@ INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigne
                                     (heads - 1) / group * group, t);
     } else {
         const unsigned pairs = (unsigned)p->samples * heads;
-        t->ranks = (int)(order->tickets / pairs);
+        t->ranks = order->ranks;
         const unsigned pair = place_ticket(ticket, pairs, order->group, order->last_group, t);
         t->index = (int)(pair / heads);
         t->head = (int)(pair % heads);

@@ -3,9 +3,8 @@
 #include "cuda/kernels/chunk.cuh"
 
 KERNEL(SUM_HEADS_THREADS, 4)(const __grid_constant__ sum_heads_params params) {
-    // The work is small: groups are shared out only if there are few tiles of keys.
-    const unsigned id = blockIdx.x * SUM_HEADS_THREADS + threadIdx.x;
-    const unsigned line = id / params.row_chunks, token = line / params.heads;
+    const uint64_t id = (uint64_t)blockIdx.x * SUM_HEADS_THREADS + threadIdx.x;
+    const uint64_t line = id / params.row_chunks, token = line / params.heads;
     const int column = id % params.row_chunks * CHUNK_WIDTH, head = line % params.heads;
     const int row = token % params.rows, sample = token / params.rows;
     UNROLL for (int which = 0; which < 2; which++) {

@@ -49,7 +49,6 @@ DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
         "r"(b.r[2 * n]), "r"(b.r[2 * n + 1]));
 }
 
-// Writes a square that was accumulated with right_down_rows.
 DEVICE void write_square(Row *rows, int step, const float *x) {
     UNROLL for (int i = 0; i < 4; i++) *
         (uint32_t *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 4,
@@ -63,8 +62,8 @@ struct Square {
     uint32_t high[8], low[8];
 };
 
-// The tensor cores ignore the last 13 bits, so an operand can be truncated for free. One of the two
-// must be rounded, or the dropped product of the lows would always have the same sign.
+// Truncating is one instruction shorter. One of the two operands must be rounded, or the dropped
+// product of the lows would always have the same sign.
 enum Split { ROUNDED, TRUNCATED };
 
 template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
@@ -74,9 +73,8 @@ template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
             asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x.high[i]) : "f"(__uint_as_float(bits[i])));
             continue;
         }
-        x.high[i] = SPLIT == ROUNDED ? bits[i] + 0x1000 : bits[i];
-        x.low[i] =
-            __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(x.high[i] & ~0x1fffU));
+        x.high[i] = (SPLIT == ROUNDED ? bits[i] + 0x1000 : bits[i]) & ~0x1fffU;
+        x.low[i] = __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(x.high[i]));
     }
     return x;
 }
@@ -105,15 +103,13 @@ DEVICE Square right_along_columns(Row *rows, int step) {
     return split<TRUNCATED>(bits);
 }
 
-// Even columns go to the first 8-wide product and odd ones to the second, so one load serves both.
+// Wider loads would fill pairs of registers along the wrong axis, and cost more in moves.
 DEVICE Square right_down_rows(Row *rows, int step) {
     uint32_t bits[8];
-    UNROLL for (int i = 0; i < 4; i++) {
-        const int row = lane_id() % 4 * 2 + i % 2;
-        const uint2 pair =
-            *(const uint2 *)row_byte(rows + i / 2 * 8, row, lane_id() / 4 * 8, 64 * step);
-        bits[i] = pair.x;
-        bits[4 + i] = pair.y;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int row = lane_id() % 4 * 2 + i % 2, column = 16 * step + i / 4 * 8;
+        bits[i] =
+            *(const uint32_t *)row_byte(rows + i / 2 % 2 * 8, row, lane_id() / 4 * 4, 4 * column);
     }
     return split<TRUNCATED>(bits);
 }
@@ -144,18 +140,22 @@ DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
 }
 
 DEVICE void write_square(Row *rows, int step, const float *x) {
-    UNROLL for (int r = 0; r < 2; r++, x += 2) *
-        (float4 *)row_byte(rows + 8 * r, lane_id() / 4, lane_id() % 4 * 16,
-                           64 * step) = {x[0], x[4], x[1], x[5]};
+    UNROLL for (int i = 0; i < 4; i++) *
+        (float2 *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 8,
+                           64 * step + i / 2 * 32) = {x[2 * i], x[2 * i + 1]};
 }
 
 #endif
+
+// Split products are so long that unrolling them all only costs registers.
+constexpr int STEPS_UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
 
 // s = own block^T, for the warp's strips of 16 rows.
 template <int STRIPS, int COUNT>
 DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
     UNROLL for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
-    UNROLL for (int step = 0; step < STEPS; step++) {
+#pragma unroll STEPS_UNROLLED
+    for (int step = 0; step < STEPS; step++) {
         Square a[STRIPS];
         UNROLL for (int m = 0; m < STRIPS; m++) a[m] = left_from_rows(own + WARP_ROWS * m, step);
         UNROLL for (int n = 0; n < COUNT / 8; n++) {

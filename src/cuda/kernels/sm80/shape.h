@@ -25,7 +25,9 @@ CONSTEXPR int sm80_pitch(int math, int head_size) {
  * matrices, computes `scores` products for each block, and keeps one matrix for each of those. */
 CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool general, int outputs, int scores,
                                     int stages) {
-    const int registers = general || math_dtype(math) == AK_F32 ? 128 : 192; /* for accumulators */
+    const int registers = math == MATH_F32               ? 96
+                          : general || math == MATH_TF32 ? 128
+                                                         : 192; /* for accumulators */
     const int rows = (SM80_SMEM_LIMIT - SM80_TILE_BYTES) / sm80_pitch(math, head_size);
     const int strip_outputs = outputs * head_size / 2;
     const int warps = scores * 64 + 2 * 16 <= rows ? 4 : 2;

@@ -84,7 +84,8 @@ DEVICE void load_own(const Params *params, const tile *found, const pass_tile *w
 }
 
 DEVICE void load_block(const Params *params, const sequence *s, int head, range rows, unsigned n) {
-    UNROLL for (int which = 1; which >= 0; which--) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        const int which = USES_DS ? 1 - i : i; // in the order of their use
         const int stats_bytes = OVER_KEYS && which == 0 ? sizeof smem.stats[0] : 0;
         const row_run run = run_of(input(params, !OVER_KEYS, which), s, !OVER_KEYS, head, rows);
         uint64_t *full = claim(&smem.block_ring[which], n);
@@ -284,6 +285,7 @@ KERNEL(SM90_PASS_THREADS, 1)(const __grid_constant__ Params params) {
         fence_mbarrier_init();
     }
     __syncthreads();
+    follow_previous_kernel();
 
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {

@@ -9,6 +9,7 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
     const attention_problem *p = &params.common.problem;
     const schedule *order = &params.common.order;
     tile t;
+    follow_previous_kernel();
     // Backwards, to start with the sums that are still in the L2.
     if (!find_tile(p, order, order->tickets - 1 - blockIdx.x, &t)) return;
     const int slab = threadIdx.x / 32 / STRIPS, own = threadIdx.x / 32 % STRIPS * WARP_ROWS;

@@ -73,6 +73,12 @@ DEVICE void load_block(const CUtensorMap *map, int which, unsigned n, row_run ro
     load_matrix(smem.kv[which][n % KV_SLOTS], map, rows, block * BLOCK_KEYS, full, READ_AGAIN);
 }
 
+// Gives slot n - 1 of a ring to the tile before, for its output. This may have to wait, so it comes
+// as late as the ring's order allows.
+DEVICE void lend_slot(int which, unsigned n) {
+    if (n > 0) mbarrier_arrive(claim(&smem.kv_ring[which], n - 1));
+}
+
 // Returns the number of blocks. A tile that sees no keys has one, which is all zeros and hidden.
 DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned slot) {
     const attention_problem *p = &params->problem;
@@ -85,31 +91,37 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     smem.tiles[tiles % TILE_SLOTS] = {
         *s,         found->head, queries.begin,
         keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
-    uint64_t *full = claim(&smem.q_ring, tiles);
-    mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
-    load_matrix(smem.q[tiles % Q_SLOTS], &params->q, query_run(&p->q, s, found->head, queries), 0,
-                full, READ_ONCE);
-
     const int kv_head = (unsigned)found->head / p->group;
+    const row_run q = query_run(&p->q, s, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
+    if (Q_SLOTS == 1 && !Q_IN_REGISTERS && tiles > 0) {
+        // The tile before holds the slot until its last block, which leaves no time for a miss.
+        UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++)
+            tma_prefetch(&params->q, q, slab);
+    }
+    uint64_t *full = claim(&smem.q_ring, tiles);
+    await_previous_kernel();
+    mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
+    load_matrix(smem.q[tiles % Q_SLOTS], &params->q, q, 0, full, READ_ONCE);
+
     // V trails K by one block, the order in which the consumers free them.
+    lend_slot(K, slot);
     NO_UNROLL for (int j = 0; j <= blocks; j++) {
         if (j < blocks) load_block(&params->k, K, slot + j, k, j);
+        if (j == 0) lend_slot(V, slot);
         if (j > 0) load_block(&params->v, V, slot + j - 1, v, j - 1);
     }
-    mbarrier_arrive(claim(&smem.kv_ring[K], slot + blocks));
-    mbarrier_arrive(claim(&smem.kv_ring[V], slot + blocks));
     return blocks;
 }
 
 DEVICE void produce(const Params *params) {
-    if (is_packed(&params->problem)) await_previous_kernel();
-    unsigned tiles = 0;
+    if (has_sequence_tensors(&params->problem)) await_previous_kernel();
+    unsigned tiles = 0, slot = 0;
     tile found;
-    for (unsigned slot = 0;
-         find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found);
-         tiles++)
-        slot += load_tile(params, &found, tiles, slot) + 1;
+    while (find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found))
+        slot += load_tile(params, &found, tiles++, slot) + 1;
+    lend_slot(K, slot);
+    lend_slot(V, slot);
     smem.tiles[tiles % TILE_SLOTS].blocks = 0;
     mbarrier_arrive(claim(&smem.q_ring, tiles));
 }
@@ -122,7 +134,7 @@ struct Consumer {
     float base[2];        // in the units of s; the four threads of a row agree on it
     float sum[2];         // of this thread's weights only
     range clear;          // keys that all the warpgroup's queries see
-    int key;              // the block's first
+    int key, last_key;    // the first of this block, and of the tile's last
     unsigned tiles, slot; // the positions in the rings
     int warpgroup;
     bool o_started;
@@ -158,13 +170,13 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
 }
 
 // Leaves the block's finished scores in s.
-template <int KEYS, int PENDING>
-DEVICE void await_scores(const Params *params, Consumer *c, bool masked) {
+template <int KEYS, int PENDING> DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
     release(&smem.kv_ring[K], c->slot);
-    finish_scores<KEYS / 2>(corner_of(params, c), c->s, masked && c->key < c->clear.begin,
-                            masked && c->key + KEYS > c->clear.end);
+    if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key) release(&smem.q_ring, c->tiles);
+    finish_scores<KEYS / 2>(corner_of(params, c), c->s,
+                            c->key<c->clear.begin, c->key + KEYS> c->clear.end);
 }
 
 DEVICE void await_pv(Consumer *c) {
@@ -230,8 +242,7 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     issue_qk<BLOCK_KEYS>(c);
     pass_turn(c);
     if (c->tiles > 0) return_out_slots(c);
-    await_scores<BLOCK_KEYS, 0>(params, c, true);
-    if (Q_IN_REGISTERS) release(&smem.q_ring, c->tiles);
+    await_scores<BLOCK_KEYS, 0>(params, c);
 
     float w[BLOCK_KEYS / 2];
     UNROLL for (int r = 0; r < 2; r++) c->base[r] =
@@ -243,13 +254,13 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     end_block(c);
 }
 
-template <int KEYS> DEVICE void later_block(const Params *params, Consumer *c, bool masked) {
+template <int KEYS> DEVICE void later_block(const Params *params, Consumer *c) {
     await(&smem.kv_ring[K], c->slot);
     wait_turn(c);
     issue_qk<KEYS>(c);
     issue_pv<BLOCK_KEYS>(c);
     pass_turn(c);
-    await_scores<KEYS, 1>(params, c, masked);
+    await_scores<KEYS, 1>(params, c);
 
     float w[KEYS / 2], sum[2];
     weigh<0, EARLY_WEIGHTS, FUSED>(params, c, w, sum);
@@ -284,7 +295,6 @@ DEVICE void store_rows(const Params *params, const Consumer *c, const float *nor
 }
 
 template <int KEYS> DEVICE void end_tile(const Params *params, Consumer *c) {
-    if (!Q_IN_REGISTERS) release(&smem.q_ring, c->tiles);
     issue_pv<KEYS>(c);
     float norm[2];
     close_rows(corner_of(params, c), c->base, c->sum, norm);
@@ -300,31 +310,21 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     const range clear = keys_seen_by_all(&t->seq, row, row + 64);
     c->clear = {uniform(clear.begin), uniform(clear.end)};
     c->key = uniform(t->first_key);
-    int end = c->key + blocks * BLOCK_KEYS;
+    c->last_key = c->key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
-    const bool half = BLOCK_KEYS == 128 && !GENERAL && blocks > 1 &&
-                      uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= end - BLOCK_KEYS / 2;
-    end -= half * BLOCK_KEYS;
+    const bool half =
+        BLOCK_KEYS == 128 && !GENERAL && blocks > 1 &&
+        uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + BLOCK_KEYS / 2;
+    const int end = c->last_key + !half;
     if (Q_IN_REGISTERS) {
         UNROLL for (int i = 0; i < STEPS; i++)
             ldmatrix_x4(c->q + 4 * i, lane_square(smem.q[0], WARP_ROWS * consumer_warp(), i));
     }
 
     first_block(params, c);
-#ifdef ONE_LOOP
-    NO_UNROLL while (c->key < end) later_block<BLOCK_KEYS>(
-        params, c, c->key < c->clear.begin || c->key + BLOCK_KEYS > c->clear.end);
-#else
-    const int clear_end = min_int(end, c->clear.end - BLOCK_KEYS + 1);
-    NO_UNROLL while (c->key < end) {
-        if (!GENERAL && c->key >= c->clear.begin) {
-            NO_UNROLL while (c->key < clear_end) later_block<BLOCK_KEYS>(params, c, false);
-        }
-        if (c->key < end) later_block<BLOCK_KEYS>(params, c, true);
-    }
-#endif
+    NO_UNROLL while (c->key < end) later_block<BLOCK_KEYS>(params, c);
     if (half) {
-        later_block<64>(params, c, true);
+        later_block<64>(params, c);
         end_tile<64>(params, c);
     } else {
         end_tile<BLOCK_KEYS>(params, c);
@@ -346,6 +346,7 @@ DEVICE void consume(const Params *params, int warpgroup) {
 }
 
 KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
+    let_next_kernel_start();
     if (threadIdx.x == 0) {
         init_ring(&smem.q_ring, 1, 4 * CONSUMERS);
         init_ring(&smem.kv_ring[K], 1, 4 * CONSUMERS);

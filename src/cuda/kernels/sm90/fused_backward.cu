@@ -118,16 +118,15 @@ template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
 
 // Awaits S and dP, and leaves P and dS packed as A operands. This is differentiate() of
 // gradients.cuh for plain scores, laid out by hand around the two waits.
-DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, int step,
-                               bool hide_start, bool hide_end) {
+DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, bool hide_start,
+                               bool hide_end) {
     const attention_problem *p = &params->common.problem;
     float *s = c->s, *dp = c->dp;
     wgmma_wait<1>();
     pin<SCORES>(s);
     if (hide_start || hide_end) {
         const Tile *t = tile_of(c);
-        const Corner at = {p, &t->seq, 0,
-                           step_row(params, t, step) + (int)(c->lane_vector % 64 / 8),
+        const Corner at = {p, &t->seq, 0, smem.stage_rows[slot] + (int)(c->lane_vector % 64 / 8),
                            t->seq.keys.begin + first_key(c) + (int)(c->lane_vector / 64)};
         hide_scores<SCORES, true>(at, s, hide_start, hide_end);
     }
@@ -291,7 +290,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
         // The first turn has no step before it. Its dQ is computed from stale data and dropped,
         // because ptxas serialises the wgmmas if there is a branch around them.
         const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;
-        differentiate_step(params, c, slot, step, step >= end_clear, step < first_clear);
+        differentiate_step(params, c, slot, step >= end_clear, step < first_clear);
         if (last) warp_arrive(smem.v_ring.empty);
         start_dq(c, step > summing);
         next_slot = next_stage(c);
@@ -342,6 +341,7 @@ KERNEL(FUSED_THREADS, 1)(const __grid_constant__ Params params) {
     if (threadIdx.x == 0) init_barriers();
     if (threadIdx.x >= 32 && threadIdx.x < 32 + 7) prefetch_tensormap(&params.q + lane_id());
     __syncthreads();
+    follow_previous_kernel();
 
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {

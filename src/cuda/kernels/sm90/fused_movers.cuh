@@ -61,6 +61,7 @@ DEVICE void load_step(const Params *params, const Tile *t, unsigned step, unsign
     const unsigned n = steps + 2 * tiles;
     Stage *stage = &smem.stage[n % STAGES];
     uint64_t *full = claim(&smem.stage_ring, n);
+    smem.stage_rows[n % STAGES] = rows.begin;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);
     load_matrix(stage->q, &params->q, query_run(&common->problem.q, &t->seq, head, rows), 0, full,
                 reuse);
@@ -107,8 +108,8 @@ DEVICE strip_sum *part_sum(const Params *params, int64_t strip, int side) {
 }
 
 // Strips past the sequence's end belong to the next one.
-DEVICE int part_strips(const Tile *t, int row, int side) {
-    return min_int((t->seq.q_length - row - part_row(side) + WARP_ROWS - 1) >> 4, 4);
+DEVICE int part_strips(int rows_left, int side) {
+    return min_int((rows_left - part_row(side) + WARP_ROWS - 1) >> 4, 4);
 }
 
 DEVICE void await_count(const unsigned *count, unsigned least) {
@@ -119,41 +120,44 @@ DEVICE void await_count(const unsigned *count, unsigned least) {
 
 // ---- Storers ----
 
-DEVICE void store_part(const Params *params, const Tile *t, int step, int side) {
-    const int row = step_row(params, t, step), strips = part_strips(t, row, side);
-    if (strips <= 0) return;
-    if (step >= t->finishing_step) {
-        const row_run run = query_run(&params->common.grads.q, &t->seq,
-                                      t->first_head + (unsigned)step % params->common.members,
-                                      {row, t->seq.q_length});
-        NO_UNROLL for (int warp = 0; warp < strips; warp++)
+// Calls copy(side) as each side's part arrives. A side has one buffer, and its next part is due a
+// step later, so everything that a copy needs is worked out before this.
+template <typename Copy> DEVICE void drain_parts(unsigned n, Copy copy) {
+    UNROLL for (int side = 0; side < 2; side++) {
+        mbarrier_wait_watched(&smem.dq_ring[side].full[n % 2], n / 2 & 1);
+        copy(side);
+        bulk_commit();
+        bulk_wait_read();
+        mbarrier_arrive(&smem.dq_ring[side].empty[n % 2]);
+    }
+}
+
+DEVICE void store_finished(const Params *params, const Tile *t, int step, unsigned n) {
+    const int head = t->first_head + (unsigned)step % params->common.members;
+    const row_run run = query_run(&params->common.grads.q, &t->seq, head,
+                                  {step_row(params, t, step), t->seq.q_length});
+    drain_parts(n, [&](int side) {
+        NO_UNROLL for (int warp = 0; warp < 4; warp++)
             tma_store(smem.dq[side][warp].finished, &params->grad_q, run,
                       part_row(side) + WARP_ROWS * warp, part_slab(side));
-    } else if (step < t->storing_steps) {
-        bulk_store(part_sum(params, step_strip(params, t, step), side), smem.dq[side],
-                   strips * sizeof(strip_sum));
-    } else {
-        bulk_add(part_sum(params, step_strip(params, t, step), side), smem.dq[side],
-                 strips * sizeof(strip_sum));
-    }
-    bulk_commit();
-    bulk_wait_read();
+    });
 }
 
 // Publishing a block is slow, which is why each storer takes only every other step.
-DEVICE void store_step(const Params *params, const Tile *t, int step, unsigned n) {
-    const bool partial = step < t->finishing_step, first = step < t->storing_steps;
-    unsigned *count = params->sums.counts + step_strip(params, t, step);
-    if (partial && !first) await_count(count, 1);
-    NO_UNROLL for (int side = 0; side < 2; side++) {
-        mbarrier_wait_watched(&smem.dq_ring[side].full[n % 2], n / 2 & 1);
-        store_part(params, t, step, side);
-        mbarrier_arrive(&smem.dq_ring[side].empty[n % 2]);
-    }
-    if (partial && (first || params->finish)) {
+DEVICE void store_partial(const Params *params, const Tile *t, int step, unsigned n) {
+    const bool first = step < t->storing_steps;
+    const int64_t strip = step_strip(params, t, step);
+    const int rows = t->seq.q_length - step_row(params, t, step);
+    if (!first) await_count(params->sums.counts + strip, 1);
+    drain_parts(n, [&](int side) {
+        const int bytes = part_strips(rows, side) * (int)sizeof(strip_sum);
+        if (bytes > 0 && first) bulk_store(part_sum(params, strip, side), smem.dq[side], bytes);
+        if (bytes > 0 && !first) bulk_add(part_sum(params, strip, side), smem.dq[side], bytes);
+    });
+    if (first || params->finish) {
         bulk_wait_done();
         fence_proxy_async_global();
-        increment_release(count);
+        increment_release(params->sums.counts + strip);
     }
 }
 
@@ -171,8 +175,10 @@ template <typename Work> DEVICE void follow_tiles(Work work) {
 
 DEVICE void run_storer(const Params *params, int storer) {
     follow_tiles([&](const Tile *t, unsigned, unsigned steps) {
-        NO_UNROLL for (int step = (steps ^ storer) % 2; step < t->steps; step += 2)
-            store_step(params, t, step, steps + step);
+        NO_UNROLL for (int step = (steps ^ storer) % 2; step < t->steps;
+                       step += 2) if (step < t->finishing_step)
+            store_partial(params, t, step, steps + step);
+        else store_finished(params, t, step, steps + step);
     });
 }
 
@@ -186,7 +192,7 @@ DEVICE void announce_sum(const Params *params, const Tile *t, int step, unsigned
     uint64_t *full = claim(&smem.sum_ring, n);
     UNROLL for (int side = 0; side < 2; side++) {
         smem.sums[n % 2].strips[side] = part_sum(params, strip, side);
-        smem.sums[n % 2].count[side] = part_strips(t, row, side);
+        smem.sums[n % 2].count[side] = part_strips(t->seq.q_length - row, side);
     }
     mbarrier_arrive(full);
 }

@@ -56,6 +56,7 @@ struct Shared {
     Matrix<TILE_KEYS, BLOCK_ROWS> ds[2];
     WarpDq dq[2][4];
     strip_stats stats[STATS_RING ? 2 : STAGES][BLOCK_STRIPS];
+    int stage_rows[STAGES]; // the first query of each
     Tile tiles[2];
     Sum sums[2];
     Ring<2> tile_ring, stats_ring, sum_ring;

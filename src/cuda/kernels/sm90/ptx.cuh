@@ -116,6 +116,12 @@ DEVICE void tma_load(void *to, const CUtensorMap *map, row_run run, int row, int
                  : "memory");
 }
 
+DEVICE void tma_prefetch(const CUtensorMap *map, row_run run, int slab) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(slab * SLAB_COLUMNS), "r"(run.row), "r"(run.fine), "r"(run.coarse)
+                 : "memory");
+}
+
 DEVICE void tma_store(const void *from, const CUtensorMap *map, row_run run, int row, int slab) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
                  " [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(smem_address(from)),

@@ -4,10 +4,11 @@
 #include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/schedule.h"
 
-// For one thread. A schedule without a list has at most two rounds, and pairs long with short.
+// For one thread. A schedule without a list deals its rounds forth and back, which pairs long tiles
+// with short.
 DEVICE unsigned next_ticket(const schedule *order, unsigned round) {
     if (round == 0) return blockIdx.x;
-    if (!order->list) return round == 1 ? 2 * gridDim.x - 1 - blockIdx.x : order->tickets;
-    await_previous_kernel();
+    if (!order->list)
+        return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     return gridDim.x + atomicAdd(&order->list->drawn, 1);
 }
