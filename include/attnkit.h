@@ -109,7 +109,7 @@ typedef enum {
  *
  *     s   = softcap(scale * q_i . k_j) + bias_ij - slope * |p - j|,  or -inf if j is hidden
  *     lse = ln(e^sink + sum_j e^s)
- *     out = sum_j dropout(e^(s - lse)) * v_j
+ *     out = out_scale * sum_j dropout(e^(s - lse)) * v_j
  *
  * A row with no visible key has out = 0 and, without a sink, lse = -inf.
  * Integer tensors are AK_I32 or AK_I64. Only size, q, k, v and out are required. */
@@ -128,6 +128,10 @@ typedef struct {
      * sample are never used, and get 0 (lse -inf). */
     ak_tensor q_offsets; /* packs q, out and lse */
     ak_tensor k_offsets; /* packs k and v */
+
+    /* A packed sample ends after this many rows, and the rest of its rows count as rows of no
+     * sample. Giving a tight one also helps to pick the quickest kernel. */
+    ak_optional_int length_limit;
 
     /* (B) integers: only keys key_begin[b] <= j < key_end[b] of a sample are used. The others may
      * hold anything. This moves no position. */
@@ -153,6 +157,9 @@ typedef struct {
     /* The mask is a function of the seed and (b, h, i, j), the same on every device. */
     float dropout;          /* probability, 0 to 1 */
     ak_tensor dropout_seed; /* one AK_I64 element, required if dropout > 0 */
+
+    bool upper_triangle;         /* drops the weights of j < p, which still count in lse */
+    ak_optional_float out_scale; /* 1 by default; not 0 */
 
     bool allow_tf32; /* AK_F32 products on a GPU may keep only 11 significant bits */
 } ak_attention_args;

@@ -13,8 +13,8 @@ _ARGUMENTS = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
     "Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_begin, Tensor? key_end, "
     "Tensor? diagonal, Tensor? dropout_seed, bool top_left, bool causal, SymInt? window_left, "
-    "SymInt? window_right, float? scale, float softcap, float dropout, bool allow_tf32, "
-    "bool deterministic"
+    "SymInt? window_right, float? scale, float softcap, float dropout, SymInt? length_limit, "
+    "bool upper_triangle, float? out_scale, bool allow_tf32, bool deterministic"
 )
 
 
@@ -33,7 +33,8 @@ def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...
 
 def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
     columns = v.shape[-1]
-    return torch.empty_like(q) if columns == q.shape[-1] else q.new_empty(*q.shape[:-1], columns)
+    like_q = columns == q.shape[-1] and q.stride(-1) == 1
+    return torch.empty_like(q) if like_q else q.new_empty(*q.shape[:-1], columns)
 
 
 def _allocate(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
@@ -110,6 +111,9 @@ class Options(TypedDict, total=False):
     scale: float | None
     softcap: float
     dropout: float
+    length_limit: int | None
+    upper_triangle: bool
+    out_scale: float | None
     allow_tf32: bool
     deterministic: bool
 
@@ -154,6 +158,9 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     dropout: float = 0.0,
+    length_limit: int | None = None,
+    upper_triangle: bool = False,
+    out_scale: float | None = None,
     allow_tf32: bool = False,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -166,18 +173,20 @@ def attention(
 
         s   = softcap(scale * q_i . k_j) + bias_ij - slope * |p - j|,  or -inf if j is hidden
         lse = ln(e^sink + sum_j e^s)
-        out = sum_j dropout(e^(s - lse)) * v_j
+        out = out_scale * sum_j dropout(e^(s - lse)) * v_j
 
     Args:
         bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key.
         sinks: (H). alibi_slopes: (H) or (B, H).
         q_offsets, k_offsets: (B + 1) integers that pack a side's samples end to end. Its tensors
             lose their B axis.
+        length_limit: a packed sample ends after this many rows. The rest are never read, and get 0.
         key_begin, key_end: (B) integers. Keys outside this range are never read.
         diagonal, top_left: make p = i + diagonal[b], or p = i.
         causal, window_left, window_right: hide j > p, j < p - window_left, j > p + window_right.
         scale: 1 / sqrt(D) by default. softcap: c > 0 turns x into c * tanh(x / c).
         dropout_seed: one int64 element; by default drawn from torch's generator.
+        upper_triangle: drops the weights of j < p after the softmax. out_scale: 1 by default.
         allow_tf32: float32 products on a GPU may keep only 11 significant bits.
         deterministic: the backward gives the same bits on every run, as the forward always does.
     """
@@ -186,7 +195,7 @@ def attention(
     args = (
         q, k, v, bias, sinks, alibi_slopes, mask, q_offsets, k_offsets, key_begin, key_end,
         diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
-        dropout, allow_tf32, deterministic,
+        dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic,
     )  # fmt: skip
     if v is not None and not return_lse and is_direct(args):
         out = _allocate_out(q, v)  # a small call would notice the cost of an unused lse

@@ -26,6 +26,7 @@
         FIELD(args, key_end), FIELD(args, diagonal), FIELD(args, dropout_seed),                    \
         NAMED_FIELD("top_left", top_left), FIELD(args, causal), FIELD(args, window_left),          \
         FIELD(args, window_right), FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), \
+        FIELD(args, length_limit), FIELD(args, upper_triangle), FIELD(args, out_scale),            \
         FIELD(args, allow_tf32), NAMED_FIELD("deterministic", deterministic)
 
 OPERATION(attention) {

@@ -10,7 +10,8 @@
 typedef struct {
     integers offsets; /* present if the samples are packed */
     int rows;         /* of each sample, or of all together if packed */
-    int max_length;   /* of a sample: rows, or less if a mask or bias ends sooner */
+    int limit;        /* a packed sample ends here, whatever its offsets say; at most `rows` */
+    int max_length;   /* of a sample: the limit, or less if a mask or bias ends sooner */
 } side;
 
 typedef struct {
@@ -33,6 +34,12 @@ typedef struct {
     const int64_t *dropout_seed; /* NULL without dropout */
     uint32_t drop_below;
     float keep_scale; /* 1 / (1 - dropout), or 0 if all is dropped */
+    bool upper_triangle;
+
+    /* Kernels differentiate the output without its scale, and apply these as they store. */
+    float out_scale;
+    float value_scale;   /* out_scale * keep_scale, for out and grad_v */
+    float product_scale; /* out_scale * scale, for grad_q and grad_k */
 
     bool allow_tf32;
 } attention_problem;
@@ -52,5 +59,5 @@ typedef struct {
  * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
 INLINE bool has_plain_scores(const attention_problem *p) {
     return !has(&p->mask) && !has(&p->bias) && !has(&p->alibi) && p->softcap == 0 &&
-           !p->dropout_seed && p->scale > 0x1p-20F && p->scale < 0x1p20F;
+           !p->dropout_seed && !p->upper_triangle && p->scale > 0x1p-20F && p->scale < 0x1p20F;
 }

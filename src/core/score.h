@@ -29,6 +29,9 @@ INLINE bool mask_keeps(const attention_problem *p, const sequence *s, int head, 
     return *view_at(&p->mask, s->sample, head, query, key) != 0;
 }
 
+/* Under upper_triangle, a query's weights before this key are dropped after the softmax. */
+INLINE int first_kept_key(const sequence *s, int query) { return query + s->diagonal; }
+
 /* A faulty sequence gets a NaN sink, which spreads to all its results. */
 INLINE float sink_score(const attention_problem *p, const sequence *s, int head) {
     if (s->faulty) return NAN;

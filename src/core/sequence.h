@@ -1,8 +1,9 @@
 /* Where a sequence lives, and which keys its queries see.
  *
  * Every row of every tensor belongs to exactly one sequence. With offsets there are two more
- * sequences than samples: the rows before the first sample, and those after the last. Those two
- * have no keys in use, so a back end that treats them like any other writes every output. */
+ * sequences than samples: the rows before the first sample, and those after the last. Under a
+ * length limit, the excess rows of each sample follow as one more each. These spare sequences have
+ * no keys in use, so a back end that treats them like any other writes every output. */
 #pragma once
 
 #include "core/fault.h"
@@ -32,13 +33,20 @@ INLINE bool has_sequence_tensors(const attention_problem *p) {
     return is_packed(p) || p->key_begin.data || p->key_end.data || p->diagonal.data;
 }
 
-INLINE int sequence_count(const attention_problem *p) { return p->samples + 2 * is_packed(p); }
+INLINE bool is_limited(const attention_problem *p) {
+    return p->queries.limit < p->queries.rows || p->keys.limit < p->keys.rows;
+}
+
+INLINE int sequence_count(const attention_problem *p) {
+    return p->samples + 2 * is_packed(p) + (is_limited(p) ? p->samples : 0);
+}
 
 INLINE bool side_is_sound(const side *s, int sample) {
     if (!s->offsets.data) return true;
     const int64_t begin = integer_at(&s->offsets, sample);
     const int64_t end = integer_at(&s->offsets, sample + 1);
-    return begin >= 0 && begin <= end && end <= s->rows && end - begin <= s->max_length;
+    return begin >= 0 && begin <= end && end <= s->rows &&
+           min_i64(end - begin, s->limit) <= s->max_length;
 }
 
 INLINE fault offsets_fault(const attention_problem *p, int sample) {
@@ -46,18 +54,27 @@ INLINE fault offsets_fault(const attention_problem *p, int sample) {
     return side_is_sound(&p->keys, sample) ? NO_FAULT : BAD_K_OFFSETS;
 }
 
+/* The sample whose rows, or excess rows, a sequence holds. It is `samples` or more for none. */
+INLINE int owner_of(int samples, int index) {
+    return index < samples + 2 ? index : index - samples - 2;
+}
+
 /* `sound` counts the samples before the first with bad offsets. Later offsets mean nothing, so the
- * last sequence takes all rows from there on. */
+ * sequence after the last sample takes all rows from there on. */
 INLINE range rows_of(const side *s, int samples, int sound, int index) {
+    const int owner = owner_of(samples, index);
     range rows = {0, 0};
     if (!s->offsets.data) {
         if (index < samples) rows.end = s->rows;
-    } else if (index < sound) {
-        rows.begin = (int)integer_at(&s->offsets, index);
-        rows.end = (int)integer_at(&s->offsets, index + 1);
+    } else if (owner < sound) {
+        const int begin = (int)integer_at(&s->offsets, owner);
+        const int end = (int)integer_at(&s->offsets, owner + 1);
+        const int cut = min_int(end, begin + s->limit);
+        rows.begin = owner == index ? begin : cut;
+        rows.end = owner == index ? cut : end;
     } else if (index == samples) {
         rows.end = clamp_int(integer_at(&s->offsets, 0), 0, s->rows);
-    } else if (index > samples) {
+    } else if (index == samples + 1) {
         rows.begin = clamp_int(integer_at(&s->offsets, sound), 0, s->rows);
         rows.end = s->rows;
     }
@@ -91,7 +108,7 @@ INLINE fault find_sequence(const attention_problem *p, int sound, int index, seq
     s->k_start = keys.begin;
     s->k_length = keys.end - keys.begin;
     if (index >= sound) {
-        s->faulty = sound < p->samples && index != p->samples;
+        s->faulty = sound < p->samples && (!s->spare || index == p->samples + 1);
         return NO_FAULT;
     }
     const fault problem = place_keys(p, s);

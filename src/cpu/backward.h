@@ -58,6 +58,7 @@ static void step_backward(const backward_panel *b, matrix grad_q, backward_scrat
     if (!find_span(n, &w->walk, &part)) return;
     find_score_gradients(b, &part, t);
     if (n->p->dropout_seed) scale_tile(n, t->weights, t->dropout, part.count);
+    keep_triangle(n, t->weights, part.keys);
     if (n->p->softcap != 0) scale_tile(n, t->grads, t->cap_slopes, part.count);
     const int skipped = part.keys.begin - w->walk.block.begin;
     sum_over_rows(n, rows_from(w->grad_v, skipped), t->weights, part.count, &b->grad_out);

@@ -65,6 +65,7 @@ static void step_forward(forward_panel *f, forward_scratch *w) {
         draw_dropout(n, part.keys, w->dropout);
         scale_tile(n, w->scores, w->dropout, part.count);
     }
+    keep_triangle(n, w->scores, part.keys);
     sum_over_keys(n, f->out, keep, w->scores, part.v, part.count, n->p->v_head_size);
 }
 
@@ -76,7 +77,7 @@ static void finish_forward(const forward_panel *f) {
         const row_result result = finish_row(state->base[row % LANES], state->sum[row % LANES],
                                              sink_score(p, n->s, n->head[row]));
         store_row(&p->out, panel_row(n, &p->out, row), row_of(f->out, row), p->v_head_size,
-                  result.norm);
+                  result.norm * p->out_scale);
         if (has(&p->lse)) *(float *)panel_row(n, &p->lse, row) = result.lse;
     }
 }

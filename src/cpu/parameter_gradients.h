@@ -25,7 +25,8 @@ static void sinks_task(const void *untyped_job, int64_t task, arena scratch) {
             place_panel(&n, p, &s, head, 1, query, s.q_length - query);
             for (int row = 0; row < n.rows; row++) {
                 _Alignas(vec) float grad_out[AK_MAX_HEAD_SIZE];
-                load_row(grad_out, &grads->out, panel_row(&n, &grads->out, row), p->v_head_size, 1);
+                load_row(grad_out, &grads->out, panel_row(&n, &grads->out, row), p->v_head_size,
+                         p->out_scale);
                 sum += sink_gradient(sink_score(p, &s, head), lse_of(&n, row),
                                      delta_of(&n, grads, row, grad_out));
             }

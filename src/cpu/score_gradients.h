@@ -37,7 +37,7 @@ INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *
 
 INLINE float lse_of(const panel *n, int row) { return *(float *)panel_row(n, &n->p->lse, row); }
 
-/* `grad_out` is the row as load_row gives it. */
+/* `grad_out` is the row as load_row gives it, times out_scale. */
 static float delta_of(const panel *n, const attention_gradients *grads, int row,
                       const float *grad_out) {
     const attention_problem *p = n->p;
@@ -47,14 +47,15 @@ static float delta_of(const panel *n, const attention_gradients *grads, int row,
     vec sum = vec_of(0);
     for (int i = 0; i < p->v_head_size; i += LANES)
         sum = vec_fma(vec_load(out + i), vec_load(grad_out + i), sum);
-    return vec_sum(sum) - (has(&grads->lse) ? *(float *)panel_row(n, &grads->lse, row) : 0);
+    return vec_sum(sum) / p->out_scale -
+           (has(&grads->lse) ? *(float *)panel_row(n, &grads->lse, row) : 0);
 }
 
 static void start_backward(backward_panel *b, const attention_gradients *grads) {
     const panel *n = &b->n;
     if (is_empty(n->seen_by_any)) return;
     load_operand(n, &b->q, &n->p->q, n->p->scale);
-    load_operand(n, &b->grad_out, &grads->out, 1);
+    load_operand(n, &b->grad_out, &grads->out, n->p->out_scale);
     for (int lane = 0; lane < n->lanes; lane++) {
         const bool used = lane < n->rows;
         b->lse[lane] = used ? backward_lse(lse_of(n, lane)) : INFINITY;
@@ -72,6 +73,7 @@ static void find_score_gradients(const backward_panel *b, const span *part,
         draw_dropout(n, part->keys, t->dropout);
         scale_tile(n, t->grads, t->dropout, part->count);
     }
+    keep_triangle(n, t->grads, part->keys);
     for (int lane = 0; lane < n->lanes; lane += LANES)
         softmax_backward(lanes_from(t->weights, lane), lanes_from(t->grads, lane), part->count,
                          vec_load(b->lse + lane), vec_load(b->delta + lane));

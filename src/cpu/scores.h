@@ -155,6 +155,19 @@ static void draw_dropout(const panel *n, range keys, matrix factors) {
     }
 }
 
+/* Zeroes what lies outside the upper triangle, if the problem has one. */
+static void keep_triangle(const panel *n, matrix tile, range keys) {
+    if (!n->p->upper_triangle) return;
+    const int end = min_int(keys.end, first_kept_key(n->s, n->query[n->rows - 1]));
+    for (int lane = 0; lane < n->lanes; lane += LANES) {
+        const ivec first = (ivec)vec_load(n->query + lane) + first_kept_key(n->s, 0);
+        for (int key = keys.begin; key < end; key++) {
+            float *at = row_of(tile, key - keys.begin) + lane;
+            vec_store(at, vec_select(first > key, vec_of(0), vec_load(at)));
+        }
+    }
+}
+
 static void scale_tile(const panel *n, matrix tile, matrix factors, int count) {
     for (int lane = 0; lane < n->lanes; lane += LANES) {
         for (int key = 0; key < count; key++) {

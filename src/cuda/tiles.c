@@ -32,6 +32,11 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     order->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
 }
 
+/* That have rows on a packed side. Each may end in a partial tile. */
+static int64_t most_sequences(const attention_problem *p, const side *s) {
+    return p->samples + 2 + min_int(p->samples, s->rows / (s->limit + 1));
+}
+
 ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *call,
                         schedule *order) {
     const bool over_keys = t->key_heads > 0;
@@ -45,8 +50,9 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
         .cached_rows = (int)(t->cache_bytes / (t->streamed_bytes * streamed_heads)),
     };
     const int64_t ranks = divide_up(tiled->rows, t->tile_rows);
-    const int64_t slots =
-        tiled->offsets.data ? min_i64(ranks + sequence_count(p), tiled->rows) : ranks * p->samples;
+    const int64_t slots = tiled->offsets.data
+                              ? min_i64(ranks + most_sequences(p, tiled), tiled->rows)
+                              : ranks * p->samples;
     if (slots == 0 || order->heads == 0) return AK_OK;
     if (slots > MAX_TICKETS / order->heads)
         return FAIL(AK_UNSUPPORTED, "%d heads of %" PRId64 " tiles each exceed the limit of 2^30",

@@ -44,8 +44,8 @@ static ak_status read_sizes(const ak_attention_args *args, attention_problem *p)
     p->group = k.heads ? (int)(q.heads / k.heads) : 1;
     p->head_size = (int)q.columns;
     p->v_head_size = (int)v.columns;
-    p->queries.rows = p->queries.max_length = (int)q.rows;
-    p->keys.rows = p->keys.max_length = (int)k.rows;
+    p->queries.rows = (int)q.rows;
+    p->keys.rows = (int)k.rows;
     TRY(ak_read_integers(q_offsets, q.samples + 1, false, &p->queries.offsets));
     return ak_read_integers(k_offsets, q.samples + 1, false, &p->keys.offsets);
 }
@@ -63,11 +63,25 @@ static ak_status refuse_unset(const char *name) {
     return FAIL(AK_INVALID, "%s has a value but is not set; give it with AK_SET", name);
 }
 
-static ak_status read_window(const char *name, ak_optional_int option, int64_t *keys) {
+static ak_status read_bound(const char *name, ak_optional_int option, int64_t *rows) {
     if (!option.set && option.value != 0) return refuse_unset(name);
     if (option.value < 0)
         return FAIL(AK_INVALID, "%s is %" PRId64 ", but must not be negative", name, option.value);
-    *keys = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
+    *rows = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
+    return AK_OK;
+}
+
+static void limit_side(side *s, int64_t limit) {
+    s->limit = s->max_length = packed(s) ? (int)min_i64(limit, s->rows) : s->rows;
+}
+
+static ak_status read_length_limit(const ak_attention_args *args, attention_problem *p) {
+    int64_t limit = 0;
+    TRY(read_bound("length_limit", args->length_limit, &limit));
+    if (args->length_limit.set && !is_packed(p))
+        return FAIL(AK_INVALID, "length_limit is given without q_offsets or k_offsets");
+    limit_side(&p->queries, limit);
+    limit_side(&p->keys, limit);
     return AK_OK;
 }
 
@@ -81,8 +95,8 @@ static ak_status read_visibility(const ak_attention_args *args, attention_proble
     TRY(ak_read_integers(ARGUMENT(args, key_begin), p->samples, true, &p->key_begin));
     TRY(ak_read_integers(ARGUMENT(args, key_end), p->samples, true, &p->key_end));
     TRY(ak_read_integers(ARGUMENT(args, diagonal), p->samples, true, &p->diagonal));
-    TRY(read_window("window_left", args->window_left, &p->window_left));
-    TRY(read_window("window_right", args->window_right, &p->window_right));
+    TRY(read_bound("window_left", args->window_left, &p->window_left));
+    TRY(read_bound("window_right", args->window_right, &p->window_right));
     if (args->causal) p->window_right = 0;
     return AK_OK;
 }
@@ -131,15 +145,28 @@ static ak_status read_dropout(const ak_attention_args *args, attention_problem *
     return AK_OK;
 }
 
+static ak_status read_weighting(const ak_attention_args *args, attention_problem *p) {
+    TRY(read_dropout(args, p));
+    if (!args->out_scale.set && args->out_scale.value != 0) return refuse_unset("out_scale");
+    p->out_scale = args->out_scale.set ? args->out_scale.value : 1;
+    if (!isnormal(p->out_scale))
+        return FAIL(AK_INVALID, "out_scale is %g, but must be finite and not 0", p->out_scale);
+    p->value_scale = p->out_scale * p->keep_scale;
+    p->product_scale = p->out_scale * p->scale;
+    p->upper_triangle = args->upper_triangle;
+    return AK_OK;
+}
+
 ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
                                 attention_problem *p) {
     TRY(ak_read_args(args, sizeof *args, sizeof *args, given_args));
     memset(p, 0, sizeof *p);
     TRY(read_sizes(args, p));
     TRY(read_tokens(args, p));
+    TRY(read_length_limit(args, p));
     TRY(read_visibility(args, p));
     TRY(read_scoring(args, p));
-    return read_dropout(args, p);
+    return read_weighting(args, p);
 }
 
 static ak_status refuse_offsets(const side *s, fault kind, int sample) {

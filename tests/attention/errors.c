@@ -75,6 +75,10 @@ static void refuse_bad_options(stage *s, const ak_attention_args *good,
     REFUSE(a.bias.shape[0] = 2, "bias has shape");
     REFUSE(a.scale = (ak_optional_float)AK_SET(NAN), "scale is nan");
     REFUSE(a.scale.value = 1, "scale has a value but is not set");
+    REFUSE(a.out_scale = (ak_optional_float)AK_SET(0), "out_scale is 0");
+    REFUSE(a.out_scale.value = 2, "out_scale has a value but is not set");
+    REFUSE(a.length_limit = (ak_optional_int)AK_SET(-1), "length_limit is -1");
+    REFUSE(a.length_limit = (ak_optional_int)AK_SET(4), "length_limit is given without");
     REFUSE(a.softcap = -1, "softcap is -1");
     REFUSE(a.softcap = INFINITY, "softcap is inf");
     REFUSE(a.alibi_slopes.shape[1] = 2, "alibi_slopes has shape");
@@ -163,6 +167,7 @@ typedef struct {
 static const attention_case masked = {"", PACKED(0, 2, 7, 10), .mask = "c"};
 static const attention_case packed = {"",        PACKED(2, 70, 210, 215), .lq = 220,
                                       .lk = 220, .causal = true,          .wide = true};
+static const attention_case limited = {"", PACKED(0, 90, 210, 215), .limit = AK_SET(70)};
 static const attention_case packed_keys = {"", .k_offsets = LIST(0, 70, 210, 215), .lq = 9};
 static const attention_case padded = {"",
                                       .b = 3,
@@ -180,6 +185,7 @@ static const bad_value bad_values[] = {
     {"decreasing_k_offsets", &packed_keys, IN(k_offsets), 2, -5, 1, 2, "k_offsets must not"},
     {"offset_past_the_end", &packed, IN(k_offsets), 3, 221, 2, 2, "k_offsets must not"},
     {"offset_past_32_bits", &packed, IN(q_offsets), 2, 0x1p32 + 210, 1, 2, "q_offsets must not"},
+    {"decreasing_under_limit", &limited, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
     {"hard15_longer_than_mask", &masked, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
     {"negative_key_begin", &padded, IN(key_begin), 0, -1, 0, 0, "key_begin <= key_end"},
     {"reversed_key_range", &padded, IN(key_begin), 1, 100, 1, 1, "key_begin <= key_end"},

@@ -7,17 +7,19 @@ static int integer(array list, int index, int otherwise) {
     return list.data ? (int)*at(&list, index, 0, 0, 0) : otherwise;
 }
 
-static interval rows_of_sample(array tokens, array offsets, int sample) {
-    return (interval){integer(offsets, sample, 0),
-                      integer(offsets, sample + 1, tokens.shape[ROWS])};
+static interval rows_of_sample(array tokens, array offsets, ak_optional_int limit, int sample) {
+    interval rows = {integer(offsets, sample, 0), integer(offsets, sample + 1, tokens.shape[ROWS])};
+    if (offsets.data && limit.set && rows.end - rows.begin > limit.value)
+        rows.end = rows.begin + (int)limit.value;
+    return rows;
 }
 
 interval query_rows(const attention_inputs *in, int sample) {
-    return rows_of_sample(in->q, in->q_offsets, sample);
+    return rows_of_sample(in->q, in->q_offsets, in->length_limit, sample);
 }
 
 interval key_rows(const attention_inputs *in, int sample) {
-    return rows_of_sample(in->k, in->k_offsets, sample);
+    return rows_of_sample(in->k, in->k_offsets, in->length_limit, sample);
 }
 
 interval keys_in_use(const attention_inputs *in, int sample) {
@@ -116,6 +118,16 @@ static array with_dropout(const head *h, array pairs) {
     return result;
 }
 
+/* All that multiplies a weight after the softmax. */
+static array after_softmax(const head *h, array pairs) {
+    const array result = copy_of(with_dropout(h, pairs));
+    FOR_EACH_CELL(result, i, j) {
+        const bool dropped = h->in->upper_triangle && h->first_key + j < i + h->diagonal;
+        *cell(&result, i, j) = dropped ? 0 : *cell(&result, i, j) * h->in->out_scale;
+    }
+    return result;
+}
+
 /* The weight of a sink or of the other keys. */
 static double share(const head *h, int query, double lse) {
     return lse == -INFINITY ? 0 : exp(lse - *cell(&h->lse, query, 0));
@@ -135,7 +147,7 @@ static void forward(head *h, const attention_results *results) {
     h->lse = of_queries(h, results->lse);
     for (int i = 0; i < h->q.shape[ROWS]; i++)
         softmax(h, i, other_lse.data ? *cell(&other_lse, i, 0) : -INFINITY);
-    h->dropped = with_dropout(h, h->weights);
+    h->dropped = after_softmax(h, h->weights);
     h->out = of_queries(h, results->out);
     accumulate(h->out, product(h->dropped, h->v, h->p));
     if (!other_out.data) return;
@@ -165,7 +177,7 @@ static array deltas(const head *h, array grad_weights) {
 static array backward(const head *h, const attention_results *results) {
     const attention_inputs *in = h->in;
     const array grad_out = of_queries(h, in->grad_out);
-    const array grads = with_dropout(h, product(grad_out, transposed(h->v), h->p));
+    const array grads = after_softmax(h, product(grad_out, transposed(h->v), h->p));
     const array delta = deltas(h, grads);
     FOR_EACH_CELL(grads, i, j) {
         double *grad = cell(&grads, i, j);

@@ -10,9 +10,10 @@ typedef struct {
     array q, k, v;
     array q_offsets, k_offsets, key_begin, key_end, diagonal;
     bool causal, top_left;
-    ak_optional_int window_left, window_right;
+    ak_optional_int window_left, window_right, length_limit;
     array mask, bias, alibi_slopes, sinks;
-    double scale, softcap, dropout;
+    double scale, softcap, dropout, out_scale;
+    bool upper_triangle;
     array dropout_seed;
 
     array other_out, other_lse; /* attention over other keys, to be merged with */

@@ -49,6 +49,8 @@ static void draw_scoring(attention_inputs *in, const attention_case *c) {
     in->scale = c->scale.set ? c->scale.value : 1 / sqrt(in->q.shape[COLUMNS]);
     in->softcap = c->softcap;
     in->dropout = c->dropout;
+    in->out_scale = c->out_scale.set ? c->out_scale.value : 1;
+    in->upper_triangle = c->upper_triangle;
 }
 
 static attention_inputs draw_inputs(const attention_case *c, bool backward) {
@@ -64,7 +66,8 @@ static attention_inputs draw_inputs(const attention_case *c, bool backward) {
                            .causal = c->causal,
                            .top_left = c->top_left,
                            .window_left = c->left,
-                           .window_right = c->right};
+                           .window_right = c->right,
+                           .length_limit = c->limit};
     const int lq = size_or(c->lq, in.q_offsets.data ? (int)in.q_offsets.data[b] : 0);
     const int lk = size_or(c->lk, in.k_offsets.data ? (int)in.k_offsets.data[b] : lq);
     in.q = random_tokens(in.q_offsets, b, h, lq, d);
@@ -87,16 +90,21 @@ static void poison_outside(array a, int axis, interval used) {
     fill(slice(a, axis, used.end, a.shape[axis]), NAN);
 }
 
-static void poison_spare_rows(array a, array offsets) {
-    if (!offsets.data) return;
-    const int last = offsets.shape[SAMPLES] - 1;
-    poison_outside(a, ROWS, (interval){(int)offsets.data[0], (int)offsets.data[last]});
+static void poison_spare_rows(const attention_inputs *in, array a, array offsets) {
+    if (!offsets.data || !a.data) return;
+    poison_outside(a, ROWS, (interval){(int)offsets.data[0], (int)offsets.data[in->samples]});
+    for (int b = 0; b < in->samples && in->length_limit.set; b++) {
+        const double cut = offsets.data[b] + (double)in->length_limit.value;
+        if (cut < offsets.data[b + 1])
+            fill(slice(a, ROWS, (int)cut, (int)offsets.data[b + 1]), NAN);
+    }
 }
 
 static void poison_unused(const attention_inputs *in) {
     const array of_queries[] = {in->q, in->grad_out, in->grad_lse}, of_keys[] = {in->k, in->v};
-    for (int i = 0; i < LENGTH(of_queries); i++) poison_spare_rows(of_queries[i], in->q_offsets);
-    for (int i = 0; i < LENGTH(of_keys); i++) poison_spare_rows(of_keys[i], in->k_offsets);
+    for (int i = 0; i < LENGTH(of_queries); i++)
+        poison_spare_rows(in, of_queries[i], in->q_offsets);
+    for (int i = 0; i < LENGTH(of_keys); i++) poison_spare_rows(in, of_keys[i], in->k_offsets);
     for (int b = 0; b < in->samples; b++) {
         const interval rows = key_rows(in, b), used = keys_in_use(in, b);
         for (int i = 0; i < LENGTH(of_keys); i++) {
@@ -190,6 +198,9 @@ static ak_attention_args stage_inputs(stage *s, const trial *t) {
                               .scale = c->scale,
                               .softcap = c->softcap,
                               .dropout = c->dropout,
+                              .length_limit = c->limit,
+                              .out_scale = c->out_scale,
+                              .upper_triangle = c->upper_triangle,
                               .allow_tf32 = t->precision == TF32};
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
     args.k_offsets = input(s, t, in->k_offsets, integer, "s");
@@ -228,8 +239,8 @@ ak_attention_backward_args stage_backward(stage *s, const trial *t, attention_re
     const ak_dtype dtype = forward->q.dtype;
     const char *q_axes = token_axes(forward->q_offsets), *k_axes = token_axes(forward->k_offsets);
     const array out = copy_of(saved.out), lse = copy_of(saved.lse);
-    poison_spare_rows(out, t->in.q_offsets);
-    poison_spare_rows(lse, t->in.q_offsets);
+    poison_spare_rows(&t->in, out, t->in.q_offsets);
+    poison_spare_rows(&t->in, lse, t->in.q_offsets);
     forward->out = input(s, t, out, dtype, q_axes);
     forward->lse = input(s, t, lse, AK_F32, lse_axes(forward->q_offsets));
     ak_attention_backward_args args = {

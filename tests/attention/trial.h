@@ -33,13 +33,14 @@ typedef struct {
 
     list q_offsets, k_offsets, key_begin, key_end, diagonal;
     bool causal, top_left;
-    ak_optional_int left, right;
+    ak_optional_int left, right, limit;
 
     /* Axes, as in support/stage.h. */
     const char *mask, *bias, *alibi;
     bool sinks;
-    ak_optional_float scale;
+    ak_optional_float scale, out_scale;
     float softcap, dropout;
+    bool upper_triangle;
 
     bool wide;          /* int64 for integers, and fp32 for the bias, slopes and sinks */
     layout layout;      /* of every tensor */

@@ -13,7 +13,8 @@
 typedef enum { PASS_Q, PASS_KV, PASS_K, PASS_V } backward_pass;
 #define MAX_PASSES 3
 
-/* A strip is 16 queries of one head. Its lse is in log2 units if lse_in_log2 says so. */
+/* A strip is 16 queries of one head. Its lse is in log2 units if lse_in_log2 says so, and its
+ * delta is divided by out_scale. */
 typedef struct {
     float lse[WARP_ROWS], delta[WARP_ROWS];
 } strip_stats;

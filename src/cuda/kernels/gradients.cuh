@@ -11,12 +11,15 @@ struct RowStats {
     float values[2][2];
 };
 
+DEVICE RowStats row_stats_of(const strip_stats *strip) {
+    const int upper = stat_index(lane_id() / 4), lower = stat_index(lane_id() / 4 + 8);
+    return {{{strip->lse[upper], strip->lse[lower]}, {strip->delta[upper], strip->delta[lower]}}};
+}
+
 DEVICE RowStats load_row_stats(const backward_params *params, const sequence *s, int head,
                                int first_query) {
     if (s->spare || s->faulty) return {{{INFINITY, INFINITY}, {0, 0}}};
-    const strip_stats *strip = stats_of(params, s, head) + first_query / WARP_ROWS;
-    const int upper = stat_index(lane_id() / 4), lower = stat_index(lane_id() / 4 + 8);
-    return {{{strip->lse[upper], strip->lse[lower]}, {strip->delta[upper], strip->delta[lower]}}};
+    return row_stats_of(stats_of(params, s, head) + first_query / WARP_ROWS);
 }
 
 DEVICE float stat_of(const RowStats &stats, Stat which, int i) {
@@ -39,8 +42,8 @@ DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
 // s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
-// or of the scaled products, which differ by the softcap. The factors scale and keep_scale are left
-// for the end of the tile.
+// or of the scaled products, which differ by the softcap. The factors product_scale and value_scale
+// are left for the end of the tile.
 template <int COUNT, bool TRANSPOSED, Wanted WANTED, typename Stats>
 DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float *s, float *dp,
                           bool hide_start, bool hide_end) {
@@ -55,6 +58,7 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
         }
     }
     if (WANTED != WEIGHTS_ONLY) {
+        if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, dp);
         UNROLL for (int i = 0; i < COUNT; i++) dp[i] -= stat_of(stats, DELTA, i);
     }
     if (GENERAL) {
@@ -77,6 +81,7 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
     if (GENERAL && p->dropout_seed) {
         UNROLL for (int i = 0; i < COUNT; i++) if (dropped >> i & 1) s[i] = 0;
     }
+    if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }
 
 // The streamed rows that need no hiding for own rows [begin, end). Queries past the sequence's end

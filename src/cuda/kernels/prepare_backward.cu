@@ -94,7 +94,7 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
         write_stats(strips, query,
                     backward_lse(lse) *
                         (lse_in_log2(p->q.dtype, !has_plain_scores(p)) ? LOG2_E : 1),
-                    delta);
+                    delta / p->out_scale);
     const int padded_end =
         (s->q_length + WARP_ROWS - 1) / WARP_ROWS * WARP_ROWS + STATS_PADDING * WARP_ROWS;
     if (real && rows.end == s->q_length && rows.end + (int)threadIdx.x < padded_end)

@@ -24,7 +24,8 @@ typedef struct {
 
 typedef struct {
     int tile_rows;
-    bool over_keys; /* tiles hold keys and stream queries, instead of the reverse */
+    bool over_keys;  /* tiles hold keys and stream queries, instead of the reverse */
+    bool both_sides; /* tile i holds the i-th rows of both, and is as long as the other tiles */
     int heads;
     int heads_sharing; /* neighbouring heads that stream the same rows */
     int cached_rows;   /* how many streamed rows a group may have */
@@ -45,7 +46,7 @@ typedef struct {
     int rank, ranks;
 } tile;
 
-#define LIST_THREADS 512
+#define LIST_THREADS 1024
 #define MAX_LISTS 5
 
 typedef struct {
@@ -56,8 +57,10 @@ typedef struct {
 INLINE tile_slot *slots_of(tile_list *list) { return (tile_slot *)(list + 1); }
 
 INLINE int tiles_in(const schedule *order, const sequence *s) {
-    return (int)((unsigned)((order->over_keys ? s->k_length : s->q_length) + order->tile_rows - 1) /
-                 (unsigned)order->tile_rows);
+    const int rows = order->both_sides  ? max_int(s->q_length, s->k_length)
+                     : order->over_keys ? s->k_length
+                                        : s->q_length;
+    return (int)((unsigned)(rows + order->tile_rows - 1) / (unsigned)order->tile_rows);
 }
 
 INLINE int streamed_rows(const schedule *order, const sequence *s) {
@@ -75,6 +78,10 @@ INLINE range tile_rows(const schedule *order, const tile *t) {
 /* Returns the pair, and gives the rank. */
 INLINE unsigned place_ticket(unsigned ticket, unsigned pairs, unsigned group, unsigned last_group,
                              tile *t) {
+    if (group == 1 && last_group == pairs - 1) { /* short tiles would notice more divisions */
+        t->rank = (int)(ticket % (unsigned)t->ranks);
+        return ticket / (unsigned)t->ranks;
+    }
     const unsigned grouped = ticket / (group * (unsigned)t->ranks) * group;
     const unsigned first = grouped < last_group ? grouped : last_group;
     const unsigned members = first == last_group ? pairs - first : group;
@@ -83,22 +90,30 @@ INLINE unsigned place_ticket(unsigned ticket, unsigned pairs, unsigned group, un
     return first + within % members;
 }
 
+INLINE unsigned heads_in_group(const schedule *order, const sequence *s) {
+    if (order->heads == order->heads_sharing || order->cached_rows == 0)
+        return (unsigned)order->heads_sharing;
+    const int fitting = order->cached_rows / max_int(streamed_rows(order, s), 1);
+    return (unsigned)(order->heads_sharing *
+                      clamp_int(fitting, 1, order->heads / order->heads_sharing));
+}
+
 /* False if the ticket is past the last tile. */
 INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigned ticket, tile *t) {
     const unsigned heads = (unsigned)order->heads;
     fault found;
-    if (ticket >= (is_packed(p) ? order->list->count : order->tickets)) return false;
+    if (ticket >= order->tickets) return false;
     if (is_packed(p)) {
+        /* These are read together, though the slot may be unset. */
+        const tile_list list = *order->list;
         const tile_slot slot = slots_of(order->list)[ticket / heads];
+        if (ticket >= list.count) return false;
         t->index = slot.sequence;
-        found = find_sequence(p, order->list->sound, t->index, &t->seq);
+        found = find_sequence(p, list.sound, t->index, &t->seq);
         t->ranks = tiles_in(order, &t->seq);
-        const int fitting = order->cached_rows / max_int(streamed_rows(order, &t->seq), 1);
-        const unsigned group =
-            (unsigned)(order->heads_sharing *
-                       clamp_int(fitting, 1, order->heads / order->heads_sharing));
+        const unsigned group = heads_in_group(order, &t->seq);
         t->head = (int)place_ticket(ticket - slot.first_slot * heads, heads, group,
-                                    (heads - 1) / group * group, t);
+                                    group == 1 ? heads - 1 : (heads - 1) / group * group, t);
     } else {
         const unsigned pairs = (unsigned)p->samples * heads;
         t->ranks = order->ranks;

@@ -119,6 +119,14 @@ template <bool TRANSPOSED = false> DEVICE bool keeps(Dropout d, int i) {
     return dropout_keeps(d.key, d.first_counter + step, d.drop_below);
 }
 
+// Zeroes what lies outside the upper triangle, if the problem has one.
+template <int COUNT, bool TRANSPOSED = false> DEVICE void keep_triangle(Corner at, float *x) {
+    if (!at.p->upper_triangle) return;
+    const int first = first_kept_key(at.seq, at.query) - at.key;
+    UNROLL for (int i = 0; i < COUNT;
+                i++) if (key_of<TRANSPOSED>(i) - query_of<TRANSPOSED>(i) < first) x[i] = 0;
+}
+
 // ---- The forward ----
 
 // Plain variants leave their products unscaled, and fold the scale into the exponent. Their lowest
@@ -135,6 +143,7 @@ DEVICE void finish_scores(Corner at, float *s, bool hide_start, bool hide_end) {
 }
 
 template <int COUNT> DEVICE void drop_weights(Corner at, float *w) {
+    if (GENERAL) keep_triangle<COUNT>(at, w);
     if (!GENERAL || !at.p->dropout_seed) return;
     const Dropout dropout = dropout_at(at);
     UNROLL for (int i = 0; i < COUNT; i++) if (!keeps(dropout, i)) w[i] = 0;
@@ -170,7 +179,7 @@ DEVICE void close_rows(Corner at, const float *base, const float *sum, float *no
         if (has(&p->lse) && lane_id() % 4 == 0 && query < at.seq->q_length)
             *(float *)view_at(&p->lse, at.seq->sample, at.head, at.seq->q_start + query, 0) =
                 row.lse;
-        norm[r] = GENERAL ? row.norm * p->keep_scale : row.norm;
+        norm[r] = row.norm * p->value_scale;
     }
 }
 

@@ -141,8 +141,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                               columns));
         };
         if (USES_DS)
-            store(d_first[m], seq.faulty ? NAN : p->scale, OVER_KEYS ? &grads->k : &grads->q,
-                  p->head_size);
-        if (MAKES_DV) store(d_values[m], p->keep_scale, &grads->v, p->v_head_size);
+            store(d_first[m], seq.faulty ? NAN : p->product_scale,
+                  OVER_KEYS ? &grads->k : &grads->q, p->head_size);
+        if (MAKES_DV) store(d_values[m], p->value_scale, &grads->v, p->v_head_size);
     }
 }

@@ -62,7 +62,7 @@ DEVICE void add_term(const backward_params *params, Place at, float *sum) {
         const range visible = visible_columns<false>(corner, row_of(i));
         const bool exists = corner.query + 8 * row_of(i) < seq.q_length;
         if (exists && column_of(i) >= visible.begin && column_of(i) < visible.end)
-            sum[i] += dp[0][i];
+            sum[i] += dp[0][i] * p->out_scale;
     }
 }
 

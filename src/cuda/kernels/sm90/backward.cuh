@@ -223,8 +223,8 @@ DEVICE void store_gradients(const Params *params, const Consumer *c) {
         store_strip<HEAD_SIZE>(sum, factors, smem.own[c->tiles % OWN_SLOTS][which * USES_DS], row,
                                &params->grad[which], &t->grad[which], row);
     };
-    if (USES_DS) store(c->d_first, t->seq.faulty ? NAN : p->scale, 0);
-    if (MAKES_DV) store(c->d_values, p->keep_scale, 1);
+    if (USES_DS) store(c->d_first, t->seq.faulty ? NAN : p->product_scale, 0);
+    if (MAKES_DV) store(c->d_values, p->value_scale, 1);
     bulk_wait_read();
     __syncwarp();
     release(&smem.own_ring, c->tiles);

@@ -22,7 +22,7 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
                            first_strip(p, &t.seq, t.head, 0) + first / WARP_ROWS;
     float4 x[8];
     UNROLL for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
-    const float scale[] = {p->scale, p->scale};
+    const float scale[] = {p->product_scale, p->product_scale};
     UNROLL for (int i = 0; i < 4; i++)
         write_square(lane_square(&rows[slab], own, i), &x[2 * i].x, scale);
     __syncwarp();

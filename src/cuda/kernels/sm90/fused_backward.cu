@@ -193,7 +193,8 @@ DEVICE void write_partial_dq(const Consumer *c, int i, bool really) {
 }
 
 DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) {
-    const float scale[] = {params->common.problem.scale, params->common.problem.scale};
+    const float scale[] = {params->common.problem.product_scale,
+                           params->common.problem.product_scale};
     UNROLL for (int i = 0; i < 4; i++)
         write_square(lane_square(smem.dq[c->side][c->warp].finished, 0, i, c->lane_square),
                      c->dq + 8 * i, scale);
@@ -247,7 +248,7 @@ DEVICE void end_step(Consumer *c, unsigned slot, bool wrote_dq) {
 // One more turn for the last step's dQ, with dV and dK written around it.
 DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool finishes,
                      bool from_sum) {
-    write_gradient(c, dv_slot, c->dv, 1, &smem.gradient_full[0]);
+    write_gradient(c, dv_slot, c->dv, params->common.problem.value_scale, &smem.gradient_full[0]);
     start_dq(c, from_sum);
     wait_turn(c);
     issue_dq(c);
@@ -256,7 +257,8 @@ DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool f
     pin<32>(c->dq);
     warp_arrive(smem.k_ring.empty);
     warp_arrive(&smem.tile_ring.empty[c->tiles % 2]);
-    write_gradient(c, next_stage(c), c->dk, params->common.problem.scale, &smem.gradient_full[1]);
+    write_gradient(c, next_stage(c), c->dk, params->common.problem.product_scale,
+                   &smem.gradient_full[1]);
     wait_dq_buffer(c);
     if (finishes) {
         write_finished_dq(params, c, from_sum);

@@ -91,7 +91,8 @@ DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;
 
 // ---- Copies ----
 
-enum Reuse { READ_AGAIN, READ_ONCE };
+// Even a hint that changes nothing slows the loads of short sequences.
+enum Reuse { READ_AGAIN, READ_ONCE, NO_HINT };
 
 DEVICE uint64_t l2_policy(Reuse reuse) {
     uint64_t policy;
@@ -109,6 +110,14 @@ DEVICE void prefetch_tensormap(const CUtensorMap *map) {
 // One slab of the box that starts `row` rows into the run.
 DEVICE void tma_load(void *to, const CUtensorMap *map, row_run run, int row, int slab,
                      uint64_t *bar, Reuse reuse) {
+    if (reuse == NO_HINT) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(to)),
+                     "l"(map), "r"(slab * SLAB_COLUMNS), "r"(run.row + row), "r"(run.fine),
+                     "r"(run.coarse), "r"(smem_address(bar))
+                     : "memory");
+        return;
+    }
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(smem_address(to)),
                  "l"(map), "r"(slab * SLAB_COLUMNS), "r"(run.row + row), "r"(run.fine),

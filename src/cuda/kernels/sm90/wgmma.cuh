@@ -106,6 +106,8 @@ template <int N> DEVICE void forget(float *x) {
 
 // Width, accumulator's registers, the numbers of the seven operands after them, accumulator.
 #define WIDTHS(X) \
+    X(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, ACC8(0)) \
+    X(32, TO_9 ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, ACC16(0)) \
     X(48, TO_9 TEN(1) ",%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30, ACC16(0), ACC8(16)) \
     X(64, TO_29 ",%30,%31", 32, 33, 34, 35, 36, 37, 38, ACC32(0)) \
     X(80, TO_29 TEN(3), 40, 41, 42, 43, 44, 45, 46, ACC32(0), ACC8(32)) \
