@@ -142,11 +142,12 @@ static void plan_query_sums(backward_plan *plan, ak_call *call) {
     const attention_problem *p = &plan->common.problem;
     const int head_size = plan->passes[0].main.kernel->head_size;
     query_sums *sums = &plan->sums;
-    sums->head_strips = strips_per_head(p, 0);
-    sums->slab_strips = sums->head_strips * p->heads;
-    sums->counts = ak_reserve(call, size_product((size_t)sums->slab_strips, sizeof *sums->counts));
-    sums->strips = ak_reserve(
-        call, size_product((size_t)sums->slab_strips, slabs_for(head_size) * sizeof *sums->strips));
+    const size_t strips = size_product((size_t)strips_per_head(p, 0), (size_t)p->heads);
+    sums->head_strips = (unsigned)strips_per_head(p, 0);
+    sums->slab_strips = (unsigned)strips;
+    sums->counts = ak_reserve(call, size_product(strips, sizeof *sums->counts));
+    sums->strips =
+        ak_reserve(call, size_product(strips, slabs_for(head_size) * sizeof *sums->strips));
 
     const int64_t mean_keys = all_rows(p, &p->keys) / max_int(p->samples, 1);
     /* Narrow heads under a causal mask have the least time to wait. */

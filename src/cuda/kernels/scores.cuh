@@ -45,15 +45,16 @@ template <bool TRANSPOSED> DEVICE range visible_columns(Corner at, int r) {
 // Most blocks that need hiding need it at only one end of their rows.
 template <int COUNT, bool TRANSPOSED = false>
 DEVICE void hide_scores(Corner at, float *s, bool at_start, bool at_end) {
-    if (!at_start && !at_end) return;
-    const range seen[] = {visible_columns<TRANSPOSED>(at, 0), visible_columns<TRANSPOSED>(at, 1)};
     if (at_start) {
-        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) < seen[row_of(i)].begin) s[i] =
+        const int begin[] = {visible_columns<TRANSPOSED>(at, 0).begin,
+                             visible_columns<TRANSPOSED>(at, 1).begin};
+        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) < begin[row_of(i)]) s[i] =
             -INFINITY;
     }
     if (at_end) {
-        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) >= seen[row_of(i)].end) s[i] =
-            -INFINITY;
+        const int end[] = {visible_columns<TRANSPOSED>(at, 0).end,
+                           visible_columns<TRANSPOSED>(at, 1).end};
+        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) >= end[row_of(i)]) s[i] = -INFINITY;
     }
 }
 

@@ -24,6 +24,7 @@ constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
 struct Shared {
     Row own[1 + USES_DS][TILE_ROWS];
     Row block[STAGES][2][BLOCK_ROWS];
+    strip_stats stats[STAGES][BLOCK_ROWS / WARP_ROWS];
     sequence seq;
     pass_tile work;
     int head;
@@ -69,9 +70,14 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                                                p->v_head_size));
     };
     const auto load_block = [&](int stage, Step at) {
-        if (at.row < work.streamed.end)
-            load_pair(smem.block[stage][0], smem.block[stage][1], true, !OVER_KEYS, at,
-                      work.streamed.end);
+        if (at.row >= work.streamed.end) return;
+        load_pair(smem.block[stage][0], smem.block[stage][1], true, !OVER_KEYS, at,
+                  work.streamed.end);
+        if (OVER_KEYS && threadIdx.x < sizeof smem.stats[0] / sizeof(uint4))
+            cp_async((uint4 *)smem.stats[stage] + threadIdx.x,
+                     (const uint4 *)(stats_of(&params, &seq, at.head) + at.row / WARP_ROWS) +
+                         threadIdx.x,
+                     true);
     };
     const auto after = [&](Step at) -> Step {
         if (OVER_KEYS && at.head + 1 < work.first_head + params.members)
@@ -116,8 +122,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             if (OVER_KEYS)
                 differentiate<SCORES, true, WANTED>(
                     corner_at<true>(p, &seq, step.head, step.row, row), params.scale_log2,
-                    stats_of(&params, &seq, step.head) + step.row / WARP_ROWS, s[m], dp[m],
-                    hide_start, hide_end);
+                    &smem.stats[stage][0], s[m], dp[m], hide_start, hide_end);
             else
                 differentiate<SCORES, false, WANTED>(corner_at(p, &seq, step.head, row, step.row),
                                                      params.scale_log2, row_stats[m], s[m], dp[m],

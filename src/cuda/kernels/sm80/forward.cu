@@ -92,7 +92,6 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         load_rows<THREADS>(smem.k, key_rows(&p->k, key, p->head_size));
     }
     NO_UNROLL while (key < seen.end) {
-        const int next_key = next_block(key + BLOCK_KEYS);
         const range needed = keys_seen_by_any(seq, first_query, first_query + STRIPS * WARP_ROWS);
         const bool busy =
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
@@ -101,6 +100,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         load_rows<THREADS>(smem.v, key_rows(&p->v, key, p->v_head_size));
         if (busy) multiply_rows(s, smem.q + own, smem.k);
         await_loads();
+        const int next_key = next_block(key + BLOCK_KEYS);
         if (next_key < seen.end)
             load_rows<THREADS>(smem.k, key_rows(&p->k, next_key, p->head_size));
         if (busy) {

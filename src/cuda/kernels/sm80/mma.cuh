@@ -41,7 +41,10 @@ DEVICE Square right_down_rows(Row *rows, int step) {
     return b;
 }
 
-DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
+template <int DEPTH>
+DEVICE void multiply_add(float *d, const Square (&left)[DEPTH], const Square (&right)[DEPTH]) {
+    static_assert(DEPTH == 1);
+    const Square &a = *left, &b = *right;
     UNROLL for (int n = 0; n < 2; n++, d += 4) asm(
         "mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32"
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]),
@@ -124,17 +127,20 @@ DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
 }
 
 // Tensor cores round their sums toward zero, which over a long sum costs far more than float32's
-// accuracy. So they sum only one square, small terms first.
-DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
+// accuracy. So they sum only DEPTH squares, small terms first.
+template <int DEPTH>
+DEVICE void multiply_add(float *d, const Square (&a)[DEPTH], const Square (&b)[DEPTH]) {
     UNROLL for (int n = 0; n < 8; n += 4) {
         if (MATH == MATH_TF32) {
-            mma_tf32(d + n, a.high, b.high + n);
+            mma_tf32(d + n, a->high, b->high + n);
             continue;
         }
         float sum[4] = {};
-        mma_tf32(sum, a.low, b.high + n);
-        mma_tf32(sum, a.high, b.low + n);
-        mma_tf32(sum, a.high, b.high + n);
+        UNROLL for (int k = 0; k < DEPTH; k++) {
+            mma_tf32(sum, a[k].low, b[k].high + n);
+            mma_tf32(sum, a[k].high, b[k].low + n);
+        }
+        UNROLL for (int k = 0; k < DEPTH; k++) mma_tf32(sum, a[k].high, b[k].high + n);
         UNROLL for (int i = 0; i < 4; i++) d[n + i] += sum[i];
     }
 }
@@ -147,19 +153,30 @@ DEVICE void write_square(Row *rows, int step, const float *x) {
 
 #endif
 
-// Split products are so long that unrolling them all only costs registers.
-constexpr int STEPS_UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
+// d += a b, for one square.
+DEVICE void multiply_add(float *d, const Square &a, const Square &b) {
+    multiply_add<1>(d, {a}, {b});
+}
+
+// Split products take two squares at once, which saves additions, if registers allow.
+CONSTEXPR int depth_for(int squares, int strips) {
+    return MATH == MATH_F32 && squares % 2 == 0 && strips == 1 && HEAD_SIZE == 64 ? 2 : 1;
+}
 
 // s = own block^T, for the warp's strips of 16 rows.
 template <int STRIPS, int COUNT>
 DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
+    // Split products are so long that unrolling them only costs registers.
+    constexpr int DEPTH = depth_for(STEPS, STRIPS), UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
     UNROLL for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
-#pragma unroll STEPS_UNROLLED
-    for (int step = 0; step < STEPS; step++) {
-        Square a[STRIPS];
-        UNROLL for (int m = 0; m < STRIPS; m++) a[m] = left_from_rows(own + WARP_ROWS * m, step);
+#pragma unroll UNROLLED
+    for (int step = 0; step < STEPS; step += DEPTH) {
+        Square a[STRIPS][DEPTH], b[DEPTH];
+        UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
+            left_from_rows(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
         UNROLL for (int n = 0; n < COUNT / 8; n++) {
-            const Square b = right_along_columns(block + 16 * n, step);
+            UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
+                right_along_columns(block + 16 * n, step + k);
             UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(s[m] + 8 * n, a[m], b);
         }
     }
@@ -169,11 +186,14 @@ DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
 template <int STRIPS, int COUNT>
 DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
                               const float (&weights)[STRIPS][COUNT], Row *block) {
-    UNROLL for (int n = 0; n < COUNT / 8; n++) {
-        Square a[STRIPS];
-        UNROLL for (int m = 0; m < STRIPS; m++) a[m] = left_from_scores(weights[m] + 8 * n);
+    constexpr int DEPTH = depth_for(COUNT / 8, STRIPS);
+    UNROLL for (int n = 0; n < COUNT / 8; n += DEPTH) {
+        Square a[STRIPS][DEPTH], b[DEPTH];
+        UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
+            left_from_scores(weights[i / DEPTH] + 8 * (n + i % DEPTH));
         UNROLL for (int step = 0; step < STEPS; step++) {
-            const Square b = right_down_rows(block + 16 * n, step);
+            UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
+                right_down_rows(block + 16 * (n + k), step);
             UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);
         }
     }

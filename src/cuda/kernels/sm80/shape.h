@@ -5,7 +5,7 @@
 #include "cuda/kernels/backward.h"
 
 #define SM80_SMEM_LIMIT (99 * 1024) /* of the smallest cards */
-#define SM80_TILE_BYTES 128         /* for the tile's description, which registers cannot hold */
+#define SM80_EXTRA_BYTES 1280       /* for the tile's description and the blocks' stats */
 
 typedef struct {
     int warps;
@@ -28,11 +28,11 @@ CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool general, int o
     const int registers = math == MATH_F32               ? 96
                           : general || math == MATH_TF32 ? 128
                                                          : 192; /* for accumulators */
-    const int rows = (SM80_SMEM_LIMIT - SM80_TILE_BYTES) / sm80_pitch(math, head_size);
+    const int rows = (SM80_SMEM_LIMIT - SM80_EXTRA_BYTES) / sm80_pitch(math, head_size);
     const int strip_outputs = outputs * head_size / 2;
     const int warps = scores * 64 + 2 * 16 <= rows ? 4 : 2;
-    const bool two_strips =
-        2 * (strip_outputs + scores * 16) <= registers && scores * 128 + stages * 2 * 32 <= rows;
+    const bool two_strips = math != MATH_F32 && 2 * (strip_outputs + scores * 16) <= registers &&
+                            scores * 128 + stages * 2 * 32 <= rows;
     const int strips = two_strips ? 2 : 1, tile_rows = warps * strips * WARP_ROWS;
     int block_rows = 64;
     while (block_rows > 16 &&
@@ -41,9 +41,9 @@ CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool general, int o
         block_rows /= 2;
     if (scores * tile_rows + stages * 2 * block_rows > rows) stages = 1;
     const int smem_rows = scores * tile_rows + stages * 2 * block_rows;
-    const sm80_shape shape = {warps,     strips,
-                              tile_rows, block_rows,
-                              stages,    smem_rows * sm80_pitch(math, head_size) + SM80_TILE_BYTES};
+    const sm80_shape shape = {
+        warps,      strips, tile_rows,
+        block_rows, stages, smem_rows * sm80_pitch(math, head_size) + SM80_EXTRA_BYTES};
     return shape;
 }
 

@@ -18,7 +18,7 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
         is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
         return;
 
-    const strip_sum *sum = params.sums.strips + slab * params.sums.slab_strips +
+    const strip_sum *sum = params.sums.strips + (size_t)slab * params.sums.slab_strips +
                            first_strip(p, &t.seq, t.head, 0) + first / WARP_ROWS;
     float4 x[8];
     UNROLL for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);

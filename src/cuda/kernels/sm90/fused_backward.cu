@@ -51,6 +51,13 @@ DEVICE char *key_square(const Consumer *c, char (*matrix)[TILE_KEYS][SLAB_ROW_BY
     return lane_square(matrix, first_key(c), step, c->lane_square);
 }
 
+// For rare paths: what is computed from this cannot be hoisted into a register that the loop needs.
+DEVICE unsigned fresh_lane_id() {
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 DEVICE void warp_arrive(uint64_t *bar) {
     if (elect_one()) mbarrier_arrive(bar);
 }
@@ -126,9 +133,11 @@ DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot,
     pin<SCORES>(s);
     if (hide_start || hide_end) {
         const Tile *t = tile_of(c);
-        const Corner at = {p, &t->seq, 0, smem.stage_rows[slot] + (int)(c->lane_vector % 64 / 8),
-                           t->seq.keys.begin + first_key(c) + (int)(c->lane_vector / 64)};
+        const unsigned lane = fresh_lane_id();
+        const Corner at = {p, &t->seq, 0, smem.stage_rows[slot] + (int)(lane % 4 * 2),
+                           t->seq.keys.begin + first_key(c) + (int)(lane / 4)};
         hide_scores<SCORES, true>(at, s, hide_start, hide_end);
+        hold_lse(c, slot, c->steps); // again, so that hiding may use its registers
     }
     UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
         const float4 lse =
@@ -199,7 +208,8 @@ DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) 
         write_square(lane_square(smem.dq[c->side][c->warp].finished, 0, i, c->lane_square),
                      c->dq + 8 * i, scale);
     if (!from_sum) return;
-    if (const strip_sum *sum = announced_sum(c)) discard_line(vector_at(sum, 8 * c->lane_vector));
+    if (const strip_sum *sum = announced_sum(c))
+        discard_line(vector_at(sum, 128 * fresh_lane_id()));
     __syncwarp();
     warp_arrive(&smem.sum_ring.empty[c->sums++ % 2]);
 }
@@ -345,18 +355,19 @@ KERNEL(FUSED_THREADS, 1)(const __grid_constant__ Params params) {
     __syncthreads();
     follow_previous_kernel();
 
-    const int warp = uniform(threadIdx.x / 32);
-    if (warp < 4) {
+    const int warpgroup = uniform(threadIdx.x / 128);
+    if (warpgroup == 0) {
         setmaxnreg_dec<24>();
+        const int warp = uniform(threadIdx.x / 32);
         if (!elect_one()) return;
         if (warp == 0)
             run_loader(&params);
-        else if (warp == 3)
+        else if (warp == 1)
             run_finisher(&params);
         else
-            run_storer(&params, warp - 1);
+            run_storer(&params, warp % 2);
     } else {
         setmaxnreg_inc<240>();
-        run_consumer(&params, warp / 4 - 1);
+        run_consumer(&params, warpgroup - 1);
     }
 }

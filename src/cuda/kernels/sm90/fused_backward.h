@@ -21,7 +21,7 @@ typedef struct {
     strip_sum *strips; /* (slabs, heads, strips) */
     unsigned
         *counts; /* (heads, strips): at a block's first strip, the tiles that have added to it */
-    int64_t head_strips, slab_strips;
+    unsigned head_strips, slab_strips; /* 2^32 strips would be 16 TB */
 } query_sums;
 
 typedef struct {

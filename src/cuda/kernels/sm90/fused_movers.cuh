@@ -25,6 +25,11 @@ DEVICE void describe_tile(const Params *params, const tile *found, const pass_ti
     t->finishing_step = !params->finish   ? steps
                         : is_empty(later) ? 0
                                           : steps_above(params, t, later.begin - BLOCK_ROWS);
+    t->q = query_run(&common->problem.q, s, work->first_head, {0, s->q_length});
+    t->grad_out = query_run(&common->grads.out, s, work->first_head, {0, s->q_length});
+    t->grad_q = query_run(&common->grads.q, s, work->first_head, {0, s->q_length});
+    t->stats = stats_of(common, s, work->first_head);
+    t->head_stats = strips_per_head(&common->problem, STATS_PADDING);
     t->first_strip = first_strip(&common->problem, s, work->first_head, 0);
     t->grad[0] = key_run(&common->grads.v, &t->seq, found->head, work->own);
     t->grad[1] = key_run(&common->grads.k, &t->seq, found->head, work->own);
@@ -55,21 +60,20 @@ DEVICE void load_keys(const Params *params, const Tile *t, const CUtensorMap *ma
 DEVICE void load_step(const Params *params, const Tile *t, unsigned step, unsigned tiles,
                       unsigned steps) {
     const backward_params *common = &params->common;
-    const int head = t->first_head + step % common->members;
-    const range rows = {step_row(params, t, step), t->seq.q_length};
-    const Reuse reuse = (int)step >= t->finishing_step ? READ_ONCE : READ_AGAIN;
+    const unsigned member = step % common->members, row = step_row(params, t, step);
     const unsigned n = steps + 2 * tiles;
     Stage *stage = &smem.stage[n % STAGES];
     uint64_t *full = claim(&smem.stage_ring, n);
-    smem.stage_rows[n % STAGES] = rows.begin;
+    smem.stage_rows[n % STAGES] = row;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);
-    load_matrix(stage->q, &params->q, query_run(&common->problem.q, &t->seq, head, rows), 0, full,
-                reuse);
+    const Reuse reuse = (int)step < t->finishing_step ? READ_AGAIN : READ_ONCE;
+    load_matrix(stage->q, &params->q, heads_on(t->q, &common->problem.q, member), row, full, reuse);
     load_matrix(stage->grad_out, &params->grad_out,
-                query_run(&common->grads.out, &t->seq, head, rows), 0, full, reuse);
+                heads_on(t->grad_out, &common->grads.out, member), row, full, reuse);
     if (STATS_RING) claim(&smem.stats_ring, steps);
-    bulk_load(smem.stats[STATS_RING ? steps % 2 : n % STAGES],
-              stats_of(common, &t->seq, head) + rows.begin / WARP_ROWS, sizeof smem.stats[0], full);
+    const strip_stats *stats = t->stats + member * t->head_stats;
+    bulk_load(smem.stats[STATS_RING ? steps % 2 : n % STAGES], stats + row / WARP_ROWS,
+              sizeof smem.stats[0], full);
 }
 
 DEVICE void run_loader(const Params *params) {
@@ -97,14 +101,14 @@ DEVICE void run_loader(const Params *params) {
 
 // ---- The sums of dQ in the workspace ----
 
-DEVICE int64_t step_strip(const Params *params, const Tile *t, unsigned step) {
+DEVICE unsigned step_strip(const Params *params, const Tile *t, unsigned step) {
     return t->first_strip + step % params->common.members * params->sums.head_strips +
            step_row(params, t, step) / WARP_ROWS;
 }
 
-DEVICE strip_sum *part_sum(const Params *params, int64_t strip, int side) {
-    return params->sums.strips + part_slab(side) * params->sums.slab_strips + strip +
-           part_row(side) / WARP_ROWS;
+DEVICE strip_sum *part_sum(const Params *params, unsigned strip, int side) {
+    return params->sums.strips +
+           (part_slab(side) * params->sums.slab_strips + strip + part_row(side) / WARP_ROWS);
 }
 
 // Strips past the sequence's end belong to the next one.
@@ -133,9 +137,9 @@ template <typename Copy> DEVICE void drain_parts(unsigned n, Copy copy) {
 }
 
 DEVICE void store_finished(const Params *params, const Tile *t, int step, unsigned n) {
-    const int head = t->first_head + (unsigned)step % params->common.members;
-    const row_run run = query_run(&params->common.grads.q, &t->seq, head,
-                                  {step_row(params, t, step), t->seq.q_length});
+    row_run run =
+        heads_on(t->grad_q, &params->common.grads.q, (unsigned)step % params->common.members);
+    run.row += step_row(params, t, step);
     drain_parts(n, [&](int side) {
         NO_UNROLL for (int warp = 0; warp < 4; warp++)
             tma_store(smem.dq[side][warp].finished, &params->grad_q, run,
@@ -146,7 +150,7 @@ DEVICE void store_finished(const Params *params, const Tile *t, int step, unsign
 // Publishing a block is slow, which is why each storer takes only every other step.
 DEVICE void store_partial(const Params *params, const Tile *t, int step, unsigned n) {
     const bool first = step < t->storing_steps;
-    const int64_t strip = step_strip(params, t, step);
+    const unsigned strip = step_strip(params, t, step);
     const int rows = t->seq.q_length - step_row(params, t, step);
     if (!first) await_count(params->sums.counts + strip, 1);
     drain_parts(n, [&](int side) {
@@ -186,7 +190,7 @@ DEVICE void run_storer(const Params *params, int storer) {
 
 DEVICE void announce_sum(const Params *params, const Tile *t, int step, unsigned n) {
     const int row = step_row(params, t, step);
-    const int64_t strip = step_strip(params, t, step);
+    const unsigned strip = step_strip(params, t, step);
     const int first_key = max_int(t->sequence_begin, row + t->seq.band.begin);
     await_count(params->sums.counts + strip, t->seq.keys.begin / TILE_KEYS - first_key / TILE_KEYS);
     uint64_t *full = claim(&smem.sum_ring, n);

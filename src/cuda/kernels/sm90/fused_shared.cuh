@@ -27,8 +27,13 @@ struct Tile {
     int steps;          // 0 tells everyone to stop
     int storing_steps;  // the tile is the first to reach the blocks of these first steps
     int finishing_step; // and from this one on it is the last, and writes their grad_q
-    int64_t first_strip;
-    row_run grad[2];
+    row_run grad[2];    // of v and k
+
+    // Of the first head, from its query 0.
+    row_run q, grad_out, grad_q;
+    const strip_stats *stats;
+    unsigned first_strip;
+    unsigned head_stats; // strips from one head's stats to the next's
 };
 
 // Where a block's sum waits, for each side.

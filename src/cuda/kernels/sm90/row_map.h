@@ -26,13 +26,24 @@ INLINE uint64_t map_row_stride(const view *v) {
     return v->row_stride ? (uint64_t)v->row_stride : SLAB_ROW_BYTES;
 }
 
+INLINE row_run shifted_run(int row, uint64_t shift) {
+    const row_run run = {row, (int)(shift >> MAP_FINE_BITS) & (MAP_ROWS - 1),
+                         (int)(shift >> MAP_COARSE_BITS)};
+    return run;
+}
+
 /* Rows [first, first + count). Those after them load as zeros, and are not stored. */
 INLINE row_run rows_from(const view *v, int sample, int head, int first, int count) {
     const uint64_t shift = (uint64_t)(sample * v->sample_stride + head * v->head_stride) +
                            (uint64_t)(int64_t)(first + count - MAP_ROWS) * map_row_stride(v);
-    const row_run run = {MAP_ROWS - count, (int)(shift >> MAP_FINE_BITS) & (MAP_ROWS - 1),
-                         (int)(shift >> MAP_COARSE_BITS)};
-    return run;
+    return shifted_run(MAP_ROWS - count, shift);
+}
+
+/* The same rows of a later head. */
+INLINE row_run heads_on(row_run run, const view *v, unsigned heads) {
+    const uint64_t shift = (uint64_t)run.coarse << MAP_COARSE_BITS | (uint64_t)run.fine
+                                                                         << MAP_FINE_BITS;
+    return shifted_run(run.row, shift + heads * (uint64_t)v->head_stride);
 }
 
 INLINE row_run query_run(const view *v, const sequence *s, int head, range queries) {
