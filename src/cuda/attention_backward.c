@@ -34,13 +34,22 @@ static ak_status launch_fused(const ak_context *context, const backward_plan *pl
     const int block_rows = fused_block_rows(k->head_size);
     fused_params params = {
         .common = params_for(plan, FIRST_PASS_ORDER), .sums = plan->sums, .finish = plan->finish};
-    TRY(ak_map_rows(&params.q, &p->q, p->head_size, block_rows));
-    TRY(ak_map_rows(&params.k, &p->k, p->head_size, FUSED_TILE_KEYS));
-    TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, FUSED_TILE_KEYS));
-    TRY(ak_map_rows(&params.grad_out, &grads->out, p->v_head_size, block_rows));
-    TRY(ak_map_rows(&params.grad_q, &grads->q, p->head_size, WARP_ROWS));
-    TRY(ak_map_rows(&params.grad_k, &grads->k, p->head_size, FUSED_TILE_KEYS));
-    TRY(ak_map_rows(&params.grad_v, &grads->v, p->v_head_size, FUSED_TILE_KEYS));
+    const struct {
+        const view *rows;
+        int columns, box_rows;
+    } tensors[] = {
+        [FUSED_Q] = {&p->q, p->head_size, block_rows},
+        [FUSED_GRAD_OUT] = {&grads->out, p->v_head_size, block_rows},
+        [FUSED_GRAD_Q] = {&grads->q, p->head_size, WARP_ROWS},
+        [FUSED_K] = {&p->k, p->head_size, FUSED_TILE_KEYS},
+        [FUSED_V] = {&p->v, p->v_head_size, FUSED_TILE_KEYS},
+        [FUSED_GRAD_V] = {&grads->v, p->v_head_size, FUSED_TILE_KEYS},
+        [FUSED_GRAD_K] = {&grads->k, p->head_size, FUSED_TILE_KEYS},
+    };
+    for (int i = 0; i < FUSED_TENSORS; i++) {
+        params.views[i] = *tensors[i].rows;
+        TRY(ak_map_rows(&params.maps[i], tensors[i].rows, tensors[i].columns, tensors[i].box_rows));
+    }
     TRY(ak_launch(context, &plan->passes[0].main, &params));
     if (plan->finish) return AK_OK;
 

@@ -101,7 +101,7 @@ INLINE unsigned heads_in_group(const schedule *order, const sequence *s) {
 /* False if the ticket is past the last tile. */
 INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigned ticket, tile *t) {
     const unsigned heads = (unsigned)order->heads;
-    fault found;
+    int sound = p->samples;
     if (ticket >= order->tickets) return false;
     if (is_packed(p)) {
         /* These are read together, though the slot may be unset. */
@@ -109,19 +109,22 @@ INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigne
         const tile_slot slot = slots_of(order->list)[ticket / heads];
         if (ticket >= list.count) return false;
         t->index = slot.sequence;
-        found = find_sequence(p, list.sound, t->index, &t->seq);
-        t->ranks = tiles_in(order, &t->seq);
-        const unsigned group = heads_in_group(order, &t->seq);
-        t->head = (int)place_ticket(ticket - slot.first_slot * heads, heads, group,
-                                    group == 1 ? heads - 1 : (heads - 1) / group * group, t);
+        ticket -= slot.first_slot * heads;
+        sound = list.sound;
     } else {
-        const unsigned pairs = (unsigned)p->samples * heads;
         t->ranks = order->ranks;
-        const unsigned pair = place_ticket(ticket, pairs, order->group, order->last_group, t);
+        const unsigned pair =
+            place_ticket(ticket, (unsigned)p->samples * heads, order->group, order->last_group, t);
         t->index = (int)(pair / heads);
         t->head = (int)(pair % heads);
-        found = find_sequence(p, p->samples, t->index, &t->seq);
     }
+    const fault found = find_sequence(p, sound, t->index, &t->seq);
     if (found) record_fault(&order->faults, found, t->index);
+    if (is_packed(p)) {
+        const unsigned group = heads_in_group(order, &t->seq);
+        t->ranks = tiles_in(order, &t->seq);
+        t->head = (int)place_ticket(ticket, heads, group,
+                                    group == 1 ? heads - 1 : (heads - 1) / group * group, t);
+    }
     return true;
 }

@@ -351,7 +351,8 @@ DEVICE void run_consumer(const Params *params, int side) {
 
 KERNEL(FUSED_THREADS, 1)(const __grid_constant__ Params params) {
     if (threadIdx.x == 0) init_barriers();
-    if (threadIdx.x >= 32 && threadIdx.x < 32 + 7) prefetch_tensormap(&params.q + lane_id());
+    if (threadIdx.x >= 32 && threadIdx.x < 32 + FUSED_TENSORS)
+        prefetch_tensormap(&params.maps[lane_id()]);
     __syncthreads();
     follow_previous_kernel();
 

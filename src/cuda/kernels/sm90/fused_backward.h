@@ -24,8 +24,21 @@ typedef struct {
     unsigned head_strips, slab_strips; /* 2^32 strips would be 16 TB */
 } query_sums;
 
+/* The tensors with a row for each query come first. */
+enum {
+    FUSED_Q,
+    FUSED_GRAD_OUT,
+    FUSED_GRAD_Q,
+    FUSED_K,
+    FUSED_V,
+    FUSED_GRAD_V,
+    FUSED_GRAD_K,
+    FUSED_TENSORS
+};
+
 typedef struct {
-    CUtensorMap q, k, v, grad_out, grad_q, grad_k, grad_v;
+    CUtensorMap maps[FUSED_TENSORS];
+    view views[FUSED_TENSORS];
     backward_params common;
     query_sums sums;
     bool

@@ -1,10 +1,16 @@
 // The four threads that move the fused backward's data: a loader, two storers of dQ that alternate
-// by step, and a finisher. `tiles` and `steps` count what the CTA has begun before.
+// by step, and a finisher.
 #pragma once
 
 #include "cuda/kernels/sm90/fused_shared.cuh"
 
+// Each tile takes two more stages than it has steps.
+DEVICE unsigned stage_of(const Tile *t, int step) { return t->steps_before + 2 * t->number + step; }
+
 // ---- Loader ----
+
+// The loader has only 24 registers. After this it reads what it knows from shared memory again.
+DEVICE void reload() { asm volatile("" ::: "memory"); }
 
 // The steps that a tile takes down to, but without, the block of `row`.
 DEVICE int steps_above(const Params *params, const Tile *t, int row) {
@@ -16,7 +22,6 @@ DEVICE void describe_tile(const Params *params, const tile *found, const pass_ti
     const sequence *s = &found->seq;
     t->seq = narrowed(*s, work->own);
     t->sequence_begin = s->keys.begin;
-    t->first_head = work->first_head;
     t->top_row = (work->streamed.end - 1) & -BLOCK_ROWS;
     const int steps = t->steps = steps_above(params, t, work->streamed.begin) + common->members;
     const range earlier = queries_seeing_any(s, 0, work->own.begin);
@@ -25,77 +30,91 @@ DEVICE void describe_tile(const Params *params, const tile *found, const pass_ti
     t->finishing_step = !params->finish   ? steps
                         : is_empty(later) ? 0
                                           : steps_above(params, t, later.begin - BLOCK_ROWS);
-    t->q = query_run(&common->problem.q, s, work->first_head, {0, s->q_length});
-    t->grad_out = query_run(&common->grads.out, s, work->first_head, {0, s->q_length});
-    t->grad_q = query_run(&common->grads.q, s, work->first_head, {0, s->q_length});
+    reload();
     t->stats = stats_of(common, s, work->first_head);
     t->head_stats = strips_per_head(&common->problem, STATS_PADDING);
     t->first_strip = first_strip(&common->problem, s, work->first_head, 0);
-    t->grad[0] = key_run(&common->grads.v, &t->seq, found->head, work->own);
-    t->grad[1] = key_run(&common->grads.k, &t->seq, found->head, work->own);
+    NO_UNROLL for (int i = 0; i < FUSED_TENSORS; i++) {
+        const int head = i < FUSED_K        ? work->first_head
+                         : i < FUSED_GRAD_V ? work->kv_head
+                                            : found->head;
+        t->runs[i] = i < FUSED_K ? query_run(&params->views[i], &t->seq, head, {0, t->seq.q_length})
+                                 : key_run(&params->views[i], &t->seq, head, t->seq.keys);
+    }
 }
 
 // Tickets go only to running CTAs, and a tile waits only for lower tickets, so none waits forever.
-DEVICE bool draw_tile(const Params *params, Tile *t) {
+DEVICE void draw_tile(const Params *params, Tile *t) {
     const backward_params *common = &params->common;
-    tile found;
-    while (find_tile(&common->problem, &common->order, atomicAdd(&common->order.list->drawn, 1),
-                     &found)) {
-        const pass_tile work = pass_tile_of(common, &found, true);
-        if (is_empty(work.own)) continue;
-        describe_tile(params, &found, &work, t);
-        return true;
-    }
+    tile *found = &smem.found;
+    pass_tile work;
     t->steps = 0;
-    return false;
+    do {
+        if (!find_tile(&common->problem, &common->order, atomicAdd(&common->order.list->drawn, 1),
+                       found))
+            return;
+        reload();
+        work = pass_tile_of(common, found, true);
+    } while (is_empty(work.own));
+    describe_tile(params, found, &work, t);
 }
 
-DEVICE void load_keys(const Params *params, const Tile *t, const CUtensorMap *map, const view *v,
-                      KvTile &to, uint64_t *full) {
-    const int head = (unsigned)t->first_head / params->common.problem.group;
+DEVICE void load_keys(const Params *params, const Tile *t, int which, KvTile &to, uint64_t *full) {
     mbarrier_arrive_expect_tx(full, sizeof(KvTile));
-    load_matrix(to, map, key_run(v, &t->seq, head, t->seq.keys), 0, full, READ_ONCE);
+    load_matrix(to, &params->maps[which], t->runs[which], 0, full, READ_ONCE);
 }
 
-DEVICE void load_step(const Params *params, const Tile *t, unsigned step, unsigned tiles,
-                      unsigned steps) {
+DEVICE row_run member_run(const Params *params, const Tile *t, int which, unsigned step) {
+    return heads_on(t->runs[which], &params->views[which], step % params->common.members);
+}
+
+DEVICE void load_step(const Params *params, const Tile *t, unsigned step) {
     const backward_params *common = &params->common;
     const unsigned member = step % common->members, row = step_row(params, t, step);
-    const unsigned n = steps + 2 * tiles;
+    const unsigned n = stage_of(t, step), steps = t->steps_before + step;
     Stage *stage = &smem.stage[n % STAGES];
     uint64_t *full = claim(&smem.stage_ring, n);
     smem.stage_rows[n % STAGES] = row;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);
     const Reuse reuse = (int)step < t->finishing_step ? READ_AGAIN : READ_ONCE;
-    load_matrix(stage->q, &params->q, heads_on(t->q, &common->problem.q, member), row, full, reuse);
-    load_matrix(stage->grad_out, &params->grad_out,
-                heads_on(t->grad_out, &common->grads.out, member), row, full, reuse);
+    load_matrix(stage->q, &params->maps[FUSED_Q], member_run(params, t, FUSED_Q, step), row, full,
+                reuse);
+    load_matrix(stage->grad_out, &params->maps[FUSED_GRAD_OUT],
+                member_run(params, t, FUSED_GRAD_OUT, step), row, full, reuse);
     if (STATS_RING) claim(&smem.stats_ring, steps);
     const strip_stats *stats = t->stats + member * t->head_stats;
     bulk_load(smem.stats[STATS_RING ? steps % 2 : n % STAGES], stats + row / WARP_ROWS,
               sizeof smem.stats[0], full);
 }
 
+DEVICE void load_tile(const Params *params, const Tile *t) {
+    claim(&smem.v_ring, t->number);
+    load_keys(params, t, FUSED_K, smem.kv[t->number % 2], smem.k_ring.full);
+    NO_UNROLL for (int step = 0; step < t->steps; step++) {
+        load_step(params, t, step);
+        if (step > 0) continue;
+        claim(&smem.k_ring, t->number);
+        load_keys(params, t, FUSED_V, smem.kv[~t->number % 2], smem.v_ring.full);
+    }
+}
+
 DEVICE void run_loader(const Params *params) {
-    const attention_problem *p = &params->common.problem;
-    for (unsigned tiles = 0, steps = 0;; tiles++) {
-        Tile *t = &smem.tiles[tiles % 2];
-        uint64_t *described = claim(&smem.tile_ring, tiles);
-        const bool found = draw_tile(params, t);
-        mbarrier_arrive(described);
-        if (tiles > 0) { // lend two stages to the tile before
-            mbarrier_arrive(claim(&smem.stage_ring, steps + 2 * tiles - 2));
-            mbarrier_arrive(claim(&smem.stage_ring, steps + 2 * tiles - 1));
+    Tile *t = &smem.tiles[0];
+    t->number = t->steps_before = 0;
+    for (;;) {
+        draw_tile(params, t);
+        mbarrier_arrive(&smem.tile_ring.full[t->number % 2]);
+        if (t->number > 0) { // lend two stages to the tile before
+            mbarrier_arrive(claim(&smem.stage_ring, stage_of(t, -2)));
+            mbarrier_arrive(claim(&smem.stage_ring, stage_of(t, -1)));
         }
-        if (!found) return;
-        claim(&smem.v_ring, tiles);
-        load_keys(params, t, &params->k, &p->k, smem.kv[tiles % 2], smem.k_ring.full);
-        NO_UNROLL for (int step = 0; step < t->steps; step++) {
-            load_step(params, t, step, tiles, steps++);
-            if (step > 0) continue;
-            claim(&smem.k_ring, tiles);
-            load_keys(params, t, &params->v, &p->v, smem.kv[~tiles % 2], smem.v_ring.full);
-        }
+        if (t->steps == 0) return;
+        load_tile(params, t);
+        const unsigned number = t->number + 1, steps = t->steps_before + t->steps;
+        claim(&smem.tile_ring, number);
+        t = &smem.tiles[number % 2];
+        t->number = number;
+        t->steps_before = steps;
     }
 }
 
@@ -137,12 +156,11 @@ template <typename Copy> DEVICE void drain_parts(unsigned n, Copy copy) {
 }
 
 DEVICE void store_finished(const Params *params, const Tile *t, int step, unsigned n) {
-    row_run run =
-        heads_on(t->grad_q, &params->common.grads.q, (unsigned)step % params->common.members);
+    row_run run = member_run(params, t, FUSED_GRAD_Q, step);
     run.row += step_row(params, t, step);
     drain_parts(n, [&](int side) {
         NO_UNROLL for (int warp = 0; warp < 4; warp++)
-            tma_store(smem.dq[side][warp].finished, &params->grad_q, run,
+            tma_store(smem.dq[side][warp].finished, &params->maps[FUSED_GRAD_Q], run,
                       part_row(side) + WARP_ROWS * warp, part_slab(side));
     });
 }
@@ -165,20 +183,20 @@ DEVICE void store_partial(const Params *params, const Tile *t, int step, unsigne
     }
 }
 
-// Calls work(tile, tiles, steps) for each tile.
+// Calls work(tile) for each tile.
 template <typename Work> DEVICE void follow_tiles(Work work) {
-    for (unsigned tiles = 0, steps = 0;; tiles++) {
+    for (unsigned tiles = 0;; tiles++) {
         await(&smem.tile_ring, tiles);
         const Tile *t = &smem.tiles[tiles % 2];
         if (t->steps == 0) return;
-        work(t, tiles, steps);
-        steps += t->steps;
+        work(t);
         mbarrier_arrive(&smem.tile_ring.empty[tiles % 2]);
     }
 }
 
 DEVICE void run_storer(const Params *params, int storer) {
-    follow_tiles([&](const Tile *t, unsigned, unsigned steps) {
+    follow_tiles([&](const Tile *t) {
+        const unsigned steps = t->steps_before;
         NO_UNROLL for (int step = (steps ^ storer) % 2; step < t->steps;
                        step += 2) if (step < t->finishing_step)
             store_partial(params, t, step, steps + step);
@@ -203,15 +221,15 @@ DEVICE void announce_sum(const Params *params, const Tile *t, int step, unsigned
 
 DEVICE void run_finisher(const Params *params) {
     unsigned sums = 0;
-    follow_tiles([&](const Tile *t, unsigned tiles, unsigned steps) {
+    follow_tiles([&](const Tile *t) {
         NO_UNROLL for (int step = max_int(t->finishing_step, t->storing_steps); step < t->steps;
                        step++) announce_sum(params, t, step, sums++);
         NO_UNROLL for (int i = 0; i < 2; i++) {
-            const unsigned slot = (steps + t->steps + 2 * tiles + i) % STAGES;
-            mbarrier_wait(&smem.gradient_full[i], tiles & 1);
+            const unsigned slot = stage_of(t, t->steps + i) % STAGES;
+            mbarrier_wait(&smem.gradient_full[i], t->number & 1);
             UNROLL for (int slab = 0; slab < SLABS; slab++)
-                tma_store(smem.stage[slot].gradient[slab], i ? &params->grad_k : &params->grad_v,
-                          t->grad[i], 0, slab);
+                tma_store(smem.stage[slot].gradient[slab], &params->maps[FUSED_GRAD_V + i],
+                          t->runs[FUSED_GRAD_V + i], 0, slab);
             bulk_commit();
             bulk_wait_read();
             mbarrier_arrive_many(&smem.stage_ring.empty[slot], CONSUMER_WARPS);

@@ -20,17 +20,16 @@ enum {
 
 // A step is one block of one query head. Blocks go from last to first, each with all its heads.
 struct Tile {
-    sequence seq;       // narrowed to the tile's keys
-    int sequence_begin; // the first key in use of the whole sequence
-    int first_head;
-    int top_row;        // of the first block visited
-    int steps;          // 0 tells everyone to stop
-    int storing_steps;  // the tile is the first to reach the blocks of these first steps
-    int finishing_step; // and from this one on it is the last, and writes their grad_q
-    row_run grad[2];    // of v and k
+    sequence seq;                  // narrowed to the tile's keys
+    int sequence_begin;            // the first key in use of the whole sequence
+    int top_row;                   // of the first block visited
+    int steps;                     // 0 tells everyone to stop
+    unsigned number, steps_before; // of the CTA's tiles: the positions in the rings
+    int storing_steps;             // the tile is the first to reach the blocks of these first steps
+    int finishing_step;            // and from this one on it is the last, and writes their grad_q
 
-    // Of the first head, from its query 0.
-    row_run q, grad_out, grad_q;
+    // On the queries' side, these are the first head's from its query 0.
+    row_run runs[FUSED_TENSORS];
     const strip_stats *stats;
     unsigned first_strip;
     unsigned head_stats; // strips from one head's stats to the next's
@@ -62,6 +61,7 @@ struct Shared {
     WarpDq dq[2][4];
     strip_stats stats[STATS_RING ? 2 : STAGES][BLOCK_STRIPS];
     int stage_rows[STAGES]; // the first query of each
+    tile found;             // the loader's scratch
     Tile tiles[2];
     Sum sums[2];
     Ring<2> tile_ring, stats_ring, sum_ring;

@@ -94,9 +94,10 @@ DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;
 // Even a hint that changes nothing slows the loads of short sequences.
 enum Reuse { READ_AGAIN, READ_ONCE, NO_HINT };
 
-// What createpolicy gives for evict_first and evict_normal. As constants they need no registers.
+// The policies evict_first and evict_normal, as CUTLASS encodes them. As constants they need no
+// registers.
 DEVICE uint64_t l2_policy(Reuse reuse) {
-    return (reuse == READ_ONCE ? 0x12f0ULL : 0x16f0ULL) << 48;
+    return (reuse == READ_ONCE ? 0x12f0ULL : 0x1000ULL) << 48;
 }
 
 DEVICE void prefetch_tensormap(const CUtensorMap *map) {
