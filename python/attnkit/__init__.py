@@ -3,7 +3,7 @@
 # First, so that the extension binds to the OpenMP runtime that torch brings.
 import torch  # noqa: F401
 
-from . import _C, flash_attn, transformers
+from . import _C, distributed, flash_attn, transformers
 from ._attention import attention, attention_backward
 from ._C import last_kernel
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
@@ -13,6 +13,7 @@ __version__ = _C.version
 __all__ = [
     "attention",
     "attention_backward",
+    "distributed",
     "flash_attn",
     "flash_attn_fwd",
     "last_kernel",
