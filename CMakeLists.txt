@@ -36,9 +36,20 @@ target_link_libraries(attnkit_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m
 include(src/cpu/cpu.cmake)
 include(src/cuda/cuda.cmake)
 
+# By name, so that a program that links the static library need not look for OpenMP.
+set(system_libraries ${OpenMP_C_LIB_NAMES} pthread m ${CMAKE_DL_LIBS})
+list(REMOVE_DUPLICATES system_libraries)
 add_library(attnkit SHARED)
-target_link_libraries(attnkit PRIVATE attnkit_objects)
-target_include_directories(attnkit PUBLIC include)
+add_library(attnkit_static STATIC)
+set_target_properties(attnkit PROPERTIES VERSION ${version} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(attnkit_static PROPERTIES OUTPUT_NAME attnkit)
+target_link_libraries(attnkit_static INTERFACE ${system_libraries})
+foreach(library attnkit attnkit_static)
+  target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:attnkit_objects>)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  add_library(attnkit::${library} ALIAS ${library})
+endforeach()
+include(cmake/install.cmake)
 
 option(AK_PROGRAMS "Build the tests, the benchmark and the examples" ${PROJECT_IS_TOP_LEVEL})
 if(AK_PROGRAMS)

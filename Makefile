@@ -20,7 +20,7 @@ demo:
 test: install-venv
 	cmake --build build/test
 	cd build/test && ctest --output-on-failure
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --c-build=build/test
 
 $(BIN)/python:
 	python3 -m venv $(VENV)

@@ -109,7 +109,8 @@ PyMODINIT_FUNC PyInit__C(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "attnkit._C", .m_size = -1,
                                      .m_methods = methods};
     PyObject *module = import_torch() ? PyModule_Create(&definition) : NULL;
-    if (module && PyModule_AddStringConstant(module, "version", ak_version()) != 0)
+    if (module && (PyModule_AddStringConstant(module, "version", ak_version()) != 0 ||
+                   PyModule_AddStringConstant(module, "cuda_version", NVCC_VERSION) != 0))
         Py_CLEAR(module);
     return module;
 }

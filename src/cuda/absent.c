@@ -3,7 +3,7 @@
 
 static ak_status refuse(void) {
     return FAIL(AK_UNSUPPORTED, "this build of attnkit is CPU-only; to use a GPU, build it again "
-                                "with nvcc on the PATH");
+                                "with nvcc and without AK_CUDA=OFF");
 }
 
 int ak_cuda_device_count(void) { return 0; }

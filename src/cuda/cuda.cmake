@@ -1,7 +1,7 @@
 # Compiles each kernel variant to a fat binary, and embeds them all behind the table of kernels.h.
 
 if(AK_CUDA)
-  find_program(AK_NVCC nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
+  include(src/cuda/toolkit.cmake)
 endif()
 if(NOT AK_CUDA OR NOT AK_NVCC)
   message(STATUS "attnkit: CPU-only build (AK_CUDA is off, or nvcc was not found)")
@@ -73,10 +73,7 @@ get_property(rows GLOBAL PROPERTY kernel_rows)
 file(CONFIGURE OUTPUT ${kernel_dir}/variants.inc CONTENT "${rows}")
 set_source_files_properties(src/cuda/kernels.c PROPERTIES OBJECT_DEPENDS "${images}")
 
-set(CUDAToolkit_NVCC_EXECUTABLE ${AK_NVCC})
-get_filename_component(CUDAToolkit_BIN_DIR ${AK_NVCC} DIRECTORY)
-find_package(CUDAToolkit 12.8 REQUIRED)
-target_include_directories(attnkit_objects SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_include_directories(attnkit_objects SYSTEM PUBLIC ${AK_CUDA_INCLUDE_DIR})
 target_include_directories(attnkit_objects PRIVATE ${kernel_dir})
 target_sources(attnkit_objects PRIVATE
   src/cuda/attention.c

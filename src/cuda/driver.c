@@ -7,6 +7,9 @@
 #define MAX_DEVICES 64
 #define OLDEST_ARCH 80
 
+/* Kernels run on any driver of their compiler's major version, but their compression needs 12.4. */
+#define OLDEST_CUDA (CUDA_VERSION < 13000 ? 12040 : CUDA_VERSION / 1000 * 1000)
+
 typedef struct {
     gpu properties;
     CUdevice handle;
@@ -35,9 +38,11 @@ static ak_status open_driver(void) {
     *(void **)&get_function = dlsym(library, "cuGetProcAddress_v2");
     int supported = 0;
     if (get_version) get_version(&supported);
-    if (!get_function || supported / 1000 < CUDA_VERSION / 1000)
-        return FAIL(AK_UNSUPPORTED, "the driver supports CUDA %d.%d, but this build needs %d.0",
-                    supported / 1000, supported % 1000 / 10, CUDA_VERSION / 1000);
+    if (!get_function || supported < OLDEST_CUDA)
+        return FAIL(AK_UNSUPPORTED,
+                    "the NVIDIA driver supports CUDA %d.%d, but this build of attnkit needs %d.%d",
+                    supported / 1000, supported % 1000 / 10, OLDEST_CUDA / 1000,
+                    OLDEST_CUDA % 1000 / 10);
 #define RESOLVE(name, version)                                                                     \
     if (get_function(#name, (void **)&ak_driver.name, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM,  \
                      NULL) != CUDA_SUCCESS ||                                                      \

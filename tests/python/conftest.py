@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 import torch
 
@@ -17,3 +19,16 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--c-build", help="a finished CMake build, for the tests of C programs")
+
+
+@pytest.fixture(scope="session")
+def prefix(request, tmp_path_factory):
+    """The C library, installed and then moved."""
+    build = request.config.getoption("--c-build") or pytest.skip("needs --c-build")
+    folder = tmp_path_factory.mktemp("install")
+    subprocess.run(["cmake", "--install", build, "--prefix", folder / "first"], check=True)
+    return (folder / "first").rename(folder / "moved")
