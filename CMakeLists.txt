@@ -29,6 +29,7 @@ add_library(attnkit_objects OBJECT
   src/ops/attention_args.c
   src/ops/attention_backward.c
   src/ops/check.c
+  src/ops/decode.c
   src/ops/merge.c
   src/ops/overlap.c)
 target_include_directories(attnkit_objects PUBLIC include src)

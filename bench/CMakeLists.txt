@@ -1,4 +1,4 @@
-add_library(timing STATIC attention.c merge.c timing.c)
+add_library(timing STATIC attention.c decode.c merge.c timing.c)
 target_link_libraries(timing PUBLIC test_support)
 
 add_executable(attnkit_bench main.c)

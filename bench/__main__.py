@@ -12,10 +12,10 @@ import torch
 
 import attnkit
 
-from . import attention_rows, report
+from . import attention_rows, decode_rows, report
 from .method import Result, measure, use_device
 
-OPERATIONS = [attention_rows]
+OPERATIONS = [attention_rows, decode_rows]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PHASES = ["forward", "training"]
 
@@ -25,7 +25,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
-    add("--groups", nargs="+", help="GPU: dense fp32 short call; CPU: causal full call")
+    add(
+        "--groups", nargs="+", help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft"
+    )
     add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
     add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
     add("--peers", nargs="*", help="fa3 cudnn fa2 efficient sdpa; default: all that are installed")

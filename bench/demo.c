@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "attention/trial.h"
+#include "decode/trial.h"
 #include "support/accuracy.h"
 #include "support/gpu.h"
 #include "timing.h"
@@ -40,10 +41,42 @@ static void show_attention(const test *t) {
     }
 }
 
+static void show_decode(const test *t) {
+    static const decode_case one_group = {"",
+                                          .h = 4,
+                                          .hk = 1,
+                                          .d = 128,
+                                          .lengths = LIST(4095),
+                                          .slots = 4096,
+                                          .page_size = 16,
+                                          .rotary = 128};
+    const decode_trial made = new_decode_trial(&one_group, t);
+    FOR_EACH_BACKEND(on) {
+        const decode_results results = run_decode(&made, on);
+        expect_decoded(&made, results);
+        if (has_failed()) return;
+        settings s = default_settings;
+        s.device = on->device;
+        s.precision = t->precision;
+        s.samples = on->device == AK_CUDA ? 16 : 1;
+        s.queries = 1;
+        s.keys = one_group.slots;
+        s.kv_heads = 8;
+        s.heads = s.kv_heads * one_group.h;
+        s.head_size = s.v_head_size = one_group.d;
+        s.page_size = one_group.page_size;
+        printf("paged decode step, %s, B%d L%d H%d/%d D%d\n  ", precision_name(s.precision),
+               s.samples, s.keys, s.heads, s.kv_heads, s.head_size);
+        EXPECT(report_time(&decode_workload, &s));
+        printf("   error %.1e against float64\n", largest_error(results.out, made.out.exact));
+    }
+}
+
 int main(void) {
     const backend best = {"default", ak_cuda_device_count() > 0 && gpu_open() ? AK_CUDA : AK_CPU};
     printf("attnkit %s on %s\n", ak_version(), best.device == AK_CUDA ? gpu_name() : "the CPU");
     bool ok = run_on(&best, (test){show_attention, .name = "attention", .precision = BF16});
     ok &= run_on(&best, (test){show_attention, .name = "attention", .precision = FP32});
+    ok &= run_on(&best, (test){show_decode, .name = "decode", .precision = BF16});
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -118,7 +118,8 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     torch.manual_seed(0)
     copies = [row.make_inputs()]
     on_gpu = copies[0][0].is_cuda
-    out = row.contenders[OURS].run(*copies[0])
+    ours = row.contenders[OURS]
+    out = ours.run(*map(ours.arrange, copies[0]))
     result.kernel = attnkit.last_kernel()
     if on_gpu and not row.eager:
         cache = torch.cuda.get_device_properties(out.device).L2_cache_size

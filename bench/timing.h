@@ -20,6 +20,9 @@ typedef struct {
     int parts;       /* of a merge */
     float spread;    /* the scores' standard deviation */
     float softcap, dropout;
+
+    int page_size, capacity; /* of a cache; 0 for no pages, and for no more slots than keys */
+    bool packed_k;
 } settings;
 
 extern const settings default_settings;
@@ -33,7 +36,7 @@ typedef struct {
     ak_status (*run)(const void *copy, pass one, const ak_context *context);
 } workload;
 
-extern const workload attention_workload, merge_workload;
+extern const workload attention_workload, decode_workload, merge_workload;
 
 /* For `prepare`. Random tensors repeat a block of normal values, one block for each `stream`. */
 ak_tensor new_tensor(ak_dtype dtype, int rank, const int64_t *shape);

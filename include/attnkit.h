@@ -39,9 +39,9 @@ AK_API const char *ak_last_error(void);
 /* The main kernel of this thread's last operation, such as "sm90_forward_bf16_d128". */
 AK_API const char *ak_last_kernel(void);
 
-/* Offsets and key ranges that live on a GPU are checked by the kernels, which stay in bounds, give
- * the affected rows NaN and leave a record. This reads and clears that record, without waiting for
- * the GPU, and returns AK_INVALID if there was one. */
+/* Offsets, lengths and pages that live on a GPU are checked by the kernels, which stay in bounds,
+ * give the affected rows NaN, leave their cache alone and make a record. This reads and clears that
+ * record, without waiting for the GPU, and returns AK_INVALID if there was one. */
 AK_API ak_status ak_check_faults(void);
 
 /* The version of the loaded library. */
@@ -190,6 +190,65 @@ AK_API ak_status ak_attention_backward(const ak_attention_backward_args *args,
                                        const ak_context *context);
 AK_API ak_status ak_attention_backward_workspace(const ak_attention_backward_args *args,
                                                  const ak_context *context, size_t *bytes);
+
+/* ---- Decoding: rotate q and k, append k and v to a cache, and attend to the cache ---- */
+
+/* A sample has n tokens before the call. New key j takes position n + j, and the queries take the
+ * last Lq of all n + Ln positions. Scores and results are those of ak_attention.
+ * Only size, q, the caches and out are required. */
+typedef struct {
+    size_t size; /* sizeof(ak_decode_args) */
+
+    ak_tensor q;   /* (B, Lq, H, D) */
+    ak_tensor k;   /* (B, Ln, Hk, D): the new keys, if any */
+    ak_tensor v;   /* (B, Ln, Hk, Dv) */
+    ak_tensor out; /* (B, Lq, H, Dv) */
+    ak_tensor lse; /* (B, H, Lq), AK_F32 */
+
+    /* N pages of P slots. Without a table, sample b has page b. k_cache may also be
+     * (N, P, Hk, D / x, x) with x elements in 16 bytes, which describes FasterTransformer's layout.
+     * Samples may share a page, but not a slot that the call writes. */
+    ak_tensor k_cache;    /* (N, P, Hk, D) */
+    ak_tensor v_cache;    /* (N, P, Hk, Dv) */
+    ak_tensor page_table; /* (B, M) integers: a sample has L = M * P slots. Or (B), for M = 1. */
+
+    /* Position p is in slot p, and n + Ln must not pass L. On a ring it is in slot p % L, and a
+     * query sees at most L keys; the new keys must not replace one that a query sees. */
+    bool ring;
+
+    /* n, which the call does not advance. New keys need one of these; otherwise it is L. */
+    ak_tensor lengths;      /* (B) or (1) integers */
+    ak_optional_int length; /* the same for every sample */
+    ak_tensor key_begin;    /* (B) or (1) integers: earlier positions are padding, and unused */
+
+    /* Rotary embedding, which needs new keys. Pair i of a token at position t turns by
+     * t * rotary_base^(-2i / R), or as tables say. New query j and key j have t = n + j. Pair i is
+     * columns i and i + R / 2, or if interleaved 2i and 2i + 1. */
+    ak_optional_int rotary_size;   /* R: even, and at most D; tables imply it */
+    ak_optional_float rotary_base; /* 10000 by default */
+    /* Any float dtype. (T, R / 2) has a row for each t. With three axes they broadcast to
+     * (B, max(Lq, Ln), R / 2), and have a row for each j. */
+    ak_tensor rotary_cos, rotary_sin;
+    ak_tensor rotary_start; /* (B) or (1) integers: t = rotary_start[b] + j */
+    bool rotary_interleaved;
+    bool rotary_same_queries; /* every query turns as query 0 does */
+
+    bool causal;
+    ak_optional_int window_left, window_right;
+    ak_optional_float scale;
+    float softcap;
+    ak_tensor alibi_slopes, sinks;
+
+    /* Any number of integers: only these query heads run, and the others get 0 (lse -inf). A key
+     * head that none of them reads is not appended to. */
+    ak_tensor heads;
+
+    bool deterministic; /* a sample's bits do not depend on the rest of the batch */
+} ak_decode_args;
+
+AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);
+AK_API ak_status ak_decode_workspace(const ak_decode_args *args, const ak_context *context,
+                                     size_t *bytes);
 
 /* ---- Merging attention over disjoint sets of keys. Needs no workspace. ---- */
 

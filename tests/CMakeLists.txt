@@ -2,6 +2,7 @@
 add_library(test_support STATIC
   attention/reference.c
   attention/trial.c
+  decode/trial.c
   support/accuracy.c
   support/array.c
   support/gpu.c
@@ -23,6 +24,9 @@ add_executable(attnkit_tests
   attention/runtime.c
   core/dropout.c
   core/element.c
+  decode/cases.c
+  decode/errors.c
+  decode/hard.c
   merge/merge.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 

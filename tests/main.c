@@ -6,6 +6,9 @@ static void add_tests(void) {
     add_attention_cases();
     add_attention_far_tests();
     add_attention_error_tests();
+    add_decode_cases();
+    add_decode_hard_tests();
+    add_decode_error_tests();
     add_merge_tests();
     add_dropout_tests();
     add_element_tests();

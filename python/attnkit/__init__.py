@@ -3,9 +3,10 @@
 # First, so that the extension binds to the OpenMP runtime that torch brings.
 import torch  # noqa: F401
 
-from . import _C, distributed, flash_attn, transformers
+from . import _C, distributed, flash_attn, ft_attention, transformers
 from ._attention import attention, attention_backward
 from ._C import last_kernel
+from ._decode import decode
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
 from ._merge import merge
 
@@ -13,9 +14,11 @@ __version__ = _C.version
 __all__ = [
     "attention",
     "attention_backward",
+    "decode",
     "distributed",
     "flash_attn",
     "flash_attn_fwd",
+    "ft_attention",
     "last_kernel",
     "merge",
     "scaled_dot_product_attention",

@@ -137,7 +137,7 @@ def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> Values:
         if not operator.derivative:
             raise NotImplementedError(
-                f"attnkit::{operator.name} has no derivative: second derivatives are not offered"
+                f"attnkit::{operator.name} has no derivative; second derivatives are not offered"
             )
         saved, count = ctx.saved_tensors, len(grad_outputs)
         recorded = Recorded(saved[:-count] + ctx.scalars, saved[-count:], ctx.needs_input_grad)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ._attention import Options, attention
+from ._decode import decode
 
 
 def _attend(
@@ -173,3 +174,52 @@ def flash_attn_varlen_qkvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """q is (B, Lq, H, D); the caches are (B, L, Hk, D), or with block_table (pages, P, Hk, D)."""
+    if block_table is not None and cache_batch_idx is not None:
+        raise ValueError("give block_table or cache_batch_idx, not both")
+    left, right = window_size
+    return decode(  # type: ignore[call-overload]
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        lengths=cache_seqlens,
+        page_table=cache_batch_idx if block_table is None else block_table,
+        key_begin=cache_leftpad,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+        rotary_same_queries=not causal and left < 0 and right < 0,
+        causal=causal,
+        window_left=left if left >= 0 else None,
+        window_right=right if right >= 0 else None,
+        scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=num_splits > 0,  # a fixed split is how its callers ask for the same bits
+        return_lse=return_softmax_lse,
+    )

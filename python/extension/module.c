@@ -54,6 +54,41 @@ OPERATION(attention_backward) {
     RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
 
+OPERATION(decode) {
+    python_call call = {0};
+    ak_decode_args args = {.size = sizeof args};
+    const field fields[] = {FIELD(args, out),
+                            FIELD(args, lse),
+                            FIELD(args, q),
+                            FIELD(args, k_cache),
+                            FIELD(args, v_cache),
+                            FIELD(args, k),
+                            FIELD(args, v),
+                            FIELD(args, lengths),
+                            FIELD(args, page_table),
+                            FIELD(args, key_begin),
+                            FIELD(args, rotary_cos),
+                            FIELD(args, rotary_sin),
+                            FIELD(args, rotary_start),
+                            FIELD(args, alibi_slopes),
+                            FIELD(args, sinks),
+                            FIELD(args, heads),
+                            FIELD(args, length),
+                            FIELD(args, ring),
+                            FIELD(args, rotary_size),
+                            FIELD(args, rotary_base),
+                            FIELD(args, rotary_interleaved),
+                            FIELD(args, rotary_same_queries),
+                            FIELD(args, causal),
+                            FIELD(args, window_left),
+                            FIELD(args, window_right),
+                            FIELD(args, scale),
+                            FIELD(args, softcap),
+                            FIELD(args, deterministic)};
+    if (!BEGIN(call, fields)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_decode, args);
+}
+
 OPERATION(merge) {
     python_call call = {0};
     partial_list parts = {0};
@@ -99,6 +134,7 @@ static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 static PyMethodDef methods[] = {
     METHOD(attention),
     METHOD(attention_backward),
+    METHOD(decode),
     METHOD(merge),
     METHOD(merge_backward),
     METHOD(are_plain),

@@ -10,6 +10,11 @@ const char *ak_fault_rule(fault kind) {
         [BAD_K_OFFSETS] = "k_offsets" OFFSETS_RULE,
         [BAD_KEY_RANGE] = "0 <= key_begin <= key_end <= the sample's keys must hold",
         [BAD_DIAGONAL] = "diagonal must be within 10^9 of 0",
+        [BAD_LENGTH] = "a length must not be negative, and the new keys must fit in the cache",
+        [BAD_PAGE] = "each entry of page_table that is in use must name a page of the cache",
+        [BAD_RING_STEP] = "on a ring, new keys must not replace one that a query of the call sees",
+        [BAD_ROTARY_POSITION] = "a rotary position must not be negative or pass the tables' end",
+        [BAD_HEAD] = "each entry of heads must name a query head",
     };
     return rules[kind];
 }

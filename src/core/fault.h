@@ -1,7 +1,18 @@
 /* What can be wrong with the values in an integer tensor, which only the device can see. */
 #pragma once
 
-typedef enum { NO_FAULT, BAD_Q_OFFSETS, BAD_K_OFFSETS, BAD_KEY_RANGE, BAD_DIAGONAL } fault;
+typedef enum {
+    NO_FAULT,
+    BAD_Q_OFFSETS,
+    BAD_K_OFFSETS,
+    BAD_KEY_RANGE,
+    BAD_DIAGONAL,
+    BAD_LENGTH,
+    BAD_PAGE,
+    BAD_RING_STEP,
+    BAD_ROTARY_POSITION,
+    BAD_HEAD,
+} fault;
 
 /* The rule that was broken, for a message. */
 const char *ak_fault_rule(fault kind);

@@ -1,6 +1,7 @@
 /* An attention call after its checks: all that a back end needs, in a form a kernel can take. */
 #pragma once
 
+#include "core/divisor.h"
 #include "core/view.h"
 
 /* Wider than any distance between a query and a key. */
@@ -14,6 +15,16 @@ typedef struct {
     int max_length;   /* of a sample: the limit, or less if a mask or bias ends sooner */
 } side;
 
+/* Where a cache keeps its keys: see cache.h. If all is 0, key j of sample b is row j of b. */
+typedef struct {
+    integers table;       /* each sample's first page; optional */
+    int64_t entry_stride; /* to the sample's next page */
+    divisor page_size;    /* 0 if a sample has one page */
+    int pages;
+    divisor ring;           /* the slots after which positions wrap, or 0 */
+    int64_t k_chunk_stride; /* from 16 bytes of a key to the next 16, or 0 if k's columns say */
+} key_map;
+
 typedef struct {
     view q, k, v, out;
     view lse; /* optional in the forward; one column */
@@ -26,6 +37,7 @@ typedef struct {
     integers key_begin, key_end, diagonal;
     bool top_left;
     int64_t window_left, window_right; /* causality is window_right = 0 */
+    key_map cache;
 
     /* How scores become weights: see score.h and dropout.h. */
     view mask, bias;   /* a row for each query and a column for each key of the sample */

@@ -3,12 +3,15 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/decode.h"
 #include "core/merge.h"
 #include "core/problem.h"
 
 ak_status ak_cpu_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                     ak_call *call);
+
+ak_status ak_cpu_decode(const decode_problem *d, ak_call *call);
 
 ak_status ak_cpu_merge(const merge_problem *p);
 ak_status ak_cpu_merge_backward(const merge_backward_problem *b);

@@ -56,6 +56,12 @@ ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_
     return kernels->attention_backward(p, grads, call);
 }
 
+ak_status ak_cpu_decode(const decode_problem *d, ak_call *call) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    return kernels->decode(d, call);
+}
+
 static ak_status merge(const merge_problem *p, const merge_backward_problem *backward) {
     const cpu_kernels *kernels;
     TRY(choose_kernels(&kernels));

@@ -14,6 +14,7 @@
 typedef struct {
     const attention_problem *p;
     schedule plan;
+    team workers;
 } forward_job;
 
 typedef struct {
@@ -69,14 +70,13 @@ static void step_forward(forward_panel *f, forward_scratch *w) {
     sum_over_keys(n, f->out, keep, w->scores, part.v, part.count, n->p->v_head_size);
 }
 
-static void finish_forward(const forward_panel *f) {
-    const panel *n = &f->n;
+static void store_results(const panel *n, const softmax *states, matrix out) {
     const attention_problem *p = n->p;
     for (int row = 0; row < n->rows; row++) {
-        const softmax *state = &f->state[row / LANES];
+        const softmax *state = &states[row / LANES];
         const row_result result = finish_row(state->base[row % LANES], state->sum[row % LANES],
                                              sink_score(p, n->s, n->head[row]));
-        store_row(&p->out, panel_row(n, &p->out, row), row_of(f->out, row), p->v_head_size,
+        store_row(&p->out, panel_row(n, &p->out, row), row_of(out, row), p->v_head_size,
                   result.norm * p->out_scale);
         if (has(&p->lse)) *(float *)panel_row(n, &p->lse, row) = result.lse;
     }
@@ -106,23 +106,23 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
             if (w.walk.first && i + 1 < panels) wish_for_panel(&f[1].n, &p->q, p->head_size);
             if (w.walk.last) wish_for_panel(&f->n, &p->out, p->v_head_size);
             step_forward(f, &w);
-            if (w.walk.last) finish_forward(f);
+            if (w.walk.last) store_results(&f->n, f->state, f->out);
         }
     }
 }
 
-static ak_status attention_forward(const attention_problem *p, ak_call *call) {
+static forward_job plan_forward(const attention_problem *p, ak_call *call) {
     arena per_panel = {0}, per_task = {0};
     take_forward_panel(&(forward_panel){0}, &per_panel, p);
-    forward_job job = {p, ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL,
-                                              TASKS_PER_THREAD * ak_thread_count())};
-    take_forward_scratch(&(forward_scratch){0}, &per_task, p, job.plan.block_rows);
-    const team workers =
-        ak_reserve_team(call, per_task.next + per_panel.next * (job.plan.block_rows / PANEL));
-    if (!ak_may_run(call)) return call->status;
+    const schedule plan = ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL,
+                                              TASKS_PER_THREAD * ak_thread_count());
+    take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.block_rows);
+    return (forward_job){
+        p, plan, ak_reserve_team(call, per_task.next + per_panel.next * (plan.block_rows / PANEL))};
+}
 
+static void run_forward(forward_job *job) {
     ak_set_kernel("cpu_forward_" ISA);
-    ak_count_tasks(p, &job.plan);
-    ak_run_tasks(&workers, forward_task, &job, job.plan.tasks, job.plan.work);
-    return AK_OK;
+    ak_count_tasks(job->p, &job->plan);
+    ak_run_tasks(&job->workers, forward_task, job, job->plan.tasks, job->plan.work);
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cpu/backward.h"
+#include "cpu/decode.h"
 #include "cpu/dispatch.h"
 #include "cpu/forward.h"
 #include "cpu/merge.h"
 
 #define KERNELS                                                                                    \
     {                                                                                              \
-        .isa = ISA, .attention = attention_forward, .attention_backward = attention_backward,      \
-        .merge = merge                                                                             \
+        .isa = ISA, .attention = attention, .attention_backward = attention_backward,              \
+        .decode = decode, .merge = merge                                                           \
     }

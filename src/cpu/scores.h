@@ -55,7 +55,7 @@ static bool find_span(const panel *n, sweep *walk, span *part) {
     return true;
 }
 
-/* From here to `score`, a function handles the vector of lanes from `lane` on. */
+/* From here to `finish_scores`, a function handles the vector of lanes from `lane` on. */
 
 static void cap_scores(const panel *n, int lane, matrix tile, int count, const matrix *slopes) {
     const float cap = n->p->softcap, inverse = 1 / cap;
@@ -115,12 +115,9 @@ static void hide_outside_band(const panel *n, int lane, matrix tile, range keys)
     }
 }
 
-/* `q` is already scaled. `cap_slopes`, if given, receives the softcap's derivative. */
-static void score(const panel *n, const span *part, const operand *q, matrix tile,
-                  const matrix *cap_slopes) {
+/* From scaled products. `cap_slopes`, if given, receives the softcap's derivative. */
+static void finish_scores(const panel *n, const span *part, matrix tile, const matrix *cap_slopes) {
     const attention_problem *p = n->p;
-    if (has(&p->bias)) wish_for_rows(n, &p->bias, 0, part->keys.begin, part->count);
-    multiply_keys(n, tile, part->k, part->count, q);
     for (int lane = 0; lane < n->lanes; lane += LANES) {
         if (p->softcap != 0) cap_scores(n, lane, tile, part->count, cap_slopes);
         if (has(&p->bias)) apply_pairs(n, lane, tile, part->keys, &p->bias);
@@ -128,6 +125,14 @@ static void score(const panel *n, const span *part, const operand *q, matrix til
         if (part->masked) apply_pairs(n, lane, tile, part->keys, &p->mask);
         hide_outside_band(n, lane, tile, part->keys);
     }
+}
+
+/* `q` is already scaled. */
+static void score(const panel *n, const span *part, const operand *q, matrix tile,
+                  const matrix *cap_slopes) {
+    if (has(&n->p->bias)) wish_for_rows(n, &n->p->bias, 0, part->keys.begin, part->count);
+    multiply_keys(n, tile, part->k, part->count, q);
+    finish_scores(n, part, tile, cap_slopes);
 }
 
 /* What dropout multiplies each weight by. */

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "cpu/cache_rows.h"
 #include "cpu/product.h"
 #include "cpu/schedule.h"
 
@@ -57,11 +58,12 @@ INLINE void start_sweep(sweep *walk, const sequence *s, int kv_head, range keys,
 
 /* In a tensor shaped like k. */
 INLINE char *key_row(const sweep *walk, const view *v, int key) {
-    return view_at(v, walk->s->sample, walk->kv_head, walk->s->k_start + key, 0);
+    return cache_row(&walk->p->cache, v, walk->s->sample, walk->kv_head, walk->s->k_start + key);
 }
 
 static void wish_for_keys(const sweep *walk, const view *v, range keys, int width) {
-    wish_for(walk->wishes, v, key_row(walk, v, keys.begin), length_of(keys), width);
+    const int rows = keys_in_page(&walk->p->cache, keys);
+    wish_for(walk->wishes, v, key_row(walk, v, keys.begin), rows, width);
 }
 
 INLINE range block_after(const sweep *walk) {
@@ -85,19 +87,26 @@ static bool next_block(sweep *walk) {
 
 /* Several panels repay a copy with a good pitch. One reads fp32 where it is, and a few rows read
  * any dtype there. */
-static source stage_rows(const sweep *walk, const view *v, int width, matrix spare) {
-    const source rows = {key_row(walk, v, walk->block.begin), v->row_stride, v->dtype};
-    if (is_source(v, width) &&
+static source stage_rows(const sweep *walk, const view *v, int64_t chunk_stride, int width,
+                         matrix spare) {
+    const key_map *cache = &walk->p->cache;
+    range left = walk->block;
+    if (is_source(v, width) && !chunk_stride && keys_in_page(cache, left) == length_of(left) &&
         (v->dtype == AK_F32 ? walk->readers <= PANEL : suits_dots(walk->readers, width)))
-        return rows;
-    load_rows(spare, v, rows.data, length_of(walk->block), width, 1);
+        return (source){key_row(walk, v, left.begin), v->row_stride, v->dtype};
+    for (int rows; !is_empty(left); left.begin += rows) {
+        rows = keys_in_page(cache, left);
+        load_cache_rows(rows_from(spare, left.begin - walk->block.begin), v, chunk_stride,
+                        key_row(walk, v, left.begin), rows, width);
+    }
     return source_of(spare);
 }
 
 /* Left until a panel needs the block, since a mask may hide all of it. */
 static void stage_block(sweep *walk) {
     if (walk->staged) return;
-    walk->k = stage_rows(walk, &walk->p->k, walk->p->head_size, walk->spare_k);
-    walk->v = stage_rows(walk, &walk->p->v, walk->p->v_head_size, walk->spare_v);
+    const attention_problem *p = walk->p;
+    walk->k = stage_rows(walk, &p->k, p->cache.k_chunk_stride, p->head_size, walk->spare_k);
+    walk->v = stage_rows(walk, &p->v, 0, p->v_head_size, walk->spare_v);
     walk->staged = true;
 }

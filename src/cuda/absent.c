@@ -20,6 +20,11 @@ ak_status ak_cuda_attention_backward(const attention_problem *p, const attention
     return refuse();
 }
 
+ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
+    (void)d, (void)call;
+    return refuse();
+}
+
 ak_status ak_cuda_merge(const merge_problem *p, const ak_context *context) {
     (void)p, (void)context;
     return refuse();

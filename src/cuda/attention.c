@@ -1,4 +1,5 @@
 #include "cuda/cuda_backend.h"
+#include "cuda/decode.h"
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/forward.h"
 #include "cuda/plan.h"
@@ -14,14 +15,15 @@ static ak_status launch_sm90(const ak_context *context, const attention_plan *pl
     const sm90_forward_shape shape = sm90_forward_shape_for(k->head_size, k->general);
     sm90_forward_params params = {.problem = *p, .order = plan->order};
     params.scale_log2 = p->scale * LOG2_E;
+    params.box_keys = sm90_box_keys(p, shape.block_keys);
     TRY(ak_map_rows(&params.q, &p->q, p->head_size, shape.tile_rows));
-    TRY(ak_map_rows(&params.k, &p->k, p->head_size, shape.block_keys));
-    TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, shape.block_keys));
+    TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
+    TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));
     TRY(ak_map_rows(&params.out, &p->out, p->v_head_size, WARP_ROWS));
     return ak_launch(context, &plan->main, &params);
 }
 
-static ak_status run(const ak_context *context, void *data) {
+ak_status ak_run_attention(const ak_context *context, void *data) {
     attention_plan *plan = data;
     TRY(ak_copy_staged(context, &plan->staged, READ));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->order, 1));
@@ -33,8 +35,9 @@ ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     const gpu *device;
     attention_plan plan;
     TRY(ak_find_gpu(call->context, &device));
+    if (ak_suits_decode(p, device)) return ak_attend_by_decode(p, device, call);
     TRY(ak_plan_attention(p, device, call, &plan));
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.main.kernel->name);
-    return plan.main.ctas ? ak_on_gpu(call->context, run, &plan) : AK_OK;
+    return plan.main.ctas ? ak_on_gpu(call->context, ak_run_attention, &plan) : AK_OK;
 }

@@ -79,6 +79,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/attention.c
   src/cuda/attention_backward.c
   src/cuda/backward_plan.c
+  src/cuda/decode.c
   src/cuda/driver.c
   src/cuda/faults.c
   src/cuda/kernels.c

@@ -32,6 +32,7 @@ ak_status ak_check_faults(void) {
     static const char *const names[] = {
         [OP_ATTENTION] = "attention",
         [OP_ATTENTION_BACKWARD] = "attention backward",
+        [OP_DECODE] = "decode",
     };
     const uint64_t found = word && *word ? atomic_exchange(word, 0) : 0;
     if (!found) return AK_OK;

@@ -5,7 +5,9 @@
 
 /* One for each .cu file, named after its path. */
 typedef enum {
+    JOB_APPEND,
     JOB_COPY_ROWS,
+    JOB_DECODE,
     JOB_LIST_TILES,
     JOB_MERGE,
     JOB_MERGE_BACKWARD,

@@ -26,8 +26,10 @@ ak_status ak_no_kernel(void) {
 }
 
 const kernel *ak_kernel_for(kernel_job job, const attention_problem *p) {
+    /* sm80's plain variants have no registers to spare for following pages. */
+    const bool general = !has_plain_scores(p) || (job == JOB_SM80_FORWARD && is_mapped(&p->cache));
     return ak_find_kernel(job, math_for(p->q.dtype, p->allow_tf32),
-                          max_int(p->head_size, p->v_head_size), !has_plain_scores(p));
+                          max_int(p->head_size, p->v_head_size), general);
 }
 
 ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
@@ -36,7 +38,7 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
     const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
-    if (!k) {
+    if (!k || !sm90_box_keys(p, sm90_forward_shape_for(k->head_size, k->general).block_keys)) {
         plan->family = SM80;
         k = ak_kernel_for(JOB_SM80_FORWARD, p);
         if (!k) return ak_no_kernel();

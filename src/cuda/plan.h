@@ -27,3 +27,6 @@ typedef struct {
 
 ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
                             attention_plan *plan);
+
+/* `data` is the plan. Only within ak_on_gpu. */
+ak_status ak_run_attention(const ak_context *context, void *data);

@@ -8,7 +8,7 @@ static int padded(int columns, ak_dtype dtype) {
     return (int)round_up(columns, CHUNK_BYTES / dtype_bytes(dtype));
 }
 
-static bool is_ready(const view *v, int rows, int columns) {
+bool ak_is_ready(const view *v, int rows, int columns) {
     const uint64_t address_bits =
         (uintptr_t)v->data | (uint64_t)(v->sample_stride | v->head_stride | v->row_stride);
     return address_bits % CHUNK_BYTES == 0 && columns == padded(columns, v->dtype) &&
@@ -34,7 +34,7 @@ static void stage(staging *s, copy_params c, view *v, ak_call *call) {
         *v = (view){.column_stride = dtype_bytes(v->dtype), .dtype = v->dtype};
         return;
     }
-    if (is_ready(v, c.rows, c.columns)) return;
+    if (ak_is_ready(v, c.rows, c.columns)) return;
     /* What is broadcast stays so. */
     if (v->sample_stride == 0) c.samples = 1;
     if (v->head_stride == 0) c.heads = 1;

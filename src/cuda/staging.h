@@ -13,6 +13,8 @@ typedef struct {
 
 typedef enum { READ, WRITTEN } tensor_use;
 
+bool ak_is_ready(const view *v, int rows, int columns);
+
 /* A tensor in the workspace that the kernels take. */
 view ak_reserve_rows(ak_dtype dtype, int samples, int heads, int rows, int columns, ak_call *call);
 

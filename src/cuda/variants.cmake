@@ -1,6 +1,7 @@
 # Every GPU kernel. The build compiles each combination, and the planner picks from the same list.
 # A head size is a bucket: it also serves the smaller sizes down to the next one.
 
+ak_kernel(append MATH f16 bf16 f32 HEAD_SIZES 128 256)
 ak_kernel(copy_rows)
 ak_kernel(list_tiles)
 ak_kernel(merge)
@@ -19,6 +20,9 @@ foreach(source sm80/forward sm80/backward_q sm80/backward_k sm80/backward_v)
   ak_kernel(${source} MATH f16 bf16 f32 HEAD_SIZES 256 SCORES plain general)
 endforeach()
 ak_kernel(sm80/bias_gradient MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORES general)
+ak_kernel(decode MATH f16 bf16 HEAD_SIZES 64 128 256)
+ak_kernel(decode MATH f16 bf16 HEAD_SIZES 128 256 SCORES general)
+ak_kernel(decode MATH f32 HEAD_SIZES 64 128 256 SCORES general)
 
 ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256)
 ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 128 256 SCORES general)

@@ -21,17 +21,27 @@ ak_status ak_read_lse(const attention_problem *p, argument a, view *v) {
     return ak_read_view(a, DTYPE(AK_F32), lse_axes(packed(&p->queries)), size, v);
 }
 
+ak_status ak_read_heads(extents q, int64_t kv_heads, int64_t v_columns, attention_problem *p) {
+    TRY(ak_check_head_size("q", q.columns));
+    TRY(ak_check_head_size("v", v_columns));
+    if (kv_heads == 0 ? q.heads != 0 : q.heads < kv_heads || q.heads % kv_heads != 0)
+        return FAIL(AK_INVALID, "q has %" PRId64 " heads, not a multiple of k's %" PRId64, q.heads,
+                    kv_heads);
+    p->heads = (int)q.heads;
+    p->kv_heads = (int)kv_heads;
+    p->group = kv_heads ? (int)(q.heads / kv_heads) : 1;
+    p->head_size = (int)q.columns;
+    p->v_head_size = (int)v_columns;
+    return AK_OK;
+}
+
 static ak_status read_sizes(const ak_attention_args *args, attention_problem *p) {
     const argument q_offsets = ARGUMENT(args, q_offsets), k_offsets = ARGUMENT(args, k_offsets);
     extents q, k, v, offsets;
     TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, token_axes(given(q_offsets)), &q));
     TRY(ak_read_extents(ARGUMENT(args, k), FLOAT_DTYPES, token_axes(given(k_offsets)), &k));
     TRY(ak_read_extents(ARGUMENT(args, v), FLOAT_DTYPES, token_axes(given(k_offsets)), &v));
-    TRY(ak_check_head_size("q", q.columns));
-    TRY(ak_check_head_size("v", v.columns));
-    if (k.heads == 0 ? q.heads != 0 : q.heads < k.heads || q.heads % k.heads != 0)
-        return FAIL(AK_INVALID, "q has %" PRId64 " heads, not a multiple of k's %" PRId64, q.heads,
-                    k.heads);
+    TRY(ak_read_heads(q, k.heads, v.columns, p));
     if (given(q_offsets)) {
         TRY(ak_read_extents(q_offsets, INTEGER_DTYPES, "s", &offsets));
         if (offsets.samples == 0)
@@ -39,11 +49,6 @@ static ak_status read_sizes(const ak_attention_args *args, attention_problem *p)
         q.samples = offsets.samples - 1;
     }
     p->samples = (int)q.samples;
-    p->heads = (int)q.heads;
-    p->kv_heads = (int)k.heads;
-    p->group = k.heads ? (int)(q.heads / k.heads) : 1;
-    p->head_size = (int)q.columns;
-    p->v_head_size = (int)v.columns;
     p->queries.rows = (int)q.rows;
     p->keys.rows = (int)k.rows;
     TRY(ak_read_integers(q_offsets, q.samples + 1, false, &p->queries.offsets));
@@ -59,12 +64,12 @@ static ak_status read_tokens(const ak_attention_args *args, attention_problem *p
     return given(ARGUMENT(args, lse)) ? ak_read_lse(p, ARGUMENT(args, lse), &p->lse) : AK_OK;
 }
 
-static ak_status refuse_unset(const char *name) {
+ak_status ak_refuse_unset(const char *name) {
     return FAIL(AK_INVALID, "%s has a value but is not set; give it with AK_SET", name);
 }
 
 static ak_status read_bound(const char *name, ak_optional_int option, int64_t *rows) {
-    if (!option.set && option.value != 0) return refuse_unset(name);
+    if (!option.set && option.value != 0) return ak_refuse_unset(name);
     if (option.value < 0)
         return FAIL(AK_INVALID, "%s is %" PRId64 ", but must not be negative", name, option.value);
     *rows = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
@@ -113,7 +118,7 @@ static ak_status read_pairs(argument a, unsigned dtypes, attention_problem *p, v
 }
 
 static ak_status read_scoring(const ak_attention_args *args, attention_problem *p) {
-    if (!args->scale.set && args->scale.value != 0) return refuse_unset("scale");
+    if (!args->scale.set && args->scale.value != 0) return ak_refuse_unset("scale");
     p->scale = args->scale.set ? args->scale.value : (float)(1 / sqrt(p->head_size));
     if (!isfinite(p->scale)) return FAIL(AK_INVALID, "scale is %g, but must be finite", p->scale);
     p->softcap = args->softcap;
@@ -132,6 +137,11 @@ static ak_status read_scoring(const ak_attention_args *args, attention_problem *
     return AK_OK;
 }
 
+ak_status ak_read_options(const ak_attention_args *args, attention_problem *p) {
+    TRY(read_visibility(args, p));
+    return read_scoring(args, p);
+}
+
 static ak_status read_dropout(const ak_attention_args *args, attention_problem *p) {
     if (!(args->dropout >= 0 && args->dropout <= 1))
         return FAIL(AK_INVALID, "dropout is %g, but must be 0 to 1", args->dropout);
@@ -147,7 +157,7 @@ static ak_status read_dropout(const ak_attention_args *args, attention_problem *
 
 static ak_status read_weighting(const ak_attention_args *args, attention_problem *p) {
     TRY(read_dropout(args, p));
-    if (!args->out_scale.set && args->out_scale.value != 0) return refuse_unset("out_scale");
+    if (!args->out_scale.set && args->out_scale.value != 0) return ak_refuse_unset("out_scale");
     p->out_scale = args->out_scale.set ? args->out_scale.value : 1;
     if (!isnormal(p->out_scale))
         return FAIL(AK_INVALID, "out_scale is %g, but must be finite and not 0", p->out_scale);
@@ -164,8 +174,7 @@ ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attentio
     TRY(read_sizes(args, p));
     TRY(read_tokens(args, p));
     TRY(read_length_limit(args, p));
-    TRY(read_visibility(args, p));
-    TRY(read_scoring(args, p));
+    TRY(ak_read_options(args, p));
     return read_weighting(args, p);
 }
 

@@ -15,6 +15,12 @@
 ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
                                 attention_problem *p);
 
+/* Steps of that, which decoding shares: the heads and their sizes, and then which keys a query
+ * sees and how they are scored. */
+ak_status ak_read_heads(extents q, int64_t kv_heads, int64_t v_columns, attention_problem *p);
+ak_status ak_read_options(const ak_attention_args *args, attention_problem *p);
+ak_status ak_refuse_unset(const char *name);
+
 /* Views of tensors shaped like q or out, like k or v, and like lse. */
 ak_status ak_read_query_rows(const attention_problem *p, argument a, int columns, view *v);
 ak_status ak_read_key_rows(const attention_problem *p, argument a, int columns, view *v);

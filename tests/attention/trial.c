@@ -4,8 +4,6 @@
 
 /* ---- Inputs ---- */
 
-static int size_or(int size, int otherwise) { return size == NONE ? 0 : size ? size : otherwise; }
-
 static array integers_of(list l, int samples) {
     if (!l.count && !l.random_up_to) return (array){0};
     const array a = zeros(l.count ? l.count : samples + 1, 1, 1, 1);

@@ -25,6 +25,10 @@ typedef struct {
 
 enum { NONE = -1 }; /* a size of 0, since 0 means the default */
 
+static inline int size_or(int size, int otherwise) {
+    return size == NONE ? 0 : size ? size : otherwise;
+}
+
 typedef struct {
     const char *name;
     int b, h, hk; /* 1 or as the offsets say; 2; h */

@@ -1,9 +1,8 @@
 #pragma once
 
-#include "core/view.h"
+#include "core/cache.h"
 
 #define COPY_THREADS 256
-#define CHUNK_BYTES 16 /* what kernels load at once */
 
 /* `staged` has aligned rows, padded with zeros to whole chunks. */
 typedef struct {

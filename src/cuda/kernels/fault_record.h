@@ -5,7 +5,7 @@
 #include "core/fault.h"
 #include "core/portable.h"
 
-typedef enum { OP_ATTENTION, OP_ATTENTION_BACKWARD } operation;
+typedef enum { OP_ATTENTION, OP_ATTENTION_BACKWARD, OP_DECODE } operation;
 
 typedef struct {
     volatile uint64_t *word;

@@ -4,6 +4,7 @@
 // online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/skip.cuh"
+#include "cuda/kernels/sm80/softmax.cuh"
 
 constexpr sm80_shape SHAPE = sm80_forward_shape(MATH, HEAD_SIZE, GENERAL);
 enum {
@@ -23,31 +24,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
-
-struct Softmax {
-    float base[2]; // in the units of the scores, which plain variants leave unscaled
-    float sum[2];  // of this thread's weights only
-};
-
-// Turns a strip's scores into weights, and rescales what was summed before.
-DEVICE void weigh(Softmax *row, float to_log2, float *s, float *o) {
-    float shrink[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-        const float base = fmaxf(row->base[r], row_max<SCORES>(s, r));
-        shrink[r] = ex2((row->base[r] - base) * to_log2);
-        row->base[r] = base;
-        row->sum[r] *= shrink[r];
-    }
-    if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) {
-        UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
-    }
-    float sum[2] = {};
-    UNROLL for (int i = 0; i < SCORES; i++) {
-        s[i] = ex2((s[i] - row->base[row_of(i)]) * to_log2);
-        sum[row_of(i)] += s[i];
-    }
-    UNROLL for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
-}
 
 DEVICE void describe_tile(const sm80_forward_params *params) {
     tile t;
@@ -75,8 +51,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
             key += BLOCK_KEYS;
         return key;
     };
-    const auto key_rows = [&](const view *v, int key, int columns) {
-        return rows_at(v, seq->sample, smem.kv_head, seq->k_start + key, seen.end - key, columns);
+    const auto load_keys = [&](Row(&to)[BLOCK_KEYS], const view *v, int key, int columns) {
+        if (GENERAL && is_mapped(&p->cache))
+            load_cache_rows<THREADS>(to, v, &p->cache, seq->sample, smem.kv_head, {key, seen.end},
+                                     columns);
+        else
+            load_rows<THREADS>(to, rows_at(v, seq->sample, smem.kv_head, seq->k_start + key,
+                                           seen.end - key, columns));
     };
     const auto query_rows = [&](const view *v, int query, int columns) {
         return rows_at(v, seq->sample, t.head, seq->q_start + query, queries.end - query, columns);
@@ -89,7 +70,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     int key = next_block(seen.begin);
     if (key < seen.end) {
         load_rows<THREADS>(smem.q, query_rows(&p->q, queries.begin, p->head_size));
-        load_rows<THREADS>(smem.k, key_rows(&p->k, key, p->head_size));
+        load_keys(smem.k, &p->k, key, p->head_size);
     }
     NO_UNROLL while (key < seen.end) {
         const range needed = keys_seen_by_any(seq, first_query, first_query + STRIPS * WARP_ROWS);
@@ -97,19 +78,18 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
         float s[STRIPS][SCORES];
         await_loads();
-        load_rows<THREADS>(smem.v, key_rows(&p->v, key, p->v_head_size));
+        load_keys(smem.v, &p->v, key, p->v_head_size);
         if (busy) multiply_rows(s, smem.q + own, smem.k);
         await_loads();
         const int next_key = next_block(key + BLOCK_KEYS);
-        if (next_key < seen.end)
-            load_rows<THREADS>(smem.k, key_rows(&p->k, next_key, p->head_size));
+        if (next_key < seen.end) load_keys(smem.k, &p->k, next_key, p->head_size);
         if (busy) {
             const range clear =
                 keys_seen_by_all(seq, first_query, first_query + STRIPS * WARP_ROWS);
             UNROLL for (int m = 0; m < STRIPS; m++) {
                 const Corner at = corner_at(p, seq, t.head, first_query + WARP_ROWS * m, key);
                 finish_scores<SCORES>(at, s[m], key<clear.begin, key + BLOCK_KEYS> clear.end);
-                weigh(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
+                weigh<SCORES>(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
                 drop_weights<SCORES>(at, s[m]);
             }
             add_weighted_rows(o, s, smem.v);

@@ -1,6 +1,7 @@
 // Rows of q, k, v and their like in shared memory, and how they get there and back.
 #pragma once
 
+#include "core/cache.h"
 #include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/sm80/shape.h"
 
@@ -70,6 +71,21 @@ template <int THREADS, int ROWS> DEVICE void load_rows(Row (&to)[ROWS], Rows fro
     for_each_chunk<ROWS, THREADS>(to, from, [](char *shared, char *global, bool exists) {
         cp_async(shared, global, exists);
     });
+}
+
+// The same for keys in a cache.
+template <int THREADS, int ROWS>
+DEVICE void load_cache_rows(Row (&to)[ROWS], const view *v, const key_map *cache, int sample,
+                            int head, range keys, int columns) {
+    UNROLL for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
+        const int row = down + threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
+        const int key = keys.begin + row;
+        const key_place at = key < keys.end ? place_key(cache, sample, key) : key_place{-1};
+        const char *from = view_at(v, at.page, head, at.row, 0) + 16 * lane;
+        UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES) if (row < ROWS)
+            cp_async(row_byte(to, row, 16 * lane, 16 * chunk), from + 16 * chunk,
+                     at.page >= 0 && (chunk + lane) * CHUNK_ELEMENTS < columns);
+    }
 }
 
 // A warp stores 16 rows that it has written itself.

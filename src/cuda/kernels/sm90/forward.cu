@@ -86,6 +86,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const range queries = tile_rows(&params->order, found);
     range keys = keys_seen_by_any(s, queries.begin, queries.end);
     if (is_empty(keys)) keys = {s->keys.begin, s->keys.begin};
+    if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
     const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
     smem.tiles[tiles % TILE_SLOTS] = {
@@ -103,6 +104,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     await_previous_kernel();
     mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
     load_matrix(smem.q[tiles % Q_SLOTS], &params->q, q, 0, full, READ_ONCE);
+    if (is_mapped(&p->cache)) return blocks;
 
     // V trails K by one block, the order in which the consumers free them.
     lend_slot(K, slot);
@@ -120,10 +122,44 @@ DEVICE void produce(const Params *params) {
     tile found;
     while (find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found))
         slot += load_tile(params, &found, tiles++, slot) + 1;
-    lend_slot(K, slot);
-    lend_slot(V, slot);
+    if (!is_mapped(&params->problem.cache)) {
+        lend_slot(K, slot);
+        lend_slot(V, slot);
+    }
     smem.tiles[tiles % TILE_SLOTS].blocks = 0;
     mbarrier_arrive(claim(&smem.q_ring, tiles));
+}
+
+// A cache's K and V each have a warp instead, which follows the producer's tiles. A block is
+// several boxes, none across a page's end, and a lane finds each.
+DEVICE void load_pages(const Params *params, int which) {
+    const attention_problem *p = &params->problem;
+    const int row = lane_id() * params->box_keys;
+    await_previous_kernel();
+    for (unsigned tiles = 0, slot = 0;; tiles++, slot++) {
+        await(&smem.q_ring, tiles);
+        const Tile *t = &smem.tiles[tiles % TILE_SLOTS];
+        if (lane_id() == 0) lend_slot(which, slot);
+        if (t->blocks == 0) return;
+        const int kv_head = (unsigned)t->head / p->group;
+        NO_UNROLL for (int j = 0; j < t->blocks; j++, slot++) {
+            const int key = t->first_key + j * BLOCK_KEYS + row;
+            const int count =
+                row < BLOCK_KEYS ? clamp_int(t->seq.keys.end - key, 0, params->box_keys) : 0;
+            const key_place at = count ? place_key(&p->cache, t->seq.sample, key) : key_place{-1};
+            const row_run run = rows_from(which == K ? &p->k : &p->v, max_int(at.page, 0), kv_head,
+                                          at.row, at.page < 0 ? 0 : count);
+            uint64_t *full = &smem.kv_ring[which].full[slot % KV_SLOTS];
+            if (lane_id() == 0)
+                mbarrier_arrive_expect_tx(claim(&smem.kv_ring[which], slot), sizeof(KvBlock));
+            __syncwarp();
+            UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) if (row < BLOCK_KEYS)
+                tma_load(smem.kv[which][slot % KV_SLOTS][slab][row],
+                         which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
+        }
+        __syncwarp();
+        release(&smem.q_ring, tiles); // only now, or the producer would draw tickets far ahead
+    }
 }
 
 // ---- Consumers ----
@@ -348,7 +384,7 @@ DEVICE void consume(const Params *params, int warpgroup) {
 KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
     let_next_kernel_start();
     if (threadIdx.x == 0) {
-        init_ring(&smem.q_ring, 1, 4 * CONSUMERS);
+        init_ring(&smem.q_ring, 1, 4 * CONSUMERS + 2 * is_mapped(&params.problem.cache));
         init_ring(&smem.kv_ring[K], 1, 4 * CONSUMERS);
         init_ring(&smem.kv_ring[V], 1, 4 * CONSUMERS);
         fence_mbarrier_init();
@@ -363,7 +399,12 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
-        if (uniform(threadIdx.x / 32) == 0 && elect_one()) produce(&params);
+        const int warp = uniform(threadIdx.x / 32);
+        if (warp == 0) {
+            if (elect_one()) produce(&params);
+        } else if (warp >= 2 && is_mapped(&params.problem.cache)) {
+            load_pages(&params, warp - 2);
+        }
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();
         consume(&params, warpgroup - 1);

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "core/cache.h"
 #include "cuda/kernels/schedule.h"
 #include "cuda/kernels/sm90/row_map.h"
 
@@ -30,9 +31,18 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool general)
     return shape;
 }
 
+/* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
+ * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
+INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
+    if (!has_page_ends(&p->cache)) return block_keys;
+    const int sizes = run_length(&p->cache) | block_keys, keys = sizes & -sizes;
+    return keys < 8 || p->key_begin.data ? 0 : keys;
+}
+
 typedef struct {
     CUtensorMap q, k, v, out;
     attention_problem problem;
     schedule order;
     float scale_log2;
+    int box_keys; /* the rows of a box of k or v */
 } sm90_forward_params;

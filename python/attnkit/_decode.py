@@ -1,0 +1,151 @@
+"""Decoding with a KV cache."""
+
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import _C
+from ._operator import Operator, Values, is_direct
+
+
+def _allocate_out(q: Tensor, v_cache: Tensor) -> Tensor:
+    if q.dim() != 4:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
+    return q.new_empty(*q.shape[:3], v_cache.shape[-1])
+
+
+def _allocate(q: Tensor, _k_cache: Tensor, v_cache: Tensor, *_: Any) -> Values:
+    out = _allocate_out(q, v_cache)
+    samples, length, heads, _size = q.shape
+    return out, q.new_empty(samples, heads, length, dtype=torch.float32)
+
+
+def _launch(out: Tensor, lse: Tensor | None, *args: Any) -> None:
+    _C.decode(out, lse, *args[:-1], args[-1] or torch.are_deterministic_algorithms_enabled())
+    if args[3] is not None:
+        torch._C._increment_version(args[1:3])  # for autograd's check of what it has saved
+
+
+_decode = Operator(
+    "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
+    "Tensor? lengths, Tensor? page_table, Tensor? key_begin, Tensor? rotary_cos, "
+    "Tensor? rotary_sin, Tensor? rotary_start, Tensor? alibi_slopes, Tensor? sinks, Tensor? heads, "
+    "SymInt? length, bool ring, SymInt? rotary_size, float? rotary_base, bool rotary_interleaved, "
+    "bool rotary_same_queries, bool causal, SymInt? window_left, SymInt? window_right, "
+    "float? scale, float softcap, bool deterministic) -> (Tensor, Tensor)",
+    _allocate,
+    _launch,
+)
+
+
+class Options(TypedDict, total=False):
+    """The options of `decode`."""
+
+    lengths: Tensor | int | None
+    page_table: Tensor | None
+    key_begin: Tensor | None
+    ring: bool
+    rotary_size: int | None
+    rotary_base: float | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_start: Tensor | None
+    rotary_interleaved: bool
+    rotary_same_queries: bool
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    scale: float | None
+    softcap: float
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    heads: Tensor | None
+    deterministic: bool
+
+
+@overload
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    lengths: Tensor | int | None = None,
+    page_table: Tensor | None = None,
+    key_begin: Tensor | None = None,
+    ring: bool = False,
+    rotary_size: int | None = None,
+    rotary_base: float | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_start: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    rotary_same_queries: bool = False,
+    causal: bool = False,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    heads: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Rotates q and k, appends k and v to the caches in place, and attends to the caches.
+
+    q is (B, Lq, H, D); k and v are (B, Ln, Hk, D or Dv); the caches are N pages of P slots,
+    (N, P, Hk, D or Dv). The results and the options not listed here are those of `attention`.
+    Several new tokens usually need `causal`. There is no gradient.
+
+    Args:
+        lengths: n, the tokens of each sample before this call, which does not advance them.
+        page_table: (B, M) or (B) integers. Without it, sample b has page b.
+        key_begin: (B) integers. Earlier positions are padding.
+        ring: position p is in slot p % (M * P), and a query sees at most that many keys.
+        rotary_size, rotary_base: rotate that many columns; the base is 10000 by default.
+        rotary_cos, rotary_sin: tables in place of those, (T, R / 2) with a row for each position,
+            or (B, tokens, R / 2) with a row for each token of this call.
+        rotary_start: (B) integers, the first new token's rotary position in place of n.
+        rotary_interleaved: pair neighbouring columns, not the two halves.
+        rotary_same_queries: every query turns as the first does.
+        heads: integers. Only these query heads run, and the others get 0.
+        deterministic: a sample's bits do not depend on the rest of the batch.
+    """
+    listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
+    args = (
+        q, k_cache, v_cache, k, v, listed, page_table, key_begin, rotary_cos, rotary_sin,
+        rotary_start, alibi_slopes, sinks, heads, length, ring, rotary_size, rotary_base,
+        rotary_interleaved, rotary_same_queries, causal, window_left, window_right, scale, softcap,
+        deterministic,
+    )  # fmt: skip
+    if not return_lse and is_direct(args):
+        out = _allocate_out(q, v_cache)
+        _launch(out, None, *args)
+        return out
+    out, lse = _decode(*args)
+    return (out, lse) if return_lse else out

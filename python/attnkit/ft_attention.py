@@ -1,0 +1,52 @@
+"""Replaces ft_attention, the FasterTransformer decode kernel that flash-attn used to ship."""
+
+from torch import Tensor
+
+from ._decode import decode
+
+
+def _for_one_token(table: Tensor | None) -> Tensor | None:
+    if table is None:
+        return None
+    if table.dim() not in (1, 2):
+        raise ValueError(f"a rotary table has shape {tuple(table.shape)}, not (R/2) or (B, R/2)")
+    return table[None, None] if table.dim() == 1 else table[:, None]
+
+
+def single_query_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    length_per_sample_: Tensor | None,
+    rotary_cos_: Tensor | None,
+    rotary_sin_: Tensor | None,
+    nnz_head_idx_: Tensor | None,
+    timestep: int,
+    rotary_embedding_dim: int = 0,
+    rotary_base: float = 10000.0,
+    neox_rotary_style: bool = True,
+) -> Tensor:
+    """q is (B, H, D), and k and v are (B, Hk, D).
+
+    v_cache is (B, Hk, L, D), and k_cache is (B, Hk, D / x, L, x) with x elements in 16 bytes.
+    """
+    if [x.dim() for x in (q, k, v, k_cache, v_cache)] != [3, 3, 3, 5, 4]:
+        raise ValueError("q, k and v must have 3 axes, k_cache 5 and v_cache 4")
+    from_base = rotary_cos_ is None
+    return decode(
+        q.unsqueeze(1),
+        k_cache.permute(0, 3, 1, 2, 4),
+        v_cache.transpose(1, 2),
+        k.unsqueeze(1),
+        v.unsqueeze(1),
+        lengths=timestep if length_per_sample_ is None else length_per_sample_,
+        ring=True,
+        rotary_size=rotary_embedding_dim if from_base else None,
+        rotary_base=rotary_base if from_base else None,
+        rotary_cos=_for_one_token(rotary_cos_),
+        rotary_sin=_for_one_token(rotary_sin_),
+        rotary_interleaved=not neox_rotary_style,
+        heads=nnz_head_idx_,
+    ).squeeze(1)

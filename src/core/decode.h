@@ -1,0 +1,122 @@
+/* A decode call after its checks, and what one sample's step is. */
+#pragma once
+
+#include "core/cache.h"
+#include "core/rotary.h"
+#include "core/sequence.h"
+
+typedef struct {
+    /* k and v are the cache, and keys.rows is the most positions that a sample may reach. */
+    attention_problem attention;
+
+    view new_k, new_v;
+    int new_keys;
+    integers lengths;
+    int length; /* if there are no lengths */
+    rotary rotation;
+    integers chosen;  /* query heads */
+    int chosen_count; /* -1 if all run */
+    bool deterministic;
+} decode_problem;
+
+/* Where a sample's step reads and writes. It is within bounds whatever the tensors hold. */
+typedef struct {
+    int cached;       /* the position of the first new key */
+    int rotary_start; /* of token 0 */
+    range used;       /* the keys that are read or written; it never ends before it begins */
+} step_place;
+
+typedef struct {
+    step_place at;
+    sequence s; /* over the old keys and the new */
+} decode_step;
+
+/* Whether the decode kernels can take a call of attention, and may be the best for it. */
+INLINE bool is_like_decode(const attention_problem *p) {
+    return !is_packed(p) && !p->dropout_seed && !p->upper_triangle &&
+           (p->queries.rows == 1 || p->keys.rows >= 256);
+}
+
+/* Such a call is a step that appends nothing. */
+INLINE decode_problem as_decode(const attention_problem *p) {
+    decode_problem d;
+    memset(&d, 0, sizeof d);
+    d.attention = *p;
+    d.length = p->keys.rows;
+    d.chosen_count = -1;
+    return d;
+}
+
+INLINE int64_t length_before(const decode_problem *d, int sample) {
+    return d->lengths.data ? integer_at(&d->lengths, sample) : d->length;
+}
+
+INLINE int entry_within(const integers *list, int sample, int otherwise, int low, int high) {
+    if (__builtin_expect(!list->data, 1)) return otherwise;
+    return clamp_int(integer_at(list, sample), low, high);
+}
+
+/* By any sample, from what the host knows. */
+INLINE int most_keys_used(const decode_problem *d) {
+    const attention_problem *p = &d->attention;
+    const int longest = d->lengths.data ? p->keys.rows : d->length + d->new_keys;
+    return (int)min_i64(longest, p->window_left +
+                                     p->window_right * (p->top_left || p->diagonal.data) +
+                                     max_int(p->queries.rows, d->new_keys));
+}
+
+/* A GPU step can load nothing before it has this, so the checks are left to find_step. */
+INLINE step_place place_step(const decode_problem *d, int sample) {
+    const attention_problem *p = &d->attention;
+    const int queries = p->queries.rows, last = AK_MAX_LENGTH;
+    step_place at;
+    at.cached = clamp_int(length_before(d, sample), 0, p->keys.rows - d->new_keys);
+    at.rotary_start = entry_within(&d->rotation.start, sample, at.cached, 0, last);
+    at.rotary_start = min_int(at.rotary_start, d->rotation.last_start);
+    const int end = at.cached + d->new_keys;
+    const int position =
+        entry_within(&p->diagonal, sample, p->top_left ? 0 : end - queries, -last, last);
+    const int seen_end = clamp_int(position + p->window_right + queries, 0, end);
+    const int seen_begin = clamp_int(position - p->window_left, 0, end);
+    at.used.end = min_int(entry_within(&p->key_end, sample, end, 0, end), seen_end);
+    at.used.begin = max_int(entry_within(&p->key_begin, sample, 0, 0, end), seen_begin);
+    at.used.begin = min_int(at.used.begin, min_int(at.used.end, at.cached));
+    return at;
+}
+
+/* Makes all checks of a sample but those of its pages. */
+INLINE fault check_step(const decode_problem *d, int sample, step_place at, sequence *s) {
+    const attention_problem *p = &d->attention;
+    const rotary *r = &d->rotation;
+    memset(s, 0, sizeof *s);
+    s->sample = sample;
+    s->q_length = p->queries.rows;
+    s->k_length = at.cached + d->new_keys;
+    fault found = place_keys(p, s);
+    if (p->cache.ring.value && at.used.end - at.used.begin > p->cache.ring.value)
+        found = BAD_RING_STEP;
+    if (r->pairs && at.rotary_start != (r->start.data ? integer_at(&r->start, sample) : at.cached))
+        found = BAD_ROTARY_POSITION;
+    if (at.cached != length_before(d, sample)) found = BAD_LENGTH;
+    s->faulty = found != NO_FAULT;
+    return found;
+}
+
+INLINE fault find_step(const decode_problem *d, int sample, decode_step *step) {
+    step->at = place_step(d, sample);
+    return check_step(d, sample, step->at, &step->s);
+}
+
+/* ---- A subset of the heads ---- */
+
+INLINE bool is_chosen_sound(const decode_problem *d, int index) {
+    return (uint64_t)integer_at(&d->chosen, index) < (uint64_t)d->attention.heads;
+}
+
+/* Whether any of `count` query heads from `first` on runs. */
+INLINE bool runs_any(const decode_problem *d, int first, int count) {
+    bool found = d->chosen_count < 0;
+    for (int i = 0; i < d->chosen_count; i++)
+        found |= (uint64_t)integer_at(&d->chosen, i) - (uint64_t)first < (uint64_t)count;
+    return found;
+}

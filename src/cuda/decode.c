@@ -1,0 +1,216 @@
+/* A few queries go to the decode kernel. Many are appended first, and go to the attention kernels,
+ * which read the cache where it is. */
+#include "cuda/decode.h"
+
+#include <stdlib.h>
+
+#include "cuda/cuda_backend.h"
+#include "cuda/faults.h"
+#include "cuda/kernels/decode.h"
+#include "cuda/plan.h"
+
+#define APPEND_RUNS_PER_SM 48
+#define MOST_CTAS INT32_MAX
+
+typedef struct {
+    launch append, decode; /* each may have no CTAs */
+    append_params for_append;
+    decode_params for_decode;
+    bool prefills;
+    attention_plan attention;
+} decode_plan;
+
+static bool is_in_chunks(const view *v, int64_t chunk_stride, int columns) {
+    const int bytes = dtype_bytes(v->dtype);
+    const uint64_t address_bits =
+        (uintptr_t)v->data | (uint64_t)(v->sample_stride | v->head_stride | v->row_stride |
+                                        chunk_stride | (int64_t)columns * bytes);
+    return address_bits % CHUNK_BYTES == 0 && v->column_stride == bytes;
+}
+
+/* An attention kernel takes as long for 128 queries of a head as the decode kernel does for 16, but
+ * it does not split the keys. */
+static bool has_few_queries(const attention_problem *p, const gpu *device) {
+    const int64_t row_tiles = divide_up((int64_t)p->queries.rows * p->group, WARP_ROWS);
+    const int64_t pairs = (int64_t)p->samples * p->kv_heads;
+    return row_tiles <= p->group || (p->queries.rows <= 64 && pairs <= device->sms / row_tiles);
+}
+
+static ak_status too_many_ctas(void) {
+    return FAIL(AK_UNSUPPORTED, "the call needs more than 2^31 blocks of GPU threads");
+}
+
+/* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most that a CTA
+ * would take for a sample. Samples of one length are cut in the same places, or not at all. */
+static int count_shares(int64_t ctas_per_share, int samples, int64_t rounds, decode_shape shape,
+                        const gpu *device) {
+    const bool fits_two = 2 * shape.smem_bytes < device->smem_bytes;
+    const int ctas = device->sms * (fits_two && 2 * ctas_per_share * samples > device->sms ? 2 : 1);
+    const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
+    return most >= samples ? most / samples * samples
+                           : (int)divide_up(samples, divide_up(samples, most));
+}
+
+static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu *device,
+                             ak_call *call, decode_plan *plan) {
+    const attention_problem *p = &d->attention;
+    const bool k_in_chunks = is_in_chunks(&p->k, p->cache.k_chunk_stride, p->head_size);
+    const bool v_in_chunks = is_in_chunks(&p->v, 0, p->v_head_size);
+    const bool general = !k_in_chunks || !v_in_chunks || has(&p->alibi) || has(&p->bias) ||
+                         has(&p->mask) || d->chosen_count >= 0;
+    const kernel *k =
+        ak_find_kernel(JOB_DECODE, math_for(p->q.dtype, false),
+                       max_int(p->head_size, p->v_head_size), general || p->q.dtype == AK_F32);
+    if (!k) return ak_no_kernel();
+    const decode_shape shape = decode_shape_for(k->math, k->head_size);
+    const int64_t rows = (int64_t)p->queries.rows * p->group;
+    const int64_t row_tiles = divide_up(rows, WARP_ROWS), ctas_per_share = row_tiles * p->kv_heads;
+    const int band = d->deterministic ? 1 : p->samples, bands = p->samples / band;
+    const int64_t rounds =
+        max_i64(divide_up(most_keys_used(d), (int64_t)shape.warps * shape.tile_keys), 1);
+    const int shares = count_shares(ctas_per_share, band, rounds, shape, device);
+    if (rows > INT32_MAX || ctas_per_share > MOST_CTAS / shares / bands) return too_many_ctas();
+
+    decode_params *params = &plan->for_decode;
+    *params = (decode_params){
+        .problem = *d,
+        .fresh_keys = fresh_keys,
+        .k_in_chunks = k_in_chunks,
+        .v_in_chunks = v_in_chunks,
+        .band_samples = band,
+        .shares = divisor_of(shares),
+        .row_tiles = divisor_of((int)row_tiles),
+        .kv_heads = divisor_of(p->kv_heads),
+        .group = divisor_of(p->group),
+        .tile_rows = (int)min_i64(rows, WARP_ROWS),
+        .most_units = INT32_MAX / band,
+        .samples_per_share = (float)band / shares,
+    };
+    plan->decode = (launch){.kernel = k,
+                            .ctas = ctas_per_share * shares * bands,
+                            .threads = 32 * shape.warps,
+                            .smem_bytes = shape.smem_bytes,
+                            .early = true};
+    if (shares == 1) return AK_OK;
+    const size_t all_rows = (size_t)plan->decode.ctas * params->tile_rows;
+    params->counters = ak_reserve(call, all_rows * sizeof *params->counters);
+    params->parts = ak_reserve(call, all_rows * 2 * part_floats(k->head_size) * sizeof(float));
+    return AK_OK;
+}
+
+static ak_status plan_append(const decode_problem *d, const gpu *device, decode_plan *plan) {
+    const attention_problem *p = &d->attention;
+    append_params *a = &plan->for_append;
+    const kernel *k = ak_find_kernel(JOB_APPEND, math_for(p->q.dtype, false),
+                                     max_int(p->head_size, p->v_head_size), false);
+    if (!k) return ak_no_kernel();
+    a->problem = *d;
+    const int64_t tokens = max_int(d->new_keys, has(&a->rotated_q) ? p->queries.rows : 1);
+    /* Long runs share their checks and angles, but the GPU needs enough of them. */
+    const int q_heads = has(&a->rotated_q) ? p->heads : 0;
+    const double rows = (double)p->samples * (double)tokens * (p->kv_heads + q_heads);
+    a->run_heads = 4 * (int)fmin(ceil(rows / (4 * APPEND_RUNS_PER_SM * device->sms)), 16);
+    a->key_runs = (int)divide_up(p->kv_heads, a->run_heads / 2);
+    a->runs = a->key_runs + (int)divide_up(q_heads, a->run_heads);
+    const int64_t jobs = tokens * a->runs;
+    if (jobs > MOST_CTAS / p->samples) return too_many_ctas();
+    a->ctas_per_sample = (int)divide_up(jobs, APPEND_WARPS);
+    plan->append = (launch){.kernel = k,
+                            .ctas = (int64_t)a->ctas_per_sample * p->samples,
+                            .threads = 32 * APPEND_WARPS};
+    return AK_OK;
+}
+
+/* A cache is never staged. */
+static bool suits_attention(const decode_problem *d) {
+    const attention_problem *p = &d->attention;
+    const int rows = run_length(&p->cache);
+    return d->chosen_count < 0 && !p->cache.k_chunk_stride &&
+           ak_is_ready(&p->k, rows, p->head_size) && ak_is_ready(&p->v, rows, p->v_head_size);
+}
+
+static ak_status plan_prefill(const decode_problem *d, const gpu *device, ak_call *call,
+                              decode_plan *plan) {
+    attention_problem p = d->attention;
+    append_params *a = &plan->for_append;
+    if (d->rotation.pairs)
+        p.q = a->rotated_q =
+            ak_reserve_rows(p.q.dtype, p.samples, p.heads, p.queries.rows, p.head_size, call);
+    a->key_end = ak_reserve(call, sizeof(int) * p.samples);
+    a->diagonal = ak_reserve(call, sizeof(int) * p.samples);
+    p.key_end = (integers){(const char *)a->key_end, sizeof(int), false};
+    p.diagonal = (integers){(const char *)a->diagonal, sizeof(int), false};
+    if (run_length(&p.cache) == 1)
+        p.k.row_stride = p.v.row_stride = CHUNK_BYTES; /* not a broadcast */
+    plan->prefills = true;
+    TRY(ak_plan_attention(&p, device, call, &plan->attention));
+    /* The append records the true cause of a fault, so this record goes unread. */
+    plan->attention.order.faults.word = ak_reserve(call, sizeof(uint64_t));
+    return plan_append(d, device, plan);
+}
+
+static ak_status plan_step(const decode_problem *d, const gpu *device, ak_call *call,
+                           decode_plan *plan) {
+    const attention_problem *p = &d->attention;
+    if (p->samples == 0 || p->heads == 0) return AK_OK;
+    if (p->queries.rows == 0) return plan_append(d, device, plan);
+    /* Which kernel runs must not depend on the batch if the bits must not. */
+    attention_problem typical = *p;
+    if (d->deterministic) typical.samples = device->sms;
+    if (!has_few_queries(&typical, device) && suits_attention(d))
+        return plan_prefill(d, device, call, plan);
+    if (d->new_keys <= MOST_FRESH_KEYS) return plan_decode(d, d->new_keys, device, call, plan);
+    TRY(plan_append(d, device, plan));
+    return plan_decode(d, 0, device, call, plan);
+}
+
+typedef struct {
+    decode_plan plan;
+    operation source;
+} decode_job;
+
+static ak_status run(const ak_context *context, void *data) {
+    decode_job *job = data;
+    decode_plan *plan = &job->plan;
+    TRY(ak_open_fault_record(job->source, &plan->for_append.faults));
+    plan->for_decode.faults = plan->for_append.faults;
+    TRY(ak_launch(context, &plan->append, &plan->for_append));
+    return plan->prefills ? ak_run_attention(context, &plan->attention)
+                          : ak_launch(context, &plan->decode, &plan->for_decode);
+}
+
+static ak_status plan_and_run(const decode_problem *d, operation source, const gpu *device,
+                              ak_call *call) {
+    decode_job job;
+    decode_plan *plan = &job.plan;
+    job.source = source;
+    plan->append = plan->decode = (launch){0};
+    plan->for_append.rotated_q = (view){0};
+    plan->for_append.key_end = NULL;
+    plan->prefills = false;
+    TRY(plan_step(d, device, call, plan));
+    if (!ak_may_run(call)) return call->status;
+    const launch *main = plan->prefills      ? &plan->attention.main
+                         : plan->decode.ctas ? &plan->decode
+                                             : &plan->append;
+    if (!main->ctas) return AK_OK;
+    ak_set_kernel(main->kernel->name);
+    return ak_on_gpu(call->context, run, &job);
+}
+
+ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
+    const gpu *device;
+    TRY(ak_find_gpu(call->context, &device));
+    return plan_and_run(d, OP_DECODE, device, call);
+}
+
+bool ak_suits_decode(const attention_problem *p, const gpu *device) {
+    const char *forced = getenv("AK_KERNEL");
+    const bool has_work = p->samples && p->heads && p->queries.rows;
+    return !(forced && *forced) && has_work && is_like_decode(p) && has_few_queries(p, device);
+}
+
+ak_status ak_attend_by_decode(const attention_problem *p, const gpu *device, ak_call *call) {
+    const decode_problem d = as_decode(p);
+    return plan_and_run(&d, OP_ATTENTION, device, call);
+}

@@ -1,0 +1,210 @@
+// A decode step in one launch: rotary embedding, the append, and attention for a few queries.
+//
+// A CTA has up to 16 rows, which fold the queries and the heads of one key head's group, and a
+// share of the keys: see decode/shares.cuh. Its warps take tiles of keys in turn, each through its
+// own K and V buffers and without waiting for the others. New keys come from shared memory, so
+// nothing waits for the append, which is left to whoever finishes the sample: only then are all its
+// pages known to be sound.
+//
+// A small step is a chain of latencies, in which 300 instructions cost a microsecond. So whatever
+// can be is done while the first tiles load, and kept in a Plan. General variants add the
+// element-wise loader, subsets of the heads, ALiBi, the bias and the mask.
+#include "cuda/kernels/decode/prepare.cuh"
+#include "cuda/kernels/sm80/mma.cuh"
+#include "cuda/kernels/sm80/softmax.cuh"
+
+// ---- The tiles ----
+
+// Each of a thread's two rows has its own head, so bias_scores gets one at a time.
+DEVICE void bias_folded_scores(const Params *params, Work w, int key, float *s) {
+    const attention_problem *p = &params->problem.attention;
+    if (!has(&p->alibi) && !has(&p->bias) && !has(&p->mask)) return;
+    UNROLL for (int r = 0; r < 2; r++) {
+        const Query q = query_at(params, w, lane_id() / 4 + 8 * r);
+        float row[SCORES] = {};
+        UNROLL for (int i = 0; i < SCORES; i++) if (row_of(i) == 0) row[i] = s[i + 2 * r];
+        bias_scores<SCORES>({p, &smem.plan.seq, q.head, q.index, key}, row);
+        UNROLL for (int i = 0; i < SCORES; i++) if (row_of(i) == 0) s[i + 2 * r] = row[i];
+    }
+}
+
+DEVICE void finish_folded_scores(const Params *params, Work w, int first_key, float *s) {
+    const int key = first_key + lane_id() % 4 * 2;
+    const range seen[] = {smem.plan.rows[lane_id() / 4].seen,
+                          smem.plan.rows[lane_id() / 4 + 8].seen};
+    scale_scores<SCORES>(&params->problem.attention, s);
+    if (GENERAL) bias_folded_scores(params, w, key, s);
+    UNROLL for (int i = 0; i < SCORES; i++) {
+        const range visible = {seen[row_of(i)].begin - key, seen[row_of(i)].end - key};
+        if (column_of(i) < visible.begin || column_of(i) >= visible.end) s[i] = -INFINITY;
+    }
+}
+
+// Columns are swizzled, or the rows would share banks.
+DEVICE float *warp_sum(int warp, int row, int column) {
+    return &smem.warps[warp].sums[row][column ^ row % 4 * 8];
+}
+
+DEVICE void leave_part(Work w, const Softmax *softmax, const float *o) {
+    const int warp = warp_id(), pair = lane_id() % 4;
+    const float sums[] = {row_sum(softmax->sum[0]), row_sum(softmax->sum[1])};
+    __syncwarp();
+    UNROLL for (int r = 0; r < 2; r++) {
+        const int row = lane_id() / 4 + 8 * r;
+        if (row >= w.rows) break;
+        smem.weights[row][warp] = {softmax->base[r], sums[r]};
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            const float *x = o + 8 * step + 2 * r;
+            if (DTYPE == AK_F32) { // see right_down_rows
+                *(float4 *)warp_sum(warp, row, 16 * step + 4 * pair) = {x[0], x[4], x[1], x[5]};
+            } else {
+                *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair) = {x[0], x[1]};
+                *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair + 8) = {x[4], x[5]};
+            }
+        }
+    }
+}
+
+// Leaves each warp's part in shared memory. Returns whether a page was out of range.
+DEVICE bool attend(const Params *params, Work w, unsigned turn) {
+    enum { ROUND_KEYS = WARPS * TILE_KEYS };
+    const Piece &piece = smem.pieces[turn % 2];
+    const int warp = warp_id(), end = w.chosen ? piece.keys.end : 0, sample = piece.sample;
+    const int first_fresh = params->fresh_keys ? piece.at.cached : end;
+    Row(*tiles)[TILE_KEYS] = smem.warps[warp].tiles;
+    bool bad_page = false;
+    const auto locate = [&](int first) {
+        const int key = first + lane_id() % TILE_KEYS;
+        key_place at = {-1, 0};
+        if (key < end) at = place_key(&params->problem.attention.cache, sample, key);
+        bad_page |= key < end && at.page < 0;
+        if (key >= first_fresh) at.page = -1;
+        return at;
+    };
+    const auto await = [&](int side, int key) {
+        await_older_tile();
+        if (first_fresh - key < TILE_KEYS)
+            insert_rows(tiles[side], first_fresh - key, smem.fresh[side], params->fresh_keys);
+    };
+
+    int key = piece.keys.begin + warp * TILE_KEYS;
+    // The first tokens go ahead of the tiles, or they would queue behind all of them.
+    const int tokens = token_rows(params, w);
+    const TokenRow first = token_row(params, w, warp);
+    LoadingToken loading = {};
+    if (warp < tokens) loading = start_token(params, first, piece);
+    if (key < end) {
+        const key_place at = locate(key);
+        load_tile(tiles[K], cache_of(params, K), w.kv_head, at);
+        load_tile(tiles[V], cache_of(params, V), w.kv_head, at);
+    }
+    if (warp == WARPS - 1) plan_rows(params, w, piece);
+    if (warp == WARPS - 2) plan_ahead(params, w, piece, turn == 0, &smem.pieces[~turn % 2]);
+    if (warp < tokens) finish_token(params, first, warp, loading);
+    NO_UNROLL for (int row = warp + WARPS; row < tokens; row += WARPS) {
+        const TokenRow t = token_row(params, w, row);
+        finish_token(params, t, row, start_token(params, t, piece));
+    }
+    __syncthreads();
+
+    float o[1][HEAD_SIZE / 2] = {}, s[1][SCORES];
+    Softmax softmax = {{LOWEST_BASE, LOWEST_BASE}, {0, 0}};
+    NO_UNROLL for (; key < end; key += ROUND_KEYS) {
+        const bool more = key + ROUND_KEYS < end;
+        key_place next = {};
+        if (more) next = locate(key + ROUND_KEYS);
+        await(K, key);
+        multiply_rows(s, smem.q, tiles[K]);
+        if (more)
+            load_tile(tiles[K], cache_of(params, K), w.kv_head, next);
+        else
+            commit_tile();
+        finish_folded_scores(params, w, key, s[0]);
+        weigh<SCORES>(&softmax, LOG2_E, s[0], o[0]);
+        await(V, key);
+        add_weighted_rows(o, s, tiles[V]);
+        if (more) load_tile(tiles[V], cache_of(params, V), w.kv_head, next);
+    }
+    leave_part(w, &softmax, o[0]);
+    return __syncthreads_or(bad_page);
+}
+
+// ---- Results ----
+
+// Adds this CTA's part to those of the sample's other pieces. True for the last to come.
+DEVICE bool meet_other_pieces(const Params *params, int row, Part *part, bool *faulty) {
+    enum { BATCH = min_int(16, 64 / LANE_COLUMNS) };
+    const Plan *plan = &smem.plan;
+    float *parts = plan->parts + row * row_floats(params), *own = parts + plan->piece * PART_FLOATS;
+    int left = plan->pieces;
+    ((Columns *)own)[lane_id()] = part->sums;
+    // A whole sector, or reading it would first fetch the rest from DRAM.
+    if (lane_id() < 4) ((float2 *)(own + HEAD_SIZE))[lane_id()] = {part->base, part->sum};
+    if (!arrives_last(plan->counters + row, left, faulty)) return false;
+    *part = {{}, LOWEST_BASE, 0};
+    NO_UNROLL for (; left > 0; left -= BATCH, parts += BATCH * PART_FLOATS)
+        add_parts<BATCH, PART_FLOATS, PART_FLOATS>(part, parts + lane_id() * LANE_COLUMNS,
+                                                   parts + HEAD_SIZE, left);
+    return true;
+}
+
+DEVICE void store_result(const attention_problem *p, RowPlan row, const Part &part, bool faulty) {
+    const bool runs = !GENERAL || row.runs || faulty;
+    const row_result result = finish_row(part.base, part.sum, faulty ? NAN : row.sink);
+    const float norm = result.norm * p->out_scale;
+    char *out = row.out + lane_id() * LANE_COLUMNS * p->out.column_stride;
+    UNROLL for (int c = 0; c < LANE_COLUMNS;
+                c++, out += p->out.column_stride) if (lane_id() * LANE_COLUMNS + c < p->v_head_size)
+        store_float(out, DTYPE, runs ? part.sums.x[c] * norm : 0);
+    if (row.lse && lane_id() == 0) *row.lse = runs ? result.lse : -INFINITY;
+}
+
+// A bad page may show up in another piece, so a split sample with pages is appended to by the warp
+// that finishes its first row. Otherwise a warp that is more likely idle does it at once.
+DEVICE void finish_piece(const Params *params, Work w, bool bad_page) {
+    const bool split = smem.plan.pieces > 1, spoilt = bad_page || smem.plan.seq.faulty;
+    const bool appends_late = split && params->problem.attention.cache.table.data;
+    const int warp = warp_id();
+    bool appends = !appends_late && !spoilt && smem.plan.piece == 0 && warp == WARPS - 1;
+    NO_UNROLL for (int row = warp; row < w.rows; row += WARPS) {
+        Part part = {{}, LOWEST_BASE, 0};
+        add_parts<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
+            &part, warp_sum(0, row, lane_id() * LANE_COLUMNS), &smem.weights[row][0].x, WARPS);
+        bool faulty = spoilt;
+        if (split && !meet_other_pieces(params, row, &part, &faulty)) continue;
+        store_result(&params->problem.attention, smem.plan.rows[row], part, faulty);
+        appends |= appends_late && row == 0 && !faulty;
+    }
+    if (!appends || w.first_row > 0 || !w.chosen) return;
+    UNROLL for (int side = K; side <= V; side++) store_rows(
+        cache_of(params, side), smem.plan.slots[side], smem.fresh[side], params->fresh_keys);
+}
+
+KERNEL(THREADS, HEAD_SIZE < 256 ? 2 : 1)(const __grid_constant__ Params params) {
+    const decode_problem *d = &params.problem;
+    const int tile = quotient(blockIdx.x, params.kv_heads),
+              place = quotient(tile, params.row_tiles);
+    Work w = {.kv_head = modulo(blockIdx.x, params.kv_heads),
+              .first_row = modulo(tile, params.row_tiles) * WARP_ROWS};
+    w.rows = min_int(WARP_ROWS, d->attention.queries.rows * params.group.value - w.first_row);
+    w.share = modulo(place, params.shares);
+    w.band = quotient(place, params.shares);
+    w.in_share = blockIdx.x - place * ctas_per_share(&params);
+    guess_first_loads(&params, w);
+    await_previous_kernel();
+    w.sound = !GENERAL || chosen_are_sound(d);
+    w.chosen = !GENERAL || runs_any(d, w.kv_head * params.group.value, params.group.value);
+    if (!find_share(&params, w.band, w.share, smem.warp_units, &smem.share, &smem.pieces[0]))
+        return;
+
+    for (unsigned turn = 0;; turn++) {
+        const bool bad_page = attend(&params, w, turn);
+        let_next_kernel_start();
+        const Piece &piece = smem.pieces[turn % 2];
+        if (bad_page && !smem.plan.seq.faulty) record_fault(&params.faults, BAD_PAGE, piece.sample);
+        const bool last = piece.end >= smem.share.end;
+        finish_piece(&params, w, bad_page);
+        if (last) break;
+        __syncthreads();
+    }
+}

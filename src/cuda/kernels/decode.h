@@ -1,0 +1,64 @@
+/* What the host and the decode kernels agree on. */
+#pragma once
+
+#include "core/decode.h"
+#include "cuda/kernels/sm80/shape.h"
+
+/* ---- decode.cu ---- */
+
+#define MOST_FRESH_KEYS 8 /* that the kernel appends by itself */
+#define MOST_SHARES 1024
+
+typedef struct {
+    int warps;
+    int tile_keys; /* that a warp takes at once */
+    int smem_bytes;
+} decode_shape;
+
+/* A CTA keeps 64 KB of keys and values in flight. */
+CONSTEXPR decode_shape decode_shape_for(int math, int head_size) {
+    const int pitch = sm80_pitch(math, head_size), tile_keys = pitch < 256 ? 32 : 16;
+    const int warps = (64 << 10) / (2 * tile_keys * pitch);
+    const int rows = 2 * warps * tile_keys + WARP_ROWS + 2 * MOST_FRESH_KEYS;
+    const decode_shape shape = {warps, tile_keys, rows * pitch + 2560};
+    return shape;
+}
+
+/* A row's result over some keys is its columns, then its base and sum in a sector of their own. */
+CONSTEXPR int part_floats(int head_size) { return head_size + 8; }
+
+typedef struct {
+    decode_problem problem;
+    int fresh_keys;                /* the new keys, or 0 if append.cu has put them in the cache */
+    bool k_in_chunks, v_in_chunks; /* whole and aligned ones */
+
+    /* A band of samples is cut into shares, and each share has a CTA for each row tile and key
+     * head. */
+    int band_samples;
+    divisor shares, row_tiles, kv_heads, group;
+    float samples_per_share;
+    int tile_rows;       /* in the fullest row tile */
+    unsigned most_units; /* that a sample counts for, so that a band's fit 31 bits */
+
+    /* In the workspace, if there are several shares. For each CTA and row: one, and two parts. */
+    unsigned long long *counters;
+    float *parts;
+    fault_record faults;
+} decode_params;
+
+/* ---- append.cu ---- */
+
+#define APPEND_WARPS 4
+
+typedef struct {
+    decode_problem problem;
+    int ctas_per_sample;
+
+    /* A warp takes a run of one token's heads. Those of k and v come first, then those of q. */
+    int run_heads, key_runs, runs;
+
+    /* For the attention kernels. Each is optional. */
+    view rotated_q;
+    int *key_end, *diagonal;
+    fault_record faults;
+} append_params;

@@ -1,0 +1,97 @@
+// How decode's CTAs share out the keys, from lengths that only the device knows.
+//
+// Each sample counts for a number of units, one for each tile of its keys. A band's samples lie end
+// to end, and are cut into equal shares. What a share has of one sample is a piece. The CTAs of one
+// share, one for each key head, walk the same slots at the same time, which suits the DRAM.
+#pragma once
+
+#include "cuda/kernels/decode.h"
+#include "cuda/kernels/ptx.cuh"
+
+constexpr decode_shape SHAPE = decode_shape_for(MATH, HEAD_SIZE);
+enum { WARPS = SHAPE.warps, THREADS = 32 * WARPS, TILE_KEYS = SHAPE.tile_keys };
+
+struct Cuts {
+    unsigned units, count; // of the band; the shares that it uses
+    float step;
+};
+
+struct Share {
+    Cuts cuts;
+    unsigned begin, end;
+};
+
+struct Piece {
+    int sample;
+    step_place at;
+    range keys;
+    unsigned begin, end; // the units of its whole sample
+};
+
+// Even an empty sample takes the time of one tile for each warp.
+DEVICE unsigned units_of(const decode_params *params, step_place at) {
+    const unsigned tiles = (unsigned)(at.used.end - at.used.begin + TILE_KEYS - 1) / TILE_KEYS;
+    return min(max(tiles, (unsigned)WARPS), params->most_units);
+}
+
+// Merging pieces costs as much as a CTA's second round, and more with each piece. So short samples
+// stay whole, and the pieces of long ones grow in number as a square root.
+DEVICE Cuts cuts_for(const decode_params *params, unsigned units) {
+    const float rounds = __fdividef(units, params->band_samples * (float)WARPS) + 0x1p-10F;
+    const float balanced = 6 * rounds * rsqrtf(rounds);
+    const unsigned pieces = rounds < 2.5F ? 1 : fminf(rounds, balanced);
+    const unsigned count = min((unsigned)params->shares.value, pieces * params->band_samples);
+    return {units, count, __fdividef(units, count)};
+}
+
+// In floats, since integers divide slowly. All that matters is that every CTA agrees.
+DEVICE unsigned cut_before(Cuts cuts, unsigned share) {
+    return share < cuts.count ? __float2uint_rz(fmaf(share, cuts.step, 0.5F)) : cuts.units;
+}
+
+DEVICE unsigned share_with_unit(Cuts cuts, unsigned unit) {
+    const unsigned above = __float2uint_rn(__fdividef(unit + 0.5F, cuts.step));
+    return above - (cut_before(cuts, above) > unit);
+}
+
+DEVICE Piece piece_of(const decode_params *params, const Share &share, int sample, step_place at,
+                      unsigned begin) {
+    const unsigned end = begin + units_of(params, at);
+    const auto key_at = [&](unsigned unit) {
+        const unsigned key = at.used.begin + (max(unit, begin) - begin) * TILE_KEYS;
+        return unit >= end ? at.used.end : (int)min(key, (unsigned)at.used.end);
+    };
+    return {sample, at, {key_at(share.begin), key_at(share.end)}, begin, end};
+}
+
+// The whole CTA finds its share and that share's first piece, or false if the band needs none.
+DEVICE bool find_share(const decode_params *params, int band, unsigned index, unsigned *warp_units,
+                       Share *found, Piece *piece) {
+    const int samples = params->band_samples, run = (unsigned)(samples + THREADS - 1) / THREADS;
+    int sample = band + min_int(threadIdx.x * run, samples - 1);
+    const int end = band + min_int((threadIdx.x + 1) * run, samples);
+    step_place at = place_step(&params->problem, sample);
+    unsigned units = units_of(params, at), own = threadIdx.x * run < samples ? units : 0,
+             before = 0;
+    if (samples > 1) {
+        NO_UNROLL for (int i = sample + 1; i < end; i++) own +=
+            units_of(params, place_step(&params->problem, i));
+        before = warp_prefix_sum(own);
+        if (lane_id() == 31) warp_units[threadIdx.x / 32] = before;
+        __syncthreads();
+        const unsigned other = lane_id() < WARPS ? warp_units[lane_id()] : 0;
+        units = __reduce_add_sync(ALL_LANES, other);
+        before += __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? other : 0) - own;
+    }
+    const Cuts cuts = cuts_for(params, units);
+    const Share share = {cuts, cut_before(cuts, index), cut_before(cuts, index + 1)};
+    if (share.begin - before < own) {
+        NO_UNROLL while (__builtin_expect(before + units_of(params, at) <= share.begin, 0)) {
+            before += units_of(params, at);
+            at = place_step(&params->problem, ++sample);
+        }
+        *found = share;
+        *piece = piece_of(params, share, sample, at, before);
+    }
+    return __syncthreads_or(index < cuts.count);
+}

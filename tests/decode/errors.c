@@ -1,0 +1,109 @@
+/* Bad arguments are refused. Bad values are refused on the CPU; on a GPU they spoil only their own
+ * sample's results, and leave its cache alone. */
+#include "decode/trial.h"
+#include "suites.h"
+
+static void fill_up(decode_trial *t) { t->lengths.data[1] = t->c.slots - t->c.ln + 1; }
+static void negate_length(decode_trial *t) { t->lengths.data[1] = -1; }
+static void pad_too_far(decode_trial *t) { t->key_begin.data[1] = 1000; }
+static void start_too_late(decode_trial *t) { t->rotary_start.data[1] = t->c.slots; }
+static void lose_first_page(decode_trial *t) { *at(&t->page_table, 1, 0, 0, 0) = -1; }
+
+static void lose_last_page(decode_trial *t) {
+    const int last = ((int)t->lengths.data[1] + t->c.ln - 1) / t->c.page_size;
+    *at(&t->page_table, 1, 0, last, 0) = t->k_cache.shape[SAMPLES];
+}
+
+/* clang-format off */
+#define SHORT .lengths = LIST(3, 7, 15), .slots = 16
+#define PAGED .lengths = LIST(900, 1600, 5), .slots = 2048, .page_size = 16
+
+static const decode_case faults[] = {
+    {"hard14_full", SHORT, .spoil = fill_up, .fault = "must fit"},
+    {"prefill_full", PAGED, .lq = 100, .spoil = fill_up, .fault = "must fit"},
+    {"negative_length", SHORT, .spoil = negate_length, .fault = "negative"},
+    {"padding", SHORT, .key_begin = LIST(0, 0, 0), .spoil = pad_too_far, .fault = "key_begin"},
+    {"row_index", SHORT, .indexed = true, .spoil = lose_first_page, .fault = "page_table"},
+    {"first_page", PAGED, .spoil = lose_first_page, .fault = "page_table"},
+    {"new_page", PAGED, .spoil = lose_last_page, .fault = "page_table"},
+    {"tokens_page", PAGED, .lq = 12, .spoil = lose_first_page, .fault = "page_table"},
+    {"prefill_page", PAGED, .lq = 100, .spoil = lose_last_page, .fault = "page_table"},
+    {"ring_step", .lengths = LIST(3, 7, 14), .slots = 16, .ring = true, .lq = 2, .causal = true,
+     .spoil = fill_up, .fault = "ring"},
+    {"table_row", SHORT, .rotary = 8, .source = BY_POSITION, .rotary_start = LIST(0, 1, 15),
+     .spoil = start_too_late, .fault = "rotary position"},
+};
+/* clang-format on */
+
+static void meet_fault(const test *t) {
+    const decode_trial made = new_decode_trial(t->data, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls calls = stage_decode(&s, &made);
+        if (on->device == AK_CPU) {
+            expect_refusal(&s, decode_steps, &calls, AK_INVALID, made.c.fault);
+        } else {
+            EXPECT(stage_try(&s, decode_steps, &calls) == AK_INVALID);
+            EXPECT(strstr(ak_last_error(), made.c.fault) && strstr(ak_last_error(), "decode"));
+            expect_decoded(&made, read_decode(&s, &made, &calls));
+        }
+        EXPECT(strstr(ak_last_error(), "sample 1") != NULL);
+    }
+}
+
+static void choose_missing_head(const test *t) {
+    const decode_case c = {"", SHORT, .heads = LIST(0, 2)};
+    const decode_trial made = new_decode_trial(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls calls = stage_decode(&s, &made);
+        EXPECT(stage_try(&s, decode_steps, &calls) == AK_INVALID);
+        EXPECT(strstr(ak_last_error(), "heads") != NULL);
+        const decode_results got = read_decode(&s, &made, &calls);
+        expect_same_bits("v_cache", got.v_cache, made.v_cache);
+        FOR_EACH(got.out, b, h, r, i) EXPECT(isnan(*at(&got.out, b, h, r, i)));
+    }
+}
+
+static void refuse_arguments(const test *t) {
+    const decode_case c = {"", SHORT, .rotary = 8, .source = BY_POSITION};
+    const decode_trial made = new_decode_trial(&c, t);
+    const ak_tensor absent = {0};
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls good = stage_decode(&s, &made);
+#define REFUSE(change, words)                                                                      \
+    do {                                                                                           \
+        decode_calls bad = good;                                                                   \
+        ak_decode_args *a = &bad.args;                                                             \
+        (void)(change);                                                                            \
+        expect_refusal(&s, decode_steps, &bad, AK_INVALID, words);                                 \
+    } while (0)
+        REFUSE(a->k_cache = absent, "k_cache is required");
+        REFUSE(a->v = absent, "v is required");
+        REFUSE(a->k_cache.dtype = AK_F16, "k_cache has dtype");
+        REFUSE(a->k_cache.shape[1]--, "k_cache has shape");
+        REFUSE((a->k_cache.rank = 5, a->k_cache.shape[4] = 1), "chunks of 8");
+        REFUSE((a->k_cache.shape[0]--, a->v_cache.shape[0]--), "fewer than q's");
+        REFUSE(a->v_cache = a->k_cache, "overlaps");
+        REFUSE(a->lengths = absent, "need lengths");
+        REFUSE(a->length.set = true, "not both");
+        REFUSE((a->lengths = absent, a->length = (ak_optional_int)AK_SET(16)), "must fit");
+        REFUSE((a->page_table = a->lengths, a->page_table.shape[0]--), "page_table has shape");
+        REFUSE(a->rotary_sin.shape[1]--, "rotary_sin has shape");
+        REFUSE(a->rotary_size = (ak_optional_int)AK_SET(6), "rotary size");
+        REFUSE(a->rotary_base = (ak_optional_float)AK_SET(5), "not both");
+        REFUSE(a->k = a->v = absent, "needs k and v");
+        REFUSE(
+            (a->rotary_cos = a->rotary_sin = absent, a->rotary_size = (ak_optional_int)AK_SET(66)),
+            "rotary size");
+    }
+}
+
+void add_decode_error_tests(void) {
+    for (int i = 0; i < LENGTH(faults); i++)
+        add_test((test){meet_fault, &faults[i], .precisions = IN_BF16}, "decode/fault_%s",
+                 faults[i].name);
+    add_test((test){choose_missing_head, .precisions = IN_BF16}, "decode/fault_head");
+    add_test((test){refuse_arguments, .precisions = IN_BF16}, "decode/refusals");
+}

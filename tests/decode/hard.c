@@ -1,0 +1,167 @@
+/* What decoding promises beyond one right result: unused memory, far strides, graphs, threads and
+ * the same bits. */
+#include <omp.h>
+
+#include "decode/trial.h"
+#include "suites.h"
+#include "support/gpu.h"
+
+static void expect_same_outputs(decode_results got, decode_results want) {
+    if (!got.out.data || !want.out.data) return;
+    expect_same_bits("out again", got.out, want.out);
+    expect_same_bits("lse again", got.lse, want.lse);
+}
+
+static decode_trial with_unused_slots(decode_trial t, double value) {
+    array *const caches[] = {&t.k_cache, &t.v_cache};
+    for (int i = 0; i < LENGTH(caches); i++) {
+        const array a = *caches[i] = copy_of(*caches[i]);
+        FOR_EACH(a, s, h, r, c) if (isnan(*at(&a, s, h, r, c))) * at(&a, s, h, r, c) = value;
+    }
+    return t;
+}
+
+static void ignore_unused_slots(const test *t) {
+    const decode_case c = {"", .lengths = LIST(1, 33, 96), .slots = 128};
+    const decode_trial nans = new_decode_trial(&c, t);
+    const decode_trial infinite = with_unused_slots(nans, INFINITY),
+                       zero = with_unused_slots(nans, 0);
+    FOR_EACH_BACKEND(on) {
+        const decode_results results = run_decode(&zero, on);
+        expect_same_outputs(run_decode(&nans, on), results);
+        expect_same_outputs(run_decode(&infinite, on), results);
+    }
+}
+
+/* Entry 4 of the view is the staged page. The others are never used, so they need no memory. */
+static void append_far_away(const test *t) {
+    const decode_case c = {"", .lengths = LIST(9), .slots = 16};
+    const decode_trial made = new_decode_trial(&c, t);
+    const array entry = zeros(1, 1, 1, 1);
+    fill(entry, 4);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls near = stage_decode(&s, &made);
+        decode_calls far = near;
+        far.args.page_table = stage_input(&s, entry, AK_I32, "s", DENSE);
+        ak_tensor *const caches[] = {&far.args.k_cache, &far.args.v_cache};
+        for (int i = 0; i < LENGTH(caches); i++) {
+            caches[i]->shape[0] = 5;
+            caches[i]->strides[0] = 1 << 30;
+            caches[i]->data = (char *)caches[i]->data - ((int64_t)4 << 31);
+        }
+        if (stage_run(&s, decode_steps, &far)) expect_decoded(&made, read_decode(&s, &made, &near));
+    }
+}
+
+static void start_key_with_ones(decode_trial *t) {
+    for (int i = 0; i < 4; i++) *cell(&t->k, 0, i) = i % 2 == 0;
+}
+
+static void rotate_at_far_position(const test *t) {
+    const double want[] = {-0.570, -0.822, 0.554, 0.832};
+    const decode_case c = {"",
+                           .lengths = LIST(100001),
+                           .slots = 10,
+                           .ring = true,
+                           .rotary = 4,
+                           .interleaved = true,
+                           .edit = start_key_with_ones};
+    const decode_trial made = new_decode_trial(&c, t);
+    FOR_EACH_BACKEND(on) {
+        const array cache = run_decode(&made, on).k_cache;
+        for (int i = 0; i < 4 && cache.data; i++)
+            EXPECT(fabs(*cell(&cache, 1, i) - want[i]) < 0.01);
+    }
+}
+
+/* One graph serves all lengths, with the workspace as the last replay left it. */
+static void replay_as_lengths_grow(const test *t) {
+    decode_case c = *(const decode_case *)t->data;
+    decode_trial trials[3];
+    for (int i = 0; i < LENGTH(trials); i++) {
+        c.lengths = (list)LIST(i * i * 450, 3 * i);
+        trials[i] = new_decode_trial(&c, t);
+    }
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        decode_calls calls = stage_decode(&s, &trials[0]);
+        begin_calls(on);
+        stage_workspace(&s, decode_steps, &calls);
+        gpu_begin_graph(s.context.stream);
+        EXPECT(decode_steps.run(&calls, &s.context) == AK_OK);
+        void *graph = gpu_end_graph(s.context.stream);
+        end_calls(true);
+        const ak_context captured = s.context;
+        for (int replay = 0; replay < 2 * LENGTH(trials); replay++) {
+            const decode_trial *now = &trials[replay / 2];
+            s = new_stage(on);
+            calls = stage_decode(&s, now);
+            s.context = captured;
+            stage_send(&s);
+            begin_calls(on);
+            gpu_replay(graph, captured.stream);
+            end_calls(false);
+            stage_receive(&s);
+            expect_decoded(now, read_decode(&s, now, &calls));
+        }
+        gpu_free_graph(graph);
+    }
+}
+
+static void lengthen_first_sample(decode_trial *t) { t->lengths.data[0] = t->c.slots - 1; }
+
+static void decode_alone_and_in_batch(const test *t) {
+    const decode_case c = {"",
+                           .b = 32,
+                           .h = 2,
+                           .hk = 1,
+                           .d = 16,
+                           .lengths = RANDOM_LENGTHS(4095),
+                           .slots = 4096,
+                           .deterministic = true,
+                           .edit = lengthen_first_sample};
+    const decode_trial batch = new_decode_trial(&c, t);
+    decode_trial alone = batch;
+    alone.c.b = 1;
+    array *const by_sample[] = {&alone.q,       &alone.k,         &alone.v,        &alone.k_cache,
+                                &alone.v_cache, &alone.out.exact, &alone.lse.exact};
+    for (int i = 0; i < LENGTH(by_sample); i++) *by_sample[i] = slice(*by_sample[i], SAMPLES, 0, 1);
+    FOR_EACH_BACKEND(on) {
+        const decode_results together = run_decode(&batch, on);
+        expect_decoded(&batch, together);
+        expect_same_outputs(together, run_decode(&alone, on));
+    }
+}
+
+static void vary_thread_count(const test *t) {
+    const decode_case c = {"", .h = 4, .hk = 2, .lengths = LIST(3000, 600), .slots = 3001};
+    const decode_trial made = new_decode_trial(&c, t);
+    const int usual = omp_get_max_threads();
+    FOR_EACH_BACKEND(on) {
+        omp_set_num_threads(1);
+        const decode_results results = run_decode(&made, on);
+        expect_decoded(&made, results);
+        for (int threads = 2; threads <= 8; threads += 3) {
+            omp_set_num_threads(threads);
+            expect_same_outputs(run_decode(&made, on), results);
+        }
+    }
+    omp_set_num_threads(usual);
+}
+
+void add_decode_hard_tests(void) {
+    static const decode_case replays[] = {
+        {"step", .h = 4, .hk = 2, .slots = 2048, .page_size = 16, .rotary = 64},
+        {"prefill", .lq = 100, .slots = 2048, .page_size = 16, .rotary = 64, .causal = true},
+    };
+    const unsigned halves = IN_FP16 | IN_BF16;
+    add_test((test){ignore_unused_slots, .precisions = IN_FP32 | halves}, "decode/hard03_unused");
+    add_test((test){append_far_away, .precisions = IN_FP16}, "decode/hard05_far_entry");
+    add_test((test){rotate_at_far_position, .precisions = halves}, "decode/hard13_rotary");
+    for (int i = 0; i < LENGTH(replays); i++)
+        add_test((test){replay_as_lengths_grow, &replays[i], ON_GPU, IN_BF16, .alone = true},
+                 "decode/hard17_graph_%s", replays[i].name);
+    add_test((test){decode_alone_and_in_batch, .precisions = IN_BF16}, "decode/hard21_batch");
+    add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32, .alone = true}, "decode/threads");
+}
