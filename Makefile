@@ -9,7 +9,7 @@ SOURCES = $(shell find include src python tests bench examples \
             -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
 
-.PHONY: demo test install-venv lint test-neon clean
+.PHONY: demo test install-venv lint test-sanitized test-neon clean
 
 # Needs only a C compiler and CMake. GPU kernels are compiled only if there is a GPU to run them.
 demo:
@@ -45,6 +45,16 @@ lint: build/test/compile_commands.json
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy python
 
+# The property tests under ASan and UBSan. For a long run, give more PROBLEMS and another SEED.
+PROBLEMS ?= 100
+SEED ?= 0
+test-sanitized:
+	cmake -B build/sanitized -DAK_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	cmake --build build/sanitized --target attnkit_tests
+	ASAN_OPTIONS=detect_leaks=0 build/sanitized/attnkit_tests --random $(PROBLEMS) --seed $(SEED) \
+	  --name /random_,/spoilt_,/together_,/bad_
+
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so only small cases run.
 test-neon:
 	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -52,7 +62,8 @@ test-neon:
 	cmake --build build/neon --target attnkit_tests
 	echo src/cpu/isa/neon.c | $(TIDY) -p build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
-	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/
+	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/ \
+	  --random 2
 
 clean:
 	rm -rf build

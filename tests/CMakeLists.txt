@@ -7,8 +7,10 @@ add_library(test_support STATIC
   support/array.c
   support/gpu.c
   support/number.c
+  support/random.c
   support/runner.c
   support/scratch.c
+  support/spoil.c
   support/stage.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC attnkit_objects)
@@ -21,6 +23,7 @@ add_executable(attnkit_tests
   attention/cases.c
   attention/errors.c
   attention/far.c
+  attention/random.c
   attention/runtime.c
   core/dropout.c
   core/element.c

@@ -9,6 +9,7 @@ static void add_tests(void) {
     add_decode_cases();
     add_decode_hard_tests();
     add_decode_error_tests();
+    add_attention_random_tests();
     add_merge_tests();
     add_dropout_tests();
     add_element_tests();

@@ -330,21 +330,7 @@ static const attention_case layout_cases[] = {
 
 /* clang-format on */
 
-static void run_case(const test *t) {
-    const trial made = new_trial(t->data, t);
-    FOR_EACH_BACKEND(on) {
-        const attention_results saved = made.c->merged ? made.exact : run_forward(&made, on);
-        expect_right(&made, saved);
-        const attention_results gradients = run_backward(&made, saved, on);
-        expect_right(&made, gradients);
-        /* The CPU's bits are tested at several thread counts instead. */
-        const int repeats = !made.c->deterministic || on->device == AK_CPU ? 0
-                            : made.c->q_offsets.count                      ? 10
-                                                                           : 2;
-        for (int i = 0; i < repeats; i++)
-            expect_same_results(run_backward(&made, saved, on), gradients);
-    }
-}
+static void run_case(const test *t) { expect_case(t->data, t); }
 
 static test test_of(attention_case c) {
     attention_case *kept = scratch(sizeof c);

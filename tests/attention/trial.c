@@ -318,3 +318,19 @@ void expect_same_results(attention_results got, attention_results want) {
     if (got.name.data && want.name.data) expect_same_bits(#name " again", got.name, want.name);
     RESULTS(EXPECT_SAME)
 }
+
+void expect_case(const attention_case *c, const test *t) {
+    const trial made = new_trial(c, t);
+    FOR_EACH_BACKEND(on) {
+        const attention_results saved = c->merged ? made.exact : run_forward(&made, on);
+        expect_right(&made, saved);
+        const attention_results gradients = run_backward(&made, saved, on);
+        expect_right(&made, gradients);
+        /* The CPU's bits are tested at several thread counts instead. */
+        const int repeats = !c->deterministic || on->device == AK_CPU ? 0
+                            : c->q_offsets.count                      ? 10
+                                                                      : 2;
+        for (int i = 0; i < repeats; i++)
+            expect_same_results(run_backward(&made, saved, on), gradients);
+    }
+}

@@ -84,3 +84,6 @@ attention_results run_backward(const trial *t, attention_results saved, const ba
 /* Of the results that are present. */
 void expect_right(const trial *t, attention_results got);
 void expect_same_results(attention_results got, attention_results want);
+
+/* Forward and backward, on each back end. */
+void expect_case(const attention_case *c, const test *t);

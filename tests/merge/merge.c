@@ -1,8 +1,8 @@
 /* ak_merge and ak_merge_backward against their definition. */
 #include "suites.h"
 #include "support/accuracy.h"
+#include "support/random.h"
 #include "support/scratch.h"
-#include "support/stage.h"
 
 typedef struct {
     const char *name;
@@ -191,6 +191,58 @@ static void refuse_bad_arguments(const test *t) {
     }
 }
 
+static merge_case draw_case(void) {
+    merge_case c = {.parts = one_in(10) ? between(1, AK_MAX_PARTS) : between(1, 4)};
+    c.b = between(0, 3);
+    c.h = between(1, 4);
+    c.rows = random_length(0, 130 / c.parts);
+    c.d = random_head_size();
+    c.spread = random_length(1, 100);
+    c.layout = random_layout();
+    c.no_lse = one_in(4);
+    c.mixed_dtypes = one_in(4);
+    c.nan = one_in(8);
+    return c;
+}
+
+static void run_valid(const test *t) {
+    const merge_case c = draw_case();
+    test drawn = *t;
+    drawn.data = &c;
+    run_case(&drawn);
+}
+
+static int add_targets(target *all, int count, const char *name, const ak_partial *parts,
+                       int part_count, unsigned traits) {
+    for (ak_partial *part = (ak_partial *)parts; part < parts + part_count; part++) {
+        all[count++] = (target){name, &part->out, traits | TIED};
+        all[count++] = (target){name, &part->lse, traits | TIED};
+    }
+    return count;
+}
+
+static void run_spoilt(const test *t) {
+    const merge_case c = draw_case();
+    const precision p = t->precision;
+    const pairs in = draw_inputs(&c, p);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        target all[4 * AK_MAX_PARTS + 2];
+        ak_merge_args args = {sizeof args, stage_parts(&s, &c, stage_input, &in, p), c.parts};
+        args.merged = stage_pair(&s, &c, stage_output, in.merged, dtype_of(p));
+        const int inputs = add_targets(all, 0, "parts", args.parts, c.parts, 0);
+        int count = add_targets(all, inputs, "merged", &args.merged, 1, WRITTEN);
+        spoil_arguments(&s, forward, &args, all, count);
+
+        ak_merge_backward_args grads = {sizeof grads, &args};
+        grads.grad_merged = stage_pair(&s, &c, stage_input, in.merged, dtype_of(p));
+        grads.grad_parts = stage_parts(&s, &c, stage_output, &in, p);
+        count = add_targets(all, inputs, "grad_merged", &grads.grad_merged, 1, 0);
+        count = add_targets(all, count, "grad_parts", grads.grad_parts, c.parts, WRITTEN);
+        spoil_arguments(&s, backward, &grads, all, count);
+    }
+}
+
 static const merge_case cases[] = {
     {"two_parts", 2, 3, 5, 70, 128, 2},
     {"one_part", 1, 1, 1, 9, 64, 2},
@@ -220,4 +272,5 @@ void add_merge_tests(void) {
         add_test(t, "merge/layout_%s", c->name);
     }
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "merge/bad_arguments");
+    add_random_tests("merge", run_valid, run_spoilt, t.precisions);
 }

@@ -10,6 +10,7 @@
 #include "support/gpu.h"
 #include "support/scratch.h"
 
+enum { THREADS_TOGETHER = 6 };
 enum { SKIPPED = 77, MAX_WORKERS = 16, GPU_PATIENCE_SECONDS = 5, MAX_TALLIES = 128 };
 
 static const backend known_backends[] = {
@@ -23,10 +24,12 @@ static struct {
     const char *names, *excluded, *devices, *families, *dtypes;
     bool forward_only, list;
     long max_lines;
-} options = {.max_lines = 40};
+    seed_range seeds;
+} options = {.max_lines = 40, .seeds.count = 48};
 
 static backend backends[LENGTH(known_backends)]; /* the selected ones */
 static int backend_count;
+static const backend *shared_backend; /* while tests run together */
 static test *tests;
 static int test_count;
 
@@ -61,9 +64,12 @@ static bool lists(const char *list, const char *word, bool in_part) {
 }
 
 static bool suits(const test *t, const backend *on) {
+    if (shared_backend && on != shared_backend) return false;
     const bool ignores_tf32 = on->device == AK_CPU;
     return t->devices >> on->device & 1 && !(t->precision == TF32 && ignores_tf32);
 }
+
+seed_range random_seeds(void) { return options.seeds; }
 
 void add_test(test t, const char *name_format, ...) {
     va_list values;
@@ -112,11 +118,14 @@ static void force(const backend *on) {
 
 void begin_calls(const backend *on) {
     pthread_mutex_lock(&calls);
-    force(on);
+    if (!shared_backend) force(on);
     current.kernel = "";
     current.unblamed = NULL;
     if (on->device == AK_CUDA) gpu_watch(current.label, GPU_PATIENCE_SECONDS);
+    if (shared_backend) pthread_mutex_unlock(&calls);
 }
+
+int call_repeats(void) { return !shared_backend ? 1 : shared_backend->device == AK_CPU ? 3 : 30; }
 
 static tally *tally_of(const backend *on, const char *kernel) {
     size_t length = strlen(kernel); /* up to the variant's dtype */
@@ -132,6 +141,7 @@ static tally *tally_of(const backend *on, const char *kernel) {
 }
 
 void end_calls(bool ran) {
+    if (shared_backend) pthread_mutex_lock(&calls);
     if (current.on->device == AK_CUDA) gpu_watch(NULL, 0);
     if (ran) {
         current.kernel = ak_last_kernel();
@@ -172,6 +182,16 @@ static void run_test(const test *t) {
         t->run(t);
     current.test = NULL;
     scratch_release(mark);
+}
+
+/* Each thread has its own stream. */
+static void run_together(const backend *on) {
+    force(on);
+    shared_backend = on;
+#pragma omp parallel for schedule(dynamic) num_threads(THREADS_TOGETHER)
+    for (int i = 0; i < test_count; i++)
+        if (tests[i].together && suits(&tests[i], on)) run_test(&tests[i]);
+    shared_backend = NULL;
 }
 
 bool run_on(const backend *on, test t) {
@@ -217,6 +237,8 @@ static bool parse_options(int argc, char **argv) {
                                           {"family", required_argument, NULL, 'f'},
                                           {"dtype", required_argument, NULL, 't'},
                                           {"max-lines", required_argument, NULL, 'm'},
+                                          {"random", required_argument, NULL, 'r'},
+                                          {"seed", required_argument, NULL, 's'},
                                           {"forward-only", no_argument, NULL, 'o'},
                                           {"list", no_argument, NULL, 'l'},
                                           {NULL, 0, NULL, 0}};
@@ -228,6 +250,8 @@ static bool parse_options(int argc, char **argv) {
         case 'f': options.families = optarg; break;
         case 't': options.dtypes = optarg; break;
         case 'm': options.max_lines = strtol(optarg, NULL, 10); break;
+        case 'r': options.seeds.count = strtol(optarg, NULL, 10); break;
+        case 's': options.seeds.first = strtol(optarg, NULL, 10); break;
         case 'o': options.forward_only = true; break;
         case 'l': options.list = true; break;
         default: return false;
@@ -257,6 +281,8 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --device cpu,gpu\n"
              "  --family portable,portable512,avx2,avx512,neon,default,sm80,sm90\n"
              "  --dtype fp32,tf32,fp16,bf16\n"
+             "  --random N      problems for each operation's property tests\n"
+             "  --seed N        of the first; a test's name ends in its seed\n"
              "  --forward-only\n"
              "  --max-lines N   failures to print\n"
              "  --list");
@@ -275,7 +301,8 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
     if (omp_get_max_threads() > MAX_WORKERS) omp_set_num_threads(MAX_WORKERS);
 #pragma omp parallel for schedule(dynamic)
     for (int i = 0; i < test_count; i++)
-        if (!tests[i].alone) run_test(&tests[i]);
+        if (!tests[i].alone && !tests[i].together) run_test(&tests[i]);
+    for (int i = 0; i < backend_count; i++) run_together(&backends[i]);
     summarise(omp_get_wtime() - start);
     return failed_tests || !test_count ? EXIT_FAILURE : EXIT_SUCCESS;
 }

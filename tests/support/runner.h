@@ -22,6 +22,7 @@ typedef struct test {
     unsigned devices;    /* 0 is ANYWHERE */
     unsigned precisions; /* it runs once in each; 0 is all */
     bool alone;          /* runs on the main thread, in order, before all that are not alone */
+    bool together; /* calls at the same time as the others of its kind, on one back end at a time */
 
     /* Set by the runner. */
     char name[96];
@@ -30,6 +31,13 @@ typedef struct test {
 } test;
 
 __attribute__((format(printf, 2, 3))) void add_test(test t, const char *name_format, ...);
+
+/* Of the property tests, from the command line. */
+typedef struct {
+    long first, count;
+} seed_range;
+
+seed_range random_seeds(void);
 
 /* Returns the program's exit status. */
 int run_tests(int argc, char **argv, void (*add_tests)(void));
@@ -45,6 +53,9 @@ const backend *next_backend(const backend *previous);
  * turns, which also tells whose kernel hung. `end_calls` counts a run of the last kernel. */
 void begin_calls(const backend *on);
 void end_calls(bool ran);
+
+/* Tests that run together take no turns, and repeat each call so that they overlap. */
+int call_repeats(void);
 
 /* Prints one line. The test goes on. */
 __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);

@@ -1,12 +1,13 @@
 #include "support/stage.h"
 
+#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 
 #include "support/gpu.h"
 #include "support/scratch.h"
 
 #define CAPACITY ((size_t)128 << 20)
-enum { POISON = 0xff, GUARD_BYTES = 4096 };
+enum { POISON = 0xff, GUARD_BYTES = 4096, MOST_TENSORS = 256 };
 
 typedef struct {
     char *data;
@@ -17,6 +18,7 @@ typedef struct {
 static _Thread_local struct {
     buffer blocks[2], workspaces[2]; /* for each device */
     buffer sent, received;
+    buffer spans[MOST_TENSORS]; /* from each tensor's lowest element to its highest */
     void *stream;
 } kept;
 
@@ -71,6 +73,17 @@ static int fastest(const char *axes, int rank, layout order) {
     return !pair ? axis : axes[axis] == 'r' ? axis + 1 : axes[axis] == 'h' ? axis - 1 : axis;
 }
 
+static buffer span_of(ak_tensor t) {
+    buffer span = {t.data, element_bytes(t.dtype)};
+    for (int axis = 0; axis < t.rank; axis++) {
+        if (t.shape[axis] == 0) return (buffer){t.data, 0};
+        const int64_t reach = (t.shape[axis] - 1) * t.strides[axis] * element_bytes(t.dtype);
+        if (reach < 0) span.data += reach;
+        span.bytes += llabs(reach);
+    }
+    return span;
+}
+
 static ak_tensor place(stage *s, array a, ak_dtype dtype, const char *axes, layout order,
                        bool broadcasts) {
     if (!a.data) return (ak_tensor){0};
@@ -89,7 +102,8 @@ static ak_tensor place(stage *s, array a, ak_dtype dtype, const char *axes, layo
     }
     t.data = s->memory + s->bytes + first * element_bytes(dtype);
     extend(s, (size_t)(span + 3) * element_bytes(dtype) + GUARD_BYTES);
-    s->tensors++;
+    if (s->tensors == MOST_TENSORS) abort();
+    kept.spans[s->tensors++] = span_of(t);
     return t;
 }
 
@@ -196,16 +210,35 @@ void stage_receive(stage *s) {
     if (!holds_poison(s, workspace + s->context.workspace_bytes)) fail("wrote past the workspace");
 }
 
+/* Lets AddressSanitizer see even an unused read between tensors, or beside the workspace. */
+static void fence(const stage *s, bool up) {
+    if (s->on->device != AK_CPU) return;
+    const buffer all[] = {
+        {s->memory, s->bytes},
+        {kept.workspaces[AK_CPU].data, s->context.workspace_bytes + 2UL * GUARD_BYTES}};
+    for (int i = 0; i < LENGTH(all); i++) {
+        ASAN_UNPOISON_MEMORY_REGION(all[i].data, all[i].bytes);
+        if (up) ASAN_POISON_MEMORY_REGION(all[i].data, all[i].bytes);
+    }
+    for (int i = 0; i < s->tensors; i++)
+        ASAN_UNPOISON_MEMORY_REGION(kept.spans[i].data, kept.spans[i].bytes);
+    ASAN_UNPOISON_MEMORY_REGION(s->context.workspace, s->context.workspace_bytes);
+}
+
 ak_status stage_try(stage *s, operation op, const void *args) {
     stage_send(s);
     begin_calls(s->on);
     const ak_status measured = stage_workspace(s, op, args);
-    ak_status status = op.run(args, &s->context);
+    fence(s, true);
+    ak_status status = AK_OK;
+    for (int i = 0; i < call_repeats() && status == AK_OK; i++) status = op.run(args, &s->context);
+    fence(s, false);
     const bool ran = status == AK_OK;
     if (ran && s->on->device == AK_CUDA) {
         gpu_wait(s->context.stream);
         status = ak_check_faults();
     }
+    s->faulted = ran && status != AK_OK;
     end_calls(ran);
     if (measured != AK_OK && measured != status) fail("measuring the workspace failed");
     stage_receive(s);

@@ -34,6 +34,7 @@ typedef struct {
     char *sent, *received; /* its images before and after the call */
     size_t bytes;
     int tensors;
+    bool faulted; /* the last call was launched, and the GPU then found a bad value */
 } stage;
 
 stage new_stage(const backend *on);

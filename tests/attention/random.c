@@ -1,0 +1,126 @@
+/* Random problems, from every option of a case. */
+#include "support/random.h"
+#include "attention/trial.h"
+#include "suites.h"
+
+static const char *const broadcasts[] = {"shrc", "shr1", "sh1c", "s1rc", "s11c", "s111",
+                                         "1hrc", "hrc",  "h1c",  "rc",   "c",    ""};
+
+static int or_none(int size) { return size ? size : NONE; }
+
+/* Returns the rows of the side's tensors, and gives each sample's usable length. */
+static int draw_side(const attention_case *c, list *offsets, bool packed, int longest,
+                     int *lengths) {
+    const int samples = c->b == NONE ? 0 : c->b, rows = random_length(!one_in(20), longest);
+    for (int b = 0; b < samples; b++) lengths[b] = rows;
+    if (!packed) return rows;
+    *offsets = (list){samples + 1, {one_in(3) ? random_length(1, 70) : 0}};
+    for (int b = 0; b < samples; b++) {
+        lengths[b] = one_in(6) ? 0 : random_length(1, longest);
+        offsets->values[b + 1] = offsets->values[b] + lengths[b];
+        if (c->limit.set && c->limit.value < lengths[b]) lengths[b] = (int)c->limit.value;
+    }
+    return offsets->values[samples] + (one_in(3) ? random_length(1, 70) : 0);
+}
+
+static void draw_visibility(attention_case *c, const int *key_lengths, int longest) {
+    const bool begins = one_in(6), ends = one_in(6), diagonal = one_in(8);
+    for (int b = 0; b < c->b; b++) {
+        const int end = ends ? between(0, key_lengths[b]) : key_lengths[b];
+        if (begins) c->key_begin.values[c->key_begin.count++] = between(0, end);
+        if (ends) c->key_end.values[c->key_end.count++] = end;
+        if (diagonal) c->diagonal.values[c->diagonal.count++] = between(-longest, longest);
+    }
+    c->causal = one_in(2);
+    c->top_left = !diagonal && one_in(4);
+    c->left = random_window(longest);
+    c->right = random_window(longest);
+}
+
+static void draw_scoring(attention_case *c) {
+    c->scale = random_scale();
+    c->sinks = one_in(6);
+    if (one_in(8)) c->out_scale = (ak_optional_float)AK_SET(one_in(2) ? 0.05F : -3);
+    if (!one_in(3)) return; /* most go to the plain kernels */
+    if (one_in(3)) c->mask = ONE_OF(broadcasts);
+    if (one_in(2)) c->bias = ONE_OF(broadcasts);
+    if (one_in(4)) c->alibi = one_in(2) ? "h" : "sh";
+    if (one_in(4)) c->softcap = (float)random_length(1, 50);
+    if (one_in(4)) c->dropout = (float)between(1, 10) / 10;
+    c->upper_triangle = one_in(6);
+}
+
+/* Long problems have few heads and samples. */
+static attention_case draw_case(void) {
+    const int breadth = random_length(1, 6),
+              longest = (int[]){560, 300, 200, 140, 70, 34}[breadth - 1];
+    attention_case c = {.b = one_in(50) ? NONE : between(1, 2 * breadth - 1)};
+    c.hk = between(1, (breadth + 1) / 2);
+    c.h = c.hk * (one_in(2) ? 1 : between(2, breadth + 1));
+    c.d = random_head_size();
+    c.dv = one_in(5) ? random_head_size() : c.d;
+
+    const bool packed_queries = one_in(2), packed_keys = packed_queries != one_in(6);
+    if (packed_queries || packed_keys) c.limit = random_window(longest);
+    int lengths[LENGTH(c.q_offsets.values)] = {0};
+    c.lq = c.lk = or_none(draw_side(&c, &c.q_offsets, packed_queries, longest, lengths));
+    if (packed_queries == packed_keys && one_in(2)) {
+        c.k_offsets = c.q_offsets;
+        c.fused = c.d == c.dv && one_in(3);
+    } else {
+        c.lk = or_none(draw_side(&c, &c.k_offsets, packed_keys, longest, lengths));
+    }
+    draw_visibility(&c, lengths, longest);
+    draw_scoring(&c);
+    c.layout = random_layout();
+    c.mixed_layouts = one_in(6);
+    c.wide = one_in(2);
+    c.merged = one_in(10);
+    c.no_lse = !c.merged && one_in(10);
+    c.grad_lse = one_in(4);
+    c.deterministic = one_in(4);
+    return c;
+}
+
+static void run_valid(const test *t) {
+    const attention_case c = draw_case();
+    expect_case(&c, t);
+}
+
+#define INPUTS(a)                                                                                  \
+    TARGET(a, q, TIED), TARGET(a, k, TIED), TARGET(a, v, TIED),                                    \
+        TARGET(a, q_offsets, TIED | BOUNDED), TARGET(a, k_offsets, TIED | BOUNDED),                \
+        TARGET(a, key_begin, BOUNDED), TARGET(a, key_end, BOUNDED), TARGET(a, diagonal, BOUNDED),  \
+        TARGET(a, mask, 0), TARGET(a, bias, 0), TARGET(a, alibi_slopes, 0),                        \
+        TARGET(a, sinks, TIED), TARGET(a, dropout_seed, 0)
+
+static void run_spoilt(const test *t) {
+    const attention_case c = draw_case();
+    const trial made = new_trial(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        ak_attention_args a = stage_forward(&s, &made);
+        const target forward[] = {INPUTS(a), TARGET(a, out, WRITTEN | TIED),
+                                  TARGET(a, lse, WRITTEN | TIED)};
+        spoil_arguments(&s, attention_forward, &a, forward, LENGTH(forward));
+        if (!made.in.grad_out.data) continue;
+
+        s = new_stage(on);
+        ak_attention_backward_args g = stage_backward(&s, &made, made.exact, &a);
+        const target backward[] = {INPUTS(a),
+                                   TARGET(a, out, TIED),
+                                   TARGET(a, lse, TIED),
+                                   TARGET(g, grad_out, TIED),
+                                   TARGET(g, grad_lse, TIED),
+                                   TARGET(g, grad_q, WRITTEN | TIED),
+                                   TARGET(g, grad_k, WRITTEN | TIED),
+                                   TARGET(g, grad_v, WRITTEN | TIED),
+                                   TARGET(g, grad_bias, WRITTEN | TIED),
+                                   TARGET(g, grad_sinks, WRITTEN | TIED)};
+        spoil_arguments(&s, attention_backward, &g, backward, LENGTH(backward));
+    }
+}
+
+void add_attention_random_tests(void) {
+    add_random_tests("attention", run_valid, run_spoilt, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
+}
