@@ -10,7 +10,7 @@ struct Square {
     uint32_t r[4];
 };
 
-DEVICE Square left_from_rows(Row *rows, int step) {
+template <bool TRANSPOSED = false> DEVICE Square left_from_rows(Row *rows, int step) {
     Square a;
     ldmatrix_x4(a.r, row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 32 * step));
     return a;
@@ -23,7 +23,7 @@ DEVICE Square left_from_scores(const float *s) {
 }
 
 // The right operand whose columns are these 16 rows.
-DEVICE Square right_along_columns(Row *rows, int step) {
+template <bool TRANSPOSED = false> DEVICE Square right_along_columns(Row *rows, int step) {
     Square b;
     const int row = lane_id() % 8 + lane_id() / 16 * 8;
     ldmatrix_x4(b.r, row_byte(rows, row, lane_id() / 8 % 2 * 16, 32 * step));
@@ -41,7 +41,7 @@ DEVICE Square right_down_rows(Row *rows, int step) {
     return b;
 }
 
-template <int DEPTH>
+template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Square (&left)[DEPTH], const Square (&right)[DEPTH]) {
     static_assert(DEPTH == 1);
     const Square &a = *left, &b = *right;
@@ -82,12 +82,12 @@ template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
     return x;
 }
 
-DEVICE Square left_from_rows(Row *rows, int step) {
+template <bool TRANSPOSED = false> DEVICE Square left_from_rows(Row *rows, int step) {
     uint32_t bits[8];
     UNROLL for (int half = 0; half < 2; half++)
         ldmatrix_x4(bits + 4 * half,
                     row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 64 * step + 32 * half));
-    return split<ROUNDED>(bits);
+    return split < TRANSPOSED ? TRUNCATED : ROUNDED > (bits);
 }
 
 // The instruction wants columns t and t + 4 of a thread that holds 2t and 2t + 1. The sum's order
@@ -99,11 +99,11 @@ DEVICE Square left_from_scores(const float *s) {
     return split<ROUNDED>(bits);
 }
 
-DEVICE Square right_along_columns(Row *rows, int step) {
+template <bool TRANSPOSED = false> DEVICE Square right_along_columns(Row *rows, int step) {
     uint32_t bits[8];
     UNROLL for (int n = 0; n < 2; n++) ldmatrix_x4(
         bits + 4 * n, row_byte(rows + 8 * n, lane_id() % 8, lane_id() / 8 * 16, 64 * step));
-    return split<TRUNCATED>(bits);
+    return split < TRANSPOSED ? ROUNDED : TRUNCATED > (bits);
 }
 
 // Wider loads would fill pairs of registers along the wrong axis, and cost more in moves.
@@ -128,7 +128,7 @@ DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
 
 // Tensor cores round their sums toward zero, which over a long sum costs far more than float32's
 // accuracy. So they sum only DEPTH squares, small terms first.
-template <int DEPTH>
+template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Square (&a)[DEPTH], const Square (&b)[DEPTH]) {
     UNROLL for (int n = 0; n < 8; n += 4) {
         if (MATH == MATH_TF32) {
@@ -137,8 +137,9 @@ DEVICE void multiply_add(float *d, const Square (&a)[DEPTH], const Square (&b)[D
         }
         float sum[4] = {};
         UNROLL for (int k = 0; k < DEPTH; k++) {
-            mma_tf32(sum, a[k].low, b[k].high + n);
+            if (!TRANSPOSED) mma_tf32(sum, a[k].low, b[k].high + n);
             mma_tf32(sum, a[k].high, b[k].low + n);
+            if (TRANSPOSED) mma_tf32(sum, a[k].low, b[k].high + n);
         }
         UNROLL for (int k = 0; k < DEPTH; k++) mma_tf32(sum, a[k].high, b[k].high + n);
         UNROLL for (int i = 0; i < 4; i++) d[n + i] += sum[i];
@@ -163,8 +164,9 @@ CONSTEXPR int depth_for(int squares, int strips) {
     return MATH == MATH_F32 && squares % 2 == 0 && strips == 1 && HEAD_SIZE == 64 ? 2 : 1;
 }
 
-// s = own block^T, for the warp's strips of 16 rows.
-template <int STRIPS, int COUNT>
+// s = own block^T, for the warp's strips of 16 rows. TRANSPOSED rounds as block own^T would: a
+// large score that differs from the forward's in its last bits has a visibly wrong weight.
+template <bool TRANSPOSED = false, int STRIPS, int COUNT>
 DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
     // Split products are so long that unrolling them only costs registers.
     constexpr int DEPTH = depth_for(STEPS, STRIPS), UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
@@ -173,11 +175,12 @@ DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
     for (int step = 0; step < STEPS; step += DEPTH) {
         Square a[STRIPS][DEPTH], b[DEPTH];
         UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
-            left_from_rows(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
+            left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
         UNROLL for (int n = 0; n < COUNT / 8; n++) {
             UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
-                right_along_columns(block + 16 * n, step + k);
-            UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(s[m] + 8 * n, a[m], b);
+                right_along_columns<TRANSPOSED>(block + 16 * n, step + k);
+            UNROLL for (int m = 0; m < STRIPS; m++)
+                multiply_add<DEPTH, TRANSPOSED>(s[m] + 8 * n, a[m], b);
         }
     }
 }
