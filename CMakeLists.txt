@@ -31,7 +31,8 @@ add_library(attnkit_objects OBJECT
   src/ops/check.c
   src/ops/decode.c
   src/ops/merge.c
-  src/ops/overlap.c)
+  src/ops/overlap.c
+  src/ops/window.c)
 target_include_directories(attnkit_objects PUBLIC include src)
 target_link_libraries(attnkit_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m ${CMAKE_DL_LIBS})
 include(src/cpu/cpu.cmake)

@@ -8,36 +8,59 @@
 #include "support/accuracy.h"
 #include "support/gpu.h"
 #include "timing.h"
+#include "window/trial.h"
+
+/* Checks the results of a trial, then times both passes of the same operation. */
+static void report(const workload *w, settings s, const trial *made, attention_results results,
+                   attention_results gradients) {
+    expect_right(made, results);
+    expect_right(made, gradients);
+    if (has_failed()) return;
+    const double errors[] = {[FORWARD] = largest_error(results.out, made->exact.out),
+                             [BACKWARD] =
+                                 fmax(largest_error(gradients.grad_q, made->exact.grad_q),
+                                      fmax(largest_error(gradients.grad_k, made->exact.grad_k),
+                                           largest_error(gradients.grad_v, made->exact.grad_v)))};
+    for (s.pass = FORWARD; s.pass <= BACKWARD; s.pass++) {
+        printf("  ");
+        EXPECT(report_time(w, &s));
+        printf("   error %.1e against float64\n", errors[s.pass]);
+    }
+}
+
+static settings settings_for(const test *t, const backend *on, int length, int head_size) {
+    settings s = default_settings;
+    s.device = on->device;
+    s.precision = t->precision;
+    s.samples = on->device == AK_CUDA ? 16 : 1;
+    s.queries = s.keys = length;
+    s.heads = s.kv_heads = 8;
+    s.head_size = s.v_head_size = head_size;
+    return s;
+}
 
 static void show_attention(const test *t) {
     static const attention_case one_head = {"", .h = 1, .lq = 2048, .d = 128, .causal = true};
     const trial made = new_trial(&one_head, t);
     FOR_EACH_BACKEND(on) {
-        const attention_results results = run_forward(&made, on);
-        const attention_results gradients = run_backward(&made, results, on);
-        expect_right(&made, results);
-        expect_right(&made, gradients);
-        if (has_failed()) return;
-        const double errors[] = {
-            [FORWARD] = largest_error(results.out, made.exact.out),
-            [BACKWARD] = fmax(largest_error(gradients.grad_q, made.exact.grad_q),
-                              fmax(largest_error(gradients.grad_k, made.exact.grad_k),
-                                   largest_error(gradients.grad_v, made.exact.grad_v)))};
-        settings s = default_settings;
-        s.device = on->device;
-        s.precision = t->precision;
-        s.samples = on->device == AK_CUDA ? 16 : 1;
-        s.queries = s.keys = one_head.lq;
-        s.heads = s.kv_heads = 8;
-        s.head_size = s.v_head_size = one_head.d;
+        settings s = settings_for(t, on, one_head.lq, one_head.d);
         s.causal = true;
         printf("causal attention, %s, B%d N%d H%d D%d\n", precision_name(s.precision), s.samples,
                s.queries, s.heads, s.head_size);
-        for (s.pass = FORWARD; s.pass <= BACKWARD; s.pass++) {
-            printf("  ");
-            EXPECT(report_time(&attention_workload, &s));
-            printf("   error %.1e against float64\n", errors[s.pass]);
-        }
+        const attention_results results = run_forward(&made, on);
+        report(&attention_workload, s, &made, results, run_backward(&made, results, on));
+    }
+}
+
+static void show_window(const test *t) {
+    static const window_case one_head = {"", {{32, 32}}, {9, 9}, .h = 1, .d = 64};
+    const window_trial made = new_window_trial(&one_head, t);
+    FOR_EACH_BACKEND(on) {
+        const settings s = settings_for(t, on, one_head.grids[0].height, one_head.d);
+        printf("9x9 window attention, %s, B%d %dx%d H%d D%d\n", precision_name(s.precision),
+               s.samples, s.queries, s.keys, s.heads, s.head_size);
+        const attention_results results = run_window(&made, on);
+        report(&window_workload, s, &made.plain, results, run_window_backward(&made, results, on));
     }
 }
 
@@ -78,5 +101,6 @@ int main(void) {
     bool ok = run_on(&best, (test){show_attention, .name = "attention", .precision = BF16});
     ok &= run_on(&best, (test){show_attention, .name = "attention", .precision = FP32});
     ok &= run_on(&best, (test){show_decode, .name = "decode", .precision = BF16});
+    ok &= run_on(&best, (test){show_window, .name = "window", .precision = BF16});
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

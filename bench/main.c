@@ -14,7 +14,7 @@ static const char usage[] =
     "\n"
     "  attnkit_bench --causal 1x4096x16x128 --pass=both 4x4096x32/8x128\n"
     "\n"
-    "  --op=attention|decode|merge\n"
+    "  --op=attention|decode|merge|window\n"
     "  --device=gpu|cpu              the GPU if there is one\n"
     "  --dtype=bf16|fp16|fp32|tf32   bf16\n"
     "  --pass=forward|backward|both\n"
@@ -25,9 +25,11 @@ static const char usage[] =
     "  --causal --left=N --right=N --mask --bias --alibi --sinks --softcap=X --dropout=P\n"
     "  --deterministic\n"
     "  --page=N --capacity=N --packed-k   of decode's cache, which holds Lk keys with the new\n"
-    "  --parts=N                     of a merge; 2\n";
+    "  --parts=N                     of a merge; 2\n"
+    "  --radius=N --dilation=N --shift   of a window, whose shape has height/width for N; 4, 1\n";
 
-static const workload *const workloads[] = {&attention_workload, &decode_workload, &merge_workload};
+static const workload *const workloads[] = {&attention_workload, &decode_workload, &merge_workload,
+                                            &window_workload};
 static const char *const passes[] = {"forward", "backward", "both"};
 
 static const workload *chosen;
@@ -58,6 +60,9 @@ static bool read_number(const char *name, const char *value) {
         {"packed-k", &s.packed_k},
         {"page", .integer = &s.page_size},
         {"capacity", .integer = &s.capacity},
+        {"shift", &s.shift},
+        {"radius", .integer = &s.radius},
+        {"dilation", .integer = &s.dilation},
         {"left", .integer = &s.left},
         {"right", .integer = &s.right},
         {"ragged", .integer = &s.ragged},

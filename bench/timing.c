@@ -14,8 +14,13 @@ enum { RUNS = 7, MAX_COPIES = 1024, MAX_CHUNKS = 64, STREAMS = 8, PATIENCE_SECON
 /* Eight times a prime: blocks stay aligned, and rows seldom repeat. */
 enum { BLOCK_ELEMENTS = 8 * 8191 };
 
-const settings default_settings = {
-    .precision = BF16, .left = -1, .right = -1, .parts = 2, .spread = 1};
+const settings default_settings = {.precision = BF16,
+                                   .left = -1,
+                                   .right = -1,
+                                   .parts = 2,
+                                   .spread = 1,
+                                   .radius = 4,
+                                   .dilation = 1};
 
 static ak_context context;
 

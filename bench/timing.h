@@ -23,6 +23,9 @@ typedef struct {
 
     int page_size, capacity; /* of a cache; 0 for no pages, and for no more slots than keys */
     bool packed_k;
+
+    int radius, dilation; /* of a 2D window */
+    bool shift;
 } settings;
 
 extern const settings default_settings;
@@ -36,12 +39,16 @@ typedef struct {
     ak_status (*run)(const void *copy, pass one, const ak_context *context);
 } workload;
 
-extern const workload attention_workload, decode_workload, merge_workload;
+extern const workload attention_workload, decode_workload, merge_workload, window_workload;
 
 /* For `prepare`. Random tensors repeat a block of normal values, one block for each `stream`. */
 ak_tensor new_tensor(ak_dtype dtype, int rank, const int64_t *shape);
 ak_tensor randomised(ak_tensor t, int stream, double deviation);
 ak_tensor filled_from(ak_tensor t, const void *values);
+
+/* For operations with q, k and v. A pair is a query and a key that it sees, in all heads. */
+ak_tensor new_tokens(const settings *s, int64_t rows, int64_t heads, int64_t columns);
+double flops_per_pair(const settings *s);
 
 /* Prints the kernel, the time and the rate, with no newline, or else the library's error. */
 bool report_time(const workload *w, const settings *s);

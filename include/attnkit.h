@@ -277,6 +277,54 @@ typedef struct {
 
 AK_API ak_status ak_merge_backward(const ak_merge_backward_args *args, const ak_context *context);
 
+/* ---- Attention within a window on a grid of tokens ---- */
+
+/* What becomes of a window that would cross the grid's edge. */
+typedef enum {
+    AK_CLIP, /* it loses the positions outside */
+    AK_SHIFT /* it moves inward and keeps its size, if the grid is large enough */
+} ak_border;
+
+/* Each sample is a row-major grid of N tokens or fewer. Pairs are (vertical, horizontal). On each
+ * axis, the query at u sees the keys at u + dilation * i, for `window` consecutive i from
+ * -(window / 2). Tokens outside the grid are padding: they are never used, and get 0 (lse -inf). */
+typedef struct {
+    size_t size; /* sizeof(ak_window_attention_args) */
+
+    /* As in ak_attention_args, with Lq = Lk = N. The lse is optional. */
+    ak_tensor q, k, v, out, lse;
+
+    /* Either one size for all samples, or integers on the device: (B, 2) sizes, or (B, 4) for grids
+     * that lie in the top left corner of a padded one, as (padded size, size). */
+    int64_t grid[2];
+    ak_tensor grids;
+
+    int64_t window[2];   /* 2 * radius + 1, or an even size */
+    int64_t dilation[2]; /* 0 means 1 */
+    ak_border border;
+
+    ak_optional_float scale; /* 1 / sqrt(D) by default */
+} ak_window_attention_args;
+
+AK_API ak_status ak_window_attention(const ak_window_attention_args *args,
+                                     const ak_context *context);
+AK_API ak_status ak_window_attention_workspace(const ak_window_attention_args *args,
+                                               const ak_context *context, size_t *bytes);
+
+/* Gives the same bits on every run. */
+typedef struct {
+    size_t size;                             /* sizeof(ak_window_attention_backward_args) */
+    const ak_window_attention_args *forward; /* its out and lse are required, and are inputs */
+    ak_tensor grad_out;
+    ak_tensor grad_lse; /* optional */
+    ak_tensor grad_q, grad_k, grad_v;
+} ak_window_attention_backward_args;
+
+AK_API ak_status ak_window_attention_backward(const ak_window_attention_backward_args *args,
+                                              const ak_context *context);
+AK_API ak_status ak_window_attention_backward_workspace(
+    const ak_window_attention_backward_args *args, const ak_context *context, size_t *bytes);
+
 #ifdef __cplusplus
 }
 #endif

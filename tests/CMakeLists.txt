@@ -11,7 +11,8 @@ add_library(test_support STATIC
   support/runner.c
   support/scratch.c
   support/spoil.c
-  support/stage.c)
+  support/stage.c
+  window/trial.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC attnkit_objects)
 target_compile_definitions(test_support PRIVATE BUILT_WITH_CUDA=$<BOOL:${AK_HAS_CUDA}>)
@@ -30,7 +31,9 @@ add_executable(attnkit_tests
   decode/cases.c
   decode/errors.c
   decode/hard.c
-  merge/merge.c)
+  merge/merge.c
+  window/cases.c
+  window/runtime.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 
 foreach(device cpu gpu)

@@ -11,6 +11,8 @@ static void add_tests(void) {
     add_decode_error_tests();
     add_attention_random_tests();
     add_merge_tests();
+    add_window_cases();
+    add_window_runtime_tests();
     add_dropout_tests();
     add_element_tests();
 }

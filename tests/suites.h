@@ -10,5 +10,7 @@ void add_decode_hard_tests(void);
 void add_decode_error_tests(void);
 void add_attention_random_tests(void);
 void add_merge_tests(void);
+void add_window_cases(void);
+void add_window_runtime_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);

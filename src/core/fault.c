@@ -15,6 +15,7 @@ const char *ak_fault_rule(fault kind) {
         [BAD_RING_STEP] = "on a ring, new keys must not replace one that a query of the call sees",
         [BAD_ROTARY_POSITION] = "a rotary position must not be negative or pass the tables' end",
         [BAD_HEAD] = "each entry of heads must name a query head",
+        [BAD_GRID] = "a grid must fit its padded size, and that must fit the sample's tokens",
     };
     return rules[kind];
 }

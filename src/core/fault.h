@@ -12,6 +12,7 @@ typedef enum {
     BAD_RING_STEP,
     BAD_ROTARY_POSITION,
     BAD_HEAD,
+    BAD_GRID,
 } fault;
 
 /* The rule that was broken, for a message. */

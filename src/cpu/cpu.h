@@ -6,6 +6,7 @@
 #include "core/decode.h"
 #include "core/merge.h"
 #include "core/problem.h"
+#include "core/window.h"
 
 ak_status ak_cpu_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_gradients *grads,
@@ -15,3 +16,6 @@ ak_status ak_cpu_decode(const decode_problem *d, ak_call *call);
 
 ak_status ak_cpu_merge(const merge_problem *p);
 ak_status ak_cpu_merge_backward(const merge_backward_problem *b);
+
+/* The backward if `grads` is given, and else the forward. */
+ak_status ak_cpu_window(const window_problem *w, const attention_gradients *grads, ak_call *call);

@@ -71,3 +71,9 @@ static ak_status merge(const merge_problem *p, const merge_backward_problem *bac
 
 ak_status ak_cpu_merge(const merge_problem *p) { return merge(p, NULL); }
 ak_status ak_cpu_merge_backward(const merge_backward_problem *b) { return merge(&b->problem, b); }
+
+ak_status ak_cpu_window(const window_problem *w, const attention_gradients *grads, ak_call *call) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    return kernels->window(w, grads, call);
+}

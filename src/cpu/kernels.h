@@ -6,9 +6,10 @@
 #include "cpu/dispatch.h"
 #include "cpu/forward.h"
 #include "cpu/merge.h"
+#include "cpu/window.h"
 
 #define KERNELS                                                                                    \
     {                                                                                              \
         .isa = ISA, .attention = attention, .attention_backward = attention_backward,              \
-        .decode = decode, .merge = merge                                                           \
+        .decode = decode, .merge = merge, .window = window_attention                               \
     }

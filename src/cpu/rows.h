@@ -103,6 +103,15 @@ INLINE void load_row(float *to, const view *v, const char *from, int width, floa
     load_rows((matrix){to, 0}, v, from, 1, width, factor);
 }
 
+/* `x` is padded as load_row pads. */
+static float dot_with_row(const float *x, const view *v, const char *from, int width) {
+    _Alignas(vec) float row[AK_MAX_HEAD_SIZE];
+    load_row(row, v, from, width, 1);
+    vec sum = vec_of(0);
+    for (int i = 0; i < width; i += LANES) sum = vec_fma(vec_load(row + i), vec_load(x + i), sum);
+    return vec_sum(sum);
+}
+
 INLINE void store_row_as(ak_dtype dtype, char *to, int64_t stride, const float *from, int width,
                          float factor) {
     const int64_t bytes = dtype_bytes(dtype);

@@ -43,9 +43,7 @@ void ak_count_tasks(const attention_problem *p, schedule *plan) {
 void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
                    row_block *block) {
     const int64_t number = task / p->kv_heads;
-    int index = 0;
-    for (int left = sequence_count(p); left > 1; left -= left / 2)
-        index += plan->first_block[index + left / 2] <= number ? left / 2 : 0;
+    const int index = last_at_most(plan->first_block, sequence_count(p), number);
     find_sequence(p, p->samples, index, &block->s);
     const int64_t last = plan->first_block[index] + count_blocks(p, plan, block->s.q_length) - 1;
     block->kv_head = (int)(task % p->kv_heads);

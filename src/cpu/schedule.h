@@ -37,6 +37,14 @@ void ak_count_tasks(const attention_problem *p, schedule *plan);
 void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
                    row_block *block);
 
+/* The index of the last of these ascending numbers that is at most x, as the first must be. */
+INLINE int last_at_most(const int64_t *numbers, int count, int64_t x) {
+    int index = 0;
+    for (int left = count; left > 1; left -= left / 2)
+        index += numbers[index + left / 2] <= x ? left / 2 : 0;
+    return index;
+}
+
 /* The keys that any of rows [begin, end) sees. */
 INLINE range keys_of_rows(const sequence *s, int group, int64_t begin, int64_t end) {
     if (begin >= end) return (range){0, 0};

@@ -42,12 +42,8 @@ static float delta_of(const panel *n, const attention_gradients *grads, int row,
                       const float *grad_out) {
     const attention_problem *p = n->p;
     if (lse_of(n, row) == -INFINITY) return 0;
-    _Alignas(vec) float out[AK_MAX_HEAD_SIZE];
-    load_row(out, &p->out, panel_row(n, &p->out, row), p->v_head_size, 1);
-    vec sum = vec_of(0);
-    for (int i = 0; i < p->v_head_size; i += LANES)
-        sum = vec_fma(vec_load(out + i), vec_load(grad_out + i), sum);
-    return vec_sum(sum) / p->out_scale -
+    return dot_with_row(grad_out, &p->out, panel_row(n, &p->out, row), p->v_head_size) /
+               p->out_scale -
            (has(&grads->lse) ? *(float *)panel_row(n, &grads->lse, row) : 0);
 }
 

@@ -34,3 +34,8 @@ ak_status ak_cuda_merge_backward(const merge_backward_problem *b, const ak_conte
     (void)b, (void)context;
     return refuse();
 }
+
+ak_status ak_cuda_window(const window_problem *w, const attention_gradients *grads, ak_call *call) {
+    (void)w, (void)grads, (void)call;
+    return refuse();
+}

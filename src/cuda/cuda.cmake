@@ -88,5 +88,6 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/staging.c
   src/cuda/summed_gradients.c
   src/cuda/tensor_map.c
-  src/cuda/tiles.c)
+  src/cuda/tiles.c
+  src/cuda/window.c)
 set(AK_HAS_CUDA ON)

@@ -33,6 +33,8 @@ ak_status ak_check_faults(void) {
         [OP_ATTENTION] = "attention",
         [OP_ATTENTION_BACKWARD] = "attention backward",
         [OP_DECODE] = "decode",
+        [OP_WINDOW] = "window attention",
+        [OP_WINDOW_BACKWARD] = "window attention backward",
     };
     const uint64_t found = word && *word ? atomic_exchange(word, 0) : 0;
     if (!found) return AK_OK;

@@ -5,7 +5,13 @@
 #include "core/fault.h"
 #include "core/portable.h"
 
-typedef enum { OP_ATTENTION, OP_ATTENTION_BACKWARD, OP_DECODE } operation;
+typedef enum {
+    OP_ATTENTION,
+    OP_ATTENTION_BACKWARD,
+    OP_DECODE,
+    OP_WINDOW,
+    OP_WINDOW_BACKWARD
+} operation;
 
 typedef struct {
     volatile uint64_t *word;

@@ -1,0 +1,185 @@
+/* Window attention: where a sample's grid lies, which keys a query sees, and how tiles cover it.
+ *
+ * Dilation splits a grid into interleaved lattices that do not see each other. Within a lattice a
+ * window is one interval on each axis, and neither end of it ever moves back as the query advances.
+ * So the queries that see a key are intervals too, and a kernel needs nothing else of the rule. */
+#pragma once
+
+#include "core/sequence.h"
+
+enum { AXIS_Y, AXIS_X, GRID_AXES };
+
+typedef struct {
+    int before, after; /* keys on either side of the query, away from the borders */
+    int least;         /* keys that a window keeps at a border: all if it shifts, else 0 */
+    int dilation;
+} axis_rule;
+
+typedef struct {
+    attention_problem attention; /* the tensors, their sizes and the scale */
+    axis_rule rules[GRID_AXES];
+    int size[GRID_AXES]; /* of every grid, unless there are lists */
+    integers sizes[GRID_AXES], padded_sizes[GRID_AXES];
+} window_problem;
+
+/* ---- One axis of a lattice ---- */
+
+INLINE range window_of(axis_rule rule, int length, int query) {
+    const range keys = {max_int(0, min_int(query - rule.before, length - rule.least)),
+                        min_int(length, max_int(query + rule.after + 1, rule.least))};
+    return keys;
+}
+
+/* The inverse: the queries whose windows hold a key. */
+INLINE range watchers_of(axis_rule rule, int length, int key) {
+    const range queries = {key < rule.least ? 0 : max_int(0, key - rule.after),
+                           key >= length - rule.least ? length
+                                                      : min_int(length, key + rule.before + 1)};
+    return queries;
+}
+
+/* The other side's positions that a query or a key meets. Past the end, the last stands in. */
+INLINE range met_by(axis_rule rule, int length, bool is_key, int position) {
+    position = min_int(position, length - 1);
+    return is_key ? watchers_of(rule, length, position) : window_of(rule, length, position);
+}
+
+INLINE range met_by_any(axis_rule rule, int length, bool are_keys, range own) {
+    const range met = {met_by(rule, length, are_keys, own.begin).begin,
+                       met_by(rule, length, are_keys, own.end - 1).end};
+    return met;
+}
+
+/* Where to start blocks of `step` positions that cover `met`, so that their edges fall where those
+ * of the unclipped windows of own.begin, own.begin + step, ... do. */
+INLINE int first_block(axis_rule rule, bool are_keys, range own, range met, int step) {
+    const int unclipped = own.begin - (are_keys ? rule.after : rule.before);
+    return own.end - own.begin <= step ? met.begin
+                                       : met.begin - ((met.begin - unclipped) & (step - 1));
+}
+
+/* ---- Grids ---- */
+
+typedef struct {
+    int size[GRID_AXES];
+    int pitch;   /* tokens from one row to the next */
+    bool faulty; /* it then has no tokens, and its results are NaN; on the CPU this is an error */
+} grid;
+
+INLINE grid find_grid(const window_problem *w, int sample) {
+    grid g = {{w->size[AXIS_Y], w->size[AXIS_X]}, w->size[AXIS_X], false};
+    if (!w->sizes[0].data) return g;
+    uint64_t tokens = 1;
+    for (int axis = 0; axis < GRID_AXES; axis++) {
+        const uint64_t size = (uint64_t)integer_at(&w->sizes[axis], sample);
+        const uint64_t padded = (uint64_t)integer_at(&w->padded_sizes[axis], sample);
+        g.faulty |= size > padded || padded > AK_MAX_LENGTH;
+        g.size[axis] = (int)size;
+        g.pitch = (int)padded;
+        tokens *= padded;
+    }
+    g.faulty |= tokens > (uint64_t)w->attention.queries.rows;
+    if (g.faulty) g.size[AXIS_Y] = g.size[AXIS_X] = g.pitch = 0;
+    return g;
+}
+
+INLINE bool is_padding(grid g, int token) {
+    return g.pitch == 0 || token / g.pitch >= g.size[AXIS_Y] || token % g.pitch >= g.size[AXIS_X];
+}
+
+/* Position (y, x) is token first + y * step[AXIS_Y] + x * step[AXIS_X]. */
+typedef struct {
+    int first;
+    int length[GRID_AXES], step[GRID_AXES];
+} lattice;
+
+/* Outside the lattice the result means nothing, and may have wrapped. */
+INLINE int token_at(const lattice *l, int y, int x) {
+    return (int)(l->first + (unsigned)y * l->step[AXIS_Y] + (unsigned)x * l->step[AXIS_X]);
+}
+
+/* ---- Tiles: rectangles of one lattice and one head ---- */
+
+/* Heads vary fastest, then lattices, and tiles go down the columns of a band this high. Those that
+ * run together then share their halos in the cache, however large the grid. */
+#define BAND_TILES 16U
+
+typedef struct {
+    unsigned heads, extent[GRID_AXES];
+    unsigned lattices[GRID_AXES], tiles[GRID_AXES];
+} grid_tiling;
+
+typedef struct {
+    int sample, head;
+    lattice on;
+    range own[GRID_AXES]; /* may be empty in a lattice that is shorter than the first */
+} grid_tile;
+
+/* Most divisors here are 1, and a GPU has no instruction that divides. */
+INLINE unsigned divided(unsigned a, unsigned b) { return b == 1 ? a : a / b; }
+INLINE unsigned parts_of(unsigned whole, unsigned part) { return divided(whole + part - 1, part); }
+
+INLINE grid_tiling tiling_of(const window_problem *w, grid g, int heads, int height, int width) {
+    grid_tiling t = {(unsigned)heads, {(unsigned)height, (unsigned)width}, {0, 0}, {0, 0}};
+    for (int axis = 0; axis < GRID_AXES; axis++) {
+        t.lattices[axis] = (unsigned)min_int(w->rules[axis].dilation, g.size[axis]);
+        t.tiles[axis] = parts_of(
+            parts_of((unsigned)g.size[axis], (unsigned)w->rules[axis].dilation), t.extent[axis]);
+    }
+    return t;
+}
+
+/* At most the sample's tokens times its heads, which a call keeps below 2^31. */
+INLINE unsigned tile_count(const grid_tiling *t) {
+    return t->heads * t->lattices[AXIS_Y] * t->lattices[AXIS_X] * t->tiles[AXIS_Y] *
+           t->tiles[AXIS_X];
+}
+
+INLINE unsigned take_digit(unsigned *number, unsigned base) {
+    const unsigned whole = *number;
+    *number = divided(whole, base);
+    return whole - *number * base;
+}
+
+/* Returns whether the tile has any tokens. */
+INLINE bool find_grid_tile(grid g, const grid_tiling *t, unsigned index, grid_tile *found) {
+    unsigned phase[GRID_AXES], place[GRID_AXES];
+    found->head = (int)take_digit(&index, t->heads);
+    phase[AXIS_X] = take_digit(&index, t->lattices[AXIS_X]);
+    phase[AXIS_Y] = take_digit(&index, t->lattices[AXIS_Y]);
+    const unsigned above = index / t->tiles[AXIS_X] / BAND_TILES * BAND_TILES;
+    const unsigned band = (unsigned)min_int(BAND_TILES, (int)(t->tiles[AXIS_Y] - above));
+    index -= above * t->tiles[AXIS_X];
+    place[AXIS_Y] = above + take_digit(&index, band);
+    place[AXIS_X] = index;
+
+    found->on.first = (int)phase[AXIS_Y] * g.pitch + (int)phase[AXIS_X];
+    bool empty = false;
+    for (int axis = 0; axis < GRID_AXES; axis++) {
+        const int length = (int)parts_of((unsigned)g.size[axis] - phase[axis], t->lattices[axis]);
+        const int begin = (int)(place[axis] * t->extent[axis]);
+        found->on.length[axis] = length;
+        found->on.step[axis] = (int)t->lattices[axis] * (axis == AXIS_Y ? g.pitch : 1);
+        found->own[axis].begin = begin;
+        found->own[axis].end = min_int(length, begin + (int)t->extent[axis]);
+        empty |= begin >= length;
+    }
+    return !empty;
+}
+
+/* ---- Passes. Each keeps a tile of one side and streams the other side's tokens past it, and alone
+ * writes that tile's results. ---- */
+
+/* The last three keep keys. Wide heads on a GPU have no registers for two gradients. */
+typedef enum { WINDOW_FORWARD, WINDOW_Q, WINDOW_KV, WINDOW_K, WINDOW_V } window_pass;
+
+CONSTEXPR bool keeps_keys(window_pass pass) { return pass >= WINDOW_KV; }
+
+/* What WINDOW_Q leaves for the passes over keys: one for each sample, head and token. */
+typedef struct {
+    float lse, delta;
+} query_stats;
+
+INLINE int64_t first_stats(const attention_problem *p, int sample, int head) {
+    return ((int64_t)sample * p->heads + head) * p->queries.rows;
+}

@@ -1,0 +1,2 @@
+#define PASS WINDOW_FORWARD
+#include "cuda/kernels/sm80/window.cuh"

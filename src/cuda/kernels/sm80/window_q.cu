@@ -1,0 +1,2 @@
+#define PASS WINDOW_Q
+#include "cuda/kernels/sm80/window.cuh"

@@ -1,0 +1,197 @@
+// What a warp of a window pass does between its products. Its strip is two rows of 8 tokens: a
+// thread has the token at lane / 4 in both, and meets two neighbours in each row of a block.
+#pragma once
+
+#include "cuda/kernels/chunk.cuh"
+#include "cuda/kernels/scores.cuh"
+#include "cuda/kernels/window_tiles.cuh"
+
+// ---- Who meets whom ----
+
+DEVICE range met_on(const window_params *params, const Tile &t, int axis, int position) {
+    return met_by(params->problem.rules[axis], t.on.length[axis], OVER_KEYS, position);
+}
+
+// Where a block lies within what is met: the column of the thread's first score, and the row of the
+// score that has the lane's number.
+struct Reach {
+    unsigned y, height, x, width;
+};
+
+DEVICE Reach reach_at(const window_params *params, const Tile &t, Position strip, Position corner) {
+    const range rows = met_on(params, t, AXIS_Y, strip.y + row_of(lane_id()));
+    const range columns = met_on(params, t, AXIS_X, strip.x + lane_id() / 4);
+    Reach r;
+    r.y = corner.y + lane_id() / 4 - rows.begin, r.height = rows.end - rows.begin;
+    r.x = corner.x + lane_id() % 4 * 2 - columns.begin, r.width = columns.end - columns.begin;
+    return r;
+}
+
+// Score i counts if bit i of `rows` is set, and so is columns[i % 2].
+struct Visible {
+    unsigned rows;
+    bool columns[2];
+};
+
+DEVICE Visible visible_at(Reach r, int dy, int dx) {
+    return {__ballot_sync(ALL_LANES, r.y + dy < r.height),
+            {r.x + dx < r.width, r.x + dx + 1 < r.width}};
+}
+
+// The token of the thread's row r, or -1.
+DEVICE int own_token(const Tile &t, Position strip, int r) {
+    const int y = strip.y + r, x = strip.x + lane_id() / 4;
+    return y < t.own[AXIS_Y].end && x < t.own[AXIS_X].end ? token_at(&t.on, y, x) : -1;
+}
+
+// ---- The forward ----
+
+// A row's base is its largest score in the first block. Later blocks look for no maximum, unless
+// their weights turn out to sum to more than this: what fp16 holds, or costs float32 no accuracy.
+constexpr float MOST_WEIGHT = MATH == MATH_BF16 ? 0x1p40F : 0x1p15F;
+
+struct Softmax {
+    float base[2] = {LOWEST_BASE, LOWEST_BASE}; // in log2 units
+    float sum[2] = {};                          // of this thread's weights only
+    bool started = false;
+};
+
+template <int COUNT>
+DEVICE void raise_bases(float to_log2, Softmax *row, const float *s, Visible visible, float *o) {
+    // The largest score comes from the smallest product if the scale is negative.
+    const float none = to_log2 < 0 ? INFINITY : -INFINITY;
+    float top[] = {none, none, none, none}, shrink[2];
+    const auto search = [&](float (*further)(float, float)) {
+        UNROLL for (int i = 0; i < COUNT; i++) if (visible.rows >> i / 2 * 2 & 1) top[i % 4] =
+            further(top[i % 4], s[i]);
+    };
+    if (to_log2 < 0)
+        search(fminf);
+    else
+        search(fmaxf);
+    UNROLL for (int i = 0; i < 4; i++) top[i] =
+        fmaxf(row->base[row_of(i)], visible.columns[i % 2] ? top[i] * to_log2 : -INFINITY);
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float base = row_max<4>(top, r);
+        shrink[r] = ex2(row->base[r] - base);
+        row->base[r] = base;
+        row->sum[r] *= shrink[r];
+    }
+    if (!row->started) return;
+    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
+}
+
+// Calls keep(i, weights, whether they count) for the pair of weights from each even score i,
+// perhaps twice. Hiding a column is part of the exponent, and so costs nothing for each score.
+template <int COUNT, typename Keep>
+DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Visible visible,
+                  float *o, Keep keep) {
+    float sum[2];
+    const auto weight = [&](int i) {
+        const float shift = visible.columns[i % 2] ? -row->base[row_of(i)] : -INFINITY;
+        return ex2(fmaf(s[i], params->scale_log2, shift));
+    };
+    const auto weigh_rows = [&](unsigned rows) {
+        sum[0] = sum[1] = -0.0F;
+        UNROLL for (int i = 0; i < COUNT; i += 2) {
+            const float2 pair = {weight(i), weight(i + 1)};
+            if (rows >> i & 1) sum[row_of(i)] += pair.x + pair.y;
+            keep(i, pair, rows >> i & 1);
+        }
+    };
+    NO_UNROLL for (bool careful = !row->started;; careful = true) {
+        if (careful) raise_bases<COUNT>(params->scale_log2, row, s, visible, o);
+        if (COUNT == 32 && visible.rows == ~0U)
+            weigh_rows(~0U);
+        else
+            weigh_rows(visible.rows);
+        if (careful || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MOST_WEIGHT)) break;
+    }
+    UNROLL for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
+    row->started = true;
+}
+
+// Stores the lse, and gives the factors that turn the sums of values into the output.
+DEVICE void close_strip(const window_params *params, const Tile &t, Position strip,
+                        const Softmax &row, float *norm) {
+    const float sum[] = {row_sum(row.sum[0]), row_sum(row.sum[1])};
+    UNROLL for (int r = 0; r < 2; r++) norm[r] = sum[r] == 0 ? 0 : __fdividef(1, sum[r]);
+    const view *lse = &params->problem.attention.lse;
+    if (!has(lse)) return;
+    const int r = lane_id() % 2, token = own_token(t, strip, r);
+    if (token >= 0 && lane_id() % 4 < 2)
+        *(float *)view_at(lse, t.sample, t.head, token, 0) =
+            fmaf(r ? row.base[1] : row.base[0], LN_2, __logf(r ? sum[1] : sum[0]));
+}
+
+// ---- The backward ----
+
+struct StripStats {
+    query_stats row[2];
+};
+
+// Works out the statistics of a strip of queries, and stores them for the passes over keys.
+DEVICE StripStats find_stats(const window_params *params, const Tile &t, Position strip) {
+    const attention_problem *p = &params->problem.attention;
+    const attention_gradients *grads = &params->grads;
+    constexpr int AT_ONCE = min_int(ROW_CHUNKS / 4, 4);
+    // So that all loads go out together, a row outside the tile repeats the tile's first.
+    const int tokens[] = {own_token(t, strip, 0), own_token(t, strip, 1)};
+    const auto row = [&](const view *v, int r) {
+        const int first = token_at(&t.on, t.own[AXIS_Y].begin, t.own[AXIS_X].begin);
+        return view_at(v, t.sample, t.head, tokens[r] < 0 ? first : tokens[r], 0);
+    };
+    const int chunks = p->v_head_size / CHUNK_ELEMENTS;
+    float lse[2], grad_lse[2] = {}, dots[2] = {};
+    UNROLL for (int r = 0; r < 2; r++) {
+        lse[r] = __ldg((float *)row(&p->lse, r));
+        if (has(&grads->lse)) grad_lse[r] = __ldg((float *)row(&grads->lse, r));
+    }
+    NO_UNROLL for (int done = 0; done < ROW_CHUNKS; done += 4 * AT_ONCE) {
+        const int first = done + lane_id() % 4;
+        uint4 bits[2 * AT_ONCE][2];
+        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+            const int chunk = min(first + i / 2 * 4, chunks - 1);
+            bits[i][0] = __ldg((uint4 *)row(&p->out, i % 2) + chunk);
+            bits[i][1] = __ldg((uint4 *)row(&grads->out, i % 2) + chunk);
+        }
+        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+            const Chunk out = unpack_chunk(bits[i][0]), grad = unpack_chunk(bits[i][1]);
+            float dot = 0;
+            UNROLL for (int j = 0; j < CHUNK_WIDTH; j++) dot = fmaf(out.x[j], grad.x[j], dot);
+            dots[i % 2] += first + i / 2 * 4 < chunks ? dot : 0;
+        }
+    }
+    StripStats stats;
+    UNROLL for (int r = 0; r < 2; r++) {
+        stats.row[r] = {backward_lse(lse[r]) * LOG2_E, row_sum(dots[r]) - grad_lse[r]};
+        if (tokens[r] >= 0 && lane_id() % 4 == 0)
+            stats_of(params, t, t.head)[tokens[r]] = stats.row[r];
+    }
+    return stats;
+}
+
+// Of score i's query: one of the strip's, or over keys one of the block's.
+DEVICE query_stats stats_for(const StripStats &own, const query_stats *block, int i) {
+    if (!OVER_KEYS) return own.row[row_of(i)];
+    const float4 two = ((const float4 *)block)[i / 4 * 4 + lane_id() % 4];
+    return i % 2 ? query_stats{two.z, two.w} : query_stats{two.x, two.y};
+}
+
+// Rows that do not count are left to the caller, and may hold anything.
+template <int COUNT>
+DEVICE void recompute_weights(const window_params *params, const StripStats &own,
+                              const query_stats *block, float *s, Visible visible) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        const float shift = visible.columns[i % 2] ? -stats_for(own, block, i).lse : -INFINITY;
+        s[i] = ex2(fmaf(s[i], params->scale_log2, shift));
+    }
+}
+
+// The weights' gradients become the scores'.
+template <int COUNT>
+DEVICE void differentiate_weights(const StripStats &own, const query_stats *block,
+                                  const float *weights, float *grads) {
+    UNROLL for (int i = 0; i < COUNT; i++) grads[i] =
+        weights[i] * (grads[i] - stats_for(own, block, i).delta);
+}
