@@ -12,10 +12,10 @@ import torch
 
 import attnkit
 
-from . import attention_rows, decode_rows, report
+from . import attention_rows, decode_rows, report, window_rows
 from .method import Result, measure, use_device
 
-OPERATIONS = [attention_rows, decode_rows]
+OPERATIONS = [attention_rows, decode_rows, window_rows]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PHASES = ["forward", "training"]
 
@@ -26,11 +26,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
     add(
-        "--groups", nargs="+", help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft"
+        "--groups",
+        nargs="+",
+        help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft window",
     )
     add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
     add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
-    add("--peers", nargs="*", help="fa3 cudnn fa2 efficient sdpa; default: all that are installed")
+    add(
+        "--peers",
+        nargs="*",
+        help="fa3 cudnn fa2 efficient sdpa flex packed; default: all that are installed",
+    )
     add("--json", type=Path, help="save the raw results, after each row")
     add("--load", type=Path, help="report saved results, and time nothing")
     add("--markdown", type=Path, help="write the tables")

@@ -37,7 +37,7 @@ def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
     return torch.empty_like(q) if like_q else q.new_empty(*q.shape[:-1], columns)
 
 
-def _allocate(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
+def allocate_results(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
     q, k, v = _unstack(q, k, v)
     if q.dim() < 3:
         raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets")
@@ -81,7 +81,11 @@ def _launch_backward(*args: Any) -> None:
 
 
 _forward = Operator(
-    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _launch, _derivative, _autocast
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    allocate_results,
+    _launch,
+    _derivative,
+    _autocast,
 )
 _backward = Operator(
     "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "

@@ -138,6 +138,12 @@ bool read_bool(python_call *call, const field *f, PyObject *value) {
     return truth >= 0;
 }
 
+bool read_int(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    *(int64_t *)f->target = PyLong_AsLongLong(value);
+    return !PyErr_Occurred();
+}
+
 bool read_float(python_call *call, const field *f, PyObject *value) {
     (void)call;
     *(float *)f->target = (float)PyFloat_AsDouble(value);

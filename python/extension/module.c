@@ -113,6 +113,35 @@ OPERATION(merge_backward) {
     return end_call(&call, ak_merge_backward(&args, &call.context));
 }
 
+#define WINDOW_FIELDS(args, shift)                                                                 \
+    FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
+        FIELD(args, grids), FIELD(args, grid[0]), FIELD(args, grid[1]), FIELD(args, window[0]),    \
+        FIELD(args, window[1]), FIELD(args, dilation[0]), FIELD(args, dilation[1]),                \
+        NAMED_FIELD("shift", shift), FIELD(args, scale)
+
+OPERATION(window_attention) {
+    python_call call = {0};
+    ak_window_attention_args args = {.size = sizeof args};
+    bool shift = false;
+    const field fields[] = {WINDOW_FIELDS(args, shift)};
+    if (!BEGIN(call, fields)) return NULL;
+    args.border = shift ? AK_SHIFT : AK_CLIP;
+    RETURN_WITH_WORKSPACE(call, ak_window_attention, args);
+}
+
+OPERATION(window_attention_backward) {
+    python_call call = {0};
+    ak_window_attention_args forward = {.size = sizeof forward};
+    ak_window_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    bool shift = false;
+    const field fields[] = {FIELD(args, grad_q),   FIELD(args, grad_k),
+                            FIELD(args, grad_v),   FIELD(args, grad_out),
+                            FIELD(args, grad_lse), WINDOW_FIELDS(forward, shift)};
+    if (!BEGIN(call, fields)) return NULL;
+    forward.border = shift ? AK_SHIFT : AK_CLIP;
+    RETURN_WITH_WORKSPACE(call, ak_window_attention_backward, args);
+}
+
 /* are_plain(arguments: tuple, grad_enabled: bool) */
 OPERATION(are_plain) {
     if (count != 2 || !PyTuple_Check(values[0]))
@@ -137,6 +166,8 @@ static PyMethodDef methods[] = {
     METHOD(decode),
     METHOD(merge),
     METHOD(merge_backward),
+    METHOD(window_attention),
+    METHOD(window_attention_backward),
     METHOD(are_plain),
     {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
     {NULL, NULL, 0, NULL}};

@@ -1,0 +1,152 @@
+"""Attention within a window on a grid of tokens."""
+
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import _C
+from ._attention import allocate_results
+from ._operator import Operator, Recorded, Values, cast
+
+Pair = int | tuple[int, int]
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? grids, SymInt height, SymInt width, SymInt window_y, "
+    "SymInt window_x, SymInt dilation_y, SymInt dilation_x, bool shift, float? scale"
+)
+
+
+def _autocast(dtype: torch.dtype, *args: Any) -> Values:
+    return *(cast(x, dtype) for x in args[:3]), *args[3:]
+
+
+def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None) -> Values:
+    out, lse = call.outputs
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    return tuple(_backward(grad_out, grad_lse, out, lse, *call.args))
+
+
+def _allocate_gradients(*args: Any) -> Values:
+    return tuple(torch.empty_like(x) for x in args[4:7])
+
+
+_forward = Operator(
+    f"window_attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    allocate_results,
+    _C.window_attention,
+    _derivative,
+    _autocast,
+)
+_backward = Operator(
+    "window_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
+    f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _C.window_attention_backward,
+)
+
+
+def per_axis(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} is {value}, but must be one value or (vertical, horizontal)")
+    return value[0], value[1]
+
+
+class Options(TypedDict, total=False):
+    """The options of `window_attention`."""
+
+    grid: tuple[int, int] | Tensor | None
+    dilation: Pair
+    border: Literal["clip", "shift"]
+    scale: float | None
+
+
+@overload
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: Pair,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: Pair,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: Pair,
+    grid: tuple[int, int] | Tensor | None = None,
+    dilation: Pair = 1,
+    border: Literal["clip", "shift"] = "clip",
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each token of a grid attends to those in a window around it.
+
+    Without `grid`, q is (B, Y, X, H, D), out is (B, Y, X, H, Dv) and lse is (B, H, Y, X). With it,
+    each sample is a row-major grid in N tokens, and N takes the place of Y and X. Tokens outside
+    the grid are never read, and get 0. k and v may have fewer heads, as in `attention`.
+
+    Args:
+        window: keys along each axis, such as 2 * radius + 1. An even size has one more before the
+            query than after.
+        grid: (height, width), or integers on q's device: (B, 2) sizes, or (B, 4) as (padded height,
+            padded width, height, width).
+        dilation: the distance between a window's keys.
+        border: at the grid's edge a window is clipped, or shifts inward to keep its size.
+        scale: 1 / sqrt(D) by default.
+    """
+    if border not in ("clip", "shift"):
+        raise ValueError(f"border is {border!r}, but must be 'clip' or 'shift'")
+    steps = per_axis("dilation", dilation)
+    if steps[0] < 1 or steps[1] < 1:
+        raise ValueError(f"dilation is {dilation}, but must be at least 1")
+    rule = *per_axis("window", window), *steps, border == "shift", scale
+    if isinstance(grid, Tensor):
+        out, lse = _forward(q, k, v, grid, 0, 0, *rule)
+    elif grid is not None:
+        out, lse = _forward(q, k, v, None, *per_axis("grid", grid), *rule)
+    else:
+        size = q.shape[1:3]
+        for name, x in ("q", q), ("k", k), ("v", v):
+            if x.dim() != 5 or x.shape[1:3] != size:
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}, but without `grid` it must have "
+                    "(B, Y, X, heads, D), with q's Y and X"
+                )
+        out, lse = _forward(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2), None, *size, *rule)
+        out, lse = out.unflatten(1, size), lse.unflatten(2, size)
+    return (out, lse) if return_lse else out
+
+
+def packed_window_attention(
+    q: Tensor, k: Tensor, v: Tensor, r: int, dims: Tensor, max_tiles: int | None = None
+) -> Tensor:
+    """Clipped windows of radius r, for q, k and v of shape (B, H, N, D).
+
+    Row b of `dims`, on any device, is sample b's (padded height, padded width, height, width).
+    `max_tiles` is not needed: any value gives the right result.
+    """
+    if r < 0:
+        raise ValueError(f"r is {r}, but must not be negative")
+    if q.dim() != 4 or k.shape != q.shape or v.shape != q.shape or dims.shape != (q.shape[0], 4):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, dims))
+        raise ValueError(f"q, k, v and dims have shapes {shapes}, but need (B, H, N, D) and (B, 4)")
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return window_attention(q, k, v, window=2 * r + 1, grid=dims.to(q.device)).transpose(1, 2)

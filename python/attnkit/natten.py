@@ -1,0 +1,67 @@
+"""NATTEN's `na2d`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._window import Pair, per_axis, window_attention
+
+__all__ = ["na2d"]
+
+
+def na2d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Pair,
+    stride: Pair = 1,
+    dilation: Pair = 1,
+    is_causal: bool | tuple[bool, bool] | None = False,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    attention_kwargs: dict[str, Any] | None = None,
+    backend: str | None = None,
+    q_tile_shape: Any = None,
+    kv_tile_shape: Any = None,
+    backward_q_tile_shape: Any = None,
+    backward_kv_tile_shape: Any = None,
+    backward_kv_splits: Any = None,
+    backward_use_pt_reduction: bool = False,
+    run_persistent_kernel: bool = True,
+    kernel_schedule: Any = None,
+    torch_compile: bool = False,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Neighbourhood attention on (B, X, Y, H, D), with windows that shift at the borders.
+
+    `backend` and the options after it only tune NATTEN's kernels; attnkit picks its own.
+    """
+    asked = {
+        "stride": per_axis("stride", stride) != (1, 1),
+        "is_causal": any(per_axis("is_causal", is_causal)),
+        "additional_keys": additional_keys is not None,
+        "additional_values": additional_values is not None,
+        "attention_kwargs": bool(attention_kwargs),
+    }
+    for name, is_asked in asked.items():
+        if is_asked:
+            raise NotImplementedError(f"na2d does not offer {name}")
+    sizes, steps = per_axis("kernel_size", kernel_size), per_axis("dilation", dilation)
+    for size, step, length in zip(sizes, steps, query.shape[1:3], strict=False):
+        if size < 2 or size * step > length:
+            raise ValueError(
+                f"kernel_size is {kernel_size} and dilation {dilation}, but each size must be at "
+                f"least 2, and times its dilation fit the grid of {tuple(query.shape[1:3])}"
+            )
+    out, lse = window_attention(
+        query,
+        key,
+        value,
+        window=sizes,
+        dilation=steps,
+        border="shift",
+        scale=scale,
+        return_lse=True,
+    )
+    return (out, lse.permute(0, 2, 3, 1)) if return_lse else out
