@@ -48,6 +48,7 @@ def _rule(shape: Shape) -> Callable[..., Tensor]:
 
 
 def _flex(shape: Shape, device: str) -> Contender:
+    torch._dynamo.config.recompile_limit = 64  # each row and pass compiles the same function
     compiled = torch.compile(flex_attention, dynamic=False)
 
     @cache
@@ -82,11 +83,10 @@ def row(shape: Shape, device: str, dtype: torch.dtype) -> Row:
     found["flex"] = _flex(shape, device)
     if device == "cpu":
         found["sdpa"] = _masked_sdpa(shape)
-    else:
+    elif dtype == torch.bfloat16:  # the packed kernel casts the others to it
         with contextlib.suppress(ModuleNotFoundError):
             from window_attention import packed_window_attention
 
-            # It computes in bfloat16 whatever it is given, and has no backward.
             found["packed"] = Contender(partial(packed_window_attention, **arguments))
 
     def make_inputs() -> list[Tensor]:
