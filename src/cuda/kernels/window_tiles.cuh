@@ -9,8 +9,7 @@ constexpr bool OVER_KEYS = keeps_keys(PASS);
 constexpr bool MAKES_FIRST = PASS != WINDOW_FORWARD && PASS != WINDOW_V;
 constexpr bool MAKES_SECOND = PASS != WINDOW_Q && PASS != WINDOW_K;
 
-// ---- Tensors come in pairs: (q, grad_out) and (k, v). The first has D columns, the second Dv.
-// ----
+// ---- Pairs of tensors, (q, grad_out) and (k, v): the first has D columns, the second Dv ----
 
 DEVICE const view *pair_of(const window_params *params, bool keys, int which) {
     const attention_problem *p = &params->problem.attention;
@@ -185,7 +184,7 @@ DEVICE void store_if(bool condition, char *to, uint4 x) {
         : "memory");
 }
 
-// Starts to load a block's statistics. The first threads of each token take one of its passes each.
+// Starts to load a block's statistics. The threads that share a column of tokens take one each.
 template <int TOKENS, int THREADS>
 DEVICE void load_stats(query_stats *to, const query_stats *of_head, Spot first) {
     constexpr int AT_ONCE = THREADS / TOKEN_LANES;

@@ -5,6 +5,9 @@
 // everything through one ring, and so runs ahead across tiles: first the tile's own patches, then
 // the 8 x 8 blocks that any of them meets, row by row. A warpgroup lets pass those that it does not
 // meet. The loads are cp.async, since a tensor map cannot take a grid's pitch from the device.
+//
+// Own patches stay in shared memory. Holding them in registers gains little, and ptxas 13.0 then
+// reuses those registers inside the loop if all its wgmmas have one shape.
 #include "cuda/kernels/sm90/ring.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
 
