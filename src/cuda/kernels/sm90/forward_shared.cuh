@@ -1,0 +1,219 @@
+// What the Hopper and Blackwell forwards share: the rings, the producer that fills them, and the
+// softmax. The kernel defines SHAPE and Q_IN_REGISTERS before it includes this.
+//
+// Warpgroup 0 produces, and the others consume. A tile's output leaves through one more slot of the
+// K ring and one of the V ring.
+#pragma once
+
+#include "cuda/kernels/scores.cuh"
+#include "cuda/kernels/sm90/forward.h"
+#include "cuda/kernels/sm90/matrix.cuh"
+#include "cuda/kernels/sm90/ring.cuh"
+#include "cuda/kernels/sm90/tickets.cuh"
+
+typedef sm90_forward_params Params;
+enum {
+    CONSUMERS = SHAPE.consumers,
+    TILE_ROWS = SHAPE.tile_rows,
+    BLOCK_KEYS = SHAPE.block_keys,
+    Q_SLOTS = SHAPE.q_slots,
+    KV_SLOTS = SHAPE.kv_slots,
+    TILE_SLOTS = 4, // more than Q_SLOTS, so a description outlives its tile without a barrier
+};
+
+struct Tile {
+    sequence seq;
+    int head, row;
+    int first_key;
+    int blocks; // 0 tells the consumers to stop
+    row_run out;
+};
+
+typedef Matrix<BLOCK_KEYS, HEAD_SIZE> KvBlock;
+struct Shared {
+    Matrix<TILE_ROWS, HEAD_SIZE> q[Q_SLOTS];
+    KvBlock kv[2][KV_SLOTS];
+    Tile tiles[TILE_SLOTS];
+    Ring<Q_SLOTS> q_ring;
+    Ring<KV_SLOTS> kv_ring[2];
+};
+enum { K, V };
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
+static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one slot");
+
+extern __shared__ __align__(1024) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+// For all threads, before they first synchronise.
+DEVICE void set_up(const Params *params) {
+    let_next_kernel_start();
+    if (threadIdx.x == 0) {
+        init_ring(&smem.q_ring, 1, 4 * CONSUMERS + 2 * is_mapped(&params->problem.cache));
+        init_ring(&smem.kv_ring[K], 1, 4 * CONSUMERS);
+        init_ring(&smem.kv_ring[V], 1, 4 * CONSUMERS);
+        fence_mbarrier_init();
+    } else if (threadIdx.x == 32) {
+        prefetch_tensormap(&params->q);
+        prefetch_tensormap(&params->k);
+        prefetch_tensormap(&params->v);
+        prefetch_tensormap(&params->out);
+    }
+}
+
+// ---- Producer ----
+
+DEVICE void load_block(const CUtensorMap *map, int which, unsigned n, row_run rows, int block) {
+    uint64_t *full = claim(&smem.kv_ring[which], n);
+    mbarrier_arrive_expect_tx(full, sizeof(KvBlock));
+    load_matrix(smem.kv[which][n % KV_SLOTS], map, rows, block * BLOCK_KEYS, full, READ_AGAIN);
+}
+
+// Gives slot n - 1 of a ring to the tile before, for its output. This may have to wait, so it comes
+// as late as the ring's order allows.
+DEVICE void lend_slot(int which, unsigned n) {
+    if (n > 0) mbarrier_arrive(claim(&smem.kv_ring[which], n - 1));
+}
+
+// Returns the number of blocks. A tile that sees no keys has one, which is all zeros and hidden.
+DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned slot) {
+    const attention_problem *p = &params->problem;
+    const sequence *s = &found->seq;
+    const range queries = tile_rows(&params->order, found);
+    range keys = keys_seen_by_any(s, queries.begin, queries.end);
+    if (is_empty(keys)) keys = {s->keys.begin, s->keys.begin};
+    if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
+    const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
+
+    smem.tiles[tiles % TILE_SLOTS] = {
+        *s,         found->head, queries.begin,
+        keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
+    const int kv_head = (unsigned)found->head / p->group;
+    const row_run q = query_run(&p->q, s, found->head, queries);
+    const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
+    if (Q_SLOTS == 1 && !Q_IN_REGISTERS && tiles > 0) {
+        // The tile before holds the slot until its last block, which leaves no time for a miss.
+        UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++)
+            tma_prefetch(&params->q, q, slab);
+    }
+    uint64_t *full = claim(&smem.q_ring, tiles);
+    await_previous_kernel();
+    mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
+    load_matrix(smem.q[tiles % Q_SLOTS], &params->q, q, 0, full, READ_ONCE);
+    if (is_mapped(&p->cache)) return blocks;
+
+    // V trails K by one block, the order in which the consumers free them.
+    lend_slot(K, slot);
+    NO_UNROLL for (int j = 0; j <= blocks; j++) {
+        if (j < blocks) load_block(&params->k, K, slot + j, k, j);
+        if (j == 0) lend_slot(V, slot);
+        if (j > 0) load_block(&params->v, V, slot + j - 1, v, j - 1);
+    }
+    return blocks;
+}
+
+DEVICE void produce(const Params *params) {
+    if (has_sequence_tensors(&params->problem)) await_previous_kernel();
+    unsigned tiles = 0, slot = 0;
+    tile found;
+    while (find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found))
+        slot += load_tile(params, &found, tiles++, slot) + 1;
+    if (!is_mapped(&params->problem.cache)) {
+        lend_slot(K, slot);
+        lend_slot(V, slot);
+    }
+    smem.tiles[tiles % TILE_SLOTS].blocks = 0;
+    mbarrier_arrive(claim(&smem.q_ring, tiles));
+}
+
+// A cache's K and V each have a warp instead, which follows the producer's tiles. A block is
+// several boxes, none across a page's end, and a lane finds each.
+DEVICE void load_pages(const Params *params, int which) {
+    const attention_problem *p = &params->problem;
+    const int row = lane_id() * params->box_keys;
+    await_previous_kernel();
+    for (unsigned tiles = 0, slot = 0;; tiles++, slot++) {
+        await(&smem.q_ring, tiles);
+        const Tile *t = &smem.tiles[tiles % TILE_SLOTS];
+        if (lane_id() == 0) lend_slot(which, slot);
+        if (t->blocks == 0) return;
+        const int kv_head = (unsigned)t->head / p->group;
+        NO_UNROLL for (int j = 0; j < t->blocks; j++, slot++) {
+            const int key = t->first_key + j * BLOCK_KEYS + row;
+            const int count =
+                row < BLOCK_KEYS ? clamp_int(t->seq.keys.end - key, 0, params->box_keys) : 0;
+            const key_place at = count ? place_key(&p->cache, t->seq.sample, key) : key_place{-1};
+            const row_run run = rows_from(which == K ? &p->k : &p->v, max_int(at.page, 0), kv_head,
+                                          at.row, at.page < 0 ? 0 : count);
+            uint64_t *full = &smem.kv_ring[which].full[slot % KV_SLOTS];
+            if (lane_id() == 0)
+                mbarrier_arrive_expect_tx(claim(&smem.kv_ring[which], slot), sizeof(KvBlock));
+            __syncwarp();
+            UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) if (row < BLOCK_KEYS)
+                tma_load(smem.kv[which][slot % KV_SLOTS][slab][row],
+                         which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
+        }
+        __syncwarp();
+        release(&smem.q_ring, tiles); // only now, or the producer would draw tickets far ahead
+    }
+}
+
+// ---- Consumers ----
+
+DEVICE int consumer_warp() { return threadIdx.x / 32 - 4; }
+
+DEVICE void wait_turn(int warpgroup) { bar_sync(1 + warpgroup, 256); }
+DEVICE void pass_turn(int warpgroup) {
+    bar_arrive(warpgroup == CONSUMERS - 1 ? 1 : 2 + warpgroup, 256);
+}
+
+// The slots that held a tile's output are free once its store has read them.
+DEVICE void return_out_slots(unsigned slot) {
+    bulk_wait_read();
+    __syncwarp();
+    release(&smem.kv_ring[K], slot);
+    release(&smem.kv_ring[V], slot);
+}
+
+// ---- Softmax ----
+//
+// It does not depend on the base, which only has to keep the numbers in range. So the base is the
+// row maximum of block 0, and later blocks neither look for a maximum nor rescale O. If their
+// weights turn out too large, S is still intact: the warp raises the base and computes them again.
+
+// The largest sum of one thread's weights for a row and block. In bf16, scores may pass the base by
+// 41, and O stays finite while |v| times the number of blocks is below 8e19.
+constexpr float WEIGHT_LIMIT = MATH == MATH_F16 ? 6e4F : 1e18F;
+
+DEVICE float to_log2(const Params *params) { return GENERAL ? LOG2_E : params->scale_log2; }
+
+// w[FROM..TO) = the weights of those scores. `sum` runs over the block, so FROM = 0 starts it
+// afresh. One fused operation is quicker, but with huge scores the rounding of base * factor can
+// overflow.
+enum Precision { FUSED, EXACT };
+template <int FROM, int TO, Precision PRECISION>
+DEVICE void weigh(const Params *params, const float *s, const float *bases, float *w, float *sum) {
+    const float factor = to_log2(params);
+    UNROLL for (int i = FROM; i < TO; i++) {
+        const float base = bases[row_of(i)];
+        w[i] = ex2(PRECISION == EXACT || GENERAL ? (s[i] - base) * factor
+                                                 : fmaf(s[i], factor, base * -factor));
+        sum[row_of(i)] = i == 0 || i == 2 ? w[i] : sum[row_of(i)] + w[i];
+    }
+}
+
+// fmaxf ignores NaN, so a NaN row cannot hide an overflow in the other one.
+DEVICE bool too_large(const float *sum) {
+    return __builtin_expect(__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > WEIGHT_LIMIT), 0);
+}
+
+// Raises the bases to the block's maxima. The caller must multiply O by `shrink`.
+template <int KEYS>
+DEVICE void raise_base(const Params *params, const float *s, float *bases, float *sum,
+                       float *shrink) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float base = fmaxf(bases[r], row_max<KEYS / 2>(s, r));
+        shrink[r] = ex2((bases[r] - base) * to_log2(params));
+        bases[r] = base;
+        sum[r] *= shrink[r];
+    }
+}
