@@ -9,7 +9,7 @@ SOURCES = $(shell find include src python tests bench examples \
             -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
 
-.PHONY: demo test install-venv lint test-sanitized test-neon clean
+.PHONY: demo test install-venv lint test-sanitized test-neon test-blackwell clean
 
 # Needs only a C compiler and CMake. GPU kernels are compiled only if there is a GPU to run them.
 demo:
@@ -64,6 +64,14 @@ test-neon:
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
 	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/ \
 	  --random 2
+
+# Needs a B200. The driver compiles the sm80 kernels from their PTX, and keeps them in its cache.
+test-blackwell:
+	cmake -B build/blackwell
+	cmake --build build/blackwell --target attnkit_tests attnkit_bench
+	build/blackwell/attnkit_tests --device gpu --family sm100 --dtype fp16,bf16 --name attention/ --forward-only
+	for kernel in sm100 sm80; do build/blackwell/attnkit_bench --device=gpu --kernel=$$kernel \
+	  4x4096x32x64 4x4096x16x128 --causal 4x4096x16x128 1x16384x16x128 || exit; done
 
 clean:
 	rm -rf build

@@ -15,7 +15,7 @@ add_library(test_support STATIC
   window/trial.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC attnkit_objects)
-target_compile_definitions(test_support PRIVATE BUILT_WITH_CUDA=$<BOOL:${AK_HAS_CUDA}>)
+target_compile_definitions(test_support PUBLIC BUILT_WITH_CUDA=$<BOOL:${AK_HAS_CUDA}>)
 target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-initializers)
 
 # One file that runs wherever it is copied.
@@ -35,6 +35,9 @@ add_executable(attnkit_tests
   window/cases.c
   window/runtime.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
+if(AK_HAS_CUDA)
+  include(cards/cards.cmake)
+endif()
 
 foreach(device cpu gpu)
   add_test(NAME ${device} COMMAND attnkit_tests --device ${device})

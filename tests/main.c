@@ -15,6 +15,10 @@ static void add_tests(void) {
     add_window_runtime_tests();
     add_dropout_tests();
     add_element_tests();
+#if BUILT_WITH_CUDA
+    add_plan_tests();
+    add_stand_in_tests();
+#endif
 }
 
 int main(int argc, char **argv) { return run_tests(argc, argv, add_tests); }

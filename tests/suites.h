@@ -14,3 +14,5 @@ void add_window_cases(void);
 void add_window_runtime_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);
+void add_plan_tests(void);
+void add_stand_in_tests(void);

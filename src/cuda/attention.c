@@ -9,10 +9,9 @@ static ak_status launch_sm80(const ak_context *context, const attention_plan *pl
     return ak_launch(context, &plan->main, &(sm80_forward_params){plan->problem, plan->order});
 }
 
-static ak_status launch_sm90(const ak_context *context, const attention_plan *plan) {
+static ak_status launch_tma(const ak_context *context, const attention_plan *plan) {
     const attention_problem *p = &plan->problem;
-    const kernel *k = plan->main.kernel;
-    const sm90_forward_shape shape = sm90_forward_shape_for(k->head_size, k->general);
+    const sm90_forward_shape shape = ak_tma_forward_shape(plan->main.kernel);
     sm90_forward_params params = {.problem = *p, .order = plan->order};
     params.scale_log2 = p->scale * LOG2_E;
     params.box_keys = sm90_box_keys(p, shape.block_keys);
@@ -27,7 +26,7 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
     attention_plan *plan = data;
     TRY(ak_copy_staged(context, &plan->staged, READ));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->order, 1));
-    TRY(plan->family == SM90 ? launch_sm90(context, plan) : launch_sm80(context, plan));
+    TRY(plan->family == SM80 ? launch_sm80(context, plan) : launch_tma(context, plan));
     return ak_copy_staged(context, &plan->staged, WRITTEN);
 }
 

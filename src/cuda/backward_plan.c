@@ -159,6 +159,7 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
                            const gpu *device, ak_call *call, backward_plan *plan) {
     family newest;
     TRY(ak_choose_family(p, device, &newest));
+    if (newest == SM100) newest = SM80; /* it has only a forward */
     memset(plan, 0, sizeof *plan);
     plan->common =
         (backward_params){.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E};

@@ -9,7 +9,7 @@ set(faults "warning|\\(C75[0-9][0-9]\\)")
 # on two architectures, where a few values from outside the loop do not fit.
 if(NOT GENERAL AND IMAGE MATCHES "/sm80_[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
-elseif(NOT GENERAL)
+elseif(NOT GENERAL AND NOT IMAGE MATCHES "/stand_in_[^/]*$")
   string(APPEND faults "|[1-9][0-9]* bytes spill")
 endif()
 if(failed OR (STRICT AND log MATCHES "${faults}"))

@@ -17,10 +17,36 @@ set(AK_KERNEL_FILTER "" CACHE STRING "For development: build only variants match
 set(targets_ -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90])
 set(targets_sm80 -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])
 set(targets_sm90 -gencode=arch=compute_90a,code=sm_90a --use_fast_math) # all are 16-bit
+set(targets_sm100 -gencode=arch=compute_100a,code=sm_100a --use_fast_math)
 
 set(kernel_dir ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 file(MAKE_DIRECTORY ${kernel_dir})
 separate_arguments(extra_flags UNIX_COMMAND "${AK_NVCC_FLAGS}")
+
+function(compile_variant table name path folder job math head_size general)
+  string(TOUPPER "JOB_${job}" job)
+  string(TOUPPER "MATH_${math}" math)
+  set(image ${kernel_dir}/${name}.fatbin)
+  # A precise division is a real call, which makes ptxas serialise every wgmma.
+  set(command ${AK_NVCC} -fatbin ${targets_${folder}} --compress-mode=size -prec-div=false
+      -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -DKERNEL_NAME=${name}
+      -DMATH=${math} -DHEAD_SIZE=${head_size} -DGENERAL=${general} ${extra_flags}
+      -MD -MF ${image}.d -o ${image} ${path})
+  add_custom_command(OUTPUT ${image} DEPFILE ${image}.d COMMENT "Building kernel ${name}" VERBATIM
+    COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DIMAGE=${image} -DSTRICT=${AK_STRICT}
+            -DGENERAL=${general} -P ${PROJECT_SOURCE_DIR}/src/cuda/compile_kernel.cmake)
+  set_property(GLOBAL APPEND PROPERTY ${table}_images ${image})
+  set_property(GLOBAL APPEND_STRING PROPERTY ${table}_rows
+    "VARIANT(${name}, ${job}, ${math}, ${head_size}, ${general}, \"${image}\")\n")
+endfunction()
+
+# Writes TABLE.inc, for the C file that embeds the table's images.
+function(list_variants table embedder)
+  get_property(images GLOBAL PROPERTY ${table}_images)
+  get_property(rows GLOBAL PROPERTY ${table}_rows)
+  file(CONFIGURE OUTPUT ${kernel_dir}/${table}.inc CONTENT "${rows}")
+  set_source_files_properties(${embedder} PROPERTIES OBJECT_DEPENDS "${images}")
+endfunction()
 
 function(add_variant source math head_size scores)
   string(REPLACE "/" "_" job ${source})
@@ -29,22 +55,10 @@ function(add_variant source math head_size scores)
   if(head_size AND AK_KERNEL_FILTER AND NOT name MATCHES "${AK_KERNEL_FILTER}")
     return()
   endif()
-  string(TOUPPER "JOB_${job}" job)
-  string(TOUPPER "MATH_${math}" math)
   string(COMPARE EQUAL ${scores} general general)
   get_filename_component(folder ${source} DIRECTORY)
-  set(image ${kernel_dir}/${name}.fatbin)
-  # A precise division is a real call, which makes ptxas serialise every wgmma.
-  set(command ${AK_NVCC} -fatbin ${targets_${folder}} --compress-mode=size -prec-div=false
-      -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -DKERNEL_NAME=${name}
-      -DMATH=${math} -DHEAD_SIZE=${head_size} -DGENERAL=${general} ${extra_flags}
-      -MD -MF ${image}.d -o ${image} ${PROJECT_SOURCE_DIR}/src/cuda/kernels/${source}.cu)
-  add_custom_command(OUTPUT ${image} DEPFILE ${image}.d COMMENT "Building kernel ${name}" VERBATIM
-    COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DIMAGE=${image} -DSTRICT=${AK_STRICT}
-            -DGENERAL=${general} -P ${PROJECT_SOURCE_DIR}/src/cuda/compile_kernel.cmake)
-  set_property(GLOBAL APPEND PROPERTY kernel_images ${image})
-  set_property(GLOBAL APPEND_STRING PROPERTY kernel_rows
-    "VARIANT(${name}, ${job}, ${math}, ${head_size}, ${general}, \"${image}\")\n")
+  compile_variant(variants ${name} ${PROJECT_SOURCE_DIR}/src/cuda/kernels/${source}.cu "${folder}"
+                  ${job} ${math} ${head_size} ${general})
 endfunction()
 
 function(ak_kernel source)
@@ -68,10 +82,7 @@ function(ak_kernel source)
 endfunction()
 
 include(src/cuda/variants.cmake)
-get_property(images GLOBAL PROPERTY kernel_images)
-get_property(rows GLOBAL PROPERTY kernel_rows)
-file(CONFIGURE OUTPUT ${kernel_dir}/variants.inc CONTENT "${rows}")
-set_source_files_properties(src/cuda/kernels.c PROPERTIES OBJECT_DEPENDS "${images}")
+list_variants(variants src/cuda/kernels.c)
 
 target_include_directories(attnkit_objects SYSTEM PUBLIC ${AK_CUDA_INCLUDE_DIR})
 target_include_directories(attnkit_objects PRIVATE ${kernel_dir})

@@ -1,16 +1,11 @@
 #include "cuda/kernels.h"
 
-#define VARIANT(name, job, math, head_size, general, path)                                         \
-    __asm__(".pushsection .rodata\n.balign 16\n.globl ak_image_" #name "\n.hidden ak_image_" #name \
-            "\nak_image_" #name ":\n.incbin \"" path "\"\n.popsection");                           \
-    extern const char ak_image_##name[];                                                           \
-    static struct kernel_state name##_state;
+#define VARIANT KERNEL_IMAGE
 #include "variants.inc"
 #undef VARIANT
 
 static const kernel kernels[] = {
-#define VARIANT(name, job, math, head_size, general, path)                                         \
-    {#name, job, math, head_size, general, ak_image_##name, &name##_state},
+#define VARIANT KERNEL_ROW
 #include "variants.inc"
 #undef VARIANT
 };

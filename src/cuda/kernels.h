@@ -20,6 +20,7 @@ typedef enum {
     JOB_SM80_BACKWARD_K,
     JOB_SM80_BACKWARD_V,
     JOB_SM80_BIAS_GRADIENT,
+    JOB_SM100_FORWARD,
     JOB_SM90_FORWARD,
     JOB_SM90_BACKWARD_Q,
     JOB_SM90_BACKWARD_KV,
@@ -52,6 +53,15 @@ struct kernel_state {
     void *_Atomic handle;
     _Atomic uint64_t ready_devices;
 };
+
+/* The two readings of a line of the build's list. */
+#define KERNEL_IMAGE(name, job, math, head_size, general, path)                                    \
+    __asm__(".pushsection .rodata\n.balign 16\n.globl ak_image_" #name "\n.hidden ak_image_" #name \
+            "\nak_image_" #name ":\n.incbin \"" path "\"\n.popsection");                           \
+    extern const char ak_image_##name[];                                                           \
+    static struct kernel_state name##_state;
+#define KERNEL_ROW(name, job, math, head_size, general, path)                                      \
+    {#name, job, math, head_size, general, ak_image_##name, &name##_state},
 
 /* The tightest variant that can do the job, or NULL. */
 const kernel *ak_find_kernel(kernel_job job, int math, int head_size, bool general);

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "cuda/kernels/sm100/forward.h"
 #include "cuda/kernels/sm80/shape.h"
-#include "cuda/kernels/sm90/forward.h"
 
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen) {
     const char *forced = getenv("AK_KERNEL");
@@ -13,11 +13,11 @@ ak_status ak_choose_family(const attention_problem *p, const gpu *device, family
         *chosen = hopper && !(has(&p->mask) && p->mask.row_stride) ? SM90 : SM80;
         return AK_OK;
     }
-    *chosen = strcmp(forced, "sm90") == 0 ? SM90 : SM80;
+    *chosen = strcmp(forced, "sm90") == 0 ? SM90 : strcmp(forced, "sm100") == 0 ? SM100 : SM80;
     if (*chosen == SM80 && strcmp(forced, "sm80") != 0)
-        return FAIL(AK_INVALID, "AK_KERNEL is \"%s\", but must be sm80 or sm90", forced);
-    if (*chosen == SM90 && !hopper)
-        return FAIL(AK_UNSUPPORTED, "AK_KERNEL is sm90, but the GPU is sm_%d", device->arch);
+        return FAIL(AK_INVALID, "AK_KERNEL is \"%s\", but must be sm80, sm90 or sm100", forced);
+    if (*chosen != SM80 && device->arch != (*chosen == SM90 ? 90 : 100))
+        return FAIL(AK_UNSUPPORTED, "AK_KERNEL is %s, but the GPU is sm_%d", forced, device->arch);
     return AK_OK;
 }
 
@@ -32,13 +32,19 @@ const kernel *ak_kernel_for(kernel_job job, const attention_problem *p) {
                           max_int(p->head_size, p->v_head_size), general);
 }
 
+sm90_forward_shape ak_tma_forward_shape(const kernel *k) {
+    return k->job == JOB_SM100_FORWARD ? sm100_forward_shape_for(k->head_size)
+                                       : sm90_forward_shape_for(k->head_size, k->general);
+}
+
 ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
                             attention_plan *plan) {
     attention_problem *p = &plan->problem;
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
     const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
-    if (!k || !sm90_box_keys(p, sm90_forward_shape_for(k->head_size, k->general).block_keys)) {
+    if (plan->family == SM100 && !is_mapped(&p->cache)) k = ak_kernel_for(JOB_SM100_FORWARD, p);
+    if (!k || !sm90_box_keys(p, ak_tma_forward_shape(k).block_keys)) {
         plan->family = SM80;
         k = ak_kernel_for(JOB_SM80_FORWARD, p);
         if (!k) return ak_no_kernel();
@@ -47,8 +53,8 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     ak_stage_problem(&plan->staged, p, WRITTEN, call);
 
     tiling t;
-    if (plan->family == SM90) {
-        const sm90_forward_shape shape = sm90_forward_shape_for(k->head_size, k->general);
+    if (plan->family != SM80) {
+        const sm90_forward_shape shape = ak_tma_forward_shape(k);
         t = ak_tiling_for(p, device, shape.tile_rows);
         t.dealing = PERSISTENT;
         plan->main =
@@ -61,6 +67,6 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->order));
     plan->main.ctas = ctas_for(&plan->order, &t);
-    plan->main.early = plan->family == SM90;
+    plan->main.early = plan->family != SM80;
     return AK_OK;
 }

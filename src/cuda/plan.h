@@ -2,10 +2,12 @@
  * properties and AK_KERNEL, so any machine can test it. */
 #pragma once
 
+#include "cuda/kernels/sm90/forward.h"
 #include "cuda/staging.h"
 #include "cuda/tiles.h"
 
-typedef enum { SM80, SM90 } family;
+/* SM100 has not run on its hardware, so only AK_KERNEL chooses it. */
+typedef enum { SM80, SM90, SM100 } family;
 
 /* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
  * sm80 what it has no kernel for. */
@@ -16,6 +18,9 @@ ak_status ak_no_kernel(void);
 
 /* The variant of `job` for a problem, or NULL. */
 const kernel *ak_kernel_for(kernel_job job, const attention_problem *p);
+
+/* Of a variant of the sm90 or the sm100 forward. */
+sm90_forward_shape ak_tma_forward_shape(const kernel *k);
 
 typedef struct {
     attention_problem problem; /* after staging */

@@ -24,6 +24,8 @@ ak_kernel(decode MATH f16 bf16 HEAD_SIZES 64 128 256)
 ak_kernel(decode MATH f16 bf16 HEAD_SIZES 128 256 SCORES general)
 ak_kernel(decode MATH f32 HEAD_SIZES 64 128 256 SCORES general)
 
+ak_kernel(sm100/forward MATH f16 bf16 HEAD_SIZES 64 128)
+
 ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256)
 ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 128 256 SCORES general)
 foreach(source sm90/fused_backward sm90/convert_grad_q)

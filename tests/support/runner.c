@@ -11,12 +11,12 @@
 #include "support/scratch.h"
 
 enum { THREADS_TOGETHER = 6 };
-enum { SKIPPED = 77, MAX_WORKERS = 16, GPU_PATIENCE_SECONDS = 5, MAX_TALLIES = 128 };
+enum { SKIPPED = 77, MAX_WORKERS = 16, MAX_TALLIES = 128 };
 
 static const backend known_backends[] = {
     {"portable", AK_CPU, true}, {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
     {"avx512", AK_CPU, true},   {"neon", AK_CPU, true},        {"default", AK_CUDA, false},
-    {"sm80", AK_CUDA, true},    {"sm90", AK_CUDA, true, 9},
+    {"sm80", AK_CUDA, true},    {"sm90", AK_CUDA, true, 9},    {"sm100", AK_CUDA, true, 10},
 };
 
 /* The selections are lists with commas, or NULL for all. */
@@ -116,12 +116,17 @@ static void force(const backend *on) {
         unsetenv(variable);
 }
 
+/* A call may have to compile its kernels from PTX. */
+static unsigned patience_seconds(void) {
+    return gpu_major_version() > 9 || getenv("CUDA_FORCE_PTX_JIT") ? 60 : 5;
+}
+
 void begin_calls(const backend *on) {
     pthread_mutex_lock(&calls);
     if (!shared_backend) force(on);
     current.kernel = "";
     current.unblamed = NULL;
-    if (on->device == AK_CUDA) gpu_watch(current.label, GPU_PATIENCE_SECONDS);
+    if (on->device == AK_CUDA) gpu_watch(current.label, patience_seconds());
     if (shared_backend) pthread_mutex_unlock(&calls);
 }
 
@@ -279,7 +284,7 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --name PART     tests whose name has this part\n"
              "  --exclude PART  and not this one\n"
              "  --device cpu,gpu\n"
-             "  --family portable,portable512,avx2,avx512,neon,default,sm80,sm90\n"
+             "  --family portable,portable512,avx2,avx512,neon,default,sm80,sm90,sm100\n"
              "  --dtype fp32,tf32,fp16,bf16\n"
              "  --random N      problems for each operation's property tests\n"
              "  --seed N        of the first; a test's name ends in its seed\n"

@@ -1,0 +1,210 @@
+/* What each card would be asked to launch. These need no GPU. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cards/pose.h"
+#include "suites.h"
+#include "support/runner.h"
+
+static const ak_context context = {
+    .device = AK_CUDA, .workspace = (void *)&context, .workspace_bytes = SIZE_MAX / 2};
+
+/* A tensor that is never read, at an address of its own. */
+static ak_tensor imagine(ak_dtype dtype, int rank, const int64_t *shape) {
+    static uintptr_t count;
+    return ak_contiguous((void *)((count++ % 1024 + 1) << 34), dtype, rank, shape); /* NOLINT */
+}
+
+#define TENSOR(dtype, ...)                                                                         \
+    imagine(dtype, LENGTH(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
+
+static ak_tensor like(ak_tensor t) { return t.dtype ? imagine(t.dtype, t.rank, t.shape) : t; }
+
+static void force(const char *name) { setenv("AK_KERNEL", name, 1); }
+static bool ran(const char *part) { return strstr(ak_last_kernel(), part); }
+
+/* Those up to DETERMINISTIC leave the scores plain. */
+typedef enum {
+    CAUSAL,
+    SLIDING,
+    PACKED,
+    SINKS,
+    DETERMINISTIC,
+    MASK,
+    BIAS,
+    ALIBI,
+    SOFTCAP,
+    DROPOUT,
+    OPTIONS
+} option;
+
+static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int64_t size,
+                                 option o) {
+    enum { B = 3, H = 8, HK = 2 };
+    const ak_dtype dtype = dtype_of(p);
+    ak_attention_args a = {
+        .size = sizeof a,
+        .q = o == PACKED ? TENSOR(dtype, B * queries, H, size) : TENSOR(dtype, B, queries, H, size),
+        .k = o == PACKED ? TENSOR(dtype, B * keys, HK, size) : TENSOR(dtype, B, keys, HK, size),
+        .lse = o == PACKED ? TENSOR(AK_F32, H, B * queries) : TENSOR(AK_F32, B, H, queries),
+        .causal = o == CAUSAL,
+        .window_left = {o == SLIDING ? 200 : 0, o == SLIDING},
+        .softcap = o == SOFTCAP ? 9 : 0,
+        .dropout = o == DROPOUT ? 0.5F : 0,
+        .allow_tf32 = p == TF32};
+    a.v = like(a.k);
+    a.out = like(a.q);
+    if (o == PACKED) a.q_offsets = a.k_offsets = TENSOR(AK_I32, B + 1);
+    if (o == SINKS) a.sinks = TENSOR(AK_F32, H);
+    if (o == MASK) a.mask = TENSOR(AK_BOOL, queries, keys);
+    if (o == BIAS) a.bias = TENSOR(dtype, H, queries, keys);
+    if (o == ALIBI) a.alibi_slopes = TENSOR(AK_F32, H);
+    if (o == DROPOUT) a.dropout_seed = TENSOR(AK_I64, 1);
+    return a;
+}
+
+static ak_status backward(const ak_attention_args *a, bool deterministic) {
+    const ak_attention_backward_args args = {.size = sizeof args,
+                                             .forward = a,
+                                             .grad_out = like(a->out),
+                                             .grad_q = like(a->q),
+                                             .grad_k = like(a->k),
+                                             .grad_v = like(a->v),
+                                             .grad_bias = like(a->bias),
+                                             .grad_sinks = like(a->sinks),
+                                             .deterministic = deterministic};
+    return ak_attention_backward(&args, &context);
+}
+
+/* pose.c refuses a launch that the card cannot take. */
+static bool launched(ak_status status, const char *family_part) {
+    static int before;
+    const bool any = rehearsed_launches() > before;
+    before = rehearsed_launches();
+    if (status != AK_OK)
+        fail("%s", ak_last_error());
+    else if (!any || !ran(family_part))
+        fail("wanted %s, but got %s", family_part, any ? ak_last_kernel() : "no launch");
+    return !has_failed();
+}
+
+typedef struct {
+    int card;
+    const char *forced;
+} setting;
+
+static const char *family_for(const setting *s, precision p, int size, option o, bool forward) {
+    const bool half = p == FP16 || p == BF16;
+    if (strcmp(s->forced, "sm100") == 0 && forward && half && size <= 128 && o <= DETERMINISTIC)
+        return "sm100_";
+    return s->card == H100 && !*s->forced && half && o != MASK ? "sm90_" : "sm80_";
+}
+
+static void plan_attention(const test *t) {
+    const setting *s = t->data;
+    /* The first is long enough that only the general-purpose kernels suit it. */
+    const int lengths[][2] = {{3000, 3000}, {40, 40}, {1, 5000}};
+    rehearse_on(&cards[s->card]);
+    force(s->forced);
+    for (int i = 0; i < LENGTH(lengths) && !has_failed(); i++)
+        for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
+            for (option o = 0; o < OPTIONS && !has_failed(); o++) {
+                const ak_attention_args a =
+                    problem(t->precision, lengths[i][0], lengths[i][1], size, o);
+                if (!launched(ak_attention(&a, &context),
+                              i ? "" : family_for(s, t->precision, size, o, true)) ||
+                    !launched(backward(&a, o == DETERMINISTIC),
+                              i ? "" : family_for(s, t->precision, size, o, false)))
+                    fail("at length %d, head size %d and option %d", lengths[i][0], size, o);
+            }
+    rehearse_on(NULL);
+}
+
+static void plan_decoding(const test *t) {
+    enum { B = 3, H = 8, HK = 2, PAGE = 256, PAGES = 16 };
+    const setting *s = t->data;
+    const ak_dtype dtype = dtype_of(t->precision);
+    rehearse_on(&cards[s->card]);
+    force(s->forced);
+    for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
+        for (int options = 0; options < 8; options++) {
+            const int64_t queries = options & 1 ? 200 : 1;
+            const bool paged = options & 2;
+            ak_decode_args a = {.size = sizeof a,
+                                .q = TENSOR(dtype, B, queries, H, size),
+                                .k = TENSOR(dtype, B, queries, HK, size),
+                                .k_cache = TENSOR(dtype, paged ? B * PAGES : B, PAGE, HK, size),
+                                .lengths = TENSOR(AK_I32, B)};
+            a.v = like(a.k);
+            a.v_cache = like(a.k_cache);
+            a.out = like(a.q);
+            if (paged) a.page_table = TENSOR(AK_I32, B, PAGES);
+            if (options & 4) a.alibi_slopes = TENSOR(AK_F32, H);
+            if (!launched(ak_decode(&a, &context), "")) fail("at head size %d", size);
+            EXPECT(!paged || !ran("sm100"));
+        }
+    rehearse_on(NULL);
+}
+
+static void plan_windows(const test *t) {
+    const setting *s = t->data;
+    rehearse_on(&cards[s->card]);
+    force(s->forced);
+    for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
+        for (int side = 3; side < 64; side += 14) {
+            const ak_attention_args like_it = problem(t->precision, 4096, 4096, size, CAUSAL);
+            const ak_window_attention_args a = {.size = sizeof a,
+                                                .q = like_it.q,
+                                                .k = like_it.k,
+                                                .v = like_it.v,
+                                                .out = like_it.out,
+                                                .lse = like_it.lse,
+                                                .grid = {64, 64},
+                                                .window = {side, side}};
+            const ak_window_attention_backward_args b = {.size = sizeof b,
+                                                         .forward = &a,
+                                                         .grad_out = like(a.out),
+                                                         .grad_q = like(a.q),
+                                                         .grad_k = like(a.k),
+                                                         .grad_v = like(a.v)};
+            if (!launched(ak_window_attention(&a, &context), "window") ||
+                !launched(ak_window_attention_backward(&b, &context), "window"))
+                fail("at head size %d and window %d", size, side);
+        }
+    rehearse_on(NULL);
+}
+
+static void force_wrongly(const test *t) {
+    const ak_attention_args a = problem(t->precision, 3000, 3000, 128, CAUSAL);
+    for (int c = 0; c < CARDS; c++) {
+        rehearse_on(&cards[c]);
+        for (int arch = 90; arch <= 110; arch += 10) {
+            char name[16];
+            (void)snprintf(name, sizeof name, "sm%d", arch);
+            force(name);
+            const ak_status want = arch == 110                        ? AK_INVALID
+                                   : arch == cards[c].properties.arch ? AK_OK
+                                                                      : AK_UNSUPPORTED;
+            EXPECT(ak_attention(&a, &context) == want && backward(&a, false) == want);
+            EXPECT(want == AK_OK ||
+                   (strstr(ak_last_error(), "AK_KERNEL") && strstr(ak_last_error(), name)));
+        }
+    }
+    rehearse_on(NULL);
+}
+
+void add_plan_tests(void) {
+    static const setting settings[] = {{A100, ""}, {RTX4090, ""},   {H100, ""},   {H100, "sm80"},
+                                       {B200, ""}, {B200, "sm100"}, {RTX5090, ""}};
+    static const struct {
+        const char *name;
+        void (*plan)(const test *);
+    } operations[] = {
+        {"attention", plan_attention}, {"decode", plan_decoding}, {"window", plan_windows}};
+    for (int i = 0; i < LENGTH(operations); i++)
+        for (const setting *s = settings; s < settings + LENGTH(settings); s++)
+            add_test((test){operations[i].plan, s, .alone = true}, "cards/plan_%s_%s%s%s",
+                     operations[i].name, cards[s->card].name, *s->forced ? "_" : "", s->forced);
+    add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true},
+             "cards/plan_wrong_family");
+}

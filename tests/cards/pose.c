@@ -1,0 +1,136 @@
+#include "cards/pose.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cuda/faults.h"
+#include "cuda/tensor_map.h"
+#include "support/gpu.h"
+
+enum { KB = 1 << 10, MB = 1 << 20 };
+
+const card cards[CARDS] = {
+    [A100] = {"A100", {80, 108, 163 * KB, 40 * MB}},
+    [RTX4090] = {"RTX4090", {89, 128, 99 * KB, 72 * MB}},
+    [H100] = {"H100", {90, 132, 227 * KB, 50 * MB}},
+    [B200] = {"B200", {100, 148, 227 * KB, 126 * MB}},
+    [RTX5090] = {"RTX5090", {120, 170, 99 * KB, 96 * MB}},
+};
+
+static const card *rehearsed;
+static int launches;
+
+void rehearse_on(const card *c) { rehearsed = c; }
+int rehearsed_launches(void) { return launches; }
+
+const card *posed_card(void) {
+    const char *name = getenv("AK_TEST_CARD");
+    if (!name) return NULL;
+    for (const card *c = cards; c < cards + CARDS; c++)
+        if (strcmp(name, c->name) == 0) return c;
+    printf("AK_TEST_CARD is \"%s\", which tests/cards/pose.c does not list\n", name);
+    exit(EXIT_FAILURE);
+}
+
+/* ---- The stand-ins ---- */
+
+#define VARIANT KERNEL_IMAGE
+#include "stand_ins.inc"
+#undef VARIANT
+
+static const kernel stand_ins[] = {
+#define VARIANT KERNEL_ROW
+#include "stand_ins.inc"
+#undef VARIANT
+    {NULL}};
+
+static const kernel *stand_in_for(int math, int head_size) {
+    const kernel *k = stand_ins;
+    while (k->name && (k->math != math || k->head_size != head_size)) k++;
+    return k;
+}
+
+char *stand_in_control(int math, int head_size) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    PFN_cuKernelGetLibrary_v12050 get_library;
+    PFN_cuLibraryGetGlobal_v12000 get_global;
+    *(void **)&get_library = dlsym(driver, "cuKernelGetLibrary");
+    *(void **)&get_global = dlsym(driver, "cuLibraryGetGlobal");
+    CUlibrary library;
+    char *address;
+    if (get_library(&library, stand_in_for(math, head_size)->state->handle) ||
+        get_global((CUdeviceptr *)&address, NULL, library, "stand_in_control"))
+        abort();
+    return address;
+}
+
+/* ---- Launches ---- */
+
+static ak_status check_launch(const card *c, const launch *l) {
+    if (!l->kernel) return FAIL(AK_UNSUPPORTED, "a launch has no kernel");
+    const char *name = l->kernel->name, *forced = getenv("AK_KERNEL");
+    const long arch = strncmp(name, "sm", 2) == 0 ? strtol(name + 2, NULL, 10) : 0;
+    if (arch > 80 && arch != c->properties.arch)
+        return FAIL(AK_UNSUPPORTED, "%s does not run on %s", name, c->name);
+    if (arch == 100 && (!forced || !*forced))
+        return FAIL(AK_UNSUPPORTED, "%s was chosen without AK_KERNEL", name);
+    if (arch == 80 && l->early)
+        return FAIL(AK_UNSUPPORTED, "%s starts early, but its PTX cannot wait", name);
+    if (l->smem_bytes > c->properties.smem_bytes || l->threads > 1024 || l->ctas > INT32_MAX)
+        return FAIL(AK_UNSUPPORTED, "%s, with %d bytes and %d threads, does not fit %s", name,
+                    l->smem_bytes, l->threads, c->name);
+    return AK_OK;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
+#define WRAPPED(function) __typeof__(function) __real_##function, __wrap_##function
+WRAPPED(ak_find_gpu);
+WRAPPED(ak_launch);
+WRAPPED(ak_map_rows);
+WRAPPED(ak_on_gpu);
+WRAPPED(ak_open_fault_record);
+WRAPPED(gpu_major_version);
+
+ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const void *params) {
+    const card *c = rehearsed ? rehearsed : posed_card();
+    if (!c || l->ctas == 0) return __real_ak_launch(context, l, params);
+    TRY(check_launch(c, l));
+    if (rehearsed) {
+        launches++;
+        return AK_OK;
+    }
+    launch posed = *l;
+    posed.early &= c->properties.arch >= 90;
+    if (l->kernel->job == JOB_SM100_FORWARD) {
+        posed.kernel = stand_in_for(l->kernel->math, l->kernel->head_size);
+        posed.smem_bytes += STAND_IN_SMEM_BYTES;
+    }
+    return __real_ak_launch(context, &posed, params);
+}
+
+ak_status __wrap_ak_find_gpu(const ak_context *context, const gpu **found) {
+    if (!rehearsed) TRY(__real_ak_find_gpu(context, found));
+    const card *c = rehearsed ? rehearsed : posed_card();
+    if (c) *found = &c->properties;
+    return AK_OK;
+}
+
+int __wrap_gpu_major_version(void) {
+    const card *c = posed_card();
+    return c ? c->properties.arch / 10 : __real_gpu_major_version();
+}
+
+ak_status __wrap_ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_context *, void *),
+                           void *data) {
+    return rehearsed ? work(context, data) : __real_ak_on_gpu(context, work, data);
+}
+
+ak_status __wrap_ak_map_rows(CUtensorMap *map, const view *v, int columns, int box_rows) {
+    return rehearsed ? AK_OK : __real_ak_map_rows(map, v, columns, box_rows);
+}
+
+ak_status __wrap_ak_open_fault_record(operation source, fault_record *record) {
+    return rehearsed ? AK_OK : __real_ak_open_fault_record(source, record);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

@@ -1,0 +1,29 @@
+/* Makes the library believe that it has another card. The linker routes its calls through here.
+ *
+ * With AK_TEST_CARD=NAME, any test runs on an H100 as it was planned for that card. A launch that
+ * the card could not take is an error, and the Blackwell forward runs over stand_in.cu. */
+#pragma once
+
+#include "cards/stand_in.h"
+#include "cuda/driver.h"
+
+typedef struct {
+    const char *name;
+    gpu properties;
+} card;
+
+enum { A100, RTX4090, H100, B200, RTX5090, CARDS };
+extern const card cards[CARDS];
+
+/* The card that AK_TEST_CARD names, or NULL. */
+const card *posed_card(void);
+
+/* Until a call with NULL, launches are checked against this card but not made, so calls need
+ * neither a GPU nor memory. */
+void rehearse_on(const card *c);
+
+/* How many launches were checked so far. */
+int rehearsed_launches(void);
+
+/* The device address of the `control` of a variant's stand-in. */
+char *stand_in_control(int math, int head_size);
