@@ -29,6 +29,7 @@ add_executable(attnkit_tests
   core/dropout.c
   core/element.c
   decode/cases.c
+  decode/random.c
   decode/errors.c
   decode/hard.c
   merge/merge.c
