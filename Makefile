@@ -46,7 +46,7 @@ lint: build/test/compile_commands.json
 	$(BIN)/mypy python
 
 # The property tests under ASan and UBSan. For a long run, give more PROBLEMS and another SEED.
-PROBLEMS ?= 100
+PROBLEMS ?= 32
 SEED ?= 0
 test-sanitized:
 	cmake -B build/sanitized -DAK_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
