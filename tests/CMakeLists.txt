@@ -34,6 +34,7 @@ add_executable(attnkit_tests
   decode/hard.c
   merge/merge.c
   window/cases.c
+  window/random.c
   window/runtime.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 if(AK_HAS_CUDA)

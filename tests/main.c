@@ -14,6 +14,7 @@ static void add_tests(void) {
     add_window_cases();
     add_window_runtime_tests();
     add_decode_random_tests();
+    add_window_random_tests();
     add_dropout_tests();
     add_element_tests();
 #if BUILT_WITH_CUDA

@@ -13,6 +13,7 @@ void add_merge_tests(void);
 void add_window_cases(void);
 void add_window_runtime_tests(void);
 void add_decode_random_tests(void);
+void add_window_random_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);
 void add_plan_tests(void);

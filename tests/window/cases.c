@@ -7,14 +7,7 @@
 #define RADIUS(r) .window = {2 * (r) + 1, 2 * (r) + 1}
 #define SHIFT .border = AK_SHIFT
 
-static void run_case(const test *t) {
-    const window_trial made = new_window_trial(t->data, t);
-    FOR_EACH_BACKEND(on) {
-        const attention_results results = run_window(&made, on);
-        expect_right(&made.plain, results);
-        expect_right(&made.plain, run_window_backward(&made, results, on));
-    }
-}
+static void run_case(const test *t) { expect_window_case(t->data, t); }
 
 /* clang-format off */
 static const window_case cases[] = {

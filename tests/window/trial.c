@@ -216,3 +216,12 @@ attention_results run_window_backward(const window_trial *t, attention_results s
     return stage_run(&s, window_backward, &args) ? read_window_backward(&s, &args)
                                                  : (attention_results){0};
 }
+
+void expect_window_case(const window_case *c, const test *t) {
+    const window_trial made = new_window_trial(c, t);
+    FOR_EACH_BACKEND(on) {
+        const attention_results results = run_window(&made, on);
+        expect_right(&made.plain, results);
+        expect_right(&made.plain, run_window_backward(&made, results, on));
+    }
+}

@@ -48,3 +48,6 @@ attention_results read_window_backward(stage *s, const ak_window_attention_backw
 attention_results run_window(const window_trial *t, const backend *on);
 attention_results run_window_backward(const window_trial *t, attention_results saved,
                                       const backend *on);
+
+/* Forward and backward, on each back end. */
+void expect_window_case(const window_case *c, const test *t);
