@@ -63,6 +63,20 @@ void ak_stage_keys(staging *s, const attention_problem *p, view *v, int columns,
     stage(s, copy_of(p, &p->keys, p->kv_heads, columns, use), v, call);
 }
 
+/* With few keys or queries, what trimming saves is less than its launch. */
+static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
+    const bool is_padding = has(&p->mask) && p->mask.row_stride == 0 && !p->keys.offsets.data &&
+                            !p->key_begin.data && !p->key_end.data;
+    s->trimmed_samples = 0;
+    if (!is_padding || p->keys.rows <= 128 || p->queries.rows <= 16 || p->samples == 0) return;
+    s->trimmed_samples = p->mask.sample_stride ? p->samples : 1;
+    s->trim = (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows,
+                            ak_reserve(call, s->trimmed_samples * sizeof *s->trim.ranges)};
+    const int64_t stride = p->mask.sample_stride ? sizeof *s->trim.ranges : 0;
+    p->key_begin = (integers){(char *)s->trim.ranges, stride, false};
+    p->key_end = (integers){(char *)s->trim.ranges + sizeof(int32_t), stride, false};
+}
+
 void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call *call) {
     ak_stage_queries(s, p, &p->q, p->head_size, READ, call);
     ak_stage_keys(s, p, &p->k, p->head_size, READ, call);
@@ -70,6 +84,7 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     ak_stage_queries(s, p, &p->out, p->v_head_size, out, call);
     /* TMA faults if a map's base is not device memory, even when it only fills in zeros. */
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
+    trim_keys(s, p, call);
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }
@@ -82,5 +97,8 @@ ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use
                           .threads = COPY_THREADS};
         TRY(ak_launch(context, &l, c));
     }
-    return AK_OK;
+    if (use == WRITTEN || !s->trimmed_samples) return AK_OK;
+    const launch trim = {only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS,
+                         .early = true};
+    return ak_launch(context, &trim, &s->trim);
 }

@@ -1,14 +1,17 @@
 /* Kernels take rows of whole, aligned 16-byte chunks, at any outer strides. Other tensors go
- * through the workspace. */
+ * through the workspace, and so do the key ranges that a padding mask implies. */
 #pragma once
 
 #include "core/call.h"
 #include "core/problem.h"
 #include "cuda/kernels/copy_rows.h"
+#include "cuda/kernels/trim_keys.h"
 
 typedef struct {
     copy_params copies[8];
     int count;
+    trim_params trim;
+    int trimmed_samples;
 } staging;
 
 typedef enum { READ, WRITTEN } tensor_use;

@@ -60,6 +60,14 @@ static void hide_first_tiles(attention_inputs *in) {
     fill(slice(in->bias, COLUMNS, 0, 260), -INFINITY);
 }
 
+/* Padded on the left, padded on the right, empty, and with holes. */
+static void pad_samples(attention_inputs *in) {
+    fill(slice(in->mask, SAMPLES, 0, 2), 1);
+    fill(slice(slice(in->mask, SAMPLES, 0, 1), COLUMNS, 0, 131), 0);
+    fill(slice(slice(in->mask, SAMPLES, 1, 2), COLUMNS, 267, in->mask.shape[COLUMNS]), 0);
+    fill(slice(in->mask, SAMPLES, 2, 3), 0);
+}
+
 static void bias_at(attention_inputs *in, double lowest) {
     fill(slice(in->bias, ROWS, 3, 4), lowest);
     fill(slice(in->bias, COLUMNS, 0, 5), lowest);
@@ -249,6 +257,10 @@ static const attention_case cases[] = {
     {"sinks", .b = 2, .h = 4, .hk = 2, .lq = 140, .sinks = true, WINDOW(40, 0)},
     {"sinks_spread", .h = 4, .lq = 70, .lk = 50, .sinks = true, .causal = true, .wide = true,
      .edit = spread_sinks},
+    {"mask_padding", .b = 4, .lq = 70, .lk = 400, .mask = "s11c", .edit = pad_samples},
+    {"mask_padding_by_head", .b = 4, .lq = 200, .lk = 401, .d = 96, .mask = "sh1c", .causal = true,
+     .edit = pad_samples},
+    {"mask_padding_shared", .b = 2, .lq = 70, .lk = 400, .mask = "c", .edit = hide_first_tiles},
     {"mask_first_tiles", .lq = 70, .lk = 300, .mask = "rc", .edit = hide_first_tiles},
     {"bias_first_tiles", .lq = 70, .lk = 300, .bias = "rc", .edit = hide_first_tiles},
     {"bias_aligned", .b = 2, .lq = 128, .lk = 256, .bias = "1hrc", .mask = "s1rc"},

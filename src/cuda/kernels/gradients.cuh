@@ -43,12 +43,13 @@ enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
 // s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
 // or of the scaled products, which differ by the softcap. The factors product_scale and value_scale
-// are left for the end of the tile.
-template <int COUNT, bool TRANSPOSED, Wanted WANTED, typename Stats>
+// are left for the end of the tile. AHEAD says that the next block has the next columns.
+template <int COUNT, bool TRANSPOSED, Wanted WANTED, bool AHEAD = true, typename Stats>
 DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float *s, float *dp,
                           bool hide_start, bool hide_end) {
     const attention_problem *p = at.p;
     uint64_t dropped = 0;
+    if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
     if (GENERAL && p->dropout_seed) {
         const Dropout dropout = dropout_at(at);
         UNROLL for (int i = 0; i < COUNT; i++) {

@@ -72,6 +72,33 @@ DEVICE uint32_t pack_halves(float low, float high) {
     return pair;
 }
 
+// Transposes a matrix of 16-bit elements, of which each thread holds a pair.
+DEVICE uint32_t transposed_8x8(uint32_t pair) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+// ---- Global memory ----
+
+// 0 unless `exists`. Written in C, the compiler would wait for each load to select its result.
+template <int BYTES> DEVICE uint32_t load_if(const void *from, int exists) {
+    static_assert(BYTES == 2 || BYTES == 4);
+    uint32_t word = 0;
+    if (BYTES == 2)
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+                     : "+r"(word)
+                     : "l"(from), "r"(exists));
+    else
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
+                     : "+r"(word)
+                     : "l"(from), "r"(exists));
+    return word;
+}
+
+DEVICE void prefetch_to_l2(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // ---- Shared memory ----
 
 DEVICE uint32_t smem_address(const void *p) { return (uint32_t)__cvta_generic_to_shared(p); }

@@ -71,18 +71,82 @@ template <int COUNT> DEVICE void scale_scores(const attention_problem *p, float 
         p->softcap * (MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
 }
 
-// Reads a mask or a bias. Pairs outside the sequence's queries and keys in use are left alone.
+// The warp's first query and key.
+template <bool TRANSPOSED> DEVICE Corner warp_corner(Corner at) {
+    const Corner own = corner_at<TRANSPOSED>(at.p, at.seq, at.head, 0, 0);
+    return {at.p, at.seq, at.head, at.query - own.query, at.key - own.key};
+}
+
+// Reads a mask or a bias of any layout. Pairs past the sequence's queries or keys get 0.
 template <int COUNT, bool TRANSPOSED, typename Element, typename Use>
 DEVICE void for_each_pair(Corner at, const view *pairs, Use use) {
     const char *first = view_at(pairs, at.seq->sample, at.head, at.query, at.key);
-    const int queries = at.seq->q_length - at.query;
-    const range keys = {at.seq->keys.begin - at.key, at.seq->keys.end - at.key};
+    const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
     UNROLL for (int i = 0; i < COUNT; i++) {
         const int query = query_of<TRANSPOSED>(i), key = key_of<TRANSPOSED>(i);
         const char *pair = first + query * pairs->row_stride + key * pairs->column_stride;
-        const bool exists = query < queries && key >= keys.begin && key < keys.end;
-        use(i, exists ? __ldg((const Element *)pair) : Element{});
+        use(i, query < queries && key < keys ? __ldg((const Element *)pair) : Element{});
     }
+}
+
+// The same, and quicker, for elements of one or two bytes in rows that can be read two at a time:
+// all are requested before any is used. Returns false for any other layout.
+template <int COUNT, bool TRANSPOSED, typename Element, typename Use>
+DEVICE bool for_each_two(Corner thread, const view *pairs, Use use) {
+    enum { BYTES = sizeof(Element) };
+    const Corner warp = warp_corner<TRANSPOSED>(thread);
+    const Corner at = corner_at(warp.p, warp.seq, warp.head, warp.query, warp.key);
+    const char *first = view_at(pairs, at.seq->sample, at.head, at.query, at.key);
+    const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
+    const bool aligned = ((uintptr_t)first | pairs->row_stride | BYTES * keys) % (2 * BYTES) == 0;
+    if (!uniform(pairs->column_stride == BYTES && aligned)) return false;
+
+    uint32_t twos[COUNT / 2];
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+        const int query = query_of<TRANSPOSED>(i), key = key_of<TRANSPOSED>(i);
+        twos[i / 2] = load_if<2 * BYTES>(first + query * pairs->row_stride + BYTES * key,
+                                         query < queries && key < keys);
+    }
+    __syncwarp();
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+        uint32_t two = twos[i / 2];
+        if (TRANSPOSED) two = transposed_8x8(BYTES == 1 ? __byte_perm(two, 0, 0x4140) : two);
+        use(i, (Element)two);
+        use(i + 1, (Element)(two >> (TRANSPOSED ? 16 : 8 * BYTES)));
+    }
+    return true;
+}
+
+template <int COUNT, bool TRANSPOSED, typename Element, typename Use>
+DEVICE void read_pairs(Corner at, const view *pairs, Use use) {
+    if (!for_each_two<COUNT, TRANSPOSED, Element>(at, pairs, use))
+        for_each_pair<COUNT, TRANSPOSED, Element>(at, pairs, use);
+}
+
+// Brings the bias of the block that is `ahead` columns on to the L2. A bias is mostly read once.
+template <int COUNT, bool TRANSPOSED = false> DEVICE void prefetch_bias(Corner thread, int ahead) {
+    if (!GENERAL || !has(&thread.p->bias)) return;
+    const Corner at = warp_corner<TRANSPOSED>(thread);
+    UNROLL for (int i = 0; i < (TRANSPOSED ? 2 * COUNT : 32); i += 32) {
+        const int query = at.query + (TRANSPOSED ? ahead + i + lane_id() : lane_id() / 2);
+        const int key = at.key + (TRANSPOSED ? 0 : ahead + lane_id() % 2 * COUNT);
+        if ((unsigned)query < at.seq->q_length && key < at.seq->keys.end)
+            prefetch_to_l2(view_at(&at.p->bias, at.seq->sample, at.head, query, key));
+    }
+}
+
+// A padding mask is the same for every query, and mostly hides none of the warp's keys.
+template <int COUNT, bool TRANSPOSED> DEVICE bool keeps_all_keys(Corner at) {
+    if (at.p->mask.row_stride) return false;
+    enum { KEYS = TRANSPOSED ? WARP_ROWS : 2 * COUNT };
+    const int first = warp_corner<TRANSPOSED>(at).key;
+    const int end = min_int(first + KEYS, at.seq->keys.end);
+    bool kept = true;
+    UNROLL for (int i = 0; i < KEYS; i += 32) {
+        const int key = first + i + lane_id();
+        if (key < end) kept &= mask_keeps(at.p, at.seq, at.head, 0, key);
+    }
+    return __all_sync(ALL_LANES, kept);
 }
 
 // ALiBi, the bias and the mask.
@@ -97,10 +161,10 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(Corner at,
     if (p->bias.dtype == AK_F32)
         for_each_pair<COUNT, TRANSPOSED, float>(at, &p->bias, [&](int i, float x) { s[i] += x; });
     else if (math_dtype(MATH) != AK_F32 && has(&p->bias))
-        for_each_pair<COUNT, TRANSPOSED, uint16_t>(
+        read_pairs<COUNT, TRANSPOSED, uint16_t>(
             at, &p->bias, [&](int i, uint16_t x) { s[i] += load_float(&x, math_dtype(MATH)); });
-    if (has(&p->mask))
-        for_each_pair<COUNT, TRANSPOSED, uint8_t>(at, &p->mask, [&](int i, uint8_t keep) {
+    if (has(&p->mask) && !keeps_all_keys<COUNT, TRANSPOSED>(at))
+        read_pairs<COUNT, TRANSPOSED, uint8_t>(at, &p->mask, [&](int i, uint8_t keep) {
             if (!keep) s[i] = -INFINITY;
         });
 }
@@ -137,6 +201,7 @@ constexpr float LOWEST_PRODUCT = GENERAL ? LOWEST_BASE : LOWEST_BASE * 0x1p-22F;
 template <int COUNT>
 DEVICE void finish_scores(Corner at, float *s, bool hide_start, bool hide_end) {
     if (GENERAL) {
+        prefetch_bias<COUNT>(at, 2 * COUNT);
         scale_scores<COUNT>(at.p, s);
         bias_scores<COUNT>(at, s);
     }

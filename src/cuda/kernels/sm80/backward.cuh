@@ -111,8 +111,9 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         if (STAGES == 2) load_block(stage ^ 1, next);
 
         float s[STRIPS][SCORES], dp[STRIPS][SCORES];
-        multiply_rows(s, smem.own[0] + own, smem.block[stage][0]);
-        if (USES_DS) multiply_rows(dp, smem.own[USES_DS] + own, smem.block[stage][1]);
+        multiply_rows(s, smem.own[0] + own, smem.block[stage][0], p->head_size);
+        if (USES_DS)
+            multiply_rows(dp, smem.own[USES_DS] + own, smem.block[stage][1], p->v_head_size);
         const range clear = clear_rows<OVER_KEYS>(&seq, first_row, first_row + STRIPS * WARP_ROWS);
         UNROLL for (int m = 0; m < STRIPS; m++) {
             constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
@@ -128,8 +129,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                                                      params.scale_log2, row_stats[m], s[m], dp[m],
                                                      hide_start, hide_end);
         }
-        if (MAKES_DV) add_weighted_rows(d_values, s, smem.block[stage][1]);
-        if (USES_DS) add_weighted_rows(d_first, dp, smem.block[stage][0]);
+        if (MAKES_DV) add_weighted_rows(d_values, s, smem.block[stage][1], p->v_head_size);
+        if (USES_DS) add_weighted_rows(d_first, dp, smem.block[stage][0], p->head_size);
 
         if (STAGES == 1) {
             __syncthreads();

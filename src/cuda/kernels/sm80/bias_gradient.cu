@@ -26,7 +26,8 @@ struct Place {
 };
 
 // Takes the next digit of a mixed-radix number.
-DEVICE int take_digit(uint64_t *number, int base) {
+template <typename Number> DEVICE int take_digit(Number *number, unsigned base) {
+    if (base == 1) return 0;
     const int digit = *number % base;
     *number /= base;
     return digit;
@@ -57,7 +58,7 @@ DEVICE void add_term(const backward_params *params, Place at, float *sum) {
     multiply_rows(s, smem.q + own, smem.k);
     multiply_rows(dp, smem.grad_out + own, smem.v);
     const Corner corner = corner_at(p, &seq, at.head, at.query + own, at.key);
-    differentiate<SCORES, false, SCORE_GRADIENTS>(corner, 0, stats, s[0], dp[0], true, true);
+    differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true);
     UNROLL for (int i = 0; i < SCORES; i++) {
         const range visible = visible_columns<false>(corner, row_of(i));
         const bool exists = corner.query + 8 * row_of(i) < seq.q_length;
@@ -91,10 +92,11 @@ DEVICE void store_tile(const bias_gradient_params *params, Place tile, int slice
     }
 }
 
-KERNEL(THREADS, 2)(const __grid_constant__ bias_gradient_params params) {
+KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
+(const __grid_constant__ bias_gradient_params params) {
     const attention_problem *p = &params.common.problem;
     const attention_gradients *grads = &params.common.grads;
-    uint64_t id = blockIdx.x;
+    unsigned id = blockIdx.x;
     Place tile;
     tile.key = take_digit(&id, params.column_tiles) * TILE_KEYS;
     tile.query = take_digit(&id, params.row_tiles) * TILE_ROWS;
@@ -108,11 +110,11 @@ KERNEL(THREADS, 2)(const __grid_constant__ bias_gradient_params params) {
     float sum[SCORES] = {};
     NO_UNROLL for (int64_t term = slice; term < terms; term += params.slices) {
         Place at = tile;
-        id = term;
-        at.key += take_digit(&id, params.key_blocks) * TILE_KEYS;
-        at.query += take_digit(&id, params.query_blocks) * TILE_ROWS;
-        at.head += take_digit(&id, heads);
-        at.sample += id;
+        uint64_t rest = term;
+        at.key += take_digit(&rest, params.key_blocks) * TILE_KEYS;
+        at.query += take_digit(&rest, params.query_blocks) * TILE_ROWS;
+        at.head += take_digit(&rest, heads);
+        at.sample += rest;
         add_term(&params.common, at, sum);
     }
     store_tile(&params, tile, slice, sum);

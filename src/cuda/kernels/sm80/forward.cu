@@ -79,7 +79,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         float s[STRIPS][SCORES];
         await_loads();
         load_keys(smem.v, &p->v, key, p->v_head_size);
-        if (busy) multiply_rows(s, smem.q + own, smem.k);
+        if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size);
         await_loads();
         const int next_key = next_block(key + BLOCK_KEYS);
         if (next_key < seen.end) load_keys(smem.k, &p->k, next_key, p->head_size);
@@ -92,7 +92,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
                 weigh<SCORES>(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
                 drop_weights<SCORES>(at, s[m]);
             }
-            add_weighted_rows(o, s, smem.v);
+            add_weighted_rows(o, s, smem.v, p->v_head_size);
         }
         key = next_key;
     }

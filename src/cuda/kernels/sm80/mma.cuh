@@ -164,15 +164,22 @@ CONSTEXPR int depth_for(int squares, int strips) {
     return MATH == MATH_F32 && squares % 2 == 0 && strips == 1 && HEAD_SIZE == 64 ? 2 : 1;
 }
 
+// Split products cost enough to skip the zeros that pad a head to its bucket, which is over half
+// full.
+DEVICE bool is_needed(int step, int columns) {
+    return MATH != MATH_F32 || HEAD_SIZE <= 64 || step <= STEPS / 2 || 16 * step < columns;
+}
+
 // s = own block^T, for the warp's strips of 16 rows. TRANSPOSED rounds as block own^T would: a
 // large score that differs from the forward's in its last bits has a visibly wrong weight.
 template <bool TRANSPOSED = false, int STRIPS, int COUNT>
-DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
+DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block,
+                          int columns = HEAD_SIZE) {
     // Split products are so long that unrolling them only costs registers.
     constexpr int DEPTH = depth_for(STEPS, STRIPS), UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
     UNROLL for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
 #pragma unroll UNROLLED
-    for (int step = 0; step < STEPS; step += DEPTH) {
+    for (int step = 0; step < STEPS && is_needed(step, columns); step += DEPTH) {
         Square a[STRIPS][DEPTH], b[DEPTH];
         UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
             left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
@@ -188,13 +195,15 @@ DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block) {
 // sum += weights block.
 template <int STRIPS, int COUNT>
 DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
-                              const float (&weights)[STRIPS][COUNT], Row *block) {
+                              const float (&weights)[STRIPS][COUNT], Row *block,
+                              int columns = HEAD_SIZE) {
     constexpr int DEPTH = depth_for(COUNT / 8, STRIPS);
     UNROLL for (int n = 0; n < COUNT / 8; n += DEPTH) {
         Square a[STRIPS][DEPTH], b[DEPTH];
         UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
             left_from_scores(weights[i / DEPTH] + 8 * (n + i % DEPTH));
         UNROLL for (int step = 0; step < STEPS; step++) {
+            if (step % 2 == 0 && !is_needed(step, columns)) break;
             UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
                 right_down_rows(block + 16 * (n + k), step);
             UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);

@@ -57,10 +57,13 @@ CONSTEXPR sm80_shape sm80_backward_shape(backward_pass pass, int math, int head_
                           2);
 }
 
-/* The bias's gradient accumulates a block of scores, at most as large as an output of 64 columns.
- */
+/* The bias's gradient accumulates only a block of scores, so shared memory is its one limit. */
 CONSTEXPR sm80_shape sm80_bias_shape(int math, int head_size) {
-    return sm80_shape_for(math, max_int(head_size, 64), true, 2, 2, 1);
+    const int pitch = sm80_pitch(math, head_size), rows = SM80_SMEM_LIMIT / pitch / 2;
+    const int tile_rows = rows >= 96 ? 64 : 32, keys = rows >= 128 ? 64 : rows >= 96 ? 32 : 16;
+    const sm80_shape shape = {tile_rows / WARP_ROWS,         1, tile_rows, keys, 1,
+                              2 * (tile_rows + keys) * pitch};
+    return shape;
 }
 
 typedef struct {

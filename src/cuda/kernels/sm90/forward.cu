@@ -19,9 +19,9 @@ enum {
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3     ? 8
-                    : HEAD_SIZE == 256 ? 16
-                                       : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                ? 8
+                    : HEAD_SIZE == 256 || GENERAL ? 16
+                                                  : 28,
 };
 
 struct Consumer {

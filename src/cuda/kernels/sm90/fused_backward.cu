@@ -1,4 +1,4 @@
-// The whole attention backward in one pass, for Hopper, at head sizes up to 128 and plain scores.
+// The whole attention backward in one pass, for Hopper, at head sizes up to 128.
 //
 // One persistent CTA runs on each SM. A tile is TILE_KEYS keys of one head; it keeps their dK and
 // dV in registers and visits the blocks of queries that see them. Each of two consumer warpgroups
@@ -21,8 +21,12 @@
 enum {
     SCORES = BLOCK_ROWS / 2,
     // These two use up the registers: 16-wide steps of K, and strips of lse, that are held there.
-    HELD_K_STEPS = HEAD_SIZE == 128 ? 5 : 3,
-    HELD_LSE_STRIPS = HEAD_SIZE == 128 ? 4 : 1,
+    HELD_K_STEPS = GENERAL            ? 0
+                   : HEAD_SIZE == 128 ? 5
+                                      : 3,
+    HELD_LSE_STRIPS = GENERAL            ? 0
+                      : HEAD_SIZE == 128 ? 4
+                                         : 1,
 };
 
 // Rows are keys, except in dq.
@@ -31,8 +35,8 @@ struct Consumer {
     float s[SCORES], dp[SCORES];
     float dq[32];                           // lives while s is dead
     uint32_t p[SCORES / 2], ds[SCORES / 2]; // live while dp is dead
-    uint32_t k[4 * HELD_K_STEPS];
-    float4 lse[HELD_LSE_STRIPS];
+    uint32_t k[4 * max_int(HELD_K_STEPS, 1)];
+    float4 lse[max_int(HELD_LSE_STRIPS, 1)];
     unsigned tiles, steps, sums; // finished so far: the positions in the rings
     unsigned slot, phase;        // of the next stage
     int side, warp;
@@ -123,20 +127,51 @@ template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
     pin<SCORES>(x);
 }
 
-// Awaits S and dP, and leaves P and dS packed as A operands. This is differentiate() of
-// gradients.cuh for plain scores, laid out by hand around the two waits.
-DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, bool hide_start,
-                               bool hide_end) {
+DEVICE Corner corner_of(const Params *params, const Consumer *c, unsigned slot) {
+    const sequence *seq = &tile_of(c)->seq;
+    const unsigned lane = fresh_lane_id();
+    return {&params->common.problem, seq, smem.stage_steps[slot].head,
+            smem.stage_steps[slot].row + (int)(lane % 4 * 2),
+            seq->keys.begin + first_key(c) + (int)(lane / 4)};
+}
+
+// 8 elements of dp become 4 pairs of dS and 4 of P.
+DEVICE void pack_strip(float *dp, const float *ds, const float *w) {
+    uint32_t pairs[8];
+    pack_operand<8>(pairs, ds);
+    pack_operand<8>(pairs + 4, w);
+    UNROLL for (int i = 0; i < 8; i++) dp[i] = __uint_as_float(pairs[i]);
+}
+
+// These two await S and dP, and pack every strip.
+DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned slot, bool hide_start,
+                                  bool hide_end) {
+    enum { PIECE = 16 }; // what registers allow at once
+    prefetch_bias<SCORES, true>(corner_of(params, c, slot), -BLOCK_ROWS);
+    wgmma_wait<0>();
+    pin<SCORES>(c->s);
+    pin<SCORES>(c->dp);
+    UNROLL for (int first = 0; first < SCORES; first += PIECE) {
+        Corner at = corner_of(params, c, slot);
+        at.query += column_of(first);
+        differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
+            at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
+            c->dp + first, hide_start, hide_end);
+        UNROLL for (int i = first; i < first + PIECE; i += 8)
+            pack_strip(c->dp + i, c->dp + i, c->s + i);
+    }
+    __syncwarp();
+}
+
+// The same sums, laid out by hand around the two waits.
+DEVICE void differentiate_plain(const Params *params, Consumer *c, unsigned slot, bool hide_start,
+                                bool hide_end) {
     const attention_problem *p = &params->common.problem;
     float *s = c->s, *dp = c->dp;
     wgmma_wait<1>();
     pin<SCORES>(s);
     if (hide_start || hide_end) {
-        const Tile *t = tile_of(c);
-        const unsigned lane = fresh_lane_id();
-        const Corner at = {p, &t->seq, 0, smem.stage_rows[slot] + (int)(lane % 4 * 2),
-                           t->seq.keys.begin + first_key(c) + (int)(lane / 4)};
-        hide_scores<SCORES, true>(at, s, hide_start, hide_end);
+        hide_scores<SCORES, true>(corner_of(params, c, slot), s, hide_start, hide_end);
         hold_lse(c, slot, c->steps); // again, so that hiding may use its registers
     }
     UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
@@ -149,21 +184,26 @@ DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot,
 
     wgmma_wait<0>();
     pin<SCORES>(dp);
-    UNROLL for (int strip = 0; strip < BLOCK_STRIPS;
-                strip++) { // 8 of dp become 4 pairs of dS and 4 of P
+    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
         const float4 delta = load_stats(c, slot, c->steps, DELTA, strip);
         const float *w = s + 8 * strip;
         float ds[8];
         UNROLL for (int i = 0; i < 8; i++) ds[i] = w[i] * (dp[8 * strip + i] - stat_of(delta, i));
-        UNROLL for (int i = 0; i < 4; i++) {
-            dp[8 * strip + i] = __uint_as_float(pack_halves(ds[2 * i], ds[2 * i + 1]));
-            dp[8 * strip + 4 + i] = __uint_as_float(pack_halves(w[2 * i], w[2 * i + 1]));
-        }
+        pack_strip(dp + 8 * strip, ds, w);
     }
-    keep_in_place<BLOCK_ROWS>(dp, p->heads < 0);
+}
+
+// Leaves P and dS packed as A operands.
+DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, bool hide_start,
+                               bool hide_end) {
+    if (GENERAL)
+        differentiate_general(params, c, slot, hide_start, hide_end);
+    else
+        differentiate_plain(params, c, slot, hide_start, hide_end);
+    keep_in_place<BLOCK_ROWS>(c->dp, params->common.problem.heads < 0);
     UNROLL for (int i = 0; i < SCORES / 2; i++) {
-        c->ds[i] = __float_as_uint(dp[i / 4 * 8 + i % 4]);
-        c->p[i] = __float_as_uint(dp[i / 4 * 8 + 4 + i % 4]);
+        c->ds[i] = __float_as_uint(c->dp[i / 4 * 8 + i % 4]);
+        c->p[i] = __float_as_uint(c->dp[i / 4 * 8 + 4 + i % 4]);
     }
     pin<SCORES / 2>(c->p);
     pin<SCORES / 2>(c->ds);

@@ -22,6 +22,7 @@ DEVICE void describe_tile(const Params *params, const tile *found, const pass_ti
     const sequence *s = &found->seq;
     t->seq = narrowed(*s, work->own);
     t->sequence_begin = s->keys.begin;
+    t->first_head = work->first_head;
     t->top_row = (work->streamed.end - 1) & -BLOCK_ROWS;
     const int steps = t->steps = steps_above(params, t, work->streamed.begin) + common->members;
     const range earlier = queries_seeing_any(s, 0, work->own.begin);
@@ -74,7 +75,8 @@ DEVICE void load_step(const Params *params, const Tile *t, unsigned step) {
     const unsigned n = stage_of(t, step), steps = t->steps_before + step;
     Stage *stage = &smem.stage[n % STAGES];
     uint64_t *full = claim(&smem.stage_ring, n);
-    smem.stage_rows[n % STAGES] = row;
+    smem.stage_steps[n % STAGES].row = row;
+    if (GENERAL) smem.stage_steps[n % STAGES].head = t->first_head + member;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);
     const Reuse reuse = (int)step < t->finishing_step ? READ_AGAIN : READ_ONCE;
     load_matrix(stage->q, &params->maps[FUSED_Q], member_run(params, t, FUSED_Q, step), row, full,

@@ -20,8 +20,9 @@ enum {
 
 // A step is one block of one query head. Blocks go from last to first, each with all its heads.
 struct Tile {
-    sequence seq;                  // narrowed to the tile's keys
-    int sequence_begin;            // the first key in use of the whole sequence
+    sequence seq;       // narrowed to the tile's keys
+    int sequence_begin; // the first key in use of the whole sequence
+    int first_head;
     int top_row;                   // of the first block visited
     int steps;                     // 0 tells everyone to stop
     unsigned number, steps_before; // of the CTA's tiles: the positions in the rings
@@ -33,6 +34,10 @@ struct Tile {
     const strip_stats *stats;
     unsigned first_strip;
     unsigned head_stats; // strips from one head's stats to the next's
+};
+
+struct Step {
+    int row, head; // of its first query
 };
 
 // Where a block's sum waits, for each side.
@@ -60,8 +65,8 @@ struct Shared {
     Matrix<TILE_KEYS, BLOCK_ROWS> ds[2];
     WarpDq dq[2][4];
     strip_stats stats[STATS_RING ? 2 : STAGES][BLOCK_STRIPS];
-    int stage_rows[STAGES]; // the first query of each
-    tile found;             // the loader's scratch
+    Step stage_steps[STAGES];
+    tile found; // the loader's scratch
     Tile tiles[2];
     Sum sums[2];
     Ring<2> tile_ring, stats_ring, sum_ring;
