@@ -30,6 +30,8 @@ add_library(attnkit_objects OBJECT
   src/ops/attention_backward.c
   src/ops/check.c
   src/ops/decode.c
+  src/ops/jagged.c
+  src/ops/jagged_args.c
   src/ops/merge.c
   src/ops/overlap.c
   src/ops/window.c)

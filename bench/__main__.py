@@ -12,10 +12,10 @@ import torch
 
 import attnkit
 
-from . import attention_rows, decode_rows, report, window_rows
+from . import attention_rows, decode_rows, report, sll_rows, window_rows
 from .method import Result, measure, use_device
 
-OPERATIONS = [attention_rows, decode_rows, window_rows]
+OPERATIONS = [attention_rows, decode_rows, sll_rows, window_rows]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PHASES = ["forward", "training"]
 

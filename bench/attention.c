@@ -6,15 +6,6 @@ typedef struct {
     ak_attention_backward_args backward;
 } attention_call;
 
-/* The same for every copy. */
-static int32_t *ragged_offsets(const settings *s) {
-    int32_t *offsets = scratch((s->samples + 1U) * sizeof *offsets);
-    seed_random("lengths");
-    for (int b = 0; b < s->samples; b++)
-        offsets[b + 1] = offsets[b] + 1 + (int)(s->queries * pow(random_uniform(), s->ragged));
-    return offsets;
-}
-
 static double visible_pairs(const settings *s, int queries, int keys) {
     const int right = s->causal ? 0 : s->right;
     double pairs = 0;

@@ -5,6 +5,7 @@
 
 #include "attention/trial.h"
 #include "decode/trial.h"
+#include "jagged/trial.h"
 #include "support/accuracy.h"
 #include "support/gpu.h"
 #include "timing.h"
@@ -95,6 +96,29 @@ static void show_decode(const test *t) {
     }
 }
 
+static void show_jagged(const test *t) {
+    static const jagged_case bmm = {"",        PRODUCT,       {N, 64},       {N, 128},
+                                    {128, 64}, .samples = 16, .longest = 256};
+    const jagged_trial made = new_jagged_trial(&bmm, t->precision);
+    FOR_EACH_BACKEND(on) {
+        const array out = expect_jagged(&made, on);
+        if (has_failed()) return;
+        settings s = default_settings;
+        s.device = on->device;
+        s.precision = t->precision;
+        s.samples = on->device == AK_CUDA ? 1024 : 256;
+        s.queries = bmm.longest;
+        s.head_size = bmm.b.rows;
+        s.v_head_size = bmm.b.columns;
+        s.ragged = 1;
+        s.sll = 2;
+        printf("jagged times dense, %s, B%d, lengths to %d, D%d T%d\n  ",
+               precision_name(s.precision), s.samples, s.queries, s.head_size, s.v_head_size);
+        EXPECT(report_time(&jagged_workload, &s));
+        printf("   error %.1e against float64\n", largest_error(out, made.want.exact));
+    }
+}
+
 int main(void) {
     const backend best = {"default", ak_cuda_device_count() > 0 && gpu_open() ? AK_CUDA : AK_CPU};
     printf("attnkit %s on %s\n", ak_version(), best.device == AK_CUDA ? gpu_name() : "the CPU");
@@ -102,5 +126,6 @@ int main(void) {
     ok &= run_on(&best, (test){show_attention, .name = "attention", .precision = FP32});
     ok &= run_on(&best, (test){show_decode, .name = "decode", .precision = BF16});
     ok &= run_on(&best, (test){show_window, .name = "window", .precision = BF16});
+    ok &= run_on(&best, (test){show_jagged, .name = "jagged", .precision = BF16});
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

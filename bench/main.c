@@ -14,22 +14,24 @@ static const char usage[] =
     "\n"
     "  attnkit_bench --causal 1x4096x16x128 --pass=both 4x4096x32/8x128\n"
     "\n"
-    "  --op=attention|decode|merge|window\n"
+    "  --op=attention|decode|jagged|merge|window\n"
     "  --device=gpu|cpu              the GPU if there is one\n"
     "  --dtype=bf16|fp16|fp32|tf32   bf16\n"
     "  --pass=forward|backward|both\n"
     "  --kernel=FAMILY --isa=ISA     set AK_KERNEL and AK_ISA\n"
     "  --spread=X                    the scores' standard deviation; 1\n"
     "  --ragged=P                    packed lengths of 1 + floor(N u^P), for uniform u\n"
+    "  --outlier=N                   and one of length N\n"
     "  --heads-first                 (B,H,N,D) in memory\n"
     "  --causal --left=N --right=N --mask --bias --alibi --sinks --softcap=X --dropout=P\n"
     "  --deterministic\n"
     "  --page=N --capacity=N --packed-k   of decode's cache, which holds Lk keys with the new\n"
+    "  --sll=NUMBER --transpose      the operator of docs/jagged.md, at BxNx1xD/T\n"
     "  --parts=N                     of a merge; 2\n"
     "  --radius=N --dilation=N --shift   of a window, whose shape has height/width for N; 4, 1\n";
 
-static const workload *const workloads[] = {&attention_workload, &decode_workload, &merge_workload,
-                                            &window_workload};
+static const workload *const workloads[] = {&attention_workload, &decode_workload, &jagged_workload,
+                                            &merge_workload, &window_workload};
 static const char *const passes[] = {"forward", "backward", "both"};
 
 static const workload *chosen;
@@ -66,6 +68,9 @@ static bool read_number(const char *name, const char *value) {
         {"left", .integer = &s.left},
         {"right", .integer = &s.right},
         {"ragged", .integer = &s.ragged},
+        {"outlier", .integer = &s.outlier},
+        {"sll", .integer = &s.sll},
+        {"transpose", &s.transpose},
         {"parts", .integer = &s.parts},
         {"spread", .real = &s.spread},
         {"softcap", .real = &s.softcap},

@@ -29,6 +29,8 @@ class Result:
     dtype: str
     phase: str
     flops: float
+    tolerance: float = 0.0
+    byte_rate: float | None = None
     kernel: str = ""
     seconds: dict[str, list[float]] = field(default_factory=dict)
     differences: dict[str, float] = field(default_factory=dict)  # from attnkit's, over the largest
@@ -44,7 +46,7 @@ class Result:
 
     def disagreeing(self) -> list[str]:
         # A few roundings in the dtype; in float32 the order of the sums matters more.
-        limit = max(4 * torch.finfo(getattr(torch, self.dtype)).eps, 1e-4)
+        limit = max(4 * torch.finfo(getattr(torch, self.dtype)).eps, 1e-4, self.tolerance)
         return [name for name, difference in self.differences.items() if not difference <= limit]
 
 
@@ -114,7 +116,7 @@ def _difference(results: list[Tensor], expected: list[Tensor]) -> float:
 
 def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     dtype = str(row.dtype).removeprefix("torch.")
-    result = Result(row.group, row.name, dtype, phase, row.flops[phase])
+    result = Result(row.group, row.name, dtype, phase, row.flops[phase], row.tolerance, row.byte_rate)
     torch.manual_seed(0)
     copies = [row.make_inputs()]
     on_gpu = copies[0][0].is_cuda

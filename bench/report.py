@@ -13,6 +13,9 @@ def _time(seconds: float) -> str:
 
 def _rate(result: Result) -> str:
     rate = result.flops / result.median(OURS)
+    if result.byte_rate is not None:
+        floor = f" (floor {_time(result.flops / result.byte_rate)})" if result.byte_rate else ""
+        return f"{rate / 1e9:.0f} GB/s{floor}"
     return f"{rate / 1e12:.0f} TFLOP/s" if rate >= 1e13 else f"{rate / 1e9:.0f} GFLOP/s"
 
 

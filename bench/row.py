@@ -25,3 +25,6 @@ class Row:
     contenders: dict[str, Contender]
     flops: dict[str, float]  # useful work of each pass: "forward", "training" (with the backward)
     eager: bool = False  # time the call from Python, not the device
+    tolerance: float = 0.0  # between contenders, if more than the dtype's roundings
+    # If set, `flops` counts bytes, and this many a second, unless 0, give the row's floor.
+    byte_rate: float | None = None

@@ -100,6 +100,17 @@ ak_tensor randomised(ak_tensor t, int stream, double deviation) {
     return t;
 }
 
+int32_t *ragged_offsets(const settings *s) {
+    int32_t *offsets = scratch((s->samples + 1U) * sizeof *offsets);
+    seed_random("lengths");
+    for (int b = 0; b < s->samples; b++) {
+        const int drawn = 1 + (int)(s->queries * pow(random_uniform(), s->ragged));
+        const int length = s->ragged ? drawn : s->queries;
+        offsets[b + 1] = offsets[b] + (s->outlier && b == s->samples / 2 ? s->outlier : length);
+    }
+    return offsets;
+}
+
 typedef struct {
     const workload *w;
     pass pass;

@@ -17,6 +17,9 @@ typedef struct {
     bool causal, heads_first, mask, bias, alibi, sinks, deterministic;
     int left, right; /* negative is unbounded */
     int ragged;      /* packs lengths of 1 + floor(queries * u^ragged), for uniform u */
+    int outlier;     /* the length of one packed sample */
+    int sll;         /* which jagged operator */
+    bool transpose;  /* of its softmax */
     int parts;       /* of a merge */
     float spread;    /* the scores' standard deviation */
     float softcap, dropout;
@@ -39,7 +42,8 @@ typedef struct {
     ak_status (*run)(const void *copy, pass one, const ak_context *context);
 } workload;
 
-extern const workload attention_workload, decode_workload, merge_workload, window_workload;
+extern const workload attention_workload, decode_workload, jagged_workload, merge_workload,
+    window_workload;
 
 /* For `prepare`. Random tensors repeat a block of normal values, one block for each `stream`. */
 ak_tensor new_tensor(ak_dtype dtype, int rank, const int64_t *shape);
@@ -49,6 +53,9 @@ ak_tensor filled_from(ak_tensor t, const void *values);
 /* For operations with q, k and v. A pair is a query and a key that it sees, in all heads. */
 ak_tensor new_tokens(const settings *s, int64_t rows, int64_t heads, int64_t columns);
 double flops_per_pair(const settings *s);
+
+/* In scratch memory, and the same at every call. */
+int32_t *ragged_offsets(const settings *s);
 
 /* Prints the kernel, the time and the rate, with no newline, or else the library's error. */
 bool report_time(const workload *w, const settings *s);

@@ -325,6 +325,85 @@ AK_API ak_status ak_window_attention_backward(const ak_window_attention_backward
 AK_API ak_status ak_window_attention_backward_workspace(
     const ak_window_attention_backward_args *args, const ak_context *context, size_t *bytes);
 
+/* ---- Jagged tensors: a matrix for each sample ---- */
+
+/* Offsets are (B + 1) AK_I32 or AK_I64 values that never decrease. The matrices are:
+ *
+ *     dense    values (B, R, C); an input may also be one (R, C) for all samples
+ *     rows     values (L, C) and offsets: sample b is rows offsets[b] to offsets[b + 1] - 1
+ *     blocks   values (S) and block_offsets: a row-major matrix starts at each. It is square,
+ *              unless offsets and column_offsets give its height and width.
+ *
+ * A call's max_length limits every extent that comes from offsets. Only that top-left window of a
+ * matrix is read. The rest of an output, and what belongs to no sample, becomes 0. A block whose
+ * height and width are given may hold just its window. */
+typedef struct {
+    ak_tensor values;
+    ak_tensor offsets;
+    ak_tensor column_offsets; /* of blocks; the same as offsets by default */
+    ak_tensor block_offsets;
+    int32_t skip;    /* of an input's rows: leaves out this many at the start of each sample */
+    bool transposed; /* of an input */
+} ak_jagged;
+
+/* out = a b for each sample. Extents that must agree are both fixed or both from offsets. The
+ * gradients are products too: grad_a = grad_out b^T and grad_b = a^T grad_out. */
+typedef struct {
+    size_t size;         /* sizeof(ak_jagged_product_args) */
+    ak_jagged out, a, b; /* all AK_F32, all AK_F16 or all AK_BF16 */
+    ak_optional_int max_length;
+    bool allow_tf32;
+} ak_jagged_product_args;
+
+AK_API ak_status ak_jagged_product(const ak_jagged_product_args *args, const ak_context *context);
+AK_API ak_status ak_jagged_product_workspace(const ak_jagged_product_args *args,
+                                             const ak_context *context, size_t *bytes);
+
+/* Each row of x's matrices sums to 1 in out, or is 0 if it was all -inf. Transpose x to treat the
+ * columns so; out is stored as x is either way.
+ *
+ * With grad_out, this is the backward: x holds the forward's result, and out gets the gradient. */
+typedef struct {
+    size_t size; /* sizeof(ak_jagged_softmax_args) */
+    ak_jagged x;
+    ak_tensor out, grad_out; /* with the shape and dtype of x.values */
+    ak_optional_int max_length;
+} ak_jagged_softmax_args;
+
+AK_API ak_status ak_jagged_softmax(const ak_jagged_softmax_args *args, const ak_context *context);
+AK_API ak_status ak_jagged_softmax_workspace(const ak_jagged_softmax_args *args,
+                                             const ak_context *context, size_t *bytes);
+
+/* The matrices of a map are aligned at their top-left corners, and may differ in size. */
+typedef enum {
+    AK_ADD,      /* a + b, or the only one that has the element; without b, this pads or unpads */
+    AK_SUBTRACT, /* a - b where both have the element */
+    AK_MULTIPLY, /* a * b where both have the element */
+    AK_PREPEND   /* the rows of a dense a, then b's; this writes out.offsets too */
+} ak_map;
+
+/* Element by element. A stride of 0 broadcasts. Needs no workspace. */
+typedef struct {
+    size_t size; /* sizeof(ak_jagged_map_args) */
+    ak_map map;
+    ak_jagged out, a; /* one dtype: a float, AK_I32 or AK_I64 */
+    ak_jagged b;      /* that dtype; beside floats, any float or AK_BOOL */
+    ak_optional_int max_length;
+    double fill; /* for all other elements of out */
+} ak_jagged_map_args;
+
+AK_API ak_status ak_jagged_map(const ak_jagged_map_args *args, const ak_context *context);
+
+/* offsets[b] is the sum of lengths[i] * widths[i] over i < b. Needs no workspace. */
+typedef struct {
+    size_t size;       /* sizeof(ak_jagged_offsets_args) */
+    ak_tensor offsets; /* (B + 1) integers */
+    ak_tensor lengths; /* (B) integers, 0 to AK_MAX_LENGTH */
+    ak_tensor widths;  /* optional, for blocks; likewise */
+} ak_jagged_offsets_args;
+
+AK_API ak_status ak_jagged_offsets(const ak_jagged_offsets_args *args, const ak_context *context);
+
 #ifdef __cplusplus
 }
 #endif

@@ -3,6 +3,7 @@ add_library(test_support STATIC
   attention/reference.c
   attention/trial.c
   decode/trial.c
+  jagged/trial.c
   support/accuracy.c
   support/array.c
   support/gpu.c
@@ -32,6 +33,8 @@ add_executable(attnkit_tests
   decode/random.c
   decode/errors.c
   decode/hard.c
+  jagged/cases.c
+  jagged/errors.c
   merge/merge.c
   window/cases.c
   window/random.c

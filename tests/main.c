@@ -10,6 +10,8 @@ static void add_tests(void) {
     add_decode_hard_tests();
     add_decode_error_tests();
     add_attention_random_tests();
+    add_jagged_cases();
+    add_jagged_error_tests();
     add_merge_tests();
     add_window_cases();
     add_window_runtime_tests();

@@ -9,6 +9,8 @@ void add_decode_cases(void);
 void add_decode_hard_tests(void);
 void add_decode_error_tests(void);
 void add_attention_random_tests(void);
+void add_jagged_cases(void);
+void add_jagged_error_tests(void);
 void add_merge_tests(void);
 void add_window_cases(void);
 void add_window_runtime_tests(void);

@@ -3,7 +3,7 @@
 # First, so that the extension binds to the OpenMP runtime that torch brings.
 import torch  # noqa: F401
 
-from . import _C, distributed, flash_attn, ft_attention, natten, transformers
+from . import _C, distributed, flash_attn, ft_attention, jagged, natten, sll, transformers
 from ._attention import attention, attention_backward
 from ._C import last_kernel
 from ._decode import decode
@@ -20,11 +20,13 @@ __all__ = [
     "flash_attn",
     "flash_attn_fwd",
     "ft_attention",
+    "jagged",
     "last_kernel",
     "merge",
     "natten",
     "packed_window_attention",
     "scaled_dot_product_attention",
+    "sll",
     "transformers",
     "window_attention",
 ]

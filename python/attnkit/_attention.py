@@ -95,6 +95,24 @@ _backward = Operator(
 )
 
 
+def _unnest(name: str, x: Any, offsets: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A nested tensor's values and offsets. Others pass through."""
+    if not x.is_nested:
+        return x, offsets
+    if x.layout != torch.jagged or x._ragged_idx != 1 or x.lengths() is not None:
+        raise NotImplementedError(f"a nested {name} must be jagged along axis 1, without holes")
+    if offsets is not None:
+        raise ValueError(f"{name} is nested, and so cannot have other offsets")
+    return x.values(), x.offsets()
+
+
+def _unnest_like_keys(v: Tensor, k_offsets: Tensor | None) -> Tensor:
+    values, offsets = _unnest("v", v, None)
+    if offsets is not k_offsets:
+        raise ValueError("k and v must be nested alike, with the same tensor of offsets")
+    return values
+
+
 class Options(TypedDict, total=False):
     """The options of `attention`."""
 
@@ -173,6 +191,7 @@ def attention(
 
     q is (B, Lq, H, D), k is (B, Lk, Hk, D) and v is (B, Lk, Hk, Dv), with any strides. Without v,
     k is both stacked as (B, Lk, 2, Hk, D); without k too, q is all three as (B, L, 3, H, D).
+    Jagged nested tensors stand for their values and offsets, and a nested q gives a nested out.
     For query i at key position p = i + Lk - Lq, and key j:
 
         s   = softcap(scale * q_i . k_j) + bias_ij - slope * |p - j|,  or -inf if j is hidden
@@ -194,6 +213,15 @@ def attention(
         allow_tf32: float32 products on a GPU may keep only 11 significant bits.
         deterministic: the backward gives the same bits on every run, as the forward always does.
     """
+    nested = q.is_nested
+    if nested or (k is not None and k.is_nested):
+        q, q_offsets = _unnest("q", q, q_offsets)
+        if k is None:
+            k_offsets = q_offsets
+        else:
+            k, k_offsets = _unnest("k", k, k_offsets)
+        if v is not None:
+            v = _unnest_like_keys(v, k_offsets)
     if dropout and dropout_seed is None:
         dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
     args = (
@@ -201,11 +229,13 @@ def attention(
         diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
         dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic,
     )  # fmt: skip
-    if v is not None and not return_lse and is_direct(args):
+    if v is not None and not (return_lse or nested) and is_direct(args):
         out = _allocate_out(q, v)  # a small call would notice the cost of an unused lse
         _C.attention(out, None, *args)
         return out
     out, lse = _forward(*args)
+    if nested:
+        out = torch.nested.nested_tensor_from_jagged(out, q_offsets)
     return (out, lse) if return_lse else out
 
 

@@ -60,6 +60,8 @@ class Operator:
     derivative(recorded, *grad_outputs) gives the gradients of the leading arguments. A gradient
         that is zero arrives as None. Without a derivative, differentiating raises.
     autocast(dtype, *args) gives the arguments to use under autocast.
+    keep(args, outputs) gives both as the derivative is to see them: with None for the tensors that
+        it does not need, and any notes after the arguments.
 
     The schema has no defaults, and its tensors come first. If its only argument is a `Tensor[]`,
     all of these take that list spread out.
@@ -72,13 +74,14 @@ class Operator:
         launch: Callable[..., None],
         derivative: Callable[..., Values] | None = None,
         autocast: Callable[..., Values] | None = None,
+        keep: Callable[[Values, Values], tuple[Values, Values]] = lambda *both: both,
     ) -> None:
         self.name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.attnkit, self.name).default
         self.takes_list = schema.startswith(f"{self.name}(Tensor[] ")
         self.tensor_count = schema.partition("->")[0].count("Tensor")
         self.allocate, self.launch = allocate, launch
-        self.derivative, self.autocast = derivative, autocast
+        self.derivative, self.autocast, self.keep = derivative, autocast, keep
         self.function = _autograd_function(self)
         # Function.apply spends tens of microseconds on default arguments and on functorch.
         self.apply_plain = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
@@ -130,6 +133,7 @@ def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
     def setup_context(ctx: Any, args: Values, outputs: Values) -> None:
         ctx.set_materialize_grads(False)
         if operator.derivative:
+            args, outputs = operator.keep(args, outputs)
             count = len(args) if operator.takes_list else operator.tensor_count
             ctx.save_for_backward(*args[:count], *outputs)
             ctx.scalars = args[count:]

@@ -150,6 +150,12 @@ bool read_float(python_call *call, const field *f, PyObject *value) {
     return !PyErr_Occurred();
 }
 
+bool read_double(python_call *call, const field *f, PyObject *value) {
+    (void)call;
+    *(double *)f->target = PyFloat_AsDouble(value);
+    return !PyErr_Occurred();
+}
+
 bool read_optional_float(python_call *call, const field *f, PyObject *value) {
     (void)call;
     *(ak_optional_float *)f->target = (ak_optional_float)AK_SET((float)PyFloat_AsDouble(value));

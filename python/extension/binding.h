@@ -32,13 +32,15 @@ bool read_partials(python_call *call, const field *f, PyObject *value);
 bool read_bool(python_call *call, const field *f, PyObject *value);
 bool read_int(python_call *call, const field *f, PyObject *value);
 bool read_float(python_call *call, const field *f, PyObject *value);
+bool read_double(python_call *call, const field *f, PyObject *value);
 bool read_optional_float(python_call *call, const field *f, PyObject *value);
 bool read_optional_int(python_call *call, const field *f, PyObject *value);
 
 /* clang-format off */
 #define NAMED_FIELD(name, target) {(name), &(target), _Generic((target),                          \
     ak_tensor: read_tensor, partial_list: read_partials, bool: read_bool, float: read_float,      \
-    int64_t: read_int, ak_optional_float: read_optional_float, ak_optional_int: read_optional_int)}
+    double: read_double, int64_t: read_int,                                                       \
+    ak_optional_float: read_optional_float, ak_optional_int: read_optional_int)}
 /* clang-format on */
 #define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 

@@ -142,6 +142,54 @@ OPERATION(window_attention_backward) {
     RETURN_WITH_WORKSPACE(call, ak_window_attention_backward, args);
 }
 
+#define LAYOUT_FIELDS(args, x)                                                                     \
+    FIELD(args, x.offsets), FIELD(args, x.column_offsets), FIELD(args, x.block_offsets)
+
+#define JAGGED_FIELDS(args)                                                                        \
+    FIELD(args, out.values), FIELD(args, a.values), FIELD(args, b.values), LAYOUT_FIELDS(args, a), \
+        LAYOUT_FIELDS(args, b), LAYOUT_FIELDS(args, out)
+
+OPERATION(jagged_product) {
+    python_call call = {0};
+    ak_jagged_product_args args = {.size = sizeof args};
+    const field fields[] = {JAGGED_FIELDS(args), FIELD(args, a.transposed),
+                            FIELD(args, b.transposed), FIELD(args, max_length),
+                            FIELD(args, allow_tf32)};
+    if (!BEGIN(call, fields)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_jagged_product, args);
+}
+
+OPERATION(jagged_softmax) {
+    python_call call = {0};
+    ak_jagged_softmax_args args = {.size = sizeof args};
+    const field fields[] = {FIELD(args, out),          FIELD(args, x.values),
+                            FIELD(args, grad_out),     LAYOUT_FIELDS(args, x),
+                            FIELD(args, x.transposed), FIELD(args, max_length)};
+    if (!BEGIN(call, fields)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_jagged_softmax, args);
+}
+
+OPERATION(jagged_map) {
+    python_call call = {0};
+    ak_jagged_map_args args = {.size = sizeof args};
+    ak_optional_int map = {0}, skip = {0};
+    const field fields[] = {JAGGED_FIELDS(args),       NAMED_FIELD("map", map),
+                            FIELD(args, b.transposed), NAMED_FIELD("b.skip", skip),
+                            FIELD(args, max_length),   FIELD(args, fill)};
+    if (!BEGIN(call, fields)) return NULL;
+    args.map = (ak_map)map.value;
+    args.b.skip = (int32_t)skip.value;
+    return end_call(&call, ak_jagged_map(&args, &call.context));
+}
+
+OPERATION(jagged_offsets) {
+    python_call call = {0};
+    ak_jagged_offsets_args args = {.size = sizeof args};
+    const field fields[] = {FIELD(args, offsets), FIELD(args, lengths), FIELD(args, widths)};
+    if (!BEGIN(call, fields)) return NULL;
+    return end_call(&call, ak_jagged_offsets(&args, &call.context));
+}
+
 /* are_plain(arguments: tuple, grad_enabled: bool) */
 OPERATION(are_plain) {
     if (count != 2 || !PyTuple_Check(values[0]))
@@ -168,6 +216,10 @@ static PyMethodDef methods[] = {
     METHOD(merge_backward),
     METHOD(window_attention),
     METHOD(window_attention_backward),
+    METHOD(jagged_product),
+    METHOD(jagged_softmax),
+    METHOD(jagged_map),
+    METHOD(jagged_offsets),
     METHOD(are_plain),
     {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
     {NULL, NULL, 0, NULL}};

@@ -16,6 +16,10 @@ const char *ak_fault_rule(fault kind) {
         [BAD_ROTARY_POSITION] = "a rotary position must not be negative or pass the tables' end",
         [BAD_HEAD] = "each entry of heads must name a query head",
         [BAD_GRID] = "a grid must fit its padded size, and that must fit the sample's tokens",
+        [BAD_OFFSETS] = "offsets must not be negative, decrease or pass the end",
+        [BAD_BLOCK] = "a block must be square, or as large as its height and width say",
+        [UNEQUAL_LENGTHS] = "the lengths of a product's matrices must agree",
+        [BAD_SUM] = "lengths must be 0 to 10^9, and their sum must fit the offsets' dtype",
     };
     return rules[kind];
 }

@@ -13,6 +13,10 @@ typedef enum {
     BAD_ROTARY_POSITION,
     BAD_HEAD,
     BAD_GRID,
+    BAD_OFFSETS,
+    BAD_BLOCK,
+    UNEQUAL_LENGTHS,
+    BAD_SUM,
 } fault;
 
 /* The rule that was broken, for a message. */

@@ -4,6 +4,7 @@
 
 #include "core/call.h"
 #include "core/decode.h"
+#include "core/jagged.h"
 #include "core/merge.h"
 #include "core/problem.h"
 #include "core/window.h"
@@ -19,3 +20,5 @@ ak_status ak_cpu_merge_backward(const merge_backward_problem *b);
 
 /* The backward if `grads` is given, and else the forward. */
 ak_status ak_cpu_window(const window_problem *w, const attention_gradients *grads, ak_call *call);
+
+ak_status ak_cpu_jagged(const jagged_problem *p, ak_call *call);

@@ -77,3 +77,9 @@ ak_status ak_cpu_window(const window_problem *w, const attention_gradients *grad
     TRY(choose_kernels(&kernels));
     return kernels->window(w, grads, call);
 }
+
+ak_status ak_cpu_jagged(const jagged_problem *p, ak_call *call) {
+    const cpu_kernels *kernels;
+    TRY(choose_kernels(&kernels));
+    return kernels->jagged(p, call);
+}

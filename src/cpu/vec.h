@@ -46,9 +46,8 @@ INLINE void vec_transpose(vec x[LANES]) {
     }
 }
 
-/* e^x for x < 88, to 2e-7 near 0. Below e^-50 it gives 0: such a weight is lost beside its row's
- * largest, and its products could be denormal, which many CPUs take 100 cycles over. */
-INLINE vec vec_exp(vec x) {
+/* e^x for x < 88, to 2e-7 near 0, or 0 for x below `least`, which is at least -87. */
+INLINE vec vec_exp_from(float least, vec x) {
     /* Adding 1.5 * 2^23 rounds to an integer n, and leaves n + 127 in the low bits. */
     const vec shift = vec_of(0x1.8p23F + 127), log2_e = vec_of(LOG2_E);
     const vec shifted = vec_fma(x, log2_e, shift);
@@ -60,8 +59,12 @@ INLINE vec vec_exp(vec x) {
     y = vec_fma(y, r, vec_of(0.240222424F));
     y = vec_fma(y, r, vec_of(0.693147004F));
     y = vec_fma(y, r, vec_of(1));
-    return vec_select(x < -50, vec_of(0), y * (vec)((uvec)shifted << 23));
+    return vec_select(x < least, vec_of(0), y * (vec)((uvec)shifted << 23));
 }
+
+/* A weight below e^-50 is lost beside its row's largest, and its products could be denormal, which
+ * many CPUs take 100 cycles over. */
+INLINE vec vec_exp(vec x) { return vec_exp_from(-50, x); }
 
 /* 1 - 2e / (1 + e) with e = e^-2|x|; near 0, where that cancels, the [5/4] Padé approximant. */
 INLINE vec vec_tanh(vec x) {

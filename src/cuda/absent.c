@@ -39,3 +39,13 @@ ak_status ak_cuda_window(const window_problem *w, const attention_gradients *gra
     (void)w, (void)grads, (void)call;
     return refuse();
 }
+
+ak_status ak_cuda_jagged(const jagged_problem *p, ak_call *call) {
+    (void)p, (void)call;
+    return refuse();
+}
+
+ak_status ak_cuda_jagged_offsets(const offsets_problem *p, const ak_context *context) {
+    (void)p, (void)context;
+    return refuse();
+}

@@ -18,6 +18,7 @@ set(targets_ -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[
 set(targets_sm80 -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])
 set(targets_sm90 -gencode=arch=compute_90a,code=sm_90a --use_fast_math) # all are 16-bit
 set(targets_sm100 -gencode=arch=compute_100a,code=sm_100a --use_fast_math)
+set(targets_jagged ${targets_sm80})
 
 set(kernel_dir ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 file(MAKE_DIRECTORY ${kernel_dir})
@@ -93,6 +94,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/decode.c
   src/cuda/driver.c
   src/cuda/faults.c
+  src/cuda/jagged.c
   src/cuda/kernels.c
   src/cuda/merge.c
   src/cuda/plan.c

@@ -3,6 +3,7 @@
 
 #include "core/call.h"
 #include "core/decode.h"
+#include "core/jagged.h"
 #include "core/merge.h"
 #include "core/problem.h"
 #include "core/window.h"
@@ -18,3 +19,6 @@ ak_status ak_cuda_merge_backward(const merge_backward_problem *b, const ak_conte
 
 /* The backward if `grads` is given, and else the forward. */
 ak_status ak_cuda_window(const window_problem *w, const attention_gradients *grads, ak_call *call);
+
+ak_status ak_cuda_jagged(const jagged_problem *p, ak_call *call);
+ak_status ak_cuda_jagged_offsets(const offsets_problem *p, const ak_context *context);

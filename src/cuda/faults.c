@@ -35,10 +35,11 @@ ak_status ak_check_faults(void) {
         [OP_DECODE] = "decode",
         [OP_WINDOW] = "window attention",
         [OP_WINDOW_BACKWARD] = "window attention backward",
+        [OP_JAGGED] = "jagged",
     };
     const uint64_t found = word && *word ? atomic_exchange(word, 0) : 0;
     if (!found) return AK_OK;
-    return FAIL(AK_INVALID, "an earlier %s call on a GPU gave NaN for sample %d: %s",
+    return FAIL(AK_INVALID, "an earlier %s call on a GPU failed at sample %d: %s",
                 names[recorded_operation(found)], recorded_sample(found),
                 ak_fault_rule(recorded_fault(found)));
 }

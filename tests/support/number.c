@@ -54,6 +54,8 @@ void encode(char *to, ak_dtype dtype, double x) {
 
 double decode(const char *from, ak_dtype dtype) {
     if (dtype == AK_F32) return *(const float *)from;
+    if (dtype == AK_I32) return *(const int32_t *)from;
+    if (dtype == AK_I64) return (double)*(const int64_t *)from;
     const uint32_t bits = *(const uint16_t *)from;
     return dtype == AK_F16 ? half_value(bits) : (single){.bits = bits << 16}.value;
 }

@@ -149,12 +149,12 @@ array stage_read(stage *s, ak_tensor t, const char *axes) {
     if (!t.data) return (array){0};
     const footprint f = footprint_of(s, t, axes);
     const array values = zeros(f.shape[SAMPLES], f.shape[HEADS], f.shape[ROWS], f.shape[COLUMNS]);
-    const bool wide = t.dtype == AK_F32;
+    const int bytes = element_bytes(t.dtype);
     FOR_EACH(f, b, h, r, c) {
         const ptrdiff_t offset = offset_of(&f, b, h, r, c);
         *at(&values, b, h, r, c) = decode(s->received + offset, t.dtype);
-        memcpy(s->received + offset, s->sent + offset, 2);
-        if (wide) memcpy(s->received + offset + 2, s->sent + offset + 2, 2);
+        for (ptrdiff_t i = offset; i < offset + bytes; i += 2)
+            memcpy(s->received + i, s->sent + i, 2);
     }
     return values;
 }

@@ -9,6 +9,7 @@ typedef enum {
     OP_ATTENTION,
     OP_ATTENTION_BACKWARD,
     OP_DECODE,
+    OP_JAGGED,
     OP_WINDOW,
     OP_WINDOW_BACKWARD
 } operation;

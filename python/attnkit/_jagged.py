@@ -1,0 +1,196 @@
+"""The jagged primitives as operators. The derivative of each is the primitive itself."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, dtype
+
+from . import _C
+from ._operator import Operator, Recorded, Values, cast
+
+ADD, SUBTRACT, MULTIPLY, PREPEND = range(4)  # ak_map
+
+
+class Layout(NamedTuple):
+    """Where each sample's matrix is, as in `ak_jagged`."""
+
+    offsets: Tensor | None = None
+    column_offsets: Tensor | None = None
+    block_offsets: Tensor | None = None
+
+
+DENSE = Layout()
+_SHAPE = "SymInt size0, SymInt? size1, SymInt? size2"
+
+
+def _schema(*names: str) -> str:
+    return ", ".join(f"Tensor? {name}_{field}" for name in names for field in Layout._fields)
+
+
+def _layouts(args: Values) -> list[Layout]:
+    return [Layout(*args[i : i + 3]) for i in (2, 5, 8)]
+
+
+def _padded(shape: Values) -> Values:
+    return (*shape, None, None)[:3]
+
+
+def _allocate(a: Tensor, *args: Any) -> Values:
+    return (a.new_empty([size for size in args[-3:] if size is not None]),)
+
+
+# ---- Products ----
+
+
+def product(
+    shape: Values,
+    out: Layout,
+    a: tuple[Tensor, Layout, bool],
+    b: tuple[Tensor, Layout, bool],
+    max_length: int | None,
+    allow_tf32: bool,
+) -> Tensor:
+    """A factor is its values, its layout and whether it is transposed."""
+    options = a[2], b[2], max_length, allow_tf32
+    result: Tensor = _product(a[0], b[0], *a[1], *b[1], *out, *options, *_padded(shape))[0]
+    return result
+
+
+def _product_derivative(call: Recorded, grad: Tensor | None) -> Values:
+    if grad is None:
+        return ()
+    layouts, transposed, options = _layouts(call.args), call.args[11:13], call.args[13:15]
+
+    def gradient(own: int) -> Tensor:
+        # grad_a = grad b' and grad_b = a' grad. For a transposed factor, transpose both sides.
+        flip, other = transposed[own], 1 - own
+        factors = [
+            (grad, layouts[2], flip),
+            (call.args[other], layouts[other], transposed[other] == flip),
+        ]
+        left, right = factors if own == flip else reversed(factors)
+        return product(call.args[own].shape, layouts[own], left, right, *options)
+
+    return tuple(gradient(own) if call.needs_grad[own] else None for own in (0, 1))
+
+
+def _autocast(low: dtype, a: Tensor, b: Tensor, *args: Any) -> Values:
+    return cast(a, low), cast(b, low), *args
+
+
+_product = Operator(
+    f"jagged_product(Tensor a, Tensor b, {_schema('a', 'b', 'out')}, bool a_transposed, "
+    f"bool b_transposed, SymInt? max_length, bool allow_tf32, {_SHAPE}) -> Tensor[]",
+    _allocate,
+    lambda *args: _C.jagged_product(*args[:-3]),
+    _product_derivative,
+    _autocast,
+    lambda args, outputs: (args, (None,)),
+)
+
+
+# ---- Softmax ----
+
+
+def softmax(x: Tensor, layout: Layout, down_columns: bool, max_length: int | None) -> Tensor:
+    result: Tensor = _softmax(x, None, *layout, down_columns, max_length)[0]
+    return result
+
+
+def _softmax_derivative(call: Recorded, grad: Tensor | None) -> Values:
+    return () if grad is None else tuple(_softmax_backward(*call.outputs, grad, *call.args[2:]))
+
+
+def _allocate_like(x: Tensor, *_: Any) -> Values:
+    return (x.new_empty(x.shape),)
+
+
+_SOFTMAX = f"(Tensor x, Tensor? grad, {_schema('x')}, bool down, SymInt? max_length) -> Tensor[]"
+_softmax = Operator(
+    f"jagged_softmax{_SOFTMAX}",
+    _allocate_like,
+    _C.jagged_softmax,
+    _softmax_derivative,
+    keep=lambda args, outputs: ((None, *args[1:]), outputs),
+)
+_softmax_backward = Operator(
+    f"jagged_softmax_backward{_SOFTMAX}", _allocate_like, _C.jagged_softmax
+)
+
+
+# ---- Maps ----
+
+
+def mapped(
+    shape: Values,
+    out: Layout,
+    a: tuple[Tensor, Layout],
+    b: tuple[Tensor | None, Layout] = (None, DENSE),
+    kind: int = ADD,
+    max_length: int | None = None,
+    fill: float = 0.0,
+) -> Tensor:
+    """SUBTRACT transposes b and skips its first row, as `differences` needs."""
+    options = kind, kind == SUBTRACT, int(kind == SUBTRACT), max_length, fill
+    result: Tensor = _map(a[0], b[0], *a[1], *b[1], *out, *options, *_padded(shape))[0]
+    return result
+
+
+def _keep_shapes(args: Values, _outputs: Values) -> tuple[Values, Values]:
+    a, b, *rest = args
+    like_b = None if b is None else (b.shape, b.dtype)
+    return (None, b if args[11] == MULTIPLY else None, *rest, a.shape, like_b), (None,)
+
+
+def _map_derivative(call: Recorded, grad: Tensor | None) -> Values:
+    if grad is None:
+        return ()
+    (a, b, out), kind, max_length = _layouts(call.args), call.args[11], call.args[14]
+    a_shape, like_b = call.args[-2:]
+    if kind == SUBTRACT or (kind == MULTIPLY and call.needs_grad[1]):
+        raise NotImplementedError("differences, and the factor of block_multiply, have no gradient")
+    grads: list[Tensor | None] = [None, None]
+    if call.needs_grad[0]:
+        grads[0] = mapped(a_shape, a, (grad, out), (call.args[1], b), kind, max_length)
+    if call.needs_grad[1]:
+        grads[1] = mapped(like_b[0], b, (grad, out), max_length=max_length).to(like_b[1])
+    return tuple(grads)
+
+
+_map = Operator(
+    f"jagged_map(Tensor a, Tensor? b, {_schema('a', 'b', 'out')}, int map, bool b_transposed, "
+    f"int b_skip, SymInt? max_length, float fill, {_SHAPE}) -> Tensor[]",
+    _allocate,
+    lambda *args: _C.jagged_map(*args[:-3]),
+    _map_derivative,
+    keep=_keep_shapes,
+)
+
+
+def _allocate_prepended(first: Tensor, values: Tensor, offsets: Tensor, _: int | None) -> Values:
+    rows = values.shape[0] + first.shape[0] * first.shape[1]
+    return first.new_empty(rows, values.shape[1]), offsets.new_empty(offsets.shape)
+
+
+def _launch_prepend(out: Tensor, out_offsets: Tensor, *args: Any) -> None:
+    first, values, offsets, max_length = args
+    layouts = *DENSE, *Layout(offsets), *Layout(out_offsets)
+    _C.jagged_map(out, first, values, *layouts, PREPEND, False, 0, max_length, 0.0)
+
+
+def _no_gradient(*_: Any) -> Values:
+    raise NotImplementedError("prepend has no gradient")
+
+
+prepend = Operator(
+    "jagged_prepend(Tensor first, Tensor values, Tensor offsets, SymInt? max_length) "
+    "-> (Tensor, Tensor)",
+    _allocate_prepended,
+    _launch_prepend,
+    _no_gradient,
+)
+
+running_sums = Operator(
+    "jagged_offsets(Tensor lengths, Tensor? widths) -> Tensor[]",
+    lambda lengths, _: (lengths.new_empty(lengths.numel() + 1),),
+    _C.jagged_offsets,
+)

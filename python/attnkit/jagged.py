@@ -1,0 +1,206 @@
+"""Operators on sequences of uneven length, stored end to end without padding.
+
+`offsets` is (B + 1) integers: sequence b has rows offsets[b] to offsets[b + 1] - 1 of an (L, D)
+tensor. Blocks are a matrix for each sequence, row-major and end to end in a tensor of one axis;
+`block_offsets` says where each starts. With `max_length`, only that many rows of a sequence, and
+rows and columns of a block, take part. The rest of a result or gradient is 0.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _jagged
+from ._jagged import DENSE, MULTIPLY, SUBTRACT, Layout, mapped, product
+
+__all__ = [
+    "add",
+    "block_bmm",
+    "block_multiply",
+    "block_pad",
+    "block_softmax",
+    "bmm",
+    "differences",
+    "dots",
+    "offsets_from_lengths",
+    "pad",
+    "prepend",
+    "softmax",
+    "transposed_bmm",
+    "unpad",
+]
+
+
+def _check_rank(rank: int, **tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if x.dim() != rank:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {rank} axes")
+
+
+def _as_columns(name: str, x: Tensor, leading: int) -> Tensor:
+    """The axes after the leading ones, as one."""
+    if x.dim() < leading:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {leading} axes or more")
+    return x.flatten(leading) if x.dim() > leading else x.unsqueeze(leading)
+
+
+def _samples(offsets: Tensor) -> int:
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"offsets have shape {tuple(offsets.shape)}, but must have (B + 1)")
+    return offsets.shape[0] - 1
+
+
+def _size(name: str, size: int) -> int:
+    if not isinstance(size, int) or size < 0:  # the check is slow, but also informs a tracer
+        torch._check_value(size >= 0, lambda: f"{name} is {size}, but must not be negative")
+    return size
+
+
+def _total(total: int | None, offsets: Tensor) -> int:
+    """Reading the last offset waits for the device."""
+    if total is not None:
+        return _size("total", total)
+    return _size("the last offset", offsets[_samples(offsets)].item())  # type: ignore[arg-type]
+
+
+def offsets_from_lengths(lengths: Tensor, widths: Tensor | None = None) -> Tensor:
+    """(B) -> (B + 1) in the same dtype: the running sums of lengths, or of lengths * widths."""
+    offsets: Tensor = _jagged.running_sums(lengths, widths)[0]
+    return offsets
+
+
+def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
+    """(L, ...) -> (B, length, ...). Longer sequences are cut."""
+    rows = _as_columns("values", values, 1)
+    shape = _samples(offsets), _size("length", length), rows.shape[1]
+    padded = mapped(shape, DENSE, (rows, Layout(offsets)), fill=fill)
+    return padded.view(*shape[:2], *values.shape[1:])
+
+
+def unpad(dense: Tensor, offsets: Tensor, total: int | None = None) -> Tensor:
+    """(B, N, ...) -> (L, ...), with 0 in rows past N. Give L as `total` to avoid a wait."""
+    rows = _as_columns("dense", dense, 2)
+    shape = _total(total, offsets), rows.shape[2]
+    return mapped(shape, Layout(offsets), (rows, DENSE)).view(shape[0], *dense.shape[2:])
+
+
+def prepend(
+    first: Tensor, values: Tensor, offsets: Tensor, *, max_length: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Starts sequence b with first[b]: (B, ...), (L, ...) -> (L + B, ...) and its offsets."""
+    rows = _as_columns("first", first, 1).unsqueeze(1), _as_columns("values", values, 1)
+    out, out_offsets = _jagged.prepend(*rows, offsets, max_length)
+    return out.view(out.shape[0], *values.shape[1:]), out_offsets
+
+
+def add(x: Tensor, dense: Tensor, offsets: Tensor) -> Tensor:
+    """(L, D) + (B, N, D) -> (L, D). Rows past N keep x."""
+    _check_rank(2, x=x)
+    if dense.dim() != 3 or dense.shape[2] != x.shape[1]:
+        raise ValueError(f"dense has shape {tuple(dense.shape)}, not (B, N, {x.shape[1]})")
+    rows = Layout(offsets)
+    return mapped(x.shape, rows, (x, rows), (dense, DENSE))
+
+
+def softmax(x: Tensor, offsets: Tensor, *, max_length: int | None = None) -> Tensor:
+    """(L, H) -> (L, H): each column of each sequence sums to 1."""
+    return _jagged.softmax(x, Layout(offsets), True, max_length)
+
+
+def bmm(
+    x: Tensor,
+    dense: Tensor,
+    offsets: Tensor,
+    *,
+    max_length: int | None = None,
+    allow_tf32: bool = False,
+) -> Tensor:
+    """x_b dense[b]: (L, D), (B, D, T) -> (L, T)."""
+    _check_rank(2, x=x)
+    _check_rank(3, dense=dense)
+    shape, rows = (x.shape[0], dense.shape[2]), Layout(offsets)
+    return product(shape, rows, (x, rows, False), (dense, DENSE, False), max_length, allow_tf32)
+
+
+def transposed_bmm(
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor,
+    *,
+    max_length: int | None = None,
+    allow_tf32: bool = False,
+) -> Tensor:
+    """x_b' y_b: (L, D), (L, T) -> (B, D, T)."""
+    _check_rank(2, x=x, y=y)
+    shape, rows = (_samples(offsets), x.shape[1], y.shape[1]), Layout(offsets)
+    return product(shape, DENSE, (x, rows, True), (y, rows, False), max_length, allow_tf32)
+
+
+def dots(
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor,
+    block_offsets: Tensor,
+    *,
+    y_offsets: Tensor | None = None,
+    total: int | None = None,
+    max_length: int | None = None,
+    allow_tf32: bool = False,
+) -> Tensor:
+    """x_b y_b': (L, D), (Ly, D) -> blocks. Give their size as `total` to avoid a wait."""
+    y_offsets = offsets if y_offsets is None else y_offsets
+    factors = (x, Layout(offsets), False), (y, Layout(y_offsets), True)
+    blocks = Layout(offsets, y_offsets, block_offsets)
+    return product((_total(total, block_offsets),), blocks, *factors, max_length, allow_tf32)
+
+
+def block_bmm(
+    blocks: Tensor,
+    y: Tensor,
+    offsets: Tensor,
+    block_offsets: Tensor,
+    *,
+    max_length: int | None = None,
+    allow_tf32: bool = False,
+) -> Tensor:
+    """blocks_b y_b: square blocks, (L, D) -> (L, D)."""
+    _check_rank(2, y=y)
+    rows = Layout(offsets)
+    factors = (blocks, Layout(offsets, None, block_offsets), False), (y, rows, False)
+    return product(y.shape, rows, *factors, max_length, allow_tf32)
+
+
+def block_softmax(
+    blocks: Tensor, block_offsets: Tensor, *, columns: bool = False, max_length: int | None = None
+) -> Tensor:
+    """Each row of each square block sums to 1, or with `columns` each column."""
+    return _jagged.softmax(blocks, Layout(block_offsets=block_offsets), columns, max_length)
+
+
+def block_multiply(blocks: Tensor, factor: Tensor, block_offsets: Tensor) -> Tensor:
+    """Each square block times the top left of one (N, N) matrix, float or bool; 0 beyond it."""
+    _check_rank(1, blocks=blocks)
+    _check_rank(2, factor=factor)
+    layout = Layout(block_offsets=block_offsets)
+    return mapped(blocks.shape, layout, (blocks, layout), (factor, DENSE), MULTIPLY)
+
+
+def block_pad(blocks: Tensor, block_offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
+    """Square blocks -> (B, length, length). Larger blocks are cut."""
+    shape = _samples(block_offsets), _size("length", length), length
+    return mapped(shape, DENSE, (blocks, Layout(block_offsets=block_offsets)), fill=fill)
+
+
+def differences(
+    values: Tensor,
+    offsets: Tensor,
+    block_offsets: Tensor,
+    *,
+    total: int | None = None,
+    max_length: int | None = None,
+) -> Tensor:
+    """(L) -> blocks of side n - 1 that hold values_b[i] - values_b[j + 1]."""
+    _check_rank(1, values=values)
+    width = values.shape[0] if max_length is None else _size("max_length", max_length)
+    repeated = values.unsqueeze(1).expand(-1, torch.sym_min(width, 10**9)), Layout(offsets)
+    shape = (_total(total, block_offsets),)
+    return mapped(shape, Layout(block_offsets=block_offsets), repeated, repeated, SUBTRACT)

@@ -1,0 +1,258 @@
+/* Jagged calls after their checks, and where each sample's matrices are.
+ *
+ * Every element of an output belongs to one sample. Beside samples 0 to B - 1 there are two spare
+ * ones, -1 and B: what lies before the first offset and after the last. Their windows are empty. */
+#pragma once
+
+#include "core/fault.h"
+#include "core/view.h"
+
+typedef struct {
+    view values;     /* of blocks, both strides are from one element to the next */
+    integers starts; /* the offsets of rows or of blocks; absent if dense */
+    int64_t limit;   /* the largest sound start */
+    int rows;        /* that every sample has, beyond those that its offsets give it */
+    int columns;     /* 1 for blocks */
+    int skip;
+    bool blocks, transposed;
+    integers heights, widths; /* the offsets of blocks' sides, if given */
+} jagged;
+
+typedef enum { JAGGED_PRODUCT, JAGGED_SOFTMAX, JAGGED_MAP } jagged_kind;
+
+/* A softmax's a is x, and its b is grad_out. */
+enum { OPERAND_OUT, OPERAND_A, OPERAND_B, OPERANDS };
+
+typedef struct {
+    jagged_kind kind;
+    jagged operands[OPERANDS];
+    int samples, max_length;
+    bool allow_tf32;
+    bool down_columns; /* of a softmax */
+    ak_map map;
+    uint64_t fill;        /* in out's dtype, repeated */
+    integers new_offsets; /* which AK_PREPEND writes */
+} jagged_problem;
+
+typedef struct {
+    char *data;
+    int64_t row_stride, column_stride;
+    int64_t rows; /* as stored */
+    int columns;
+    int used_rows, used_columns; /* the window */
+} sample_matrix;
+
+INLINE char *element_of(const sample_matrix *m, int64_t row, int64_t column) {
+    return m->data + row * m->row_stride + column * m->column_stride;
+}
+
+/* Of the window. */
+INLINE sample_matrix transpose_of(sample_matrix m) {
+    const sample_matrix t = {m.data,      m.column_stride, m.row_stride, m.used_columns,
+                             m.used_rows, m.used_columns,  m.used_rows};
+    return t;
+}
+
+/* Up to `rows` by `columns` elements of the window. */
+INLINE sample_matrix part_of(const sample_matrix *m, int row, int column, int rows, int columns) {
+    rows = min_int(rows, m->used_rows - row);
+    columns = min_int(columns, m->used_columns - column);
+    const sample_matrix part = {
+        element_of(m, row, column), m->row_stride, m->column_stride, rows, columns, rows, columns};
+    return part;
+}
+
+INLINE bool is_dense(const jagged *t) { return !t->starts.data; }
+
+INLINE int64_t element_count(const jagged_problem *p, int role) {
+    const jagged *t = &p->operands[role];
+    return (t->limit + (int64_t)t->rows * p->samples) * t->columns;
+}
+
+typedef struct {
+    int64_t begin, end;
+} offset_pair;
+
+INLINE offset_pair offsets_at(const integers *offsets, int sample) {
+    const offset_pair s = {integer_at(offsets, sample), integer_at(offsets, sample + 1)};
+    return s;
+}
+
+INLINE bool is_sound(offset_pair s, int64_t limit) {
+    return (uint64_t)s.begin <= (uint64_t)s.end && (uint64_t)s.end <= (uint64_t)limit;
+}
+
+/* In bounds, whatever it was. */
+INLINE int64_t within(int64_t offset, int64_t limit) {
+    return (uint64_t)offset < (uint64_t)limit ? offset : limit;
+}
+
+/* For samples 0 to B. */
+INLINE int64_t sample_start(const jagged *t, int sample) {
+    return within(integer_at(&t->starts, sample), t->limit) + (int64_t)t->rows * sample;
+}
+
+/* `m` comes as one column of the block's elements. */
+INLINE fault shape_block(const jagged *t, int max_length, int sample, sample_matrix *m) {
+    int rows, columns;
+    if (t->heights.data) {
+        const offset_pair height = offsets_at(&t->heights, sample),
+                          width = offsets_at(&t->widths, sample);
+        if (!is_sound(height, AK_MAX_LENGTH) | !is_sound(width, AK_MAX_LENGTH)) return BAD_OFFSETS;
+        rows = (int)(height.end - height.begin);
+        columns = (int)(width.end - width.begin);
+    } else {
+        rows = columns = (int)rintf(sqrtf((float)m->rows));
+    }
+    const int used_rows = min_int(rows, max_length), used_columns = min_int(columns, max_length);
+    if (m->rows != (int64_t)rows * columns) {
+        if (!t->heights.data || m->rows != (int64_t)used_rows * used_columns) return BAD_BLOCK;
+        rows = used_rows;
+        columns = used_columns;
+    }
+    m->rows = rows;
+    m->columns = columns;
+    m->row_stride *= columns;
+    m->used_rows = used_rows;
+    m->used_columns = used_columns;
+    return NO_FAULT;
+}
+
+/* A sample that is spare, or whose offsets are bad: in bounds, and with an empty window. */
+INLINE void find_unused(const jagged *t, int samples, int sample, sample_matrix *m) {
+    const int64_t begin = sample < 0 ? 0 : sample_start(t, sample);
+    const int64_t end =
+        sample < samples ? sample_start(t, sample + 1) : t->limit + (int64_t)t->rows * samples;
+    m->data += begin * m->row_stride;
+    m->rows = max_i64(end - begin, 0);
+}
+
+/* A GPU waits for this before its first load, so the usual case has few steps. */
+INLINE fault find_matrix(const jagged_problem *p, int role, int sample, sample_matrix *found) {
+    const jagged *t = &p->operands[role];
+    sample_matrix m = {
+        t->values.data, t->values.row_stride, t->values.column_stride, 0, t->columns, 0, 0};
+    const bool spare = (unsigned)sample >= (unsigned)p->samples;
+    offset_pair own = {0, 0};
+    if (!spare && !is_dense(t)) own = offsets_at(&t->starts, sample);
+    fault problem = is_sound(own, t->limit) ? NO_FAULT : BAD_OFFSETS;
+    if (spare || problem) {
+        if (!is_dense(t)) find_unused(t, p->samples, sample, &m);
+    } else {
+        m.data += sample * t->values.sample_stride + (own.begin + t->skip) * m.row_stride;
+        m.rows = own.end - own.begin;
+        if (t->blocks) {
+            problem = shape_block(t, p->max_length, sample, &m);
+        } else {
+            const int rows = max_int((int)m.rows - t->skip, 0);
+            m.rows = t->rows + rows;
+            m.used_rows = t->rows + min_int(rows, p->max_length);
+            m.used_columns = m.columns;
+        }
+    }
+    *found = t->transposed ? transpose_of(m) : m;
+    return problem;
+}
+
+INLINE bool can_multiply(const sample_matrix *m) {
+    return m[OPERAND_A].used_rows == m[OPERAND_OUT].used_rows &&
+           m[OPERAND_A].used_columns == m[OPERAND_B].used_rows &&
+           m[OPERAND_B].used_columns == m[OPERAND_OUT].used_columns;
+}
+
+INLINE fault lengths_fault(const jagged_problem *p, int sample, const sample_matrix *m) {
+    const bool checked = p->kind == JAGGED_PRODUCT && sample >= 0 && sample < p->samples;
+    return checked && !can_multiply(m) ? UNEQUAL_LENGTHS : NO_FAULT;
+}
+
+INLINE fault find_matrices(const jagged_problem *p, int sample, sample_matrix *m) {
+    for (int role = 0; role < OPERANDS; role++) {
+        const fault problem = find_matrix(p, role, sample, &m[role]);
+        if (problem) return problem;
+    }
+    return lengths_fault(p, sample, m);
+}
+
+/* ---- Dividing the work ----
+ *
+ * A sample costs `each` units, and more in proportion to its part of one operand. The cost before a
+ * sample then follows from its offset alone. So workers take equal runs of units and find their
+ * samples by a search, and nothing has to count tiles first. */
+
+#define COST_RATE_BITS 24
+
+typedef struct {
+    int role; /* of the operand */
+    int each;
+    int64_t rate; /* units for each step of its offsets, in fixed point */
+} cost_rule;
+
+/* A unit is `elements` of the operand, and a sample costs `extra` units whatever its size. */
+INLINE cost_rule cost_rule_for(const jagged_problem *p, int role, int64_t elements, int extra) {
+    const jagged *t = &p->operands[role];
+    const cost_rule rule = {
+        role, clamp_int((int64_t)t->rows * t->columns / elements + extra, 1, AK_MAX_LENGTH),
+        divide_up((int64_t)t->columns << COST_RATE_BITS, elements)};
+    return rule;
+}
+
+/* For samples -1 to B + 1. A dense operand has no spare samples. Reads no offset for the last. */
+INLINE int64_t cost_before(const jagged_problem *p, cost_rule rule, int sample) {
+    const jagged *t = &p->operands[rule.role];
+    if (is_dense(t)) return (int64_t)rule.each * min_int(max_int(sample, 0), p->samples);
+    int64_t offset = sample < 0 ? 0 : t->limit;
+    if (sample >= 0 && sample <= p->samples)
+        offset = within(integer_at(&t->starts, sample), offset);
+    return (offset * rule.rate >> COST_RATE_BITS) + (int64_t)rule.each * (sample + 1);
+}
+
+INLINE int64_t total_cost(const jagged_problem *p, cost_rule rule) {
+    return cost_before(p, rule, p->samples + 1);
+}
+
+/* A worker's part of one sample. */
+typedef struct {
+    sample_matrix m[OPERANDS];
+    float from, to; /* 0 to 1 */
+} work_share;
+
+/* How far `unit` is through a sample's units. Two workers get the same value for their border. */
+INLINE float fraction_at(int64_t unit, int64_t first, int64_t end) {
+    return unit <= first ? 0
+           : unit >= end ? 1
+                         : fminf((float)(unit - first) / (float)(end - first), 1);
+}
+
+/* The share's part of `count` things. */
+INLINE offset_pair share_of(const work_share *s, int64_t count) {
+    const offset_pair part = {(int64_t)((double)count * s->from + 0.5),
+                              (int64_t)((double)count * s->to + 0.5)};
+    return part;
+}
+
+/* ---- Offsets from lengths ---- */
+
+typedef struct {
+    integers offsets, lengths, widths;
+    int samples;
+} offsets_problem;
+
+/* Negative if it is bad. */
+INLINE int64_t sample_size(const offsets_problem *p, int sample) {
+    const uint64_t length = (uint64_t)integer_at(&p->lengths, sample);
+    const uint64_t width = p->widths.data ? (uint64_t)integer_at(&p->widths, sample) : 1;
+    return length <= AK_MAX_LENGTH && width <= AK_MAX_LENGTH ? (int64_t)(length * width) : -1;
+}
+
+/* With a sample's size at most 10^18, the first sum past this has not yet wrapped. */
+INLINE int64_t largest_offset(const integers *list) {
+    return list->wide ? INT64_MAX / 2 : INT32_MAX;
+}
+
+INLINE void store_integer(const integers *list, int index, int64_t value) {
+    char *at = (char *)list->data + index * list->stride;
+    if (list->wide)
+        *(int64_t *)at = value;
+    else
+        *(int32_t *)at = (int32_t)value;
+}

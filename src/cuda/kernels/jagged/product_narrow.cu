@@ -1,0 +1,2 @@
+enum { TILE_COLUMNS = 64 };
+#include "cuda/kernels/jagged/product.cuh"
