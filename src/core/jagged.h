@@ -98,7 +98,7 @@ INLINE fault shape_block(const jagged *t, int max_length, int sample, sample_mat
     if (t->heights.data) {
         const offset_pair height = offsets_at(&t->heights, sample),
                           width = offsets_at(&t->widths, sample);
-        if (!is_sound(height, AK_MAX_LENGTH) | !is_sound(width, AK_MAX_LENGTH)) return BAD_OFFSETS;
+        if (!is_sound(height, AK_MAX_LENGTH) || !is_sound(width, AK_MAX_LENGTH)) return BAD_OFFSETS;
         rows = (int)(height.end - height.begin);
         columns = (int)(width.end - width.begin);
     } else {

@@ -28,8 +28,8 @@ INLINE bool find_region(const jagged_problem *p, const sample_matrix *m, int ind
     sample_matrix out = m[OPERAND_OUT], a = m[OPERAND_A], b = m[OPERAND_B];
     int top = p->map == AK_PREPEND ? a.used_rows : 0, left = 0; /* where b starts */
     const int height = out.used_rows, width = out.used_columns;
-    if (((int64_t)height * width <= AK_MAX_LENGTH) & is_one_run(&out, width) &
-        is_one_run(&a, width) & is_one_run(&b, width)) { /* short rows are slow */
+    if ((int64_t)height * width <= AK_MAX_LENGTH && is_one_run(&out, width) &&
+        is_one_run(&a, width) && is_one_run(&b, width)) { /* short rows are slow */
         join_rows(&out, height), join_rows(&a, height), join_rows(&b, height);
         left = top * width;
         top = 0;

@@ -111,7 +111,7 @@ def test_fake_tensors(name):
 @pytest.mark.skipif(not HAS_FBGEMM, reason="needs FBGEMM")
 @each_operator
 def test_agrees_with_fbgemm(device, name):
-    """Only the first four are right upstream past the limit. The CPU takes its native kernels."""
+    """Upstream, only the two plain products are right past the limit on both devices."""
     pytest.importorskip("fbgemm_gpu.sll", exc_type=ImportError)
     chooses = name in NAMES[1:3] or name in ("jagged_softmax", "jagged_dense_elementwise_add")
     options = {"use_fbgemm_kernel": False} if chooses and device == "cuda" else {}
