@@ -36,6 +36,8 @@ typedef struct {
 /* The rows of one side of the cache for a block of keys, in the panel's first key head. */
 typedef struct {
     const char *starts[THIN_BLOCK];
+    const char
+        *runs[THIN_BLOCK]; /* to prefetch a row's length from each: for plain rows the same */
 } block_rows;
 
 typedef struct {
@@ -98,9 +100,14 @@ static void list_rows(const few_task *t, int first, int end, block_rows *k, bloc
     const attention_problem *p = t->n.p;
     for (int i = 0; i < THIN_BLOCK; i++) {
         const key_place at = place_key(&p->cache, t->step.s.sample, min_int(first + i, end - 1));
-        k->starts[i] = view_at(&p->k, at.page, t->first_head, at.row, 0);
-        v->starts[i] = view_at(&p->v, at.page, t->first_head, at.row, 0);
+        k->starts[i] = k->runs[i] = view_at(&p->k, at.page, t->first_head, at.row, 0);
+        v->starts[i] = v->runs[i] = view_at(&p->v, at.page, t->first_head, at.row, 0);
     }
+    /* In a packed block, the same chunk of all keys lies together. */
+    const int chunks = p->head_size * dtype_bytes(p->k.dtype) / CHUNK_BYTES;
+    for (int i = 0; i < THIN_BLOCK && p->cache.k_chunk_stride; i++)
+        k->runs[i] =
+            k->starts[i * chunks % THIN_BLOCK] + i * chunks / THIN_BLOCK * p->cache.k_chunk_stride;
 }
 
 /* One product for each key head: with the values if there is a `keep`, or else with the keys. */
@@ -119,12 +126,12 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
     for (int head = 0, lane = 0; head < t->heads; head++, lane += t->job->head_rows) {
         if (!runs_any(t->job->d, t->n.head[lane], p->group)) continue;
         const row_list own = {rows->starts, head * v->head_stride};
-        const row_list next = {rows->starts, own.shift + v->head_stride};
+        const row_list next = {rows->runs, own.shift + v->head_stride};
         if (!in_place) gather_rows(spare, v, chunk_stride, own, count, width);
         multiply_thin(&(thin_product){rows_from(keep ? t->part.out : t->q, lane),
                                       lanes_from(t->scores, lane), t->job->head_rows, count, width,
                                       in_place ? own : (row_list){gathered.starts, 0},
-                                      head + 1 < t->heads ? next : (row_list){after->starts, 0},
+                                      head + 1 < t->heads ? next : (row_list){after->runs, 0},
                                       v->dtype},
                       keep ? keep + lane : NULL);
     }

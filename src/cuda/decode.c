@@ -10,6 +10,9 @@
 #include "cuda/plan.h"
 
 #define APPEND_RUNS_PER_SM 48
+#ifndef CLUSTER_ROUNDS
+#define CLUSTER_ROUNDS 8
+#endif
 #define MOST_CTAS INT32_MAX
 
 typedef struct {
@@ -40,15 +43,26 @@ static ak_status too_many_ctas(void) {
     return FAIL(AK_UNSUPPORTED, "the call needs more than 2^31 blocks of GPU threads");
 }
 
-/* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most that a CTA
- * would take for a sample. Samples of one length are cut in the same places, or not at all. */
-static int count_shares(int64_t ctas_per_share, int samples, int64_t rounds, decode_shape shape,
-                        const gpu *device) {
-    const bool fits_two = 2 * shape.smem_bytes < device->smem_bytes;
-    const int ctas = device->sms * (fits_two && 2 * ctas_per_share * samples > device->sms ? 2 : 1);
+typedef struct {
+    int shares, cluster;
+} sharing;
+
+/* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most
+ * that a CTA would take for a sample. Samples of one length are cut in the same places, or not at
+ * all, and if there is room a sample's pieces make whole clusters. */
+static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, int part_bytes,
+                         decode_shape shape, const gpu *device) {
+    const int half_smem = device->smem_bytes / 2 - 1024;
+    const bool wants_two = 2 * ctas_per_share * samples > device->sms;
+    const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem ? 2 : 1);
     const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
-    return most >= samples ? most / samples * samples
-                           : (int)divide_up(samples, divide_up(samples, most));
+    if (most < samples) return (sharing){(int)divide_up(samples, divide_up(samples, most)), 1};
+    const int pieces = most / samples, cluster = min_int(pieces, MOST_CLUSTER_CTAS);
+    /* Large clusters land unevenly on the chip, which long pieces pay for. */
+    const bool pays = cluster == 2 || rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
+    if (device->arch < 90 || !pays || shape.smem_bytes + cluster * part_bytes > half_smem)
+        return (sharing){pieces * samples, 1};
+    return (sharing){pieces / cluster * cluster * samples, cluster};
 }
 
 static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu *device,
@@ -68,7 +82,10 @@ static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu 
     const int band = d->deterministic ? 1 : p->samples, bands = p->samples / band;
     const int64_t rounds =
         max_i64(divide_up(most_keys_used(d), (int64_t)shape.warps * shape.tile_keys), 1);
-    const int shares = count_shares(ctas_per_share, band, rounds, shape, device);
+    const int tile_rows = (int)min_i64(rows, WARP_ROWS);
+    const int part_bytes = tile_rows * part_floats(k->head_size) * (int)sizeof(float);
+    const sharing cut = share_out(ctas_per_share, band, rounds, part_bytes, shape, device);
+    const int shares = cut.shares;
     if (rows > INT32_MAX || ctas_per_share > MOST_CTAS / shares / bands) return too_many_ctas();
 
     decode_params *params = &plan->for_decode;
@@ -82,19 +99,21 @@ static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu 
         .row_tiles = divisor_of((int)row_tiles),
         .kv_heads = divisor_of(p->kv_heads),
         .group = divisor_of(p->group),
-        .tile_rows = (int)min_i64(rows, WARP_ROWS),
+        .cluster = divisor_of(cut.cluster),
+        .tile_rows = tile_rows,
         .most_units = INT32_MAX / band,
         .samples_per_share = (float)band / shares,
     };
-    plan->decode = (launch){.kernel = k,
-                            .ctas = ctas_per_share * shares * bands,
-                            .threads = 32 * shape.warps,
-                            .smem_bytes = shape.smem_bytes,
-                            .early = true};
-    if (shares == 1) return AK_OK;
-    const size_t all_rows = (size_t)plan->decode.ctas * params->tile_rows;
-    params->counters = ak_reserve(call, all_rows * sizeof *params->counters);
-    params->parts = ak_reserve(call, all_rows * 2 * part_floats(k->head_size) * sizeof(float));
+    plan->decode =
+        (launch){.kernel = k,
+                 .ctas = ctas_per_share * shares * bands,
+                 .threads = 32 * shape.warps,
+                 .smem_bytes = shape.smem_bytes + (cut.cluster > 1 ? cut.cluster * part_bytes : 0),
+                 .early = true,
+                 .cluster = cut.cluster};
+    if (shares == cut.cluster) return AK_OK;
+    params->counters = ak_reserve(call, sizeof *params->counters * plan->decode.ctas * tile_rows);
+    params->parts = ak_reserve(call, (size_t)plan->decode.ctas * 2 * part_bytes);
     return AK_OK;
 }
 

@@ -165,15 +165,20 @@ ak_status ak_launch(const ak_context *context, const launch *l, const void *para
     if (l->ctas == 0) return AK_OK;
     if (!(l->kernel->state->ready_devices >> context->device_index & 1))
         TRY(ak_set_up(load_kernel, &(kernel_request){l, context->device_index}));
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute attributes[2];
     CUlaunchConfig config = {.gridDimX = (unsigned)l->ctas,
                              .blockDimX = (unsigned)l->threads,
                              .sharedMemBytes = (unsigned)l->smem_bytes,
                              .hStream = context->stream,
-                             .attrs = &early,
-                             .numAttrs =
-                                 l->early && devices[context->device_index].properties.arch >= 90};
+                             .attrs = attributes};
+    if (l->early && devices[context->device_index].properties.arch >= 90)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
+    if (l->cluster > 1)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                .value.clusterDim = {(unsigned)l->cluster, 1, 1}};
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     return DRIVER(cuLaunchKernelEx, &config, l->kernel->state->handle, (void *[]){(void *)params},
                   NULL);

@@ -53,7 +53,8 @@ typedef struct {
     const kernel *kernel;
     int64_t ctas; /* 0 launches nothing */
     int threads, smem_bytes;
-    bool early; /* may start before the previous kernel ends, and waits for it itself */
+    bool early;  /* may start before the previous kernel ends, and waits for it itself */
+    int cluster; /* CTAs in each, if more than 1; sm90 on */
 } launch;
 
 /* Only within ak_on_gpu. Every kernel takes one struct by value. */

@@ -58,7 +58,10 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
     if ((b->element_terms > 1 ? elements : tiles) > INT32_MAX)
         return FAIL(AK_UNSUPPORTED, "grad_bias has %" PRId64 " elements, too many to sum",
                     elements);
-    plan->bias = (launch){k, tiles * b->slices, 32 * shape.warps, shape.smem_bytes, false};
+    plan->bias = (launch){.kernel = k,
+                          .ctas = tiles * b->slices,
+                          .threads = 32 * shape.warps,
+                          .smem_bytes = shape.smem_bytes};
     if (b->element_terms == 1) return AK_OK;
     plan->bias_sum.params = (sum_terms_params){.count = b->element_terms,
                                                .total = grads->bias,

@@ -23,6 +23,8 @@ static const decode_case cases[] = {
     {"many_pieces", .h = 3, .hk = 1, .d = 32, .lengths = LIST(20000), .slots = 20001},
     {"uneven", GROUPED, LONG, .d = 128, .rotary = 64, .interleaved = true},
     {"uneven_many", .b = 300, .h = 1, .d = 16, .lengths = RANDOM_LENGTHS(399), .slots = 400},
+    {"three_pieces", .h = 1, .lengths = LIST(349), .slots = 350, .d = 128, .page_size = 7},
+    {"clusters", .h = 8, .d = 128, .lengths = LIST(600, 600, 30, 1200), .slots = 1201},
     {"many_heads", .h = 70, .hk = 35, .d = 16, .lengths = LIST(600, 3), .slots = 640},
     {"large_group", .h = 40, .hk = 1, .lengths = LIST(700, 20), .slots = 701, .rotary = 16},
     {"host_length", .b = 1, .lengths = LIST(600), .host_length = true, .slots = 900},

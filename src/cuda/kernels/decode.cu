@@ -13,6 +13,8 @@
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/softmax.cuh"
 
+enum { EARLY_ROUNDS = 8 };
+
 // ---- The tiles ----
 
 // Each of a thread's two rows has its own head, so bias_scores gets one at a time.
@@ -131,8 +133,24 @@ DEVICE bool attend(const Params *params, Work w, unsigned turn) {
 
 // ---- Results ----
 
-// Adds this CTA's part to those of the sample's other pieces. True for the last to come.
-DEVICE bool meet_other_pieces(const Params *params, int row, Part *part, bool *faulty) {
+// These two add the CTA's part to those of the sample's other pieces, and return whether it has
+// the result. In a cluster that is the first piece, which is the last that its own CTA comes to.
+DEVICE bool meet_in_cluster(const Params *params, int row, Part *part, bool *faulty) {
+    const int piece = smem.plan.piece, pieces = smem.plan.pieces;
+    float *inbox =
+        (float *)(dynamic_smem + SHAPE.smem_bytes) + row * params->cluster.value * PART_FLOATS;
+    send_part(*part, *faulty, inbox + piece * PART_FLOATS, &smem.delivered[row], smem.plan.owner);
+    if (piece > 0) return false;
+    await_parts(&smem.delivered[row], pieces);
+    *faulty =
+        __any_sync(ALL_LANES, lane_id() < pieces && inbox[lane_id() * PART_FLOATS + HEAD_SIZE + 2]);
+    *part = {{}, LOWEST_BASE, 0};
+    add_parts<MOST_CLUSTER_CTAS, PART_FLOATS, PART_FLOATS>(part, inbox + lane_id() * LANE_COLUMNS,
+                                                           inbox + HEAD_SIZE, pieces);
+    return true;
+}
+
+DEVICE bool meet_in_workspace(const Params *params, int row, Part *part, bool *faulty) {
     enum { BATCH = min_int(16, 64 / LANE_COLUMNS) };
     const Plan *plan = &smem.plan;
     float *parts = plan->parts + row * row_floats(params), *own = parts + plan->piece * PART_FLOATS;
@@ -171,7 +189,9 @@ DEVICE void finish_piece(const Params *params, Work w, bool bad_page) {
         add_parts<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
             &part, warp_sum(0, row, lane_id() * LANE_COLUMNS), &smem.weights[row][0].x, WARPS);
         bool faulty = spoilt;
-        if (split && !meet_other_pieces(params, row, &part, &faulty)) continue;
+        if (split && !(smem.plan.owner >= 0 ? meet_in_cluster(params, row, &part, &faulty)
+                                            : meet_in_workspace(params, row, &part, &faulty)))
+            continue;
         store_result(&params->problem.attention, smem.plan.rows[row], part, faulty);
         appends |= appends_late && row == 0 && !faulty;
     }
@@ -180,17 +200,29 @@ DEVICE void finish_piece(const Params *params, Work w, bool bad_page) {
         cache_of(params, side), smem.plan.slots[side], smem.fresh[side], params->fresh_keys);
 }
 
-KERNEL(THREADS, HEAD_SIZE < 256 ? 2 : 1)(const __grid_constant__ Params params) {
+// CTAs go by band, then cluster, row tile, key head, and last the share within the cluster.
+DEVICE Work find_work(const Params *params) {
+    const int cluster = quotient(blockIdx.x, params->cluster),
+              tile = quotient(cluster, params->kv_heads);
+    const int outer = quotient(tile, params->row_tiles);
+    const int place = outer * params->cluster.value + modulo(blockIdx.x, params->cluster);
+    const int first_row = modulo(tile, params->row_tiles) * WARP_ROWS;
+    const int all_rows = params->problem.attention.queries.rows * params->group.value;
+    return {.kv_head = modulo(cluster, params->kv_heads),
+            .first_row = first_row,
+            .rows = min_int(WARP_ROWS, all_rows - first_row),
+            .band = quotient(place, params->shares),
+            .share = modulo(place, params->shares),
+            .in_share = cluster - outer * ctas_per_share(params)};
+}
+
+KERNEL(THREADS, 2)(const __grid_constant__ Params params) {
     const decode_problem *d = &params.problem;
-    const int tile = quotient(blockIdx.x, params.kv_heads),
-              place = quotient(tile, params.row_tiles);
-    Work w = {.kv_head = modulo(blockIdx.x, params.kv_heads),
-              .first_row = modulo(tile, params.row_tiles) * WARP_ROWS};
-    w.rows = min_int(WARP_ROWS, d->attention.queries.rows * params.group.value - w.first_row);
-    w.share = modulo(place, params.shares);
-    w.band = quotient(place, params.shares);
-    w.in_share = blockIdx.x - place * ctas_per_share(&params);
+    const bool clustered = params.cluster.value > 1;
+    Work w = find_work(&params);
+    if (clustered) open_inboxes(smem.delivered);
     guess_first_loads(&params, w);
+    if (clustered) await_open_inboxes();
     await_previous_kernel();
     w.sound = !GENERAL || chosen_are_sound(d);
     w.chosen = !GENERAL || runs_any(d, w.kv_head * params.group.value, params.group.value);
@@ -199,7 +231,8 @@ KERNEL(THREADS, HEAD_SIZE < 256 ? 2 : 1)(const __grid_constant__ Params params) 
 
     for (unsigned turn = 0;; turn++) {
         const bool bad_page = attend(&params, w, turn);
-        let_next_kernel_start();
+        // A kernel that starts early lands unevenly on the SMs, which only a short step repays.
+        if (smem.share.end - smem.share.begin <= EARLY_ROUNDS * WARPS) let_next_kernel_start();
         const Piece &piece = smem.pieces[turn % 2];
         if (bad_page && !smem.plan.seq.faulty) record_fault(&params.faults, BAD_PAGE, piece.sample);
         const bool last = piece.end >= smem.share.end;

@@ -8,11 +8,12 @@
 
 #define MOST_FRESH_KEYS 8 /* that the kernel appends by itself */
 #define MOST_SHARES 1024
+#define MOST_CLUSTER_CTAS 8
 
 typedef struct {
     int warps;
-    int tile_keys; /* that a warp takes at once */
-    int smem_bytes;
+    int tile_keys;  /* that a warp takes at once */
+    int smem_bytes; /* before the inbox, which has a part for each row and CTA of the cluster */
 } decode_shape;
 
 /* A CTA keeps 64 KB of keys and values in flight. */
@@ -36,6 +37,7 @@ typedef struct {
      * head. */
     int band_samples;
     divisor shares, row_tiles, kv_heads, group;
+    divisor cluster; /* neighbouring shares, whose CTAs can send each other their parts */
     float samples_per_share;
     int tile_rows;       /* in the fullest row tile */
     unsigned most_units; /* that a sample counts for, so that a band's fit 31 bits */

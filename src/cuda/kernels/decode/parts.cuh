@@ -1,9 +1,9 @@
 // A row's results over parts of its keys, and how they meet: those of a CTA's warps in shared
-// memory, and those of several CTAs in the workspace. A warp merges one row.
+// memory, and those of several CTAs in one's inbox or in the workspace. A warp merges one row.
 #pragma once
 
 #include "core/score.h"
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/sm90/ptx.cuh"
 
 enum { LANE_COLUMNS = HEAD_SIZE / 32 };
 
@@ -44,6 +44,56 @@ DEVICE void add_parts(Part *total, const float *columns, const float *weights, i
         const float factor = __shfl_sync(ALL_LANES, share, i);
         UNROLL for (int c = 0; c < LANE_COLUMNS; c++) total->sums.x[c] += factor * loaded[i].x[c];
     }
+}
+
+// ---- Sending a part to another CTA of the cluster, which is a microsecond quicker ----
+
+// For every thread of the cluster.
+DEVICE void open_inboxes(uint64_t *delivered) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < WARP_ROWS) mbarrier_init(delivered + threadIdx.x, 1);
+    fence_mbarrier_init();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;");
+#endif
+}
+
+DEVICE void await_open_inboxes() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
+// `to` and `delivered` are this CTA's own addresses. The part's weights are followed by `faulty`.
+DEVICE void send_part(const Part &part, bool faulty, float *to, uint64_t *delivered, int cta) {
+#if __CUDA_ARCH__ >= 900
+    const auto remote = [&](const void *own) {
+        uint32_t address;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;"
+            : "=r"(address)
+            : "r"(smem_address(own)), "r"(cta));
+        return address;
+    };
+    const auto send = [&](const float *at, float x, float y) {
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+                     " [%0], {%1, %2}, [%3];" ::"r"(remote(at)),
+                     "f"(x), "f"(y), "r"(remote(delivered))
+                     : "memory");
+    };
+    UNROLL for (int c = 0; c < LANE_COLUMNS; c += 2)
+        send(to + lane_id() * LANE_COLUMNS + c, part.sums.x[c], part.sums.x[c + 1]);
+    if (lane_id() < 2)
+        send(to + HEAD_SIZE + 2 * lane_id(), lane_id() ? faulty : part.base, part.sum);
+#endif
+}
+
+DEVICE void await_parts(uint64_t *delivered, int count) {
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0)
+        mbarrier_arrive_expect_tx(delivered, count * (HEAD_SIZE + 4) * sizeof(float));
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"
+                 " p, [%0], 0; @!p bra again;}" ::"r"(smem_address(delivered))
+                 : "memory");
+#endif
 }
 
 // ---- Counting the CTAs that have left their part ----

@@ -147,20 +147,24 @@ DEVICE void plan_ahead(const Params *params, Work w, const Piece &piece, bool fi
         smem.plan.slots[K][lane_id()] = view_at(&p->k, at.page, w.kv_head, at.row, 0);
         smem.plan.slots[V][lane_id()] = view_at(&p->v, at.page, w.kv_head, at.row, 0);
     }
+    const int first_share = share_with_unit(share.cuts, piece.begin);
+    const int pieces = share_with_unit(share.cuts, piece.end - 1) - first_share + 1;
+    const int owner = modulo(first_share, params->cluster);
+    const bool in_cluster = owner + pieces <= params->cluster.value;
+    const size_t line = ((size_t)w.band * ctas_per_share(params) + w.in_share) * params->tile_rows;
+    const auto counters_of = [&](int index) {
+        return params->counters + line * params->shares.value + index * params->tile_rows;
+    };
     // The CTA's own counters serve a sample that starts in this share and ends in a later one.
-    const bool needed = piece.begin >= share.begin && piece.end > share.end;
+    const bool needed = first_share == w.share && !in_cluster;
     if (params->counters && lane_id() < w.rows && (first || (last && !needed)))
-        set_counter(params->counters + (size_t)blockIdx.x * params->tile_rows + lane_id(),
-                    !last || needed);
+        set_counter(counters_of(w.share) + lane_id(), !last || needed);
     if (lane_id() != 0) return;
-    const unsigned first_share = share_with_unit(share.cuts, piece.begin);
-    const size_t first_cta = blockIdx.x - (w.share - first_share) * ctas_per_share(params);
-    const size_t line = (size_t)w.band * ctas_per_share(params) + w.in_share;
     smem.plan.piece = w.share - first_share;
-    smem.plan.pieces = share_with_unit(share.cuts, piece.end - 1) - first_share + 1;
-    smem.plan.parts = params->parts + line * params->tile_rows * row_floats(params) +
-                      2 * first_share * PART_FLOATS;
-    smem.plan.counters = params->counters + first_cta * params->tile_rows;
+    smem.plan.pieces = pieces;
+    smem.plan.owner = in_cluster ? owner : -1;
+    smem.plan.parts = params->parts + line * row_floats(params) + 2 * first_share * PART_FLOATS;
+    smem.plan.counters = counters_of(first_share);
     if (!last)
         *next = piece_of(params, share, piece.sample + 1,
                          place_step(&params->problem, piece.sample + 1), piece.end);

@@ -24,6 +24,7 @@ struct Plan {
     char *slots[2][MOST_FRESH_KEYS]; // of the new keys and values
     sequence seq;
     int piece, pieces; // of the sample
+    int owner;         // the first piece's CTA if all are in this cluster, or -1
     float *parts;      // of its first piece and row
     Counter *counters;
 };
@@ -39,6 +40,7 @@ struct Shared {
     Share share;
     Piece pieces[2]; // this one and the next, in turns
     unsigned warp_units[WARPS];
+    uint64_t delivered[WARP_ROWS]; // to each row of the inbox
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];

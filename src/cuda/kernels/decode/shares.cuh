@@ -34,13 +34,16 @@ DEVICE unsigned units_of(const decode_params *params, step_place at) {
     return min(max(tiles, (unsigned)WARPS), params->most_units);
 }
 
-// Merging pieces costs as much as a CTA's second round, and more with each piece. So short samples
-// stay whole, and the pieces of long ones grow in number as a square root.
+// Merging through the workspace costs as much as a CTA's second round, and more with each piece. So
+// short samples stay within a cluster, and the pieces of long ones grow in number as a square root.
 DEVICE Cuts cuts_for(const decode_params *params, unsigned units) {
     const float rounds = __fdividef(units, params->band_samples * (float)WARPS) + 0x1p-10F;
     const float balanced = 6 * rounds * rsqrtf(rounds);
-    const unsigned pieces = rounds < 2.5F ? 1 : fminf(rounds, balanced);
-    const unsigned count = min((unsigned)params->shares.value, pieces * params->band_samples);
+    const unsigned cluster = params->cluster.value;
+    const unsigned pieces =
+        rounds < 2.5F * cluster ? fminf(rounds + 0.5F, cluster) : fminf(rounds, balanced);
+    const unsigned count =
+        min((unsigned)params->shares.value, max(pieces, 1U) * params->band_samples);
     return {units, count, __fdividef(units, count)};
 }
 

@@ -36,6 +36,7 @@ struct Shared {
     Tile tiles[TILE_SLOTS];
     Ring<Q_SLOTS> q_ring;
     Ring<KV_SLOTS> kv_ring[2];
+    uint64_t pages_issued; // for a tile of a cache
 };
 enum { K, V };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
@@ -48,7 +49,8 @@ extern __shared__ __align__(1024) char dynamic_smem[];
 DEVICE void set_up(const Params *params) {
     let_next_kernel_start();
     if (threadIdx.x == 0) {
-        init_ring(&smem.q_ring, 1, 4 * CONSUMERS + 2 * is_mapped(&params->problem.cache));
+        init_ring(&smem.q_ring, 1, 4 * CONSUMERS);
+        mbarrier_init(&smem.pages_issued, 2);
         init_ring(&smem.kv_ring[K], 1, 4 * CONSUMERS);
         init_ring(&smem.kv_ring[V], 1, 4 * CONSUMERS);
         fence_mbarrier_init();
@@ -115,8 +117,12 @@ DEVICE void produce(const Params *params) {
     if (has_sequence_tensors(&params->problem)) await_previous_kernel();
     unsigned tiles = 0, slot = 0;
     tile found;
-    while (find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found))
-        slot += load_tile(params, &found, tiles++, slot) + 1;
+    while (
+        find_tile(&params->problem, &params->order, next_ticket(&params->order, tiles), &found)) {
+        slot += load_tile(params, &found, tiles, slot) + 1;
+        if (is_mapped(&params->problem.cache)) mbarrier_wait_watched(&smem.pages_issued, tiles % 2);
+        tiles++;
+    }
     if (!is_mapped(&params->problem.cache)) {
         lend_slot(K, slot);
         lend_slot(V, slot);
@@ -125,35 +131,43 @@ DEVICE void produce(const Params *params) {
     mbarrier_arrive(claim(&smem.q_ring, tiles));
 }
 
-// A cache's K and V each have a warp instead, which follows the producer's tiles. A block is
-// several boxes, none across a page's end, and a lane finds each.
-DEVICE void load_pages(const Params *params, int which) {
+DEVICE row_run find_box(const Params *params, int which, const Tile *t, int box) {
     const attention_problem *p = &params->problem;
-    const int row = lane_id() * params->box_keys;
+    const int key = t->first_key + box * params->box_keys;
+    const int count = min_int(t->seq.keys.end - key, params->box_keys);
+    const key_place at = count > 0 ? place_key(&p->cache, t->seq.sample, key) : key_place{-1};
+    return rows_from(which == K ? &p->k : &p->v, max_int(at.page, 0), (unsigned)t->head / p->group,
+                     at.row, at.page < 0 ? 0 : count);
+}
+
+// A cache's K and V each have a warp instead, which follows the producer's tiles. A block is
+// several boxes, none across a page's end. Every instruction here delays a consumer, so the lanes
+// find 32 boxes at once.
+DEVICE void load_pages(const Params *params, int which) {
     await_previous_kernel();
     for (unsigned tiles = 0, slot = 0;; tiles++, slot++) {
         await(&smem.q_ring, tiles);
         const Tile *t = &smem.tiles[tiles % TILE_SLOTS];
-        if (lane_id() == 0) lend_slot(which, slot);
-        if (t->blocks == 0) return;
-        const int kv_head = (unsigned)t->head / p->group;
-        NO_UNROLL for (int j = 0; j < t->blocks; j++, slot++) {
-            const int key = t->first_key + j * BLOCK_KEYS + row;
-            const int count =
-                row < BLOCK_KEYS ? clamp_int(t->seq.keys.end - key, 0, params->box_keys) : 0;
-            const key_place at = count ? place_key(&p->cache, t->seq.sample, key) : key_place{-1};
-            const row_run run = rows_from(which == K ? &p->k : &p->v, max_int(at.page, 0), kv_head,
-                                          at.row, at.page < 0 ? 0 : count);
-            uint64_t *full = &smem.kv_ring[which].full[slot % KV_SLOTS];
-            if (lane_id() == 0)
-                mbarrier_arrive_expect_tx(claim(&smem.kv_ring[which], slot), sizeof(KvBlock));
-            __syncwarp();
-            UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) if (row < BLOCK_KEYS)
-                tma_load(smem.kv[which][slot % KV_SLOTS][slab][row],
-                         which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
+        if (elect_one()) lend_slot(which, slot);
+        const unsigned end = slot + uniform(t->blocks);
+        if (slot == end) return;
+        row_run own = {};
+        NO_UNROLL for (unsigned box = 0; slot != end; slot++) {
+            uint64_t *full = claim(&smem.kv_ring[which], slot);
+            if (elect_one()) mbarrier_arrive_expect_tx(full, sizeof(KvBlock));
+            NO_UNROLL for (int row = 0; row < BLOCK_KEYS; row += params->box_keys, box++) {
+                if (box % 32 == 0) own = find_box(params, which, t, box + lane_id());
+                const row_run run = {__shfl_sync(ALL_LANES, own.row, box),
+                                     __shfl_sync(ALL_LANES, own.fine, box),
+                                     __shfl_sync(ALL_LANES, own.coarse, box)};
+                if (elect_one()) {
+                    UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) tma_load(
+                        smem.kv[which][slot % KV_SLOTS][slab][row],
+                        which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
+                }
+            }
         }
-        __syncwarp();
-        release(&smem.q_ring, tiles); // only now, or the producer would draw tickets far ahead
+        if (elect_one()) mbarrier_arrive(&smem.pages_issued);
     }
 }
 
