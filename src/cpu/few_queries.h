@@ -128,12 +128,18 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
         const row_list own = {rows->starts, head * v->head_stride};
         const row_list next = {rows->runs, own.shift + v->head_stride};
         if (!in_place) gather_rows(spare, v, chunk_stride, own, count, width);
-        multiply_thin(&(thin_product){rows_from(keep ? t->part.out : t->q, lane),
-                                      lanes_from(t->scores, lane), t->job->head_rows, count, width,
-                                      in_place ? own : (row_list){gathered.starts, 0},
-                                      head + 1 < t->heads ? next : (row_list){after->runs, 0},
-                                      v->dtype},
-                      keep ? keep + lane : NULL);
+        const thin_product m = {rows_from(keep ? t->part.out : t->q, lane),
+                                t->scores.data + lane,
+                                t->job->head_rows,
+                                count,
+                                width,
+                                in_place ? own : (row_list){gathered.starts, 0},
+                                head + 1 < t->heads ? next : (row_list){after->runs, 0},
+                                v->dtype};
+        if (keep)
+            sum_thin(&m, keep + lane);
+        else
+            score_thin(&m);
     }
 }
 
