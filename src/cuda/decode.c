@@ -10,9 +10,7 @@
 #include "cuda/plan.h"
 
 #define APPEND_RUNS_PER_SM 48
-#ifndef CLUSTER_ROUNDS
 #define CLUSTER_ROUNDS 8
-#endif
 #define MOST_CTAS INT32_MAX
 
 typedef struct {
@@ -58,8 +56,8 @@ static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, in
     const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
     if (most < samples) return (sharing){(int)divide_up(samples, divide_up(samples, most)), 1};
     const int pieces = most / samples, cluster = min_int(pieces, MOST_CLUSTER_CTAS);
-    /* Large clusters land unevenly on the chip, which long pieces pay for. */
-    const bool pays = cluster == 2 || rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
+    /* Clusters land unevenly on the chip, which long pieces pay for. */
+    const bool pays = rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
     if (device->arch < 90 || !pays || shape.smem_bytes + cluster * part_bytes > half_smem)
         return (sharing){pieces * samples, 1};
     return (sharing){pieces / cluster * cluster * samples, cluster};

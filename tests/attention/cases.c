@@ -112,6 +112,8 @@ static void make_pairs(attention_inputs *in) {
 
 /* The slowest come first, so that they do not finish last. */
 static const attention_case cases[] = {
+    {"few_queries_biased", .b = 2, .h = 6, .hk = 2, .lq = 3, .lk = 901, .mask = "sh1c", .bias = "hrc",
+     .alibi = "h", .key_begin = LIST(0, 77), .causal = true},
     {"hard6_dense", .b = 70000, .h = 1, .lq = 2, .d = 16, .precisions = IN_BF16},
     {"hard6_packed", .b = 70000, .h = 1, RAGGED(1, 1), .lq = 140000, .lk = 140000, .d = 16,
      .edit = make_pairs, .precisions = IN_FP16},

@@ -17,25 +17,29 @@ enum { EARLY_ROUNDS = 8 };
 
 // ---- The tiles ----
 
-// Each of a thread's two rows has its own head, so bias_scores gets one at a time.
-DEVICE void bias_folded_scores(const Params *params, Work w, int key, float *s) {
-    const attention_problem *p = &params->problem.attention;
-    if (!has(&p->alibi) && !has(&p->bias) && !has(&p->mask)) return;
-    UNROLL for (int r = 0; r < 2; r++) {
-        const Query q = query_at(params, w, lane_id() / 4 + 8 * r);
-        float row[SCORES] = {};
-        UNROLL for (int i = 0; i < SCORES; i++) if (row_of(i) == 0) row[i] = s[i + 2 * r];
-        bias_scores<SCORES>({p, &smem.plan.seq, q.head, q.index, key}, row);
-        UNROLL for (int i = 0; i < SCORES; i++) if (row_of(i) == 0) s[i + 2 * r] = row[i];
+// ALiBi, the bias and the mask, for a row with a head of its own. `s` starts at its first score.
+DEVICE void bias_row(const attention_problem *p, Query q, range seen, int key, float *s) {
+    const sequence *seq = &smem.plan.seq;
+    const float slope = alibi_slope(p, seq, q.head);
+    UNROLL for (int i = 0; i < SCORES; i++) {
+        const int own = key + column_of(i);
+        if (row_of(i)) continue;
+        const bool visible = own >= seen.begin && own < seen.end;
+        s[i] = with_alibi(s[i], slope, (float)((int64_t)q.index + seq->diagonal - own));
+        if (has(&p->bias) && visible) s[i] += bias_at(p, seq, q.head, q.index, own);
+        if (has(&p->mask) && visible && !mask_keeps(p, seq, q.head, q.index, own)) s[i] = -INFINITY;
     }
 }
 
 DEVICE void finish_folded_scores(const Params *params, Work w, int first_key, float *s) {
-    const int key = first_key + lane_id() % 4 * 2;
-    const range seen[] = {smem.plan.rows[lane_id() / 4].seen,
-                          smem.plan.rows[lane_id() / 4 + 8].seen};
-    scale_scores<SCORES>(&params->problem.attention, s);
-    if (GENERAL) bias_folded_scores(params, w, key, s);
+    const attention_problem *p = &params->problem.attention;
+    const int key = first_key + lane_id() % 4 * 2, row = lane_id() / 4;
+    const range seen[] = {smem.plan.rows[row].seen, smem.plan.rows[row + 8].seen};
+    scale_scores<SCORES>(p, s);
+    if (GENERAL && (has(&p->alibi) || has(&p->bias) || has(&p->mask))) {
+        UNROLL for (int r = 0; r < 2; r++) if (8 * r < w.rows)
+            bias_row(p, query_at(params, w, row + 8 * r), seen[r], key, s + 2 * r);
+    }
     UNROLL for (int i = 0; i < SCORES; i++) {
         const range visible = {seen[row_of(i)].begin - key, seen[row_of(i)].end - key};
         if (column_of(i) < visible.begin || column_of(i) >= visible.end) s[i] = -INFINITY;
@@ -57,12 +61,8 @@ DEVICE void leave_part(Work w, const Softmax *softmax, const float *o) {
         smem.weights[row][warp] = {softmax->base[r], sums[r]};
         UNROLL for (int step = 0; step < STEPS; step++) {
             const float *x = o + 8 * step + 2 * r;
-            if (DTYPE == AK_F32) { // see right_down_rows
-                *(float4 *)warp_sum(warp, row, 16 * step + 4 * pair) = {x[0], x[4], x[1], x[5]};
-            } else {
-                *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair) = {x[0], x[1]};
-                *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair + 8) = {x[4], x[5]};
-            }
+            *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair) = {x[0], x[1]};
+            *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair + 8) = {x[4], x[5]};
         }
     }
 }

@@ -44,14 +44,23 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
     const unsigned existing = __ballot_sync(ALL_LANES, at.page >= 0);
     __syncwarp();
-    if (c.in_chunks) {
+    if (c.in_chunks && c.chunk_stride) {
+        // In a packed K, the neighbours in memory are the same chunk of the next keys.
+        enum { ACROSS = 32 / TILE_KEYS };
+        const int row = lane_id() % TILE_KEYS, first = lane_id() / TILE_KEYS;
+        const char *from = (const char *)own + first * c.chunk_stride;
+        UNROLL for (int chunk = 0; chunk < ROW_CHUNKS;
+                    chunk += ACROSS, from += ACROSS * c.chunk_stride)
+            cp_async(row_byte(to, row, 16 * first, 16 * chunk), from,
+                     at.page >= 0 && (chunk + first) * CHUNK_ELEMENTS < c.columns);
+    } else if (c.in_chunks) {
         const int lane = lane_id() % 8;
         UNROLL for (int down = 0; down < TILE_KEYS; down += 4) {
             const int row = down + lane_id() / 8;
             const char *from = row_start(row);
             UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 8)
                 cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * chunk),
-                         from + chunk_offset(c, chunk + lane),
+                         from + CHUNK_BYTES * (chunk + lane),
                          existing >> row & (chunk + lane) * CHUNK_ELEMENTS < c.columns);
         }
     } else {
