@@ -51,7 +51,7 @@ typedef struct {
 static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, int part_bytes,
                          decode_shape shape, const gpu *device) {
     const int half_smem = device->smem_bytes / 2 - 1024;
-    const bool wants_two = 2 * ctas_per_share * samples > device->sms;
+    const bool wants_two = ctas_per_share * samples > device->sms;
     const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem ? 2 : 1);
     const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
     if (most < samples) return (sharing){(int)divide_up(samples, divide_up(samples, most)), 1};

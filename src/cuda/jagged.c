@@ -118,12 +118,16 @@ static void plan_parts(jagged_launches *all, ak_call *call) {
     float *parts = ak_reserve(call, size_product(2 * segments, size * sizeof *parts));
     all->multiplied = (parts_params){*p, parts, tiles};
     all->summed = (parts_params){*p, parts, sums};
-    all->multiply = (launch){
-        ak_find_kernel(JOB_JAGGED_PRODUCT_PARTS, math_for(out->values.dtype, false), 0, false),
-        size ? 2 * segments * tiles : 0, JAGGED_THREADS, SHARE_BYTES + product_smem_bytes(64),
-        all->main.early};
-    all->sum = (launch){only_kernel(JOB_JAGGED_SUM_PARTS), segments * sums, JAGGED_THREADS, 0,
-                        all->main.early};
+    all->multiply = (launch){.kernel = ak_find_kernel(JOB_JAGGED_PRODUCT_PARTS,
+                                                      math_for(out->values.dtype, false), 0, false),
+                             .ctas = size ? 2 * segments * tiles : 0,
+                             .threads = JAGGED_THREADS,
+                             .smem_bytes = SHARE_BYTES + product_smem_bytes(64),
+                             .early = all->main.early};
+    all->sum = (launch){.kernel = only_kernel(JOB_JAGGED_SUM_PARTS),
+                        .ctas = segments * sums,
+                        .threads = JAGGED_THREADS,
+                        .early = all->main.early};
     p->max_length = LONG_ROWS;
 }
 
