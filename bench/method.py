@@ -116,7 +116,9 @@ def _difference(results: list[Tensor], expected: list[Tensor]) -> float:
 
 def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     dtype = str(row.dtype).removeprefix("torch.")
-    result = Result(row.group, row.name, dtype, phase, row.flops[phase], row.tolerance, row.byte_rate)
+    result = Result(
+        row.group, row.name, dtype, phase, row.flops[phase], row.tolerance, row.byte_rate
+    )
     torch.manual_seed(0)
     copies = [row.make_inputs()]
     on_gpu = copies[0][0].is_cuda

@@ -28,7 +28,7 @@ class Operator(NamedTuple):
     arguments: Callable[..., tuple[Any, ...]]
     forward: int  # elements moved
     backward: int  # 0 if there is no gradient
-    eager: bool = False  # it waits for the device, and so cannot be captured
+    eager: tuple[str, ...] = ()  # phases that wait for the device, and so cannot be captured
 
 
 BATCHES = {"cuda": Batch(1024, 256, 128, 64), "cpu": Batch(256, 200, 64, 64)}
@@ -56,13 +56,14 @@ def _operators(batch: Batch, n: Tensor, dtype: torch.dtype) -> dict[str, Operato
             lambda *xs: (*xs, n, rows, n, rows, n2, blocks, most, True),
             block_bmm,
             4 * x + size,
-            eager=True,
+            eager=("forward", "training"),
         ),
         "array_jagged_bmm_jagged_out": Operator(
             [(size,), (total, d)],
             lambda *xs: (*xs, n2, blocks, n, rows, n, rows, most, True),
             block_bmm,
             3 * x + 2 * size,
+            eager=("training",),  # FBGEMM's backward does
         ),
         "jagged_softmax": Operator([(total, d)], lambda x: (x, rows, most), 2 * x, 3 * x),
         "jagged2_softmax": Operator(
@@ -78,7 +79,11 @@ def _operators(batch: Batch, n: Tensor, dtype: torch.dtype) -> dict[str, Operato
             [(size,)], lambda x: (x, mask, n, blocks, most), 2 * size, 2 * size
         ),
         "jagged_self_substraction_jagged_out": Operator(
-            [(total,)], lambda x: (x, rows, lesser_blocks, most), size - 2 * total, 0, eager=True
+            [(total,)],
+            lambda x: (x, rows, lesser_blocks, most),
+            size - 2 * total,
+            0,
+            eager=("forward",),
         ),
         "dense_jagged_cat_jagged_out": Operator(
             [(b,), (total,)], lambda *xs: (*xs, rows, most), 2 * (total + b), 0
@@ -155,14 +160,15 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
         work = {"forward": operator.forward}
         if operator.backward:
             work["training"] = operator.forward + operator.backward
-        yield Row(
-            "sll",
-            name,
-            dtype,
-            partial(make_inputs, name, operator),
-            found,
-            {phase: elements * dtype.itemsize for phase, elements in work.items()},
-            operator.eager,
-            byte_rate=HBM_RATE if device == "cuda" else 0,
-            tolerance=1e-2 if device == "cuda" else 0,  # TF32 is allowed
-        )
+        for phase, elements in work.items():
+            yield Row(
+                "sll",
+                name,
+                dtype,
+                partial(make_inputs, name, operator),
+                found,
+                {phase: elements * dtype.itemsize},
+                phase in operator.eager,
+                byte_rate=HBM_RATE if device == "cuda" else 0,
+                tolerance=1e-2 if device == "cuda" else 0,  # TF32 is allowed
+            )

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, dtype
+import torch
+from torch import Tensor
 
 from . import _C
 from ._operator import Operator, Recorded, Values, cast
@@ -19,7 +20,7 @@ class Layout(NamedTuple):
 
 
 DENSE = Layout()
-_SHAPE = "SymInt size0, SymInt? size1, SymInt? size2"
+_SHAPE = "SymInt? size0, SymInt? size1, SymInt? size2"
 
 
 def _schema(*names: str) -> str:
@@ -34,7 +35,21 @@ def _padded(shape: Values) -> Values:
     return (*shape, None, None)[:3]
 
 
+def checked_size(name: str, size: int) -> int:
+    if not isinstance(size, int) or size < 0:  # the check is slow, but also informs a tracer
+        torch._check_value(size >= 0, lambda: f"{name} is {size}, but must not be negative")
+    return size
+
+
+def last_offset(offsets: Tensor) -> int:
+    """Waits for the device."""
+    return checked_size("the last offset", offsets[-1].item())  # type: ignore[arg-type]
+
+
 def _allocate(a: Tensor, *args: Any) -> Values:
+    """A size of None is the last of out's block offsets."""
+    if args[-3] is None:
+        return (a.new_empty(last_offset(args[9])),)
     return (a.new_empty([size for size in args[-3:] if size is not None]),)
 
 
@@ -73,8 +88,8 @@ def _product_derivative(call: Recorded, grad: Tensor | None) -> Values:
     return tuple(gradient(own) if call.needs_grad[own] else None for own in (0, 1))
 
 
-def _autocast(low: dtype, a: Tensor, b: Tensor, *args: Any) -> Values:
-    return cast(a, low), cast(b, low), *args
+def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, *args: Any) -> Values:
+    return cast(a, dtype), cast(b, dtype), *args
 
 
 _product = Operator(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from . import _jagged
-from ._jagged import DENSE, MULTIPLY, SUBTRACT, Layout, mapped, product
+from ._jagged import DENSE, MULTIPLY, SUBTRACT, Layout, checked_size, last_offset, mapped, product
+from ._operator import is_direct
 
 __all__ = [
     "add",
@@ -49,17 +50,16 @@ def _samples(offsets: Tensor) -> int:
     return offsets.shape[0] - 1
 
 
-def _size(name: str, size: int) -> int:
-    if not isinstance(size, int) or size < 0:  # the check is slow, but also informs a tracer
-        torch._check_value(size >= 0, lambda: f"{name} is {size}, but must not be negative")
-    return size
-
-
 def _total(total: int | None, offsets: Tensor) -> int:
-    """Reading the last offset waits for the device."""
-    if total is not None:
-        return _size("total", total)
-    return _size("the last offset", offsets[_samples(offsets)].item())  # type: ignore[arg-type]
+    _samples(offsets)
+    return last_offset(offsets) if total is None else checked_size("total", total)
+
+
+def _block_shape(total: int | None, block_offsets: Tensor) -> tuple[int | None]:
+    """The device idles from the wait to the launch, so an ordinary call waits as late as it can."""
+    if total is None and _samples(block_offsets) and is_direct((block_offsets,)):
+        return (None,)
+    return (_total(total, block_offsets),)
 
 
 def offsets_from_lengths(lengths: Tensor, widths: Tensor | None = None) -> Tensor:
@@ -71,7 +71,7 @@ def offsets_from_lengths(lengths: Tensor, widths: Tensor | None = None) -> Tenso
 def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
     """(L, ...) -> (B, length, ...). Longer sequences are cut."""
     rows = _as_columns("values", values, 1)
-    shape = _samples(offsets), _size("length", length), rows.shape[1]
+    shape = _samples(offsets), checked_size("length", length), rows.shape[1]
     padded = mapped(shape, DENSE, (rows, Layout(offsets)), fill=fill)
     return padded.view(*shape[:2], *values.shape[1:])
 
@@ -150,7 +150,7 @@ def dots(
     y_offsets = offsets if y_offsets is None else y_offsets
     factors = (x, Layout(offsets), False), (y, Layout(y_offsets), True)
     blocks = Layout(offsets, y_offsets, block_offsets)
-    return product((_total(total, block_offsets),), blocks, *factors, max_length, allow_tf32)
+    return product(_block_shape(total, block_offsets), blocks, *factors, max_length, allow_tf32)
 
 
 def block_bmm(
@@ -186,7 +186,7 @@ def block_multiply(blocks: Tensor, factor: Tensor, block_offsets: Tensor) -> Ten
 
 def block_pad(blocks: Tensor, block_offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
     """Square blocks -> (B, length, length). Larger blocks are cut."""
-    shape = _samples(block_offsets), _size("length", length), length
+    shape = _samples(block_offsets), checked_size("length", length), length
     return mapped(shape, DENSE, (blocks, Layout(block_offsets=block_offsets)), fill=fill)
 
 
@@ -200,7 +200,7 @@ def differences(
 ) -> Tensor:
     """(L) -> blocks of side n - 1 that hold values_b[i] - values_b[j + 1]."""
     _check_rank(1, values=values)
-    width = values.shape[0] if max_length is None else _size("max_length", max_length)
+    width = values.shape[0] if max_length is None else checked_size("max_length", max_length)
     repeated = values.unsqueeze(1).expand(-1, torch.sym_min(width, 10**9)), Layout(offsets)
-    shape = (_total(total, block_offsets),)
+    shape = _block_shape(total, block_offsets)
     return mapped(shape, Layout(block_offsets=block_offsets), repeated, repeated, SUBTRACT)
