@@ -85,6 +85,7 @@ DEVICE bool attend(const Params *params, Work w, unsigned turn) {
     };
     const auto await = [&](int side, int key) {
         await_older_tile();
+        if (is_packed_k(cache_of(params, side))) unpack_tile(tiles[side]);
         if (first_fresh - key < TILE_KEYS)
             insert_rows(tiles[side], first_fresh - key, smem.fresh[side], params->fresh_keys);
     };

@@ -38,21 +38,43 @@ DEVICE void await_older_tile() {
     __syncwarp();
 }
 
+// In a packed K, 128 bytes hold one chunk of eight keys. cp.async is several times slower unless
+// they stay together, so each square of 8 keys and 8 chunks arrives transposed. A lane moves chunks
+// of its own key.
+enum { PACKED_STEP = 32 / TILE_KEYS, LANE_CHUNKS = ROW_CHUNKS / PACKED_STEP };
+
+DEVICE bool is_packed_k(Cache c) { return c.in_chunks && c.chunk_stride; }
+DEVICE int packed_chunk(int i) { return PACKED_STEP * i + lane_id() / TILE_KEYS; }
+
+DEVICE char *packed_place(Row *tile, int i) {
+    const int key = lane_id() % TILE_KEYS, chunk = PACKED_STEP * i;
+    return tile[key / 8 * 8 + packed_chunk(0) + chunk % 8] + chunk / 8 * 128 + key % 8 * 16;
+}
+
+DEVICE void unpack_tile(Row *tile) {
+    enum { SQUARE = 8 / PACKED_STEP };
+    UNROLL for (int first = 0; first < LANE_CHUNKS; first += SQUARE) {
+        uint4 chunks[SQUARE];
+        UNROLL for (int i = 0; i < SQUARE; i++) chunks[i] = *(uint4 *)packed_place(tile, first + i);
+        __syncwarp();
+        UNROLL for (int i = 0; i < SQUARE; i++) *
+            (uint4 *)row_byte(tile, lane_id() % TILE_KEYS, 16 * packed_chunk(0),
+                              16 * PACKED_STEP * (first + i)) = chunks[i];
+    }
+    __syncwarp();
+}
+
 // Lane i has the place of key i. What does not exist becomes 0.
 DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0);
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
     const unsigned existing = __ballot_sync(ALL_LANES, at.page >= 0);
     __syncwarp();
-    if (c.in_chunks && c.chunk_stride) {
-        // In a packed K, the neighbours in memory are the same chunk of the next keys.
-        enum { ACROSS = 32 / TILE_KEYS };
-        const int row = lane_id() % TILE_KEYS, first = lane_id() / TILE_KEYS;
-        const char *from = (const char *)own + first * c.chunk_stride;
-        UNROLL for (int chunk = 0; chunk < ROW_CHUNKS;
-                    chunk += ACROSS, from += ACROSS * c.chunk_stride)
-            cp_async(row_byte(to, row, 16 * first, 16 * chunk), from,
-                     at.page >= 0 && (chunk + first) * CHUNK_ELEMENTS < c.columns);
+    if (is_packed_k(c)) {
+        const char *from = (const char *)own + packed_chunk(0) * c.chunk_stride;
+        UNROLL for (int i = 0; i < LANE_CHUNKS; i++, from += PACKED_STEP * c.chunk_stride)
+            cp_async(packed_place(to, i), from,
+                     at.page >= 0 && packed_chunk(i) * CHUNK_ELEMENTS < c.columns);
     } else if (c.in_chunks) {
         const int lane = lane_id() % 8;
         UNROLL for (int down = 0; down < TILE_KEYS; down += 4) {
