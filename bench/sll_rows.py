@@ -28,7 +28,7 @@ class Operator(NamedTuple):
     arguments: Callable[..., tuple[Any, ...]]
     forward: int  # elements moved
     backward: int  # 0 if there is no gradient
-    eager: tuple[str, ...] = ()  # phases that wait for the device, and so cannot be captured
+    eager: tuple[str, ...] = ()  # phases in which a contender waits for the device
 
 
 BATCHES = {"cuda": Batch(1024, 256, 128, 64), "cpu": Batch(256, 200, 64, 64)}
@@ -63,14 +63,14 @@ def _operators(batch: Batch, n: Tensor, dtype: torch.dtype) -> dict[str, Operato
             lambda *xs: (*xs, n2, blocks, n, rows, n, rows, most, True),
             block_bmm,
             3 * x + 2 * size,
-            eager=("training",),  # FBGEMM's backward does
+            eager=("training",),
         ),
         "jagged_softmax": Operator([(total, d)], lambda x: (x, rows, most), 2 * x, 3 * x),
         "jagged2_softmax": Operator(
             [(size,)], lambda x: (x, rows, blocks, most, False), 2 * size, 3 * size
         ),
         "jagged2_to_padded_dense": Operator(
-            [(size,)], lambda x: (x, blocks, most, 0.0), size + b * most**2, 2 * size
+            [(size,)], lambda x: (x, blocks, most, 0.0), size + b * most**2, 2 * size, ("training",)
         ),
         "jagged_dense_elementwise_add": Operator(
             [(total, d), (b, most, d)], lambda x, y: (x, rows, y, most), 3 * x, x + b * most * d
