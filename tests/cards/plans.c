@@ -174,6 +174,33 @@ static void plan_windows(const test *t) {
     rehearse_on(NULL);
 }
 
+static void plan_jagged(const test *t) {
+    enum { B = 3, LONGEST = 5000 };
+    const setting *s = t->data;
+    const ak_dtype dtype = dtype_of(t->precision);
+    const ak_tensor offsets = TENSOR(AK_I64, B + 1);
+    rehearse_on(&cards[s->card]);
+    force(s->forced);
+    for (int64_t width = 1; width < 2000 && !has_failed(); width += width / 2 + 1) {
+        const ak_jagged rows = {TENSOR(dtype, LONGEST, width), offsets},
+                        out = {like(rows.values), offsets};
+        const ak_jagged columns = {rows.values, offsets, .transposed = true},
+                        dense = {TENSOR(dtype, B, width, width)};
+        const ak_jagged_product_args products[] = {{sizeof *products, out, rows, dense},
+                                                   {sizeof *products, dense, columns, rows}};
+        const ak_jagged_softmax_args softmaxes[] = {
+            {sizeof *softmaxes, columns, out.values},
+            {sizeof *softmaxes, columns, out.values, like(rows.values)}};
+        const ak_jagged_map_args map = {sizeof map, AK_ADD, out, rows, rows};
+        for (int i = 0; i < 2; i++) {
+            EXPECT(launched(ak_jagged_product(&products[i], &context), "product"));
+            EXPECT(launched(ak_jagged_softmax(&softmaxes[i], &context), "softmax"));
+        }
+        EXPECT(launched(ak_jagged_map(&map, &context), "map"));
+    }
+    rehearse_on(NULL);
+}
+
 static void force_wrongly(const test *t) {
     const ak_attention_args a = problem(t->precision, 3000, 3000, 128, CAUSAL);
     for (int c = 0; c < CARDS; c++) {
@@ -199,8 +226,10 @@ void add_plan_tests(void) {
     static const struct {
         const char *name;
         void (*plan)(const test *);
-    } operations[] = {
-        {"attention", plan_attention}, {"decode", plan_decoding}, {"window", plan_windows}};
+    } operations[] = {{"attention", plan_attention},
+                      {"decode", plan_decoding},
+                      {"window", plan_windows},
+                      {"jagged", plan_jagged}};
     for (int i = 0; i < LENGTH(operations); i++)
         for (const setting *s = settings; s < settings + LENGTH(settings); s++)
             add_test((test){operations[i].plan, s, .alone = true}, "cards/plan_%s_%s%s%s",

@@ -75,6 +75,8 @@ static ak_status check_launch(const card *c, const launch *l) {
         return FAIL(AK_UNSUPPORTED, "%s does not run on %s", name, c->name);
     if (arch == 100 && (!forced || !*forced))
         return FAIL(AK_UNSUPPORTED, "%s was chosen without AK_KERNEL", name);
+    if (l->cluster > 1 && c->properties.arch < 90)
+        return FAIL(AK_UNSUPPORTED, "%s asks for a cluster, which %s lacks", name, c->name);
     if (arch == 80 && l->early)
         return FAIL(AK_UNSUPPORTED, "%s starts early, but its PTX cannot wait", name);
     if (l->smem_bytes > c->properties.smem_bytes || l->threads > 1024 || l->ctas > INT32_MAX)
