@@ -18,7 +18,7 @@ set(targets_ -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[
 set(targets_sm80 -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])
 set(targets_sm90 -gencode=arch=compute_90a,code=sm_90a --use_fast_math) # all are 16-bit
 set(targets_sm100 -gencode=arch=compute_100a,code=sm_100a --use_fast_math)
-set(targets_jagged ${targets_sm80})
+set(targets_jagged ${targets_}) # they start early, and compute_80 has no instruction to wait
 
 set(kernel_dir ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 file(MAKE_DIRECTORY ${kernel_dir})
