@@ -97,7 +97,8 @@ static const char *family_for(const setting *s, precision p, int size, option o,
     const bool half = p == FP16 || p == BF16;
     if (strcmp(s->forced, "sm100") == 0 && forward && half && size <= 128 && o <= DETERMINISTIC)
         return "sm100_";
-    return s->card == H100 && !*s->forced && half && o != MASK ? "sm90_" : "sm80_";
+    if (s->card != H100 || *s->forced || p == FP32) return "sm80_";
+    return half && o != MASK ? "sm90_" : ""; /* either family may be the quicker */
 }
 
 static void plan_attention(const test *t) {

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "cuda/faults.h"
-#include "cuda/tensor_map.h"
 #include "support/gpu.h"
 
 enum { KB = 1 << 10, MB = 1 << 20 };
@@ -21,7 +20,23 @@ const card cards[CARDS] = {
 static const card *rehearsed;
 static int launches;
 
-void rehearse_on(const card *c) { rehearsed = c; }
+static CUresult encode_nothing(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                               void *data, const cuuint64_t *sizes, const cuuint64_t *strides,
+                               const cuuint32_t *box, const cuuint32_t *steps,
+                               CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                               CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    (void)map, (void)type, (void)rank, (void)data, (void)sizes, (void)strides, (void)box;
+    (void)steps, (void)interleave, (void)swizzle, (void)promotion, (void)fill;
+    return CUDA_SUCCESS;
+}
+
+void rehearse_on(const card *c) {
+    static PFN_cuTensorMapEncodeTiled_v12000 encode;
+    if (!rehearsed) encode = ak_driver.cuTensorMapEncodeTiled;
+    ak_driver.cuTensorMapEncodeTiled = c ? encode_nothing : encode;
+    rehearsed = c;
+}
+
 int rehearsed_launches(void) { return launches; }
 
 const card *posed_card(void) {
@@ -89,7 +104,6 @@ static ak_status check_launch(const card *c, const launch *l) {
 #define WRAPPED(function) __typeof__(function) __real_##function, __wrap_##function
 WRAPPED(ak_find_gpu);
 WRAPPED(ak_launch);
-WRAPPED(ak_map_rows);
 WRAPPED(ak_on_gpu);
 WRAPPED(ak_open_fault_record);
 WRAPPED(gpu_major_version);
@@ -126,10 +140,6 @@ int __wrap_gpu_major_version(void) {
 ak_status __wrap_ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_context *, void *),
                            void *data) {
     return rehearsed ? work(context, data) : __real_ak_on_gpu(context, work, data);
-}
-
-ak_status __wrap_ak_map_rows(CUtensorMap *map, const view *v, int columns, int box_rows) {
-    return rehearsed ? AK_OK : __real_ak_map_rows(map, v, columns, box_rows);
 }
 
 ak_status __wrap_ak_open_fault_record(operation source, fault_record *record) {
