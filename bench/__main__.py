@@ -12,10 +12,10 @@ import torch
 
 import attnkit
 
-from . import attention_rows, decode_rows, report, sll_rows, window_rows
+from . import attention_rows, decode_rows, jagged_attention_rows, report, sll_rows, window_rows
 from .method import Result, measure, use_device
 
-OPERATIONS = [attention_rows, decode_rows, sll_rows, window_rows]
+OPERATIONS = [attention_rows, decode_rows, jagged_attention_rows, sll_rows, window_rows]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PHASES = ["forward", "training"]
 
@@ -28,14 +28,14 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--groups",
         nargs="+",
-        help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft window",
+        help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft jagged window",
     )
     add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
     add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
     add(
         "--peers",
         nargs="*",
-        help="fa3 cudnn fa2 efficient sdpa flex packed; default: all that are installed",
+        help="fa3 cudnn fa2 efficient sdpa flex packed fbgemm bucketed loop; default: all",
     )
     add("--json", type=Path, help="save the raw results, after each row")
     add("--load", type=Path, help="report saved results, and time nothing")

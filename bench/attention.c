@@ -48,6 +48,7 @@ static void add_options(const settings *s, ak_attention_args *args) {
     float *slopes = scratch(s->heads * sizeof *slopes);
     for (int h = 0; h < s->heads; h++) slopes[h] = (float)exp2(-8.0 * (h + 1) / s->heads);
     args->causal = s->causal;
+    args->upper_triangle = s->triangle;
     if (s->left >= 0) args->window_left = (ak_optional_int)AK_SET(s->left);
     if (s->right >= 0) args->window_right = (ak_optional_int)AK_SET(s->right);
     if (s->mask) args->mask = randomised(new_tensor(AK_BOOL, 2, pairs + 1), 4, 1);
@@ -69,6 +70,7 @@ static void *prepare(const settings *s) {
         const int32_t *offsets = ragged_offsets(s);
         args->q_offsets = filled_from(new_tensor(AK_I32, 1, &(int64_t){s->samples + 1}), offsets);
         args->k_offsets = args->q_offsets;
+        if (s->limit) args->length_limit = (ak_optional_int)AK_SET(s->queries);
         queries = keys = offsets[s->samples];
     }
     args->q = randomised(new_tokens(s, queries, s->heads, s->head_size), 0, s->spread);

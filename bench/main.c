@@ -22,9 +22,10 @@ static const char usage[] =
     "  --spread=X                    the scores' standard deviation; 1\n"
     "  --ragged=P                    packed lengths of 1 + floor(N u^P), for uniform u\n"
     "  --outlier=N                   and one of length N\n"
+    "  --limit                       tell the library that none is longer than N\n"
     "  --heads-first                 (B,H,N,D) in memory\n"
     "  --causal --left=N --right=N --mask --bias --alibi --sinks --softcap=X --dropout=P\n"
-    "  --deterministic\n"
+    "  --triangle --deterministic\n"
     "  --page=N --capacity=N --packed-k   of decode's cache, which holds Lk keys with the new\n"
     "  --sll=NUMBER --transpose      the operator of docs/jagged.md, at BxNx1xD/T\n"
     "  --parts=N                     of a merge; 2\n"
@@ -54,6 +55,8 @@ static bool read_number(const char *name, const char *value) {
     } known[] = {
         {"causal", &s.causal},
         {"heads-first", &s.heads_first},
+        {"limit", &s.limit},
+        {"triangle", &s.triangle},
         {"mask", &s.mask},
         {"bias", &s.bias},
         {"alibi", &s.alibi},

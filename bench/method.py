@@ -150,7 +150,7 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
         if name == OURS:
             expected = values
         else:
-            result.differences[name] = _difference(values, expected)
+            result.differences[name] = _difference([x * contender.factor for x in values], expected)
 
     for _ in range(TURNS):
         for name, timer in timers.items():

@@ -14,6 +14,7 @@ class Contender:
     run: Callable[..., Tensor]
     # A view from the row's layout to this contender's, and back. It is not timed.
     arrange: Callable[[Tensor], Tensor] = lambda x: x
+    factor: float = 1.0  # that attnkit applies and this contender leaves out. It is not timed.
 
 
 @dataclass(frozen=True)

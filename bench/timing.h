@@ -14,7 +14,7 @@ typedef struct {
     pass pass;
     int samples, queries, keys, heads, kv_heads, head_size, v_head_size;
 
-    bool causal, heads_first, mask, bias, alibi, sinks, deterministic;
+    bool causal, limit, triangle, heads_first, mask, bias, alibi, sinks, deterministic;
     int left, right; /* negative is unbounded */
     int ragged;      /* packs lengths of 1 + floor(queries * u^ragged), for uniform u */
     int outlier;     /* the length of one packed sample */

@@ -41,17 +41,31 @@ INLINE int sequence_count(const attention_problem *p) {
     return p->samples + 2 * is_packed(p) + (is_limited(p) ? p->samples : 0);
 }
 
-INLINE bool side_is_sound(const side *s, int sample) {
-    if (!s->offsets.data) return true;
+/* What a sample's own offsets say. */
+typedef struct {
+    range used;
+    int end; /* of its excess rows */
+    bool sound;
+} sample_rows;
+
+INLINE sample_rows rows_of_sample(const side *s, int sample) {
+    sample_rows rows = {{0, s->rows}, s->rows, true};
+    if (!s->offsets.data) return rows;
     const int64_t begin = integer_at(&s->offsets, sample);
     const int64_t end = integer_at(&s->offsets, sample + 1);
-    return begin >= 0 && begin <= end && end <= s->rows &&
-           min_i64(end - begin, s->limit) <= s->max_length;
+    const int length = min_int((int)((uint64_t)end - (uint64_t)begin), s->limit);
+    rows.used.begin = (int)begin;
+    rows.used.end = (int)((unsigned)begin + (unsigned)length);
+    rows.end = (int)end;
+    /* As unsigned numbers, negative offsets are past the end. */
+    rows.sound = ((uint64_t)begin <= (uint64_t)end) & ((uint64_t)end <= (uint64_t)s->rows) &
+                 (length <= s->max_length);
+    return rows;
 }
 
 INLINE fault offsets_fault(const attention_problem *p, int sample) {
-    if (!side_is_sound(&p->queries, sample)) return BAD_Q_OFFSETS;
-    return side_is_sound(&p->keys, sample) ? NO_FAULT : BAD_K_OFFSETS;
+    if (!rows_of_sample(&p->queries, sample).sound) return BAD_Q_OFFSETS;
+    return rows_of_sample(&p->keys, sample).sound ? NO_FAULT : BAD_K_OFFSETS;
 }
 
 /* The sample whose rows, or excess rows, a sequence holds. It is `samples` or more for none. */
@@ -67,11 +81,9 @@ INLINE range rows_of(const side *s, int samples, int sound, int index) {
     if (!s->offsets.data) {
         if (index < samples) rows.end = s->rows;
     } else if (owner < sound) {
-        const int begin = (int)integer_at(&s->offsets, owner);
-        const int end = (int)integer_at(&s->offsets, owner + 1);
-        const int cut = min_int(end, begin + s->limit);
-        rows.begin = owner == index ? begin : cut;
-        rows.end = owner == index ? cut : end;
+        const sample_rows owned = rows_of_sample(s, owner);
+        rows.begin = owner == index ? owned.used.begin : owned.used.end;
+        rows.end = owner == index ? owned.used.end : owned.end;
     } else if (index == samples) {
         rows.end = clamp_int(integer_at(&s->offsets, 0), 0, s->rows);
     } else if (index == samples + 1) {
@@ -97,9 +109,8 @@ INLINE fault place_keys(const attention_problem *p, sequence *s) {
 }
 
 /* Fills in sequence `index`, and returns what is wrong with its key range or diagonal. */
-INLINE fault find_sequence(const attention_problem *p, int sound, int index, sequence *s) {
-    const range queries = rows_of(&p->queries, p->samples, sound, index);
-    const range keys = rows_of(&p->keys, p->samples, sound, index);
+INLINE fault place_sequence(const attention_problem *p, int sound, int index, range queries,
+                            range keys, sequence *s) {
     memset(s, 0, sizeof *s);
     s->spare = index >= p->samples;
     s->sample = s->spare ? 0 : index;
@@ -114,6 +125,11 @@ INLINE fault find_sequence(const attention_problem *p, int sound, int index, seq
     const fault problem = place_keys(p, s);
     s->faulty = problem != NO_FAULT;
     return problem;
+}
+
+INLINE fault find_sequence(const attention_problem *p, int sound, int index, sequence *s) {
+    return place_sequence(p, sound, index, rows_of(&p->queries, p->samples, sound, index),
+                          rows_of(&p->keys, p->samples, sound, index), s);
 }
 
 /* Ranges below may be empty with end < begin. */

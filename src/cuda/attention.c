@@ -3,6 +3,7 @@
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/forward.h"
 #include "cuda/plan.h"
+#include "cuda/short.h"
 #include "cuda/tensor_map.h"
 
 static ak_status launch_sm80(const ak_context *context, const attention_plan *plan) {
@@ -26,7 +27,10 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
     attention_plan *plan = data;
     TRY(ak_copy_staged(context, &plan->staged, READ));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->order, 1));
-    TRY(plan->family == SM80 ? launch_sm80(context, plan) : launch_tma(context, plan));
+    if (plan->family == SHORT)
+        TRY(ak_launch_short(context, &plan->main, &plan->problem, NULL, &plan->order));
+    else
+        TRY(plan->family == SM80 ? launch_sm80(context, plan) : launch_tma(context, plan));
     return ak_copy_staged(context, &plan->staged, WRITTEN);
 }
 

@@ -2,6 +2,7 @@
 #include "cuda/cuda_backend.h"
 #include "cuda/faults.h"
 #include "cuda/kernels/sm90/backward.h"
+#include "cuda/short.h"
 #include "cuda/tensor_map.h"
 
 static backward_params params_for(const backward_plan *plan, int order) {
@@ -69,6 +70,8 @@ static ak_status launch_pass(const ak_context *context, const backward_plan *pla
 
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
+    if (plan->family == SHORT)
+        return ak_launch_short(context, &pass->main, p, grads, &params.common.order);
     const kernel *k = pass->main.kernel;
     const int block_rows = sm90_pass_shape_for(pass->pass, k->head_size, k->general).block_rows;
     const view *const inputs[2][2] = {{&p->q, &grads->out}, {&p->k, &p->v}};
@@ -94,7 +97,8 @@ static ak_status run(const ak_context *context, void *data) {
         TRY(ak_open_fault_record(OP_ATTENTION_BACKWARD, &plan->orders[i].faults));
     TRY(launch_prepare(context, plan));
     for (int i = 0; i < plan->pass_count; i++) {
-        if (!plan->passes[i].main.ctas || !plan->orders[QUERY_ORDER].tickets) continue;
+        const bool has_work = plan->family == SHORT || plan->orders[QUERY_ORDER].tickets;
+        if (!plan->passes[i].main.ctas || !has_work) continue;
         TRY(plan->fused ? launch_fused(context, plan) : launch_pass(context, plan, i));
     }
     TRY(ak_launch(context, &plan->head_sum, &plan->head_params));

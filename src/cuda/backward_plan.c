@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/backward.h"
+#include "cuda/short.h"
 
 /* Up to this many keys for each query, the fused kernel finishes grad_q itself. Beyond it, waiting
  * for the other tiles costs more than a pass over the sums. */
@@ -24,11 +25,20 @@ static void stage(backward_plan *plan, ak_call *call) {
     ak_stage_keys(&plan->staged, p, &grads->k, p->head_size, WRITTEN, call);
     ak_stage_keys(&plan->staged, p, &grads->v, p->v_head_size, WRITTEN, call);
     ak_stage_problem(&plan->staged, p, READ, call);
+    if (!grads->out.data) grads->out.data = p->q.data; /* as there, for TMA */
 }
 
 static bool add_pass(backward_plan *plan, backward_pass pass, kernel_job job) {
     const kernel *k = ak_kernel_for(job, &plan->common.problem);
     if (k) plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}};
+    return k != NULL;
+}
+
+static bool add_short_pass(backward_plan *plan, const gpu *device) {
+    const kernel *k = ak_short_backward_kernel(&plan->common.problem, device);
+    plan->family = SHORT;
+    plan->pass_count = 1;
+    plan->passes[0].main.kernel = k;
     return k != NULL;
 }
 
@@ -98,10 +108,13 @@ static bool sees_every_key(const attention_problem *p) {
 
 static ak_status plan_prepare(backward_plan *plan, const gpu *device, ak_call *call) {
     const attention_problem *p = &plan->common.problem;
+    /* The short kernel prepares for itself, but not for the summed gradients. */
+    if (plan->family == SHORT && !plan->sums_bias && !has(&plan->common.grads.sinks)) return AK_OK;
     tiling t = ak_tiling_for(p, device, PREPARE_ROWS);
     TRY(ak_plan_tiles(p, &t, call, &plan->orders[QUERY_ORDER]));
     t.key_heads = p->heads / plan->common.members;
-    if (!sees_every_key(p)) TRY(ak_plan_tiles(p, &t, call, &plan->orders[KEY_ORDER]));
+    if (plan->family != SHORT && !sees_every_key(p))
+        TRY(ak_plan_tiles(p, &t, call, &plan->orders[KEY_ORDER]));
     const size_t strips = size_product((size_t)strips_per_head(p, STATS_PADDING), (size_t)p->heads);
     plan->common.stats = ak_reserve(call, size_product(strips, sizeof(strip_stats)));
     return AK_OK;
@@ -112,6 +125,8 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
     const backward_pass pass = plan->passes[index].pass;
     launch *l = &plan->passes[index].main;
     const kernel *k = l->kernel;
+    schedule *order = &plan->orders[FIRST_PASS_ORDER + index];
+    if (plan->family == SHORT) return ak_plan_short(p, device, call, l, order);
     tiling t;
     if (plan->fused) {
         t = ak_tiling_for(p, device, FUSED_TILE_KEYS);
@@ -131,7 +146,6 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
         l->smem_bytes = shape.smem_bytes;
     }
     if (pass != PASS_Q) t.key_heads = p->heads / plan->common.members;
-    schedule *order = &plan->orders[FIRST_PASS_ORDER + index];
     TRY(ak_plan_tiles(p, &t, call, order));
     l->ctas = ctas_for(order, &t);
     l->early = plan->family == SM90;
@@ -163,8 +177,12 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     memset(plan, 0, sizeof *plan);
     plan->common =
         (backward_params){.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E};
-    if (!add_passes(plan, newest) && !add_passes(plan, SM80)) return ak_no_kernel();
+    if (!add_short_pass(plan, device) && !add_passes(plan, newest) && !add_passes(plan, SM80))
+        return ak_no_kernel();
     stage(plan, call);
+    plan->sums_bias =
+        has(&grads->bias) &&
+        !(plan->family == SHORT && ak_short_makes_grad_bias(&plan->common.problem, grads));
     share_groups(plan, device, call);
     TRY(plan_prepare(plan, device, call));
     for (int i = 0; i < plan->pass_count; i++) TRY(plan_pass(plan, i, device, call));

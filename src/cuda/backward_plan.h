@@ -28,6 +28,7 @@ typedef struct {
     bool fused, finish;
     query_sums sums;
 
+    bool sums_bias; /* grad_bias is wanted, and needs a kernel of its own */
     float *sink_terms;
     launch bias;
     bias_gradient_params bias_params; /* but for their `common` */

@@ -98,6 +98,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/kernels.c
   src/cuda/merge.c
   src/cuda/plan.c
+  src/cuda/short.c
   src/cuda/staging.c
   src/cuda/summed_gradients.c
   src/cuda/tensor_map.c

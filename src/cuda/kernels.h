@@ -45,6 +45,8 @@ typedef enum {
     JOB_SM90_WINDOW_FORWARD,
     JOB_SM90_WINDOW_Q,
     JOB_SM90_WINDOW_KV,
+    JOB_SM90_SHORT_FORWARD,
+    JOB_SM90_SHORT_BACKWARD,
 } kernel_job;
 
 typedef struct {

@@ -4,21 +4,28 @@
 
 #include "cuda/kernels/sm100/forward.h"
 #include "cuda/kernels/sm80/shape.h"
+#include "cuda/short.h"
 
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen) {
     const char *forced = getenv("AK_KERNEL");
     const bool hopper = device->arch == 90;
-    if (!forced || !*forced) {
+    if (!forced || !*forced || strcmp(forced, "short") == 0) {
         /* Only sm80 looks for the blocks that a mask hides. */
         *chosen = hopper && !(has(&p->mask) && p->mask.row_stride) ? SM90 : SM80;
         return AK_OK;
     }
     *chosen = strcmp(forced, "sm90") == 0 ? SM90 : strcmp(forced, "sm100") == 0 ? SM100 : SM80;
     if (*chosen == SM80 && strcmp(forced, "sm80") != 0)
-        return FAIL(AK_INVALID, "AK_KERNEL is \"%s\", but must be sm80, sm90 or sm100", forced);
+        return FAIL(AK_INVALID, "AK_KERNEL is \"%s\", but must be sm80, sm90, sm100 or short",
+                    forced);
     if (*chosen != SM80 && device->arch != (*chosen == SM90 ? 90 : 100))
         return FAIL(AK_UNSUPPORTED, "AK_KERNEL is %s, but the GPU is sm_%d", forced, device->arch);
     return AK_OK;
+}
+
+bool ak_wants_short(bool suits) {
+    const char *forced = getenv("AK_KERNEL");
+    return forced && *forced ? strcmp(forced, "short") == 0 : suits;
 }
 
 ak_status ak_no_kernel(void) {
@@ -42,6 +49,13 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     attention_problem *p = &plan->problem;
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
+    plan->staged.count = 0;
+    plan->main.kernel = ak_short_forward_kernel(p, device);
+    if (plan->main.kernel) {
+        plan->family = SHORT;
+        ak_stage_problem(&plan->staged, p, WRITTEN, call);
+        return ak_plan_short(p, device, call, &plan->main, &plan->order);
+    }
     const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
     if (plan->family == SM100 && !is_mapped(&p->cache)) k = ak_kernel_for(JOB_SM100_FORWARD, p);
     if (!k || !sm90_box_keys(p, ak_tma_forward_shape(k).block_keys)) {
@@ -49,7 +63,6 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
         k = ak_kernel_for(JOB_SM80_FORWARD, p);
         if (!k) return ak_no_kernel();
     }
-    plan->staged.count = 0;
     ak_stage_problem(&plan->staged, p, WRITTEN, call);
 
     tiling t;

@@ -7,11 +7,14 @@
 #include "cuda/tiles.h"
 
 /* SM100 has not run on its hardware, so only AK_KERNEL chooses it. */
-typedef enum { SM80, SM90, SM100 } family;
+typedef enum { SM80, SM90, SM100, SHORT } family;
 
 /* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
  * sm80 what it has no kernel for. */
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen);
+
+/* Before that comes the family for short sequences: if it suits, or if AK_KERNEL names it. */
+bool ak_wants_short(bool suits);
 
 /* Only a build with AK_KERNEL_FILTER can lack a kernel. */
 ak_status ak_no_kernel(void);

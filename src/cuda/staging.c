@@ -84,19 +84,22 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     ak_stage_queries(s, p, &p->out, p->v_head_size, out, call);
     /* TMA faults if a map's base is not device memory, even when it only fills in zeros. */
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
+    if (!p->q.data) p->q.data = p->out.data = p->k.data;
     trim_keys(s, p, call);
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }
 
 ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use use) {
-    for (const copy_params *c = s->copies; c < s->copies + s->count; c++) {
-        if (c->back != (use == WRITTEN)) continue;
-        const launch l = {.kernel = only_kernel(JOB_COPY_ROWS),
-                          .ctas = divide_up(copied_chunks(c), COPY_THREADS),
-                          .threads = COPY_THREADS};
-        TRY(ak_launch(context, &l, c));
+    copy_rows_params params;
+    launch l = {.kernel = only_kernel(JOB_COPY_ROWS), .threads = COPY_THREADS, .early = true};
+    for (int i = 0, count = 0; i < s->count; i++) {
+        if (s->copies[i].back != (use == WRITTEN)) continue;
+        l.ctas += divide_up(copied_chunks(&s->copies[i]), COPY_THREADS);
+        params.copies[count] = s->copies[i];
+        params.end_ctas[count++] = (unsigned)l.ctas;
     }
+    TRY(ak_launch(context, &l, &params));
     if (use == WRITTEN || !s->trimmed_samples) return AK_OK;
     const launch trim = {only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS,
                          .early = true};

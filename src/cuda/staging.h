@@ -8,7 +8,7 @@
 #include "cuda/kernels/trim_keys.h"
 
 typedef struct {
-    copy_params copies[8];
+    copy_params copies[MAX_COPIES];
     int count;
     trim_params trim;
     int trimmed_samples;

@@ -74,5 +74,5 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
 
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan) {
     if (has(&plan->common.grads.sinks)) plan_sinks(call, plan);
-    return has(&plan->common.grads.bias) ? plan_bias(device, call, plan) : AK_OK;
+    return plan->sums_bias ? plan_bias(device, call, plan) : AK_OK;
 }

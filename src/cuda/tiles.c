@@ -32,9 +32,25 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     order->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
 }
 
-/* That have rows on a packed side. Each may end in a partial tile. */
-static int64_t most_sequences(const attention_problem *p, const side *s) {
-    return p->samples + 2 + min_int(p->samples, s->rows / (s->limit + 1));
+/* Of one head. If the side is packed, each sequence that has rows may end in a partial tile. */
+static int64_t most_tiles(const attention_problem *p, const side *s, int tile_rows) {
+    const int64_t whole = divide_up(s->rows, tile_rows);
+    if (!s->offsets.data) return whole * p->samples;
+    const int too_long = min_int(p->samples, s->rows / (s->limit + 1));
+    return min_i64(whole + p->samples + 2 + too_long, s->rows);
+}
+
+static bool sides_are_alike(const attention_problem *p) {
+    const side *q = &p->queries, *k = &p->keys;
+    return q->offsets.data == k->offsets.data && q->offsets.stride == k->offsets.stride &&
+           q->offsets.wide == k->offsets.wide && q->rows == k->rows &&
+           q->max_length == k->max_length;
+}
+
+static int64_t most_tiles_of_both(const attention_problem *p, int tile_rows) {
+    const int64_t queries = most_tiles(p, &p->queries, tile_rows);
+    const int64_t keys = most_tiles(p, &p->keys, tile_rows);
+    return is_packed(p) && !sides_are_alike(p) ? queries + keys : max_i64(queries, keys);
 }
 
 ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *call,
@@ -45,14 +61,15 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
     *order = (schedule){
         .tile_rows = t->tile_rows,
         .over_keys = over_keys,
+        .both_sides = t->both_sides,
+        .sides_alike = sides_are_alike(p),
+        .mixed_samples = p->samples - p->samples / 4,
         .heads = over_keys ? t->key_heads : p->heads,
         .heads_sharing = over_keys ? 1 : p->group,
         .cached_rows = (int)(t->cache_bytes / (t->streamed_bytes * streamed_heads)),
     };
-    const int64_t ranks = divide_up(tiled->rows, t->tile_rows);
-    const int64_t slots = tiled->offsets.data
-                              ? min_i64(ranks + most_sequences(p, tiled), tiled->rows)
-                              : ranks * p->samples;
+    const int64_t slots =
+        t->both_sides ? most_tiles_of_both(p, t->tile_rows) : most_tiles(p, tiled, t->tile_rows);
     if (slots == 0 || order->heads == 0) return AK_OK;
     if (slots > MAX_TICKETS / order->heads)
         return FAIL(AK_UNSUPPORTED, "%d heads of %" PRId64 " tiles each exceed the limit of 2^30",
@@ -63,7 +80,7 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
         order->list = ak_reserve(call, sizeof(tile_list) + (size_t)slots * sizeof(tile_slot));
         return AK_OK;
     }
-    group_pairs(p, t, ranks, order);
+    group_pairs(p, t, slots / p->samples, order);
     if (t->dealing == DRAWN_ONLY || (t->dealing == PERSISTENT && order->tickets > 2U * t->sms))
         order->list = ak_reserve(call, sizeof(tile_list));
     return AK_OK;

@@ -13,7 +13,8 @@ typedef enum {
 
 typedef struct {
     int tile_rows;
-    int key_heads; /* if not 0, tiles hold keys, and this many heads share out the query heads */
+    int key_heads;   /* if not 0, tiles hold keys, and this many heads share out the query heads */
+    bool both_sides; /* or tiles hold both queries and keys */
     int64_t streamed_bytes; /* for each row and head that a tile streams */
     int64_t cache_bytes;    /* what a group of heads may stream */
     int sms;

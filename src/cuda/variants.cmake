@@ -60,3 +60,8 @@ endforeach()
 foreach(pass forward q k v)
   ak_kernel(sm80/window_${pass} MATH f16 bf16 f32 HEAD_SIZES 256)
 endforeach()
+
+foreach(source sm90/short_forward sm90/short_backward)
+  ak_kernel(${source} MATH f16 bf16 tf32 HEAD_SIZES 32 64 128)
+  ak_kernel(${source} MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORES general)
+endforeach()

@@ -168,6 +168,7 @@ static const attention_case masked = {"", PACKED(0, 2, 7, 10), .mask = "c"};
 static const attention_case packed = {"",        PACKED(2, 70, 210, 215), .lq = 220,
                                       .lk = 220, .causal = true,          .wide = true};
 static const attention_case limited = {"", PACKED(0, 90, 210, 215), .limit = AK_SET(70)};
+static const attention_case one_tile = {"", SELF(0, 90, 110, 115), .limit = AK_SET(40)};
 static const attention_case packed_keys = {"", .k_offsets = LIST(0, 70, 210, 215), .lq = 9};
 static const attention_case padded = {"",
                                       .b = 3,
@@ -186,6 +187,7 @@ static const bad_value bad_values[] = {
     {"offset_past_the_end", &packed, IN(k_offsets), 3, 221, 2, 2, "k_offsets must not"},
     {"offset_past_32_bits", &packed, IN(q_offsets), 2, 0x1p32 + 210, 1, 2, "q_offsets must not"},
     {"decreasing_under_limit", &limited, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
+    {"decreasing_one_tile", &one_tile, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
     {"hard15_longer_than_mask", &masked, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
     {"negative_key_begin", &padded, IN(key_begin), 0, -1, 0, 0, "key_begin <= key_end"},
     {"reversed_key_range", &padded, IN(key_begin), 1, 100, 1, 1, "key_begin <= key_end"},

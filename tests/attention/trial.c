@@ -66,6 +66,7 @@ static attention_inputs draw_inputs(const attention_case *c, bool backward) {
                            .window_left = c->left,
                            .window_right = c->right,
                            .length_limit = c->limit};
+    if (c->self) in.k_offsets = in.q_offsets;
     const int lq = size_or(c->lq, in.q_offsets.data ? (int)in.q_offsets.data[b] : 0);
     const int lk = size_or(c->lk, in.k_offsets.data ? (int)in.k_offsets.data[b] : lq);
     in.q = random_tokens(in.q_offsets, b, h, lq, d);
@@ -201,7 +202,7 @@ static ak_attention_args stage_inputs(stage *s, const trial *t) {
                               .upper_triangle = c->upper_triangle,
                               .allow_tf32 = t->precision == TF32};
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
-    args.k_offsets = input(s, t, in->k_offsets, integer, "s");
+    args.k_offsets = c->self ? args.q_offsets : input(s, t, in->k_offsets, integer, "s");
     const char *q_axes = token_axes(args.q_offsets), *k_axes = token_axes(args.k_offsets);
     if (c->fused) {
         fuse(s, t, q_axes, (ak_tensor *[]){&args.q, &args.k, &args.v});

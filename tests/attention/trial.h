@@ -19,6 +19,7 @@ typedef struct {
     { .random_up_to = (longest) }
 
 #define PACKED(...) .q_offsets = LIST(__VA_ARGS__), .k_offsets = LIST(__VA_ARGS__)
+#define SELF(...) .q_offsets = LIST(__VA_ARGS__), .self = true
 #define RAGGED(queries, keys)                                                                      \
     .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
 #define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
@@ -36,6 +37,7 @@ typedef struct {
     int d, dv;    /* 64; d */
 
     list q_offsets, k_offsets, key_begin, key_end, diagonal;
+    bool self; /* keys have the very same offsets as queries */
     bool causal, top_left;
     ak_optional_int left, right, limit;
 

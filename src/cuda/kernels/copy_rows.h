@@ -12,6 +12,14 @@ typedef struct {
     bool back; /* from staged to original */
 } copy_params;
 
+#define MAX_COPIES 8
+
+/* One launch makes all the copies in one direction. */
+typedef struct {
+    copy_params copies[MAX_COPIES];
+    unsigned end_ctas[MAX_COPIES];
+} copy_rows_params;
+
 INLINE int64_t copied_chunks(const copy_params *c) {
     return (int64_t)c->samples * c->rows * c->heads * c->row_chunks;
 }

@@ -11,7 +11,7 @@
 // element-wise loader, subsets of the heads, ALiBi, the bias and the mask.
 #include "cuda/kernels/decode/prepare.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
-#include "cuda/kernels/sm80/softmax.cuh"
+#include "cuda/kernels/softmax.cuh"
 
 enum { EARLY_ROUNDS = 8 };
 

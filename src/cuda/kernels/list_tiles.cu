@@ -1,60 +1,147 @@
 // Readies a schedule: resets its ticket counter and, for packed sequences, checks the offsets and
-// lists the tiles, longest sequence first. One CTA does a schedule, by a counting sort.
+// lists the tiles. One CTA does a schedule, by a counting sort of as many samples at a time as its
+// registers hold. Short sequences wait for all this, so it is frugal.
+//
+// Long sequences go first, longest first, so that the SMs end together. Short ones stay mixed as
+// they come, since the shortest alone would not keep memory busy; only the last few are sorted.
 #include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/schedule.h"
 
-enum { CLASSES = 4 * 32 };
+enum { CLASSES = 64, WARPS = LIST_THREADS / 32, HELD = 4, SHORT_LENGTH = 288 };
+static_assert(CLASSES == 2 * WARPS && WARPS == 32, "the layout of start_classes");
 
-// Four classes for each doubling of length, the longest first.
+// Each lane has its own count of each class, so that the atomics meet no bank conflict.
+__shared__ __align__(8) unsigned counts[CLASSES][32];
+__shared__ unsigned warp_totals[WARPS];
+__shared__ int first_unsound;
+__shared__ bool has_spare_rows;
+
+// Four classes for each doubling of length from 16 on, the longest first.
 DEVICE int length_class(int rows) {
-    return CLASSES - 1 - (int)((bits_of_float((float)rows + 1) - bits_of_float(1)) >> 21);
+    const int steps = (int)(bits_of_float((float)rows + 16) - bits_of_float(16)) >> 21;
+    return max_int(CLASSES - HELD - 1 - steps, 0);
 }
 
-// Turns counts into starts, and returns the total. For one whole warp.
-DEVICE unsigned start_classes(unsigned *slots) {
-    unsigned total = 0;
-    UNROLL for (int at = lane_id(); at < CLASSES; at += 32) {
-        const unsigned own = slots[at], through = warp_prefix_sum(own);
-        slots[at] = total + through - own;
-        total += __shfl_sync(ALL_LANES, through, 31);
+// Turns the counts into starts, and returns their total.
+DEVICE unsigned start_classes() {
+    uint2 *pair = (uint2 *)counts + threadIdx.x;
+    __syncthreads();
+    const uint2 own = *pair;
+    const unsigned through = warp_prefix_sum(own.x + own.y);
+    if (lane_id() == 31) warp_totals[threadIdx.x / 32] = through;
+    __syncthreads();
+    const unsigned total = warp_totals[lane_id()];
+    const unsigned end =
+        through + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? total : 0);
+    *pair = {end - own.x - own.y, end - own.y};
+    __syncthreads();
+    return __reduce_add_sync(ALL_LANES, total);
+}
+
+DEVICE sequence lengths_of(range queries, range keys) {
+    return {.q_length = queries.end - queries.begin, .k_length = keys.end - keys.begin};
+}
+
+DEVICE void write_slots(const schedule *order, tile_slot slot, int tiles) {
+    NO_UNROLL for (int i = 0; i < tiles; i++) slots_of(order->list)[slot.first_slot + i] = slot;
+}
+
+// Whether a sample leaves rows to a spare sequence.
+DEVICE bool leaves_rows(const attention_problem *p, const side *s, int sample, sample_rows rows) {
+    return rows.used.end < rows.end || (sample == 0 && rows.used.begin > 0) ||
+           (sample == p->samples - 1 && rows.end < s->rows);
+}
+
+// Lists the sound samples from `base` on after `slots` others, and returns the new total.
+template <bool ALIKE>
+DEVICE unsigned list_samples(const attention_problem *p, const schedule *order, int base,
+                             unsigned slots) {
+    sample_rows queries[HELD] = {}, keys[HELD] = {};
+    const auto for_each_held = [&](int end, auto visit) {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            const int sample = base + i * LIST_THREADS + threadIdx.x;
+            if (sample >= end) break;
+            visit(i, sample);
+        }
+    };
+    // The reads below wait one by one, so their trips to memory start here.
+    UNROLL for (int i = 0; i < HELD; i++) {
+        const int sample = min_int(base + i * LIST_THREADS + threadIdx.x, p->samples - 1);
+        if (i > 0 && p->queries.offsets.data)
+            prefetch_to_l1(p->queries.offsets.data + sample * p->queries.offsets.stride);
     }
+    for_each_held(p->samples, [&](int i, int sample) {
+        queries[i] = rows_of_sample(&p->queries, sample);
+        keys[i] = ALIKE ? queries[i] : rows_of_sample(&p->keys, sample);
+        if (!queries[i].sound || !keys[i].sound) atomicMin(&first_unsound, sample);
+        if (leaves_rows(p, &p->queries, sample, queries[i]) ||
+            (!ALIKE && leaves_rows(p, &p->keys, sample, keys[i])))
+            has_spare_rows = true;
+    });
+    __syncthreads();
+    if (order->unlisted) return 0;
+    const int sound = first_unsound;
+    unsigned *count[HELD], place[HELD], tiles[HELD];
+    UNROLL for (int i = 0; i < HELD; i++) {
+        const int sample = base + i * LIST_THREADS + threadIdx.x;
+        if (sample - lane_id() >= sound) break;
+        const sequence s = sample < sound ? lengths_of(queries[i].used, keys[i].used) : sequence{};
+        const int by_length = length_class(streamed_rows(order, &s));
+        const int first_short = length_class(SHORT_LENGTH);
+        const bool is_short = by_length >= first_short;
+        const bool mixed = is_short && sample < order->mixed_samples;
+        tiles[i] = tiles_in(order, &s);
+        // The mixed ones have HELD classes of their own, with a count for each warp.
+        unsigned *of_warp = &counts[first_short + i][threadIdx.x / 32];
+        const unsigned through = warp_prefix_sum(mixed ? tiles[i] : 0);
+        if (lane_id() == 31) *of_warp = through;
+        count[i] = mixed ? of_warp : &counts[by_length + HELD * is_short][lane_id()];
+        place[i] = mixed ? through - tiles[i] : atomicAdd(count[i], tiles[i]);
+    }
+    const unsigned total = start_classes();
+    for_each_held(sound, [&](int i, int sample) {
+        write_slots(order, {sample, slots + *count[i] + place[i], queries[i].used}, tiles[i]);
+    });
+    return slots + total;
+}
+
+// The spare and the faulty sequences go last, in any order.
+DEVICE unsigned list_others(const attention_problem *p, const schedule *order, int sound,
+                            unsigned slots) {
+    __shared__ unsigned total;
+    total = slots;
+    __syncthreads();
+    NO_UNROLL for (int index = sound + threadIdx.x; index < sequence_count(p);
+                   index += LIST_THREADS) {
+        const range queries = rows_of(&p->queries, p->samples, sound, index);
+        const sequence s = lengths_of(queries, rows_of(&p->keys, p->samples, sound, index));
+        const int tiles = tiles_in(order, &s);
+        if (tiles) write_slots(order, {index, atomicAdd(&total, tiles), queries}, tiles);
+    }
+    if (threadIdx.x == 0 && sound < p->samples)
+        record_fault(&order->faults, offsets_fault(p, sound), sound);
+    __syncthreads();
     return total;
 }
 
 KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     const attention_problem *p = &params.problem;
     const schedule *order = &params.schedules[blockIdx.x];
-    follow_previous_kernel();
-    if (threadIdx.x == 0) order->list->drawn = 0;
-    if (!is_packed(p)) return;
+    let_next_kernel_start();
+    first_unsound = p->samples;
+    has_spare_rows = p->samples == 0;
+    __syncthreads();
+    await_previous_kernel();
 
-    __shared__ int sound;
-    __shared__ unsigned class_slots[CLASSES];
-    if (threadIdx.x == 0) sound = p->samples;
-    if (threadIdx.x < CLASSES) class_slots[threadIdx.x] = 0;
-    __syncthreads();
-    for (int sample = threadIdx.x; sample < p->samples; sample += LIST_THREADS)
-        if (offsets_fault(p, sample)) atomicMin(&sound, sample);
-    __syncthreads();
-
-    sequence s;
-    for (int index = threadIdx.x; index < sequence_count(p); index += LIST_THREADS) {
-        find_sequence(p, sound, index, &s);
-        atomicAdd(&class_slots[length_class(streamed_rows(order, &s))], tiles_in(order, &s));
+    unsigned slots = 0;
+    for (int base = 0; base < p->samples && is_packed(p); base += HELD * LIST_THREADS) {
+        if (base > 0) __syncthreads();
+        ((uint2 *)counts)[threadIdx.x] = {};
+        slots = order->sides_alike ? list_samples<true>(p, order, base, slots)
+                                   : list_samples<false>(p, order, base, slots);
     }
-    __syncthreads();
-    if (threadIdx.x < 32) order->list->count = start_classes(class_slots) * order->heads;
-    if (threadIdx.x == 32) {
-        order->list->sound = sound;
-        if (sound < p->samples) record_fault(&order->faults, offsets_fault(p, sound), sound);
-    }
-    __syncthreads();
-
-    for (int index = threadIdx.x; index < sequence_count(p); index += LIST_THREADS) {
-        find_sequence(p, sound, index, &s);
-        const int count = tiles_in(order, &s);
-        const unsigned first =
-            atomicAdd(&class_slots[length_class(streamed_rows(order, &s))], count);
-        for (int i = 0; i < count; i++) slots_of(order->list)[first + i] = {index, first};
-    }
+    const int sound = first_unsound;
+    const unsigned all =
+        has_spare_rows || sound < p->samples ? list_others(p, order, sound, slots) : slots;
+    if (threadIdx.x == 0) *order->list = {0, all * order->heads, sound, slots * order->heads};
 }

@@ -54,6 +54,14 @@ DEVICE void follow_previous_kernel() {
 
 // ---- Arithmetic ----
 
+// Takes the next digit of a mixed-radix number.
+template <typename Number> DEVICE int take_digit(Number *number, unsigned base) {
+    if (base == 1) return 0;
+    const int digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
 DEVICE float ex2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -70,6 +78,22 @@ DEVICE uint32_t pack_halves(float low, float high) {
     uint32_t pair;
     asm("cvt.rn." HALF_PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// d (16 x 8) += a b, over 16 terms of the variant's 16-bit type.
+DEVICE void mma_m16n8k16(float *d, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32"
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// The same over 8 terms of TF32.
+DEVICE void mma_m16n8k8(float *d, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // Transposes a matrix of 16-bit elements, of which each thread holds a pair.
@@ -93,6 +117,10 @@ template <int BYTES> DEVICE uint32_t load_if(const void *from, int exists) {
                      : "+r"(word)
                      : "l"(from), "r"(exists));
     return word;
+}
+
+DEVICE void prefetch_to_l1(const void *line) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
 
 DEVICE void prefetch_to_l2(const void *line) {

@@ -9,26 +9,30 @@
 #include "core/sequence.h"
 #include "cuda/kernels/fault_record.h"
 
-typedef struct {
-    unsigned drawn; /* tickets taken so far, for persistent kernels */
-    unsigned count; /* of tickets */
-    int sound;      /* see find_sequence */
-    int unused;
+typedef struct __attribute__((aligned(16))) {
+    unsigned drawn;       /* tickets taken so far, for persistent kernels */
+    unsigned count;       /* of tickets */
+    int sound;            /* see find_sequence */
+    unsigned sound_count; /* the tickets after these are of spare or faulty sequences */
 } tile_list;
 
 /* The list is followed by one of these for each tile of one head. */
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     int sequence;
     unsigned first_slot; /* of that sequence */
+    range queries;       /* its rows, which spares short tiles a trip to the offsets */
 } tile_slot;
 
 typedef struct {
     int tile_rows;
-    bool over_keys;  /* tiles hold keys and stream queries, instead of the reverse */
-    bool both_sides; /* tile i holds the i-th rows of both, and is as long as the other tiles */
+    bool over_keys;   /* tiles hold keys and stream queries, instead of the reverse */
+    bool both_sides;  /* tile i holds the i-th rows of both, and is as long as the other tiles */
+    bool sides_alike; /* keys have the same rows as queries */
+    bool unlisted;    /* each packed sample is one tile, so only the other sequences are listed */
     int heads;
     int heads_sharing; /* neighbouring heads that stream the same rows */
     int cached_rows;   /* how many streamed rows a group may have */
+    int mixed_samples; /* if short, these first ones keep their order */
     unsigned tickets;  /* if packed, an upper bound */
 
     /* For dense problems. A pair is a head of a sample. */
@@ -78,10 +82,6 @@ INLINE range tile_rows(const schedule *order, const tile *t) {
 /* Returns the pair, and gives the rank. */
 INLINE unsigned place_ticket(unsigned ticket, unsigned pairs, unsigned group, unsigned last_group,
                              tile *t) {
-    if (group == 1 && last_group == pairs - 1) { /* short tiles would notice more divisions */
-        t->rank = (int)(ticket % (unsigned)t->ranks);
-        return ticket / (unsigned)t->ranks;
-    }
     const unsigned grouped = ticket / (group * (unsigned)t->ranks) * group;
     const unsigned first = grouped < last_group ? grouped : last_group;
     const unsigned members = first == last_group ? pairs - first : group;
@@ -91,8 +91,7 @@ INLINE unsigned place_ticket(unsigned ticket, unsigned pairs, unsigned group, un
 }
 
 INLINE unsigned heads_in_group(const schedule *order, const sequence *s) {
-    if (order->heads == order->heads_sharing || order->cached_rows == 0)
-        return (unsigned)order->heads_sharing;
+    if (order->heads == order->heads_sharing) return (unsigned)order->heads_sharing;
     const int fitting = order->cached_rows / max_int(streamed_rows(order, s), 1);
     return (unsigned)(order->heads_sharing *
                       clamp_int(fitting, 1, order->heads / order->heads_sharing));
@@ -123,8 +122,7 @@ INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigne
     if (is_packed(p)) {
         const unsigned group = heads_in_group(order, &t->seq);
         t->ranks = tiles_in(order, &t->seq);
-        t->head = (int)place_ticket(ticket, heads, group,
-                                    group == 1 ? heads - 1 : (heads - 1) / group * group, t);
+        t->head = (int)place_ticket(ticket, heads, group, (heads - 1) / group * group, t);
     }
     return true;
 }

@@ -25,14 +25,6 @@ struct Place {
     int sample, head, query, key;
 };
 
-// Takes the next digit of a mixed-radix number.
-template <typename Number> DEVICE int take_digit(Number *number, unsigned base) {
-    if (base == 1) return 0;
-    const int digit = *number % base;
-    *number /= base;
-    return digit;
-}
-
 DEVICE void add_term(const backward_params *params, Place at, float *sum) {
     const attention_problem *p = &params->problem;
     sequence seq;

@@ -4,7 +4,7 @@
 // online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/skip.cuh"
-#include "cuda/kernels/sm80/softmax.cuh"
+#include "cuda/kernels/softmax.cuh"
 
 constexpr sm80_shape SHAPE = sm80_forward_shape(MATH, HEAD_SIZE, GENERAL);
 enum {
@@ -65,7 +65,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
 
     float o[STRIPS][HEAD_SIZE / 2] = {};
     Softmax rows[STRIPS];
-    UNROLL for (int m = 0; m < STRIPS; m++) rows[m] = {{LOWEST_PRODUCT, LOWEST_PRODUCT}, {0, 0}};
+    UNROLL for (int m = 0; m < STRIPS; m++) rows[m] = start_softmax();
 
     int key = next_block(seen.begin);
     if (key < seen.end) {

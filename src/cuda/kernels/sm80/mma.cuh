@@ -45,11 +45,7 @@ template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Square (&left)[DEPTH], const Square (&right)[DEPTH]) {
     static_assert(DEPTH == 1);
     const Square &a = *left, &b = *right;
-    UNROLL for (int n = 0; n < 2; n++, d += 4) asm(
-        "mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32"
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]),
-        "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]),
-        "r"(b.r[2 * n]), "r"(b.r[2 * n + 1]));
+    UNROLL for (int n = 0; n < 2; n++) mma_m16n8k16(d + 4 * n, a.r, b.r + 2 * n);
 }
 
 DEVICE void write_square(Row *rows, int step, const float *x) {
@@ -119,11 +115,7 @@ DEVICE Square right_down_rows(Row *rows, int step) {
 
 // A 16 x 8 result over 16 terms.
 DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
-    UNROLL for (int half = 0; half < 2; half++, a += 4, b += 2) asm(
-        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]),
-        "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]),
-        "r"(b[1]));
+    UNROLL for (int half = 0; half < 2; half++) mma_m16n8k8(d, a + 4 * half, b + 2 * half);
 }
 
 // Tensor cores round their sums toward zero, which over a long sum costs far more than float32's

@@ -7,8 +7,8 @@
 // row r lies at chunk c ^ (r % 8).
 template <int ROWS, int COLUMNS> using Matrix = char[slabs_for(COLUMNS)][ROWS][SLAB_ROW_BYTES];
 
-DEVICE unsigned lane_square_offset() {
-    return lane_id() % 16 * SLAB_ROW_BYTES + (lane_id() / 16 ^ lane_id() % 8) * 16;
+DEVICE unsigned lane_square_offset(int lane = lane_id()) {
+    return lane % 16 * SLAB_ROW_BYTES + (lane / 16 ^ lane % 8) * 16;
 }
 
 // The address that this lane gives ldmatrix or stmatrix for columns 16 * step on of 16 rows.
@@ -33,12 +33,10 @@ DEVICE void write_square(char *to, const float *x, const float *factor) {
     stmatrix_x4(to, pairs);
 }
 
-// A warp starts to store its accumulator to row `row` of a run, through 16 rows of a buffer.
+// A warp starts to store 16 rows of a buffer, which it has written, to row `row` of a run.
 template <int COLUMNS, int ROWS>
-DEVICE void store_strip(const float *x, const float *factor, char (*buffer)[ROWS][SLAB_ROW_BYTES],
-                        int buffer_row, const CUtensorMap *map, const row_run *run, int row) {
-    UNROLL for (int i = 0; i < COLUMNS / 16; i++)
-        write_square(lane_square(buffer, buffer_row, i), x + 8 * i, factor);
+DEVICE void send_strip(char (*buffer)[ROWS][SLAB_ROW_BYTES], int buffer_row, const CUtensorMap *map,
+                       const row_run *run, int row) {
     fence_proxy_async();
     __syncwarp();
     if (elect_one()) {
@@ -46,6 +44,15 @@ DEVICE void store_strip(const float *x, const float *factor, char (*buffer)[ROWS
             tma_store(buffer[slab][buffer_row], map, *run, row, slab);
         bulk_commit();
     }
+}
+
+// The same for its accumulator, through those rows.
+template <int COLUMNS, int ROWS>
+DEVICE void store_strip(const float *x, const float *factor, char (*buffer)[ROWS][SLAB_ROW_BYTES],
+                        int buffer_row, const CUtensorMap *map, const row_run *run, int row) {
+    UNROLL for (int i = 0; i < COLUMNS / 16; i++)
+        write_square(lane_square(buffer, buffer_row, i), x + 8 * i, factor);
+    send_strip<COLUMNS>(buffer, buffer_row, map, run, row);
 }
 
 // ---- Descriptors. Only the low word varies: the high one says 128-byte swizzle, 1024 bytes for

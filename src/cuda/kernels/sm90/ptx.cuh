@@ -91,6 +91,8 @@ DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;
 
 // ---- Copies ----
 
+enum { SLAB_ELEMENTS = MATH == MATH_TF32 ? SLAB_COLUMNS / 2 : SLAB_COLUMNS };
+
 // Even a hint that changes nothing slows the loads of short sequences.
 enum Reuse { READ_AGAIN, READ_ONCE, NO_HINT };
 
@@ -110,28 +112,28 @@ DEVICE void tma_load(void *to, const CUtensorMap *map, row_run run, int row, int
     if (reuse == NO_HINT) {
         asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(to)),
-                     "l"(map), "r"(slab * SLAB_COLUMNS), "r"(run.row + row), "r"(run.fine),
+                     "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
                      "r"(run.coarse), "r"(smem_address(bar))
                      : "memory");
         return;
     }
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(smem_address(to)),
-                 "l"(map), "r"(slab * SLAB_COLUMNS), "r"(run.row + row), "r"(run.fine),
+                 "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
                  "r"(run.coarse), "r"(smem_address(bar)), "l"(l2_policy(reuse))
                  : "memory");
 }
 
 DEVICE void tma_prefetch(const CUtensorMap *map, row_run run, int slab) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
-                 "r"(slab * SLAB_COLUMNS), "r"(run.row), "r"(run.fine), "r"(run.coarse)
+                 "r"(slab * SLAB_ELEMENTS), "r"(run.row), "r"(run.fine), "r"(run.coarse)
                  : "memory");
 }
 
 DEVICE void tma_store(const void *from, const CUtensorMap *map, row_run run, int row, int slab) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
                  " [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(smem_address(from)),
-                 "l"(map), "r"(slab * SLAB_COLUMNS), "r"(run.row + row), "r"(run.fine),
+                 "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
                  "r"(run.coarse), "l"(l2_policy(READ_ONCE))
                  : "memory");
 }

@@ -55,14 +55,23 @@ template <int N> DEVICE void forget(float *x) {
     X(256, TO_89 TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", \
       128, 129, 130, 131, 132, 133, 134, ACC32(0), ACC32(32), ACC32(64), ACC32(96))
 
+// TF32 takes the same 32 bytes of each row for a step, but only along columns.
+#if MATH == MATH_TF32
+#define STEP_PTX "k8.f32.tf32.tf32"
+#define DIRECTIONS(a, b) ""
+#else
+#define STEP_PTX "k16.f32." HALF_PTX "." HALF_PTX
+#define DIRECTIONS(a, b) ", %" #a ", %" #b
+#endif
+
 #define WGMMA(width, registers, b, accumulate) \
     ".reg .b64 b; mov.b64 b, {%" #b ", 0x40000040}; .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;" \
-    "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." HALF_PTX "." HALF_PTX " {" registers "}, "
+    "wgmma.mma_async.sync.aligned.m64n" #width STEP_PTX " {" registers "}, "
 
 #define FROM_SHARED(width, registers, n0, n1, n2, n3, n4, n5, n6, ...) \
     if constexpr (N == width) \
         asm volatile("{.reg .b64 a; mov.b64 a, {%" #n2 ", 0x40000040};" WGMMA(width, registers, n0, n1) \
-                     "a, b, p, 1, 1, %" #n3 ", %" #n4 ";}" \
+                     "a, b, p, 1, 1" DIRECTIONS(n3, n4) ";}" \
                      : __VA_ARGS__ : "r"(b), "r"(accumulate), "r"(a), "n"((int)A), "n"((int)B)); \
     else
 
@@ -98,7 +107,7 @@ DEVICE void issue_row_products(float *d, Operand<OWN_ROWS> own, Operand<BLOCK_RO
         UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
             const uint32_t a = step_of<ALONG_COLUMNS>(own, i);
             const uint32_t b = step_of<ALONG_COLUMNS>(block, i) + row * SLAB_ROW_BYTES / 16;
-            if (i < HELD)
+            if (HELD > 0 && i < HELD)
                 wgmma<WIDTH, ALONG_COLUMNS>(d, held + 4 * i, b, i > 0);
             else
                 wgmma<WIDTH, ALONG_COLUMNS, ALONG_COLUMNS>(d, a, b, i > 0);

@@ -1,0 +1,121 @@
+#include "cuda/short.h"
+
+#include "core/cache.h"
+#include "cuda/kernels/sm90/short.h"
+#include "cuda/plan.h"
+#include "cuda/tensor_map.h"
+
+/* The length that a typical row's sequence has. Longer sequences hold more of the rows, so uneven
+ * lengths put it between the mean and the maximum. */
+static int64_t typical_length(const attention_problem *p, const side *s) {
+    if (!s->offsets.data) return s->rows;
+    return min_i64(s->max_length, 4L * s->rows / (3L * max_int(p->samples, 1)));
+}
+
+/* Short kernels win while a tile streams few rows. For TF32 they are the only ones with wgmma. */
+static bool suits(const attention_problem *p, bool backward, int64_t length) {
+    static const int most_rows[2][2] = {{352, 255}, {512, 320}}; /* by pass; for heads over 64 */
+    if (p->q.dtype == AK_F32) return true;
+    const bool one_sided = p->window_left < NO_WINDOW || p->window_right < NO_WINDOW;
+    const int64_t streamed =
+        min_i64(length >> one_sided, p->window_left + p->window_right + SHORT_ROWS);
+    return streamed <= most_rows[backward][max_int(p->head_size, p->v_head_size) > 64];
+}
+
+static const kernel *short_kernel(kernel_job job, const attention_problem *p, const gpu *device,
+                                  int64_t length) {
+    if (device->arch != 90 || !ak_wants_short(suits(p, job == JOB_SM90_SHORT_BACKWARD, length)))
+        return NULL;
+    attention_problem rest = *p;
+    rest.upper_triangle = false; /* plain variants take it too */
+    return ak_kernel_for(job, &rest);
+}
+
+const kernel *ak_short_forward_kernel(const attention_problem *p, const gpu *device) {
+    if (is_mapped(&p->cache)) return NULL;
+    return short_kernel(JOB_SM90_SHORT_FORWARD, p, device, typical_length(p, &p->keys));
+}
+
+const kernel *ak_short_backward_kernel(const attention_problem *p, const gpu *device) {
+    /* A tile has the keys of one query head, and loads whole blocks of them from the first. */
+    if (p->group > 1 || p->key_begin.data) return NULL;
+    const int64_t length = max_i64(typical_length(p, &p->queries), typical_length(p, &p->keys));
+    return short_kernel(JOB_SM90_SHORT_BACKWARD, p, device, length);
+}
+
+static bool sees_all(const attention_problem *p) {
+    return !p->key_begin.data && !p->key_end.data && !p->diagonal.data &&
+           p->window_left == NO_WINDOW && p->window_right == NO_WINDOW;
+}
+
+bool ak_short_makes_grad_bias(const attention_problem *p, const attention_gradients *grads) {
+    const bool unsummed = grads->bias_samples == p->samples && grads->bias_heads == p->heads &&
+                          grads->bias_rows == p->queries.rows && grads->bias_columns > 1;
+    return has(&grads->bias) && unsummed && !p->queries.offsets.data && sees_all(p) &&
+           p->softcap == 0;
+}
+
+static int64_t most_tiles_of_side(const attention_problem *p, const side *s, int tile_rows) {
+    const int64_t by_length = divide_up(s->max_length, tile_rows) * p->samples;
+    return s->offsets.data ? min_i64(by_length, s->rows / tile_rows + p->samples) : by_length;
+}
+
+/* Of one head, without the spare and faulty sequences. */
+static int64_t most_sound_tiles(const attention_problem *p, const schedule *order) {
+    const int64_t queries = most_tiles_of_side(p, &p->queries, order->tile_rows);
+    if (!order->both_sides || order->sides_alike) return queries;
+    return queries + most_tiles_of_side(p, &p->keys, order->tile_rows);
+}
+
+/* Returns the tiles of one head that get a CTA. Samples of one tile need no list, unless most of
+ * them must be empty. */
+static int64_t plan_packed(const attention_problem *p, schedule *order) {
+    const int longest = max_int(p->queries.max_length, order->both_sides ? p->keys.max_length : 0);
+    const int64_t listed = min_i64(order->tickets / order->heads, most_sound_tiles(p, order));
+    order->unlisted = longest <= order->tile_rows && listed >= p->samples;
+    return order->unlisted ? p->samples : listed;
+}
+
+ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *call, launch *l,
+                        schedule *order) {
+    const bool backward = l->kernel->job == JOB_SM90_SHORT_BACKWARD;
+    const int longest = max_int(p->keys.max_length, backward ? p->queries.max_length : 0);
+    const short_shape shape = short_shape_for(backward, l->kernel->math, l->kernel->head_size,
+                                              l->kernel->general, longest <= SHORT_ROWS);
+    l->threads = 128 * shape.groups;
+    l->smem_bytes = SHORT_HEADER + shape.blocks * shape.block_bytes;
+    tiling t = ak_tiling_for(p, device, shape.groups * SHORT_ROWS);
+    t.both_sides = backward;
+    TRY(ak_plan_tiles(p, &t, call, order));
+    l->ctas = order->list ? plan_packed(p, order) * order->heads + SHORT_BLANKERS : order->tickets;
+    l->early = true;
+    return AK_OK;
+}
+
+ak_status ak_launch_short(const ak_context *context, const launch *l, const attention_problem *p,
+                          const attention_gradients *grads, const schedule *order) {
+    short_params params = {.views = {p->k, p->v, p->q, p->out},
+                           .problem = *p,
+                           .order = *order,
+                           .heads = divisor_of(p->heads),
+                           .group = divisor_of(p->group),
+                           .ranks = divisor_of(order->ranks),
+                           .sees_all = sees_all(p),
+                           .scale_log2 = p->scale * LOG2_E,
+                           .inverse_out_scale = 1 / p->out_scale};
+    if (grads) {
+        const view gradients[] = {grads->out, grads->q, grads->k, grads->v};
+        memcpy(params.views + MAP_GRAD_OUT, gradients, sizeof gradients);
+        params.grad_lse = grads->lse;
+        if (ak_short_makes_grad_bias(p, grads)) params.grad_bias = grads->bias;
+        params.bias_columns = grads->bias_columns;
+    }
+    for (int i = 0; i < (grads ? MAPS : MAP_GRAD_OUT); i++) {
+        const bool of_products = i == MAP_K || i == MAP_Q || i == MAP_GRAD_Q || i == MAP_GRAD_K;
+        const bool written = i >= (grads ? MAP_GRAD_Q : MAP_OUT);
+        TRY((written || i == MAP_OUT ? ak_map_rows : ak_map_operand)(
+            &params.maps[i], &params.views[i], of_products ? p->head_size : p->v_head_size,
+            written ? WARP_ROWS : SHORT_ROWS));
+    }
+    return ak_launch(context, l, &params);
+}
