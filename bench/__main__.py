@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import sys
 import warnings
@@ -12,7 +13,15 @@ import torch
 
 import attnkit
 
-from . import attention_rows, decode_rows, jagged_attention_rows, report, sll_rows, window_rows
+from . import (
+    attention_rows,
+    decode_rows,
+    jagged_attention_rows,
+    report,
+    sll_rows,
+    sweep,
+    window_rows,
+)
 from .method import Result, measure, use_device
 
 OPERATIONS = [attention_rows, decode_rows, jagged_attention_rows, sll_rows, window_rows]
@@ -25,11 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
+    add("--groups", nargs="+", help="such as dense, short, jagged, sll, decode, window or call")
     add(
-        "--groups",
-        nargs="+",
-        help="GPU: dense fp32 short; CPU: causal full; call decode decode_ft jagged window",
+        "--sweep",
+        type=int,
+        metavar="SEED",
+        help="time random rows instead, and list the worst first",
     )
+    add("--count", type=int, default=40, help="of a sweep's rows")
     add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
     add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
     add(
@@ -49,10 +61,13 @@ def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
     dtype = DTYPES[args.dtype or ("bf16" if device == "cuda" else "fp32")]
     machine = f"{use_device(device)}, torch {torch.__version__}, attnkit {attnkit.__version__}"
     print(machine)
+    if args.sweep is None:
+        rows = [row for operation in OPERATIONS for row in operation.rows(device, dtype)]
+    else:
+        rows = list(sweep.rows(args.sweep, args.count, device))
     work = [
         (row, phase)
-        for operation in OPERATIONS
-        for row in operation.rows(device, dtype)
+        for row in rows
         if row.group in (args.groups or [row.group]) and re.search(args.rows, row.name)
         for phase in args.phases
         if phase in row.flops
@@ -77,6 +92,11 @@ def main() -> int:
         machine, results = saved["machine"], [Result(**fields) for fields in saved["results"]]
     else:
         machine, results = run(args)
+    if args.sweep is not None:
+        print("\nWorst first:")
+        for result in sorted(results, key=lambda result: result.ratio() or math.inf):
+            print(report.line(result))
+        print(f"sweep: geometric mean {report.geomean(results)}")
     for title, group in report.grouped(results).items():
         print(f"{title}: geometric mean {report.geomean(group)}")
     if args.markdown:

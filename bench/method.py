@@ -11,6 +11,7 @@ from torch import Tensor
 
 import attnkit
 
+from . import limits
 from .row import OURS, Contender, Row
 
 TURNS = 7
@@ -30,7 +31,8 @@ class Result:
     phase: str
     flops: float
     tolerance: float = 0.0
-    byte_rate: float | None = None
+    counts_bytes: bool = False
+    floor: float = 0.0  # seconds
     kernel: str = ""
     seconds: dict[str, list[float]] = field(default_factory=dict)
     differences: dict[str, float] = field(default_factory=dict)  # from attnkit's, over the largest
@@ -114,10 +116,18 @@ def _difference(results: list[Tensor], expected: list[Tensor]) -> float:
     return float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max())
 
 
+def _floor(row: Row, phase: str, footprint: int, device: str) -> float:
+    if row.counts_bytes:
+        return limits.floor(0, row.flops[phase], device, row.dtype)
+    # The backward reads everything again, and reads or writes a gradient of each.
+    moved = row.fill * footprint * (3 if phase == "training" else 1)
+    return limits.floor(row.flops[phase], moved, device, row.dtype)
+
+
 def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     dtype = str(row.dtype).removeprefix("torch.")
     result = Result(
-        row.group, row.name, dtype, phase, row.flops[phase], row.tolerance, row.byte_rate
+        row.group, row.name, dtype, phase, row.flops[phase], row.tolerance, row.counts_bytes
     )
     torch.manual_seed(0)
     copies = [row.make_inputs()]
@@ -125,9 +135,10 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     ours = row.contenders[OURS]
     out = ours.run(*map(ours.arrange, copies[0]))
     result.kernel = attnkit.last_kernel()
+    footprint = sum(x.nbytes for x in (out, *copies[0]))
+    result.floor = _floor(row, phase, footprint, out.device.type)
     if on_gpu and not row.eager:
         cache = torch.cuda.get_device_properties(out.device).L2_cache_size
-        footprint = sum(x.nbytes for x in (out, *copies[0]))
         copies += [row.make_inputs() for _ in range(2 * cache // footprint)]
     grads = [torch.randn_like(out) if phase == "training" else None for _ in copies]
 

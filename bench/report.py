@@ -13,10 +13,13 @@ def _time(seconds: float) -> str:
 
 def _rate(result: Result) -> str:
     rate = result.flops / result.median(OURS)
-    if result.byte_rate is not None:
-        floor = f" (floor {_time(result.flops / result.byte_rate)})" if result.byte_rate else ""
-        return f"{rate / 1e9:.0f} GB/s{floor}"
+    if result.counts_bytes:
+        return f"{rate / 1e9:.0f} GB/s"
     return f"{rate / 1e12:.0f} TFLOP/s" if rate >= 1e13 else f"{rate / 1e9:.0f} GFLOP/s"
+
+
+def _share(result: Result) -> str:
+    return f"{result.floor / result.median(OURS):.0%}"
 
 
 def _ratio(ratio: float | None) -> str:
@@ -25,6 +28,7 @@ def _ratio(ratio: float | None) -> str:
 
 def line(result: Result) -> str:
     parts = [f"{result.name:30} {result.phase:8} {_ratio(result.ratio()):>5}x {_rate(result):>12}"]
+    parts += [f"{_share(result):>4} of the limit"]
     parts += [f"{name} {_time(result.median(name))}" for name in result.seconds]
     parts += [f"[{result.kernel}]"]
     parts += [f"\n    {name} skipped: {why}" for name, why in result.failures.items()]
@@ -48,10 +52,10 @@ def markdown(results: list[Result]) -> str:
     tables = []
     for title, group in grouped(results).items():
         names = list(dict.fromkeys(name for result in group for name in result.seconds))
-        cells = [[title, *names, "attnkit's rate", "ratio"], ["---", *["--:"] * (len(names) + 2)]]
+        cells = [[title, *names, "of the limit", "ratio"], ["---", *["--:"] * (len(names) + 2)]]
         for result in group:
             times = [_time(result.median(x)) if x in result.seconds else "-" for x in names]
-            cells.append([result.name, *times, _rate(result), _ratio(result.ratio())])
+            cells.append([result.name, *times, _share(result), _ratio(result.ratio())])
         if len(group) > 1:
             cells.append(["geometric mean", *[""] * (len(names) + 1), f"**{geomean(group)}**"])
         tables.append("".join(f"| {' | '.join(row)} |\n" for row in cells))

@@ -27,5 +27,5 @@ class Row:
     flops: dict[str, float]  # useful work of each pass: "forward", "training" (with the backward)
     eager: bool = False  # time the call from Python, not the device
     tolerance: float = 0.0  # between contenders, if more than the dtype's roundings
-    # If set, `flops` counts bytes, and this many a second, unless 0, give the row's floor.
-    byte_rate: float | None = None
+    counts_bytes: bool = False  # `flops` holds the bytes that must move
+    fill: float = 1.0  # the share of the inputs that is in use

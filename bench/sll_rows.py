@@ -12,7 +12,6 @@ from attnkit import jagged, sll
 
 from .row import OURS, Contender, Row
 
-HBM_RATE = 3e12  # bytes per second that an H100 copies
 HEADS, HEAD_SIZE = 4, 64
 
 
@@ -143,10 +142,8 @@ def _torch(n: Tensor, longest: int) -> dict[str, Contender]:
     return {"padded": Contender(padded), "loop": Contender(loop)}
 
 
-def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
-    batch = BATCHES[device]
-    generator = torch.Generator().manual_seed(0)
-    n = torch.randint(1, batch.longest + 1, (batch.samples,), generator=generator).to(device)
+def rows_of(batch: Batch, n: Tensor, dtype: torch.dtype) -> Iterator[Row]:
+    device = n.device.type
 
     def make_inputs(name: str, operator: Operator) -> list[Tensor]:
         spread = 0.3 if "attention" in name else 1  # whose scores have no 1 / sqrt(D)
@@ -169,6 +166,13 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
                 found,
                 {phase: elements * dtype.itemsize},
                 phase in operator.eager,
-                byte_rate=HBM_RATE if device == "cuda" else 0,
+                counts_bytes=True,
                 tolerance=1e-2 if device == "cuda" else 0,  # TF32 is allowed
             )
+
+
+def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
+    batch = BATCHES[device]
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(1, batch.longest + 1, (batch.samples,), generator=generator)
+    return rows_of(batch, lengths.to(device), dtype)
