@@ -117,8 +117,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         const range clear = clear_rows<OVER_KEYS>(&seq, first_row, first_row + STRIPS * WARP_ROWS);
         UNROLL for (int m = 0; m < STRIPS; m++) {
             constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
-            const bool hide_start =
-                step.row<clear.begin, hide_end = step.row + BLOCK_ROWS> clear.end;
+            const bool hide_start = step.row < clear.begin,
+                       hide_end = clear.end < step.row + BLOCK_ROWS;
             const int row = first_row + WARP_ROWS * m;
             if (OVER_KEYS)
                 differentiate<SCORES, true, WANTED>(

@@ -88,7 +88,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
                 keys_seen_by_all(seq, first_query, first_query + STRIPS * WARP_ROWS);
             UNROLL for (int m = 0; m < STRIPS; m++) {
                 const Corner at = corner_at(p, seq, t.head, first_query + WARP_ROWS * m, key);
-                finish_scores<SCORES>(at, s[m], key<clear.begin, key + BLOCK_KEYS> clear.end);
+                finish_scores<SCORES>(at, s[m], key < clear.begin, clear.end < key + BLOCK_KEYS);
                 weigh<SCORES>(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
                 drop_weights<SCORES>(at, s[m]);
             }

@@ -185,7 +185,7 @@ DEVICE void differentiate_block(const Params *params, Consumer *c) {
 
     const Tile *t = tile_of(c);
     const int own = t->first_row + WARP_ROWS * consumer_warp(), head = t->first_head + c->member;
-    const bool hide_start = c->row<c->clear.begin, hide_end = c->row + BLOCK_ROWS> c->clear.end;
+    const bool hide_start = c->row < c->clear.begin, hide_end = c->clear.end < c->row + BLOCK_ROWS;
     if (OVER_KEYS)
         differentiate<SCORES, true, WANTED>(
             corner_at<true>(p, &t->seq, head, c->row, own), params->common.scale_log2,

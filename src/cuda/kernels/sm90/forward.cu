@@ -65,8 +65,8 @@ template <int KEYS, int PENDING> DEVICE void await_scores(const Params *params, 
     pin<KEYS / 2>(c->s);
     release(&smem.kv_ring[K], c->slot);
     if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key) release(&smem.q_ring, c->tiles);
-    finish_scores<KEYS / 2>(corner_of(params, c), c->s,
-                            c->key<c->clear.begin, c->key + KEYS> c->clear.end);
+    finish_scores<KEYS / 2>(corner_of(params, c), c->s, c->key < c->clear.begin,
+                            c->clear.end < c->key + KEYS);
 }
 
 DEVICE void await_pv(Consumer *c) {
