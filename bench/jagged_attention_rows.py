@@ -85,10 +85,13 @@ def _cpu_peers(lengths: Tensor, offsets: Tensor) -> dict[str, Attend]:
     source, used = torch.cat(sources), torch.cat([mask.flatten() for mask in masks])
     back = used.nonzero().flatten()[source[used].argsort()]
 
+    def masked(mask: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(q, k, v, attn_mask=mask[:, None, None])
+
     def bucketed(*qkv: Tensor) -> Tensor:
         parts = [x.index_select(0, source).split([len(s) for s in sources]) for x in qkv]
         outs = [
-            sdpa(*(x.view(len(m), 1, m.shape[1], -1) for x in part), attn_mask=m[:, None, None])
+            masked(m, *(x.view(len(m), 1, m.shape[1], -1) for x in part))
             for m, *part in zip(masks, *parts, strict=True)
         ]
         return torch.cat([out.flatten(0, 2) for out in outs]).index_select(0, back)
