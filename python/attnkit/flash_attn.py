@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ._attention import Options, attention
+from ._decode import Options as DecodeOptions
 from ._decode import decode
 
 
@@ -201,25 +202,22 @@ def flash_attn_with_kvcache(
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("give block_table or cache_batch_idx, not both")
     left, right = window_size
-    return decode(  # type: ignore[call-overload]
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        lengths=cache_seqlens,
-        page_table=cache_batch_idx if block_table is None else block_table,
-        key_begin=cache_leftpad,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        rotary_same_queries=not causal and left < 0 and right < 0,
-        causal=causal,
-        window_left=left if left >= 0 else None,
-        window_right=right if right >= 0 else None,
-        scale=softmax_scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        deterministic=num_splits > 0,  # a fixed split is how its callers ask for the same bits
-        return_lse=return_softmax_lse,
-    )
+    options: DecodeOptions = {
+        "lengths": cache_seqlens,
+        "page_table": cache_batch_idx if block_table is None else block_table,
+        "key_begin": cache_leftpad,
+        "rotary_cos": rotary_cos,
+        "rotary_sin": rotary_sin,
+        "rotary_interleaved": rotary_interleaved,
+        "rotary_same_queries": not causal and left < 0 and right < 0,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 else None,
+        "scale": softmax_scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": num_splits > 0,  # a fixed split is how its callers ask for the same bits
+    }
+    if return_softmax_lse:
+        return decode(q, k_cache, v_cache, k, v, return_lse=True, **options)
+    return decode(q, k_cache, v_cache, k, v, **options)
