@@ -1,6 +1,7 @@
 /* Every use of a primitive by the sll operators and their gradients, in every kind of batch. */
 #include "jagged/trial.h"
 #include "suites.h"
+#include "support/random.h"
 #include "support/scratch.h"
 
 /* Stand for each batch's fixed extents. */
@@ -94,8 +95,11 @@ static void run_case(const test *t) {
     FOR_EACH_BACKEND(on) expect_jagged(&made, on);
 }
 
-static void add_case(const jagged_case *use, const batch *b) {
-    if (b->not_blocks && (use->out.columns < 0 || use->a.columns < 0)) return;
+static bool has_blocks(const jagged_case *use) {
+    return use->out.columns < 0 || use->a.columns < 0;
+}
+
+static const jagged_case *case_of(const jagged_case *use, const batch *b) {
     jagged_case *c = scratch(sizeof *c);
     *c = b->c;
     c->primitive = use->primitive;
@@ -106,12 +110,68 @@ static void add_case(const jagged_case *use, const batch *b) {
     c->fill = use->fill;
     c->spread = use->spread;
     c->special = use->special;
+    return c;
+}
+
+static void add_case(const jagged_case *use, const batch *b) {
+    if (b->not_blocks && has_blocks(use)) return;
+    const jagged_case *c = case_of(use, b);
     const unsigned floats = IN_FP32 | IN_FP16 | IN_BF16 | (c->primitive == PRODUCT ? IN_TF32 : 0);
     const unsigned precisions = c->a.dtype ? IN_FP32 : c->samples > 1000 ? IN_BF16 : floats;
     add_test((test){run_case, c, .precisions = precisions}, "jagged/%s/%s", use->name, b->name);
 }
 
+static jagged_trial draw_trial(precision p) {
+    const jagged_case *use = &ONE_OF(uses);
+    batch b = {.c.samples = random_length(0, 100)};
+    b.d = random_length(1, 270);
+    b.t = random_length(1, 270);
+    b.w = random_length(1, 140);
+    b.c.longest = random_length(0, (int)((has_blocks(use) ? 400 : 1500) / sqrt(b.c.samples + 1)));
+    if (b.c.samples > 1 && one_in(4)) b.c.outlier = random_length(1, 300);
+    if (one_in(4)) b.c.max_length = random_length(1, b.c.longest + 1);
+    if (one_in(3)) b.c.spare = random_length(1, 70);
+    b.c.narrow_offsets = one_in(2);
+    b.c.layout = random_layout();
+    return new_jagged_trial(case_of(use, &b), p == TF32 && use->primitive != PRODUCT ? FP32 : p);
+}
+
+static void run_valid(const test *t) {
+    const jagged_trial made = draw_trial(t->precision);
+    FOR_EACH_BACKEND(on) expect_jagged(&made, on);
+}
+
+/* Messages name a whole matrix, and then its part. */
+#define MATRIX(args, name, of_values, of_offsets)                                                  \
+    {#name, &(args).name.values, of_values}, {#name, &(args).name.offsets, of_offsets},            \
+        {#name, &(args).name.column_offsets, BOUNDED}, {                                           \
+#name, &(args).name.block_offsets, BOUNDED                                                 \
+    }
+#define INPUT(args, name) MATRIX(args, name, 0, BOUNDED)
+
+static void run_spoilt(const test *t) {
+    const jagged_trial made = draw_trial(t->precision);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        jagged_call call = stage_jagged(&s, &made);
+        const target product[] = {INPUT(call.args.product, a), INPUT(call.args.product, b),
+                                  MATRIX(call.args.product, out, WRITTEN, BOUNDED)};
+        const target softmax[] = {INPUT(call.args.softmax, x),
+                                  TARGET(call.args.softmax, out, WRITTEN | TIED),
+                                  TARGET(call.args.softmax, grad_out, TIED)};
+        const unsigned of_offsets = made.c->map == AK_PREPEND ? WRITTEN : BOUNDED;
+        const target map[] = {INPUT(call.args.map, a), INPUT(call.args.map, b),
+                              MATRIX(call.args.map, out, WRITTEN, of_offsets)};
+        switch (made.c->primitive) {
+        case PRODUCT: spoil_arguments(&s, call.op, &call.args, product, LENGTH(product)); break;
+        case SOFTMAX: spoil_arguments(&s, call.op, &call.args, softmax, LENGTH(softmax)); break;
+        case MAP: spoil_arguments(&s, call.op, &call.args, map, LENGTH(map)); break;
+        }
+    }
+}
+
 void add_jagged_cases(void) {
+    add_random_tests("jagged", run_valid, run_spoilt, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
     for (const jagged_case *use = uses; use < uses + LENGTH(uses); use++) {
         for (int i = 0; i < LENGTH(batches); i++) add_case(use, &batches[i]);
         for (layout order = PADDED; order < LAYOUTS; order++)
