@@ -9,7 +9,8 @@ from torch import Tensor
 
 import attnkit
 
-TOKENS, HEADS, HEAD_SIZE = 144, 2, 64
+SIDE, HEADS, HEAD_SIZE = 12, 2, 64
+TOKENS = SIDE * SIDE
 
 
 class Check(NamedTuple):
@@ -40,10 +41,29 @@ def in_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attnkit.merge(*(attnkit.attention(q, *kv, return_lse=True) for kv in halves))[0]
 
 
+def decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attnkit.decode(q[:, :1], k, v)
+
+
+def window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attnkit.window_attention(q, k, v, window=SIDE, grid=(SIDE, SIDE), border="shift")
+
+
+def jagged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The first head, from a product, a softmax and another product."""
+    q, k, v = (x[0, :, 0] for x in (q * HEAD_SIZE**-0.5, k, v))
+    rows, blocks = torch.tensor([[0, TOKENS], [0, TOKENS**2]], device=q.device)
+    weights = attnkit.jagged.block_softmax(attnkit.jagged.dots(q, k, rows, blocks), blocks)
+    return attnkit.jagged.block_bmm(weights, v, rows, blocks)
+
+
 CHECKS = [
     Check("attention", attnkit.attention, plain),
     Check("backward", backward, plain_backward),
     Check("merge", in_halves, plain),
+    Check("decode", decode, lambda *x: plain(*x)[:, :1]),
+    Check("window", window, plain),
+    Check("jagged", jagged, lambda *x: plain(*x)[0, :, 0]),
 ]
 
 

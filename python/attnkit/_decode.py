@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import _C
-from ._operator import Operator, Values, is_direct
+from ._operator import Operator, Values, cast, is_direct
 
 
 def _allocate_out(q: Tensor, v_cache: Tensor) -> Tensor:
@@ -28,6 +28,14 @@ def _launch(out: Tensor, lse: Tensor | None, *args: Any) -> None:
         torch._C._increment_version(args[1:3])  # for autograd's check of what it has saved
 
 
+def _autocast(
+    _dtype: torch.dtype, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any
+) -> Values:
+    k, v, *options = rest
+    dtype = k_cache.dtype  # a cache is written in place, so the new tokens take its dtype
+    return cast(q, dtype), k_cache, v_cache, cast(k, dtype), cast(v, dtype), *options
+
+
 _decode = Operator(
     "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
     "Tensor? lengths, Tensor? page_table, Tensor? key_begin, Tensor? rotary_cos, "
@@ -37,6 +45,7 @@ _decode = Operator(
     "float? scale, float softcap, bool deterministic) -> (Tensor, Tensor)",
     _allocate,
     _launch,
+    autocast=_autocast,
 )
 
 

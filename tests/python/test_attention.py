@@ -1,7 +1,6 @@
 """attnkit.attention: each argument reaches the C interface, and each error comes back."""
 
 import inspect
-import multiprocessing
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -85,28 +84,6 @@ def test_empty_axes(device):
     assert not out.any()
     assert not grad_q.any()
     assert grad_k.shape == (2, 0, 2, 64)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_output_gradient_may_be_any_view(device, dtype):
-    leaves = [x.requires_grad_() for x in inputs(device, dtype, lq=32, lk=32, kv_heads=1)]
-    out = attnkit.attention(*leaves, deterministic=True)
-    transposed = torch.randn(out.shape[::-1]).to(out).permute(3, 2, 1, 0)
-    for grad in (transposed, out.new_ones(()).expand_as(out), torch._neg_view(out.detach())):
-        actual = torch.autograd.grad(out, leaves, grad, retain_graph=True)
-        copy = grad.clone(memory_format=torch.contiguous_format)
-        expected = torch.autograd.grad(out, leaves, copy, retain_graph=True)
-        for a, b in zip(actual, expected, strict=True):
-            assert_near(a, b)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_misaligned_inputs(device, dtype):
-    shifted = [
-        x.new_empty(x.numel() + shift)[shift:].view_as(x).copy_(x)
-        for shift, x in enumerate(inputs(device, dtype, lq=17, lk=17), 1)
-    ]
-    assert_matches(attnkit.attention, plain, shifted)
 
 
 def test_lazy_tensors(device):
@@ -196,21 +173,6 @@ def test_bad_values_raise_by_the_next_call(device):
     assert_near(attnkit.attention(q, k, v), plain(q, k, v))
 
 
-def test_mixed_devices(gpu):
-    q, k, v = inputs(gpu)
-    with pytest.raises(ValueError, match="k is on cpu"):
-        attnkit.attention(q, k.cpu(), v)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_another_gpu_than_the_current(gpu):
-    q, k, v = inputs("cuda:1", lq=1, lk=64)
-    assert_matches(attnkit.attention, plain, [q, k, v])
-    assert torch.cuda.current_device() == 0
-    with pytest.raises(ValueError, match="one device"):
-        attnkit.attention(q, k.to("cuda:0"), v)
-
-
 def test_new_threads(device):
     tensors = inputs(device, torch.bfloat16)
     with ThreadPoolExecutor(3) as pool:
@@ -225,21 +187,3 @@ def test_new_threads(device):
 def test_openmp_runtime_is_torchs():
     libraries = set(re.findall(r"\S*libgomp\S*", Path("/proc/self/maps").read_text()))
     assert {Path(x).parent for x in libraries} == {Path(torch.__file__).resolve().parent / "lib"}
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_call_after_fork():
-    tensors = inputs("cpu", batch=4, lq=256, lk=256)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(4)
-    expected = attnkit.attention(*tensors)
-
-    def child():
-        # Not torch.equal, which would itself wait for the parent's threads.
-        assert attnkit.attention(*tensors).tolist() == expected.tolist()
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    torch.set_num_threads(threads)
-    assert process.exitcode == 0

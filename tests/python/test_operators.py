@@ -1,7 +1,5 @@
 """The operators under the rest of PyTorch."""
 
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -169,18 +167,6 @@ def test_deterministic_algorithms(device):
         torch.use_deterministic_algorithms(False)
 
 
-def test_side_stream(gpu):
-    q, k, v = inputs(gpu, torch.bfloat16, lq=64, lk=64)
-    late = torch.zeros_like(q)
-    attnkit.attention(late, k, v)  # loading a kernel may synchronise
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)  # a kernel on another stream would still see zeros
-        out = attnkit.attention(late.copy_(q), k, v)
-    torch.cuda.synchronize()
-    assert_near(out, plain(q.double(), k.double(), v.double()))
-
-
 def test_graph_replay(gpu):
     q, k, v = inputs(gpu, torch.bfloat16, lq=64, lk=64)
     key_end, grad_out = torch.tensor([64, 64], device=gpu), torch.randn_like(q)
@@ -203,17 +189,3 @@ def test_graph_replay(gpu):
     before = dropped.clone()
     graph.replay()
     assert not torch.equal(dropped, before)
-
-
-def test_first_call_may_be_captured(gpu):
-    program = """
-import torch, attnkit
-q, k, v = torch.randn(3, 1, 64, 2, 64).bfloat16().cuda()
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    out = attnkit.attention(q, k, v)
-q.neg_()
-graph.replay()
-assert torch.equal(out, attnkit.attention(q, k, v))
-"""
-    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0

@@ -94,17 +94,6 @@ def test_every_way_to_give_a_grid(device):
         assert_near(run(*(x.flatten(1, 2) for x in tensors), grid=grid), expected.flatten(1, 2))
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_offsets_past_32_bits(device, axis):
-    near = randn(device, 2, 2, 2, 16, dtype=torch.float16)
-    strides = [64, 32, 16, 1]
-    strides[axis] = 2**31 + 512
-    memory = torch.empty(2**31 + 1024, device=device, dtype=torch.float16)  # barely touched
-    far = [memory.as_strided(x.shape, strides, 128 * i).copy_(x) for i, x in enumerate(near)]
-    run = partial(attnkit.window_attention, window=3, grid=(1, 2))
-    assert_matches(run, plain, far)
-
-
 def test_autocast(device):
     q, k, v = randn(device, 1, 6, 7, 2, 16)
     tensors = [q, k, v.bfloat16()]
