@@ -89,7 +89,7 @@ static void run_valid(const test *t) {
 
 #define INPUTS(a)                                                                                  \
     TARGET(a, q, TIED), TARGET(a, k, TIED), TARGET(a, v, TIED),                                    \
-        TARGET(a, q_offsets, TIED | BOUNDED), TARGET(a, k_offsets, TIED | BOUNDED),                \
+        TARGET(a, q_offsets, TIED | OFFSETS), TARGET(a, k_offsets, TIED | OFFSETS),                \
         TARGET(a, key_begin, BOUNDED), TARGET(a, key_end, BOUNDED), TARGET(a, diagonal, BOUNDED),  \
         TARGET(a, mask, 0), TARGET(a, bias, 0), TARGET(a, alibi_slopes, 0),                        \
         TARGET(a, sinks, TIED), TARGET(a, dropout_seed, 0)

@@ -144,10 +144,10 @@ static void run_valid(const test *t) {
 /* Messages name a whole matrix, and then its part. */
 #define MATRIX(args, name, of_values, of_offsets)                                                  \
     {#name, &(args).name.values, of_values}, {#name, &(args).name.offsets, of_offsets},            \
-        {#name, &(args).name.column_offsets, BOUNDED}, {                                           \
-#name, &(args).name.block_offsets, BOUNDED                                                 \
+        {#name, &(args).name.column_offsets, OFFSETS}, {                                           \
+#name, &(args).name.block_offsets, OFFSETS                                                 \
     }
-#define INPUT(args, name) MATRIX(args, name, 0, BOUNDED)
+#define INPUT(args, name) MATRIX(args, name, 0, OFFSETS)
 
 static void run_spoilt(const test *t) {
     const jagged_trial made = draw_trial(t->precision);
@@ -155,11 +155,11 @@ static void run_spoilt(const test *t) {
         stage s = new_stage(on);
         jagged_call call = stage_jagged(&s, &made);
         const target product[] = {INPUT(call.args.product, a), INPUT(call.args.product, b),
-                                  MATRIX(call.args.product, out, WRITTEN, BOUNDED)};
+                                  MATRIX(call.args.product, out, WRITTEN, OFFSETS)};
         const target softmax[] = {INPUT(call.args.softmax, x),
                                   TARGET(call.args.softmax, out, WRITTEN | TIED),
                                   TARGET(call.args.softmax, grad_out, TIED)};
-        const unsigned of_offsets = made.c->map == AK_PREPEND ? WRITTEN : BOUNDED;
+        const unsigned of_offsets = made.c->map == AK_PREPEND ? WRITTEN : OFFSETS;
         const target map[] = {INPUT(call.args.map, a), INPUT(call.args.map, b),
                               MATRIX(call.args.map, out, WRITTEN, of_offsets)};
         switch (made.c->primitive) {

@@ -23,7 +23,8 @@ ak_optional_float random_scale(void);
 enum {
     WRITTEN = 1, /* an output */
     TIED = 2,    /* other arguments say what its shape must be */
-    BOUNDED = 4  /* integers, of which none may be beyond AK_MAX_LENGTH either way */
+    BOUNDED = 4, /* integers, of which none may be beyond AK_MAX_LENGTH either way */
+    OFFSETS = 8  /* the same, but just one means that there are no samples, and may be anything */
 };
 
 typedef struct {

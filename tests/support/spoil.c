@@ -128,7 +128,8 @@ static verdict other_integer(const victim *v, ak_tensor *t, int axis) {
     const double far[] = {INT32_MIN, INT32_MAX, now + 0x1p32, -0x1p63, 0x1p63 - 1024};
     const bool is_far = one_in(2);
     encode(element, t->dtype, is_far ? far[between(0, t->dtype == AK_I64 ? 4 : 1)] : ONE_OF(near));
-    return is_far && v->chosen->traits & BOUNDED && has_work(v) ? REPORTED : EITHER;
+    const bool bounded = v->chosen->traits & (t->shape[0] > 1 ? BOUNDED | OFFSETS : BOUNDED);
+    return is_far && bounded && has_work(v) ? REPORTED : EITHER;
 }
 
 #define SPOIL(function)                                                                            \
