@@ -24,6 +24,7 @@ typedef struct {
     int cached;       /* the position of the first new key */
     int rotary_start; /* of token 0 */
     range used;       /* the keys that are read or written; it never ends before it begins */
+    int padding;      /* keys before this must not be attended to, though new ones are written */
 } step_place;
 
 typedef struct {
@@ -79,7 +80,8 @@ INLINE step_place place_step(const decode_problem *d, int sample) {
     const int seen_end = clamp_int(position + p->window_right + queries, 0, end);
     const int seen_begin = clamp_int(position - p->window_left, 0, end);
     at.used.end = min_int(entry_within(&p->key_end, sample, end, 0, end), seen_end);
-    at.used.begin = max_int(entry_within(&p->key_begin, sample, 0, 0, end), seen_begin);
+    at.padding = entry_within(&p->key_begin, sample, 0, 0, end);
+    at.used.begin = max_int(at.padding, seen_begin);
     at.used.begin = min_int(at.used.begin, min_int(at.used.end, at.cached));
     return at;
 }

@@ -78,8 +78,9 @@ static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu 
     const int64_t rows = (int64_t)p->queries.rows * p->group;
     const int64_t row_tiles = divide_up(rows, WARP_ROWS), ctas_per_share = row_tiles * p->kv_heads;
     const int band = d->deterministic ? 1 : p->samples, bands = p->samples / band;
-    const int64_t rounds =
-        max_i64(divide_up(most_keys_used(d), (int64_t)shape.warps * shape.tile_keys), 1);
+    /* A deterministic split must not depend on the capacity, or on how the lengths are given. */
+    const int most_keys = d->deterministic ? AK_MAX_LENGTH : most_keys_used(d);
+    const int64_t rounds = max_i64(divide_up(most_keys, (int64_t)shape.warps * shape.tile_keys), 1);
     const int tile_rows = (int)min_i64(rows, WARP_ROWS);
     const int part_bytes = tile_rows * part_floats(k->head_size) * (int)sizeof(float);
     const sharing cut = share_out(ctas_per_share, band, rounds, part_bytes, shape, device);

@@ -12,6 +12,8 @@ static void flat_scores(decode_trial *t) {
 
 static void wide_scores(decode_trial *t) { normal(t->q, 30); }
 
+static void spoil_first_values(decode_trial *t) { fill(slice(t->v, ROWS, 0, 2), NAN); }
+
 /* clang-format off */
 #define GROUPED .h = 8, .hk = 2
 #define LONG .lengths = LIST(1500, 0, 37, 700), .slots = 1536
@@ -40,6 +42,8 @@ static const decode_case cases[] = {
     {"pages_of_3", LONG, .page_size = 3, .lq = 4, .causal = true},
     {"indexed", GROUPED, LONG, .indexed = true, .key_begin = LIST(1001, 0, 37, 5)},
     {"padding_hides_new_keys", .lq = 3, .lengths = LIST(4, 4), .key_begin = LIST(6, 7), .slots = 7},
+    {"nan_in_new_padding", .lq = 4, .lengths = LIST(0, 5), .key_begin = LIST(2, 7), .slots = 9, .edit = spoil_first_values},
+    {"nan_in_appended_padding", .lq = 12, .lengths = LIST(0, 5), .key_begin = LIST(2, 8), .slots = 17, .edit = spoil_first_values},
     {"packed_k", LONG, .d = 128, .packed_k = true, .cache_layout = HEADS_FIRST, .rotary = 64},
     {"ring", GROUPED, .lengths = LIST(5000, 699, 700, 12), .slots = 700, .ring = true, .rotary = 64},
     {"ring_window", .lq = 5, .lengths = LIST(998, 3), .slots = 100, .ring = true, .causal = true, .left = AK_SET(95)},

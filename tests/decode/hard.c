@@ -118,12 +118,13 @@ static void decode_alone_and_in_batch(const test *t) {
                            .hk = 1,
                            .d = 16,
                            .lengths = RANDOM_LENGTHS(4095),
-                           .slots = 4096,
+                           .slots = 16384,
                            .deterministic = true,
                            .edit = lengthen_first_sample};
     const decode_trial batch = new_decode_trial(&c, t);
     decode_trial alone = batch;
     alone.c.b = 1;
+    alone.c.host_length = true; /* so the host knows a tighter bound than the capacity */
     array *const by_sample[] = {&alone.q,       &alone.k,         &alone.v,        &alone.k_cache,
                                 &alone.v_cache, &alone.out.exact, &alone.lse.exact};
     for (int i = 0; i < LENGTH(by_sample); i++) *by_sample[i] = slice(*by_sample[i], SAMPLES, 0, 1);

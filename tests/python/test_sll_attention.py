@@ -113,3 +113,41 @@ def test_matches_fbgemm(device, name, options):
     theirs = run(getattr(fbgemm, f"cpu_{name}" if on_cpu else name))
     for ours, expected in zip(run(getattr(sll, name)), theirs, strict=True):
         assert_near(ours, expected)
+
+
+@pytest.mark.parametrize("use_mask", [False, True])
+def test_70000_strided_sequences(device, use_mask):
+    count, size = 70_000, 16
+    q, k, v = (
+        x.mT.contiguous().mT for x in normal(device, torch.float32, *[(2 * count, size)] * 3)
+    )
+    offsets = torch.arange(0, 2 * count + 1, 2, device=device)
+
+    def plain(q, k, v):
+        weights = (q.view(count, 2, size) @ k.view(count, 2, size).mT).softmax(-1)
+        return ((weights.triu() if use_mask else weights) @ v.view(count, 2, size)).view(
+            -1, size
+        ) / 2
+
+    fused = partial(
+        sll.jagged_flash_attention_basic,
+        offsets=offsets,
+        max_seq_len=2,
+        use_mask=use_mask,
+        allow_tf32=False,
+    )
+    assert_matches(fused, plain, [q, k, v])
+
+
+def test_70000_dense_samples(device):
+    count, size, columns = 70_000, 8, 3
+    shapes = (size, 2 * count), (count, columns, size), (size, 2 * count), (count, columns, 2)
+    offsets = torch.arange(0, 2 * count + 1, 2, device=device)
+
+    def plain(q, k, v, bias):
+        return (q.view(count, 2, size) @ k + bias).softmax(1).mT @ v.view(count, 2, size)
+
+    fused = partial(
+        sll.jagged_dense_flash_attention, offsets=offsets, max_seq_len=2, allow_tf32=False
+    )
+    assert_matches(fused, plain, [x.mT for x in normal(device, torch.float32, *shapes)])

@@ -80,14 +80,15 @@ DEVICE bool attend(const Params *params, Work w, unsigned turn) {
         key_place at = {-1, 0};
         if (key < end) at = place_key(&params->problem.attention.cache, sample, key);
         bad_page |= key < end && at.page < 0;
-        if (key >= first_fresh) at.page = -1;
+        if (key >= first_fresh || key < piece.at.padding) at.page = -1;
         return at;
     };
     const auto await = [&](int side, int key) {
         await_older_tile();
         if (is_packed_k(cache_of(params, side))) unpack_tile(tiles[side]);
         if (first_fresh - key < TILE_KEYS)
-            insert_rows(tiles[side], first_fresh - key, smem.fresh[side], params->fresh_keys);
+            insert_rows(tiles[side], first_fresh - key, smem.fresh[side],
+                        {piece.at.padding - first_fresh, params->fresh_keys});
     };
 
     int key = piece.keys.begin + warp * TILE_KEYS;

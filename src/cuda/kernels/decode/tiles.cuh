@@ -101,10 +101,10 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
 }
 
 // Copies rows to a tile's row `first` on, as far as they fall within it.
-DEVICE void insert_rows(Row *tile, int first, Row *from, int count) {
-    NO_UNROLL for (int i = lane_id(); i < count * ROW_CHUNKS; i += 32) {
+DEVICE void insert_rows(Row *tile, int first, Row *from, range rows) {
+    NO_UNROLL for (int i = lane_id(); i < rows.end * ROW_CHUNKS; i += 32) {
         const int row = (unsigned)i / ROW_CHUNKS, byte = (unsigned)i % ROW_CHUNKS * 16;
-        if ((unsigned)(first + row) < TILE_KEYS)
+        if (row >= rows.begin && (unsigned)(first + row) < TILE_KEYS)
             *(uint4 *)row_byte(tile, first + row & TILE_KEYS - 1, byte, 0) =
                 *(const uint4 *)row_byte(from, row, byte, 0);
     }
