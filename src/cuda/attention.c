@@ -36,7 +36,7 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
 
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     const gpu *device;
-    attention_plan plan;
+    attention_plan plan = {0};
     TRY(ak_find_gpu(call->context, &device));
     if (ak_suits_decode(p, device)) return ak_attend_by_decode(p, device, call);
     TRY(ak_plan_attention(p, device, call, &plan));

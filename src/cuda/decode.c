@@ -199,7 +199,7 @@ static ak_status run(const ak_context *context, void *data) {
 
 static ak_status plan_and_run(const decode_problem *d, operation source, const gpu *device,
                               ak_call *call) {
-    decode_job job;
+    decode_job job = {0};
     decode_plan *plan = &job.plan;
     job.source = source;
     plan->append = plan->decode = (launch){0};

@@ -50,7 +50,7 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
     plan->staged.count = 0;
-    plan->main.kernel = ak_short_forward_kernel(p, device);
+    plan->main = (launch){.kernel = ak_short_forward_kernel(p, device)};
     if (plan->main.kernel) {
         plan->family = SHORT;
         ak_stage_problem(&plan->staged, p, WRITTEN, call);

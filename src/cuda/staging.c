@@ -68,7 +68,8 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
     const bool is_padding = has(&p->mask) && p->mask.row_stride == 0 && !p->keys.offsets.data &&
                             !p->key_begin.data && !p->key_end.data;
     s->trimmed_samples = 0;
-    if (!is_padding || p->keys.rows <= 128 || p->queries.rows <= 16 || p->samples == 0) return;
+    if (!is_padding || p->keys.rows <= 128 || p->queries.rows <= 16 || !p->samples || !p->heads)
+        return;
     s->trimmed_samples = p->mask.sample_stride ? p->samples : 1;
     s->trim = (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows,
                             ak_reserve(call, s->trimmed_samples * sizeof *s->trim.ranges)};

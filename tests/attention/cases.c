@@ -148,6 +148,7 @@ static const attention_case cases[] = {
     {"no_queries", .b = 2, .lq = NONE, .lk = 70, .bias = "h1c", .sinks = true},
     {"no_samples", .b = NONE, .lq = 5, .bias = "rc", .sinks = true},
     {"no_heads", .h = NONE, .lq = 5},
+    {"no_heads_padded", .b = 2, .h = NONE, .lq = 32, .lk = 200, .mask = "sh1c"},
     {"no_lse", .b = 2, .lq = 140, .causal = true, .no_lse = true},
     {"no_lse_packed", PACKED(2, 9, 80), .lq = 85, .softcap = 9, .no_lse = true},
 
@@ -202,6 +203,8 @@ static const attention_case cases[] = {
      .key_end = LIST(140, 0, 140), .causal = true, .top_left = true},
     {"packed_mask", PACKED(2, 72, 72, 210), .lq = 215, .mask = "shrc"},
     {"packed_bias", PACKED(2, 72, 72, 210), .lq = 215, .bias = "shrc", .sinks = true},
+    {"packed_bias_spare_rows", .h = 1, .d = 136, .lq = 3000, .q_offsets = LIST(0, 64),
+     .k_offsets = LIST(0, 64), .bias = "rc", .mask = "rc", .precisions = IN_BF16},
     {"packed_shared_bias", .q_offsets = LIST(0, 70, 79, 200), .k_offsets = LIST(0, 9, 150, 220),
      .bias = "hrc", .causal = true, .wide = true},
     {"packed_key_bias", PACKED(2, 72, 72, 210), .bias = "s11c", .alibi = "sh", .dropout = 0.2F},

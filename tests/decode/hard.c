@@ -109,7 +109,7 @@ static void replay_as_lengths_grow(const test *t) {
     }
 }
 
-static void lengthen_first_sample(decode_trial *t) { t->lengths.data[0] = t->c.slots - 1; }
+static void lengthen_first_sample(decode_trial *t) { t->lengths.data[0] = 4095; }
 
 static void decode_alone_and_in_batch(const test *t) {
     const decode_case c = {"",

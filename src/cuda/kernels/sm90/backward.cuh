@@ -74,6 +74,7 @@ DEVICE void load_own(const Params *params, const tile *found, const pass_tile *w
         steps,
         {run_of(OVER_KEYS ? &grads->k : &grads->q, s, OVER_KEYS, found->head, work->own),
          run_of(&grads->v, s, OVER_KEYS, found->head, work->own)}};
+    if (GENERAL && is_empty(work->streamed)) forget_keys(&smem.tiles[n % OWN_SLOTS].seq);
     mbarrier_arrive_expect_tx(full, sizeof smem.own[0]);
     const range used = is_empty(work->streamed) ? range{} : work->own;
     UNROLL for (int which = 0; which < 1 + USES_DS; which++) {

@@ -89,6 +89,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     smem.tiles[tiles % TILE_SLOTS] = {
         *s,         found->head, queries.begin,
         keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
+    if (GENERAL && is_empty(keys)) forget_keys(&smem.tiles[tiles % TILE_SLOTS].seq);
     const int kv_head = (unsigned)found->head / p->group;
     const row_run q = query_run(&p->q, s, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
