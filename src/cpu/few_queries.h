@@ -7,12 +7,9 @@
 
 #include "core/decode.h"
 #include "cpu/forward.h"
-#include "cpu/thin_products.h"
+#include "cpu/packed_scores.h"
 
 #define FEW_ROWS 16 /* for each key head */
-#ifndef THIN_BLOCK
-#define THIN_BLOCK 32 /* keys */
-#endif
 #define LEAST_PIECE_KEYS 256
 #define MOST_PIECES 64
 #define WANTED_TASKS 256
@@ -127,15 +124,22 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
         if (!runs_any(t->job->d, t->n.head[lane], p->group)) continue;
         const row_list own = {rows->starts, head * v->head_stride};
         const row_list next = {rows->runs, own.shift + v->head_stride};
-        if (!in_place) gather_rows(spare, v, chunk_stride, own, count, width);
-        const thin_product m = {rows_from(keep ? t->part.out : t->q, lane),
-                                t->scores.data + lane,
-                                t->job->head_rows,
-                                count,
-                                width,
-                                in_place ? own : (row_list){gathered.starts, 0},
-                                head + 1 < t->heads ? next : (row_list){after->runs, 0},
-                                v->dtype};
+        thin_product m = {rows_from(keep ? t->part.out : t->q, lane),
+                          t->scores.data + lane,
+                          t->job->head_rows,
+                          count,
+                          width,
+                          own,
+                          head + 1 < t->heads ? next : (row_list){after->runs, 0},
+                          v->dtype};
+        if (chunk_stride && v->column_stride == dtype_bytes(v->dtype) && lie_together(&m)) {
+            score_packed(&m, chunk_stride);
+            continue;
+        }
+        if (!in_place) {
+            gather_rows(spare, v, chunk_stride, own, count, width);
+            m.keys = (row_list){gathered.starts, 0};
+        }
         if (keep)
             sum_thin(&m, keep + lane);
         else

@@ -6,6 +6,7 @@
 #include "cpu/prefetch.h"
 #include "cpu/schedule.h"
 
+#define THIN_BLOCK 32                                       /* keys */
 #define THIN_SUMS (TILE_ROWS * TILE_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */
 
 typedef struct {
