@@ -26,7 +26,7 @@ def flop_rate(device: str, dtype: torch.dtype) -> float:
         return flop_rate(device, torch.bfloat16) / 2  # TF32; full accuracy takes three products
     size, dtype = (8192, dtype) if device == "cuda" else (1024, torch.float32)
     a, b, product = torch.randn(3, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / _seconds(lambda: torch.mm(a, b, out=product), device)
+    return 2.0 * size * size * size / _seconds(lambda: torch.mm(a, b, out=product), device)
 
 
 @cache

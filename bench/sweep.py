@@ -55,7 +55,7 @@ def _decode(rng: Random, device: str) -> Row:
 
         found["fa3"] = Contender(partial(flash_attn_with_kvcache, cache_seqlens=lengths))
     name = f"B{samples} H{heads}/{kv_heads} L{capacity} D{size} skew{skew} page{page}"
-    flops = {"forward": 4 * sum(used) * heads * size}
+    flops = {"forward": 4.0 * sum(used) * heads * size}
     return Row(
         "decode", name, dtype, make_inputs, found, flops, fill=sum(used) / (samples * capacity)
     )

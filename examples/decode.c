@@ -34,7 +34,7 @@ int main(void) {
      * captured graph. */
     ak_context context = {.device = AK_CPU};
     ak_status status = ak_decode_workspace(&args, &context, &context.workspace_bytes);
-    context.workspace = malloc(context.workspace_bytes);
+    if (context.workspace_bytes) context.workspace = malloc(context.workspace_bytes);
 
     int next_page = 0;
     for (int step = 0; step < MOST_PAGES * PAGE_SIZE && status == AK_OK; step++) {

@@ -34,6 +34,7 @@ INLINE column_pair columns_of_pair(const rotary *r, int pair) {
  * in float64. */
 INLINE turn turn_from_base(const rotary *r, int position, int pair) {
     double turns = position * 0.15915494309189533577, power = r->ratio;
+    /* NOLINTNEXTLINE(cert-flp30-c): the integer ends the loop */
     for (int bit = 1; bit < AK_MAX_HEAD_SIZE / 2; bit *= 2, power *= power)
         turns *= pair & bit ? power : 1;
     turns -= rint(turns);
