@@ -16,7 +16,8 @@ INLINE bool lie_together(const thin_product *m) {
 
 INLINE vec repeated(const float *x, int count) {
     vec all;
-    UNROLL for (int i = 0; i < LANES; i++) all[i] = x[i % count];
+    UNROLL
+    for (int i = 0; i < LANES; i++) all[i] = x[i % count];
     return all;
 }
 
@@ -27,7 +28,8 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
     const int64_t step = LANES * (int64_t)dtype_bytes(dtype);
     const char *chunk = m->keys.starts[key] + m->keys.shift;
     vec sums[THIN_SUMS];
-    UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
+    UNROLL
+    for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
     /* Over the whole head, this asks for as many of the next product's rows as it has keys. */
     int next_key = key, next_byte = 0;
     for (int column = 0; column < m->width; column += width, chunk += chunk_stride) {
@@ -38,22 +40,25 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
             if (next_byte >= m->width * dtype_bytes(dtype)) next_key++, next_byte = 0;
         }
         vec q[4];
-        UNROLL for (int j = 0; j < rows; j++) q[j] =
-            repeated(row_of(m->rows, first + j) + column, width);
-        UNROLL for (int64_t i = 0; i < vectors; i++) {
+        UNROLL
+        for (int j = 0; j < rows; j++) q[j] = repeated(row_of(m->rows, first + j) + column, width);
+        UNROLL
+        for (int64_t i = 0; i < vectors; i++) {
             const vec k = load_elements(chunk + i * step, dtype);
-            UNROLL for (int j = 0; j < rows; j++) sums[j * vectors + i] =
-                vec_fma(q[j], k, sums[j * vectors + i]);
+            UNROLL
+            for (int j = 0; j < rows; j++)
+                sums[j * vectors + i] = vec_fma(q[j], k, sums[j * vectors + i]);
         }
     }
     float terms[THIN_SUMS * LANES];
-    UNROLL for (int64_t i = 0; i < (int64_t)rows * vectors; i++)
-        vec_store(terms + i * LANES, sums[i]);
+    UNROLL
+    for (int64_t i = 0; i < (int64_t)rows * vectors; i++) vec_store(terms + i * LANES, sums[i]);
     const float *term = terms;
     for (int j = 0; j < rows; j++) {
         for (int i = 0; i < keys; i++, term += width) {
             float score = 0;
-            UNROLL for (int c = 0; c < width; c++) score += term[c];
+            UNROLL
+            for (int c = 0; c < width; c++) score += term[c];
             *tile_at(m, key + i, first + j) = score;
         }
     }

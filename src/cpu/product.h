@@ -25,30 +25,37 @@ INLINE void multiply_tile(const matmul *m, ak_dtype dtype, int row, int column, 
     const char *b = m->b.data + column * bytes;
     if (m->wishes) prefetch_some(m->wishes);
     vec sums[TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int i = 0; i < rows; i++) {
-        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = vec_of(0);
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int j = 0; j < vectors; j++) sums[i][j] = vec_of(0);
     }
     for (int left = m->depth; left > 0; left--, a += depth_step, b += m->b.stride) {
         vec b_row[TILE_VECTORS];
-        UNROLL for (int64_t j = 0; j < vectors; j++) b_row[j] =
-            load_elements(b + j * LANES * bytes, dtype);
-        UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int64_t j = 0; j < vectors; j++)
+            b_row[j] = load_elements(b + j * LANES * bytes, dtype);
+        UNROLL
+        for (int i = 0; i < rows; i++) {
             const vec element = vec_of(a[i * row_step]);
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] =
-                vec_fma(element, b_row[j], sums[i][j]);
+            UNROLL
+            for (int j = 0; j < vectors; j++) sums[i][j] = vec_fma(element, b_row[j], sums[i][j]);
         }
     }
     const matrix c = {row_of(m->c, row) + column, m->c.pitch};
     if (m->accumulate) {
-        UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int i = 0; i < rows; i++) {
             const vec keep = vec_of(m->keep ? m->keep[row + i] : 1);
-            UNROLL for (int64_t j = 0; j < vectors; j++) sums[i][j] =
-                vec_fma(vec_load(row_of(c, i) + j * LANES), keep, sums[i][j]);
+            UNROLL
+            for (int64_t j = 0; j < vectors; j++)
+                sums[i][j] = vec_fma(vec_load(row_of(c, i) + j * LANES), keep, sums[i][j]);
         }
     }
-    UNROLL for (int i = 0; i < rows; i++) {
-        UNROLL for (int64_t j = 0; j < vectors; j++)
-            vec_store(row_of(c, i) + j * LANES, sums[i][j]);
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int64_t j = 0; j < vectors; j++) vec_store(row_of(c, i) + j * LANES, sums[i][j]);
     }
 }
 
@@ -93,14 +100,17 @@ INLINE void dots_strip(const matmul *m, ak_dtype dtype, int column, int columns)
     for (int row = 0; row < m->rows; row += rows) {
         const int count = min_int(rows, m->rows - row);
         vec sums[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
+        UNROLL
+        for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
         for (int64_t k = 0; k < m->depth; k += LANES) {
             if (m->wishes) prefetch_some(m->wishes);
             const char *b = source_from(m->b, row).data + k * dtype_bytes(dtype);
-            UNROLL for (int i = 0; i < rows; i++) {
+            UNROLL
+            for (int i = 0; i < rows; i++) {
                 const vec b_part = load_elements(b, dtype);
                 if (i + 1 < count) b += m->b.stride;
-                UNROLL for (int j = 0; j < columns; j++) {
+                UNROLL
+                for (int j = 0; j < columns; j++) {
                     const vec a_part = vec_load(row_of(m->a, column + j) + k);
                     sums[i * columns + j] = vec_fma(a_part, b_part, sums[i * columns + j]);
                 }

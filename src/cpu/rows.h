@@ -147,8 +147,8 @@ INLINE void add_row(float *to, const float *from, int width) {
 
 /* LANES columns of m from `column` on, each as a vector. The last row stands in for any missing. */
 INLINE void load_columns(vec columns[LANES], matrix m, int rows, int column) {
-    UNROLL for (int i = 0; i < LANES; i++) columns[i] =
-        vec_load(row_of(m, min_int(i, rows - 1)) + column);
+    UNROLL
+    for (int i = 0; i < LANES; i++) columns[i] = vec_load(row_of(m, min_int(i, rows - 1)) + column);
     vec_transpose(columns);
 }
 
@@ -158,8 +158,8 @@ static void transpose(matrix to, matrix from, int rows, int width) {
         for (int column = 0; column < width; column += LANES) {
             vec columns[LANES];
             load_columns(columns, rows_from(from, row), rows - row, column);
-            UNROLL for (int i = 0; i < LANES; i++)
-                vec_store(row_of(to, column + i) + row, columns[i]);
+            UNROLL
+            for (int i = 0; i < LANES; i++) vec_store(row_of(to, column + i) + row, columns[i]);
         }
     }
 }

@@ -28,17 +28,22 @@ INLINE void score_keys(const thin_product *m, ak_dtype dtype, int key, int keys,
                        int rows, vec *sums) {
     const int64_t bytes = dtype_bytes(dtype);
     const char *starts[4];
-    UNROLL for (int i = 0; i < keys; i++) starts[i] = m->keys.starts[key + i] + m->keys.shift;
+    UNROLL
+    for (int i = 0; i < keys; i++) starts[i] = m->keys.starts[key + i] + m->keys.shift;
     for (int64_t byte = 0; byte < m->width * bytes && first == 0; byte += CACHE_LINE) {
-        UNROLL for (int i = 0; i < keys; i++)
+        UNROLL
+        for (int i = 0; i < keys; i++)
             prefetch_line(m->next.starts[key + i] + m->next.shift + byte);
     }
     int64_t column = 0;
     do {
-        UNROLL for (int i = 0; i < keys; i++) {
+        UNROLL
+        for (int i = 0; i < keys; i++) {
             const vec k = load_elements(starts[i] + column * bytes, dtype);
-            UNROLL for (int j = 0; j < rows; j++) sums[i * rows + j] =
-                vec_fma(vec_load(row_of(m->rows, first + j) + column), k, sums[i * rows + j]);
+            UNROLL
+            for (int j = 0; j < rows; j++)
+                sums[i * rows + j] =
+                    vec_fma(vec_load(row_of(m->rows, first + j) + column), k, sums[i * rows + j]);
         }
     } while ((column += LANES) < m->width);
 }
@@ -48,12 +53,15 @@ INLINE void score_rows(const thin_product *m, ak_dtype dtype, int first, int row
     const int keys = LANES / (rows == 3 ? 4 : rows), together = min_int(keys, 4);
     for (int key = 0; key < m->key_count; key += keys) {
         vec sums[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
-        UNROLL for (int64_t i = 0; i < keys; i += together)
+        UNROLL
+        for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
+        UNROLL
+        for (int64_t i = 0; i < keys; i += together)
             score_keys(m, dtype, key + (int)i, together, first, rows, sums + i * rows);
         float totals[LANES];
         vec_store(totals, vec_sums(sums));
-        UNROLL for (int64_t i = 0; i < keys; i++)
+        UNROLL
+        for (int64_t i = 0; i < keys; i++)
             memcpy(tile_at(m, key + i, first), totals + i * rows, sizeof(float) * rows);
     }
 }
@@ -65,20 +73,25 @@ INLINE void sum_strip(const thin_product *m, ak_dtype dtype, const float *keep, 
     const row_list own = {m->keys.starts, m->keys.shift + start};
     const row_list next = {m->next.starts, m->next.shift + start};
     vec sums[THIN_SUMS];
-    UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
+    UNROLL
+    for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
     int64_t key = 0;
     do {
         const float *weights = tile_at(m, key, first);
-        UNROLL for (int64_t i = 0; i < vectors; i++) {
+        UNROLL
+        for (int64_t i = 0; i < vectors; i++) {
             const vec v = load_elements(own.starts[key] + own.shift + i * step, dtype);
             if (i * step % CACHE_LINE == 0) prefetch_line(next.starts[key] + next.shift + i * step);
-            UNROLL for (int j = 0; j < rows; j++) sums[i * rows + j] =
-                vec_fma(vec_of(weights[j]), v, sums[i * rows + j]);
+            UNROLL
+            for (int j = 0; j < rows; j++)
+                sums[i * rows + j] = vec_fma(vec_of(weights[j]), v, sums[i * rows + j]);
         }
     } while (++key < m->key_count);
-    UNROLL for (int64_t j = 0; j < rows; j++) {
+    UNROLL
+    for (int64_t j = 0; j < rows; j++) {
         float *row = row_of(m->rows, first + j) + column;
-        UNROLL for (int64_t i = 0; i < vectors; i++)
+        UNROLL
+        for (int64_t i = 0; i < vectors; i++)
             vec_store(row + i * LANES, vec_fma(vec_load(row + i * LANES), vec_of(keep[first + j]),
                                                sums[i * rows + j]));
     }
@@ -88,7 +101,8 @@ INLINE void sum_rows(const thin_product *m, ak_dtype dtype, const float *keep, i
                      int rows) {
     const int most = min_int(THIN_SUMS / (rows == 3 ? 4 : rows), 8);
     int column = 0;
-    UNROLL for (int vectors = most; vectors > 0; vectors /= 2) {
+    UNROLL
+    for (int vectors = most; vectors > 0; vectors /= 2) {
         for (; m->width - column > (vectors - 1) * LANES; column += vectors * LANES)
             sum_strip(m, dtype, keep, first, rows, column, vectors);
     }
@@ -98,7 +112,8 @@ INLINE void sum_rows(const thin_product *m, ak_dtype dtype, const float *keep, i
 INLINE void multiply_thin_as(const thin_product *given, ak_dtype dtype, const float *keep) {
     const thin_product m = *given; /* which the stores cannot then change */
     int first = 0;
-    UNROLL for (int rows = 4; rows > 0; rows--) {
+    UNROLL
+    for (int rows = 4; rows > 0; rows--) {
         for (; m.row_count - first >= rows; first += rows) {
             if (keep)
                 sum_rows(&m, dtype, keep, first, rows);

@@ -18,7 +18,8 @@ INLINE void vec_store(void *at, vec x) { memcpy(at, &x, sizeof x); }
 INLINE int vectors_for(int floats) { return (floats + LANES - 1) / LANES; }
 
 INLINE float vec_sum(vec x) {
-    UNROLL for (int width = LANES; width > 1; width /= 2) {
+    UNROLL
+    for (int width = LANES; width > 1; width /= 2) {
         vec pair[2];
         vec_zip(x, x, pair);
         x = pair[0] + pair[1];
@@ -28,8 +29,10 @@ INLINE float vec_sum(vec x) {
 
 /* Lane i of the result is the sum of x[i]'s lanes. Spoils x. */
 INLINE vec vec_sums(vec x[LANES]) {
-    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++) {
-        UNROLL for (int i = 0; i < LANES >> round; i++) {
+    UNROLL
+    for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        UNROLL
+        for (int i = 0; i < LANES >> round; i++) {
             vec pair[2];
             vec_zip(x[i], x[i + (LANES >> round)], pair);
             x[i] = pair[0] + pair[1];
@@ -39,10 +42,13 @@ INLINE vec vec_sums(vec x[LANES]) {
 }
 
 INLINE void vec_transpose(vec x[LANES]) {
-    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec zipped[LANES / 2][2];
-        UNROLL for (int i = 0; i < LANES / 2; i++) vec_zip(x[i], x[i + LANES / 2], zipped[i]);
-        UNROLL for (int i = 0; i < LANES; i++) x[i] = zipped[i / 2][i % 2];
+        UNROLL
+        for (int i = 0; i < LANES / 2; i++) vec_zip(x[i], x[i + LANES / 2], zipped[i]);
+        UNROLL
+        for (int i = 0; i < LANES; i++) x[i] = zipped[i / 2][i % 2];
     }
 }
 

@@ -154,8 +154,8 @@ template <int BITS> DEVICE int place_of(int i) {
 DEVICE void tcgen05_ld(float *x, uint32_t from) {
     const bool good = may_access(from) && !state()->refused;
     const uint32_t *first = cell(from);
-    UNROLL for (int i = 0; i < 16; i++) x[i] =
-        __uint_as_float(good ? first[place_of<256>(i)] : POISON);
+    UNROLL
+    for (int i = 0; i < 16; i++) x[i] = __uint_as_float(good ? first[place_of<256>(i)] : POISON);
     own_warp()->loading = true;
     __syncwarp();
 }
@@ -164,7 +164,8 @@ template <int BITS, typename Word> DEVICE void store_words(uint32_t to, const Wo
     require(!own_warp()->loading);
     if (may_access(to)) {
         uint32_t *first = cell(to);
-        UNROLL for (int i = 0; i < 16; i++) memcpy(first + place_of<BITS>(i), x + i, 4);
+        UNROLL
+        for (int i = 0; i < 16; i++) memcpy(first + place_of<BITS>(i), x + i, 4);
     }
     own_warp()->storing = true;
     __syncwarp();
@@ -237,23 +238,28 @@ DEVICE void multiply(const Product p) {
     enum { BATCH = 8 }; // of columns, whose loads overlap
     const int columns = 8 * field(p.instruction, 17, 22);
     if (!may_multiply(p, columns)) return;
-    NO_UNROLL for (int row = lane_id(); row < LANES; row += 32) {
+    NO_UNROLL
+    for (int row = lane_id(); row < LANES; row += 32) {
         float a[16], *sums = (float *)cell(p.d) + row;
-        UNROLL for (int k = 0; k < 16; k++) a[k] =
-            value_of(a_element(p, row, k), p.instruction, 13);
-        NO_UNROLL for (int first = 0; first < columns; first += BATCH) {
+        UNROLL
+        for (int k = 0; k < 16; k++) a[k] = value_of(a_element(p, row, k), p.instruction, 13);
+        NO_UNROLL
+        for (int first = 0; first < columns; first += BATCH) {
             float x[BATCH];
-            UNROLL for (int n = 0; n < BATCH; n++) x[n] =
-                p.accumulate ? sums[(first + n) * LANES] : 0;
+            UNROLL
+            for (int n = 0; n < BATCH; n++) x[n] = p.accumulate ? sums[(first + n) * LANES] : 0;
             // The lanes read two columns of B between them.
-            UNROLL for (int n = 0; n < BATCH; n += 2) {
+            UNROLL
+            for (int n = 0; n < BATCH; n += 2) {
                 const uint16_t b = shared_element(p.b, field(p.instruction, 16, 16),
                                                   first + n + lane_id() / 16, lane_id() % 16);
                 const float own = value_of(b, p.instruction, 14);
-                UNROLL for (int i = 0; i < 32; i++) x[n + i / 16] +=
-                    a[i % 16] * __shfl_sync(ALL_LANES, own, i);
+                UNROLL
+                for (int i = 0; i < 32; i++)
+                    x[n + i / 16] += a[i % 16] * __shfl_sync(ALL_LANES, own, i);
             }
-            UNROLL for (int n = 0; n < BATCH; n++) sums[(first + n) * LANES] = x[n];
+            UNROLL
+            for (int n = 0; n < BATCH; n++) sums[(first + n) * LANES] = x[n];
         }
     }
 }
@@ -277,7 +283,8 @@ DEVICE void tcgen05_mma(uint32_t d, uint32_t a, uint64_t b, uint32_t instruction
 
 DEVICE void tcgen05_commit(uint64_t *bar) {
     Warp *w = (Warp *)own_warp();
-    NO_UNROLL for (int i = 0; i < w->queued; i++) {
+    NO_UNROLL
+    for (int i = 0; i < w->queued; i++) {
         Product p = w->queue[i];
         p.a ^= stand_in_control.flips[p.kind][A_DESCRIPTOR];
         p.b ^= stand_in_control.flips[p.kind][B_DESCRIPTOR];

@@ -19,7 +19,8 @@ INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
 /* Interleaves a and b: pair[0] is a[0], b[0], a[1], b[1], ... and pair[1] goes on. */
 INLINE void vec_zip(vec a, vec b, vec pair[2]) {
     vec low = a, high = a;
-    UNROLL for (int i = 0; i < LANES; i++) {
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
         low[i] = (i % 2 ? b : a)[i / 2];
         high[i] = (i % 2 ? b : a)[(LANES + i) / 2];
     }

@@ -9,12 +9,16 @@ template <typename Place>
 DEVICE void move_heads(const rotary *r, const Turns *turns, const view *from, int sample, int token,
                        range heads, int columns, Place place) {
     enum { BATCH = 512 / HEAD_SIZE };
-    NO_UNROLL for (int first = heads.begin; first < heads.end; first += BATCH) {
+    NO_UNROLL
+    for (int first = heads.begin; first < heads.end; first += BATCH) {
         Token rows[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) rows[i] =
-            load_token(r, view_at(from, sample, min_int(first + i, heads.end - 1), token, 0),
-                       from->column_stride, columns);
-        UNROLL for (int i = 0; i < BATCH; i++) {
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            rows[i] =
+                load_token(r, view_at(from, sample, min_int(first + i, heads.end - 1), token, 0),
+                           from->column_stride, columns);
+        UNROLL
+        for (int i = 0; i < BATCH; i++) {
             if (first + i >= heads.end) break;
             if (turns) rotate_token(r, *turns, &rows[i]);
             store_token(
@@ -36,7 +40,8 @@ DEVICE void append_keys(const decode_problem *d, int sample, step_place step, in
     };
     // With a subset of the heads, each is looked up and moved alone.
     const int step_heads = d->chosen_count < 0 ? heads.end - heads.begin : 1;
-    NO_UNROLL for (int head = heads.begin; head < heads.end; head += step_heads) {
+    NO_UNROLL
+    for (int head = heads.begin; head < heads.end; head += step_heads) {
         if (!runs_any(d, head * p->group, p->group)) continue;
         move_heads(r, &turns, &d->new_k, sample, token, {head, head + step_heads}, p->head_size,
                    in_cache(&p->k, p->cache.k_chunk_stride));

@@ -12,7 +12,8 @@ struct Chunk {
 DEVICE Chunk unpack_chunk(uint4 bits) {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
     Chunk c;
-    UNROLL for (int i = 0; i < CHUNK_WIDTH; i++) {
+    UNROLL
+    for (int i = 0; i < CHUNK_WIDTH; i++) {
         const uint16_t half = words[i / 2] >> i % 2 * 16;
         c.x[i] =
             CHUNK_WIDTH == 4 ? float_of_bits(words[i % 4]) : load_float(&half, math_dtype(MATH));
@@ -22,8 +23,10 @@ DEVICE Chunk unpack_chunk(uint4 bits) {
 
 DEVICE uint4 pack_chunk(Chunk c) {
     uint32_t words[4];
-    UNROLL for (int i = 0; i < 4; i++) words[i] =
-        CHUNK_WIDTH == 4 ? bits_of_float(c.x[i])
-                         : pack_halves(c.x[2 * i % CHUNK_WIDTH], c.x[(2 * i + 1) % CHUNK_WIDTH]);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        words[i] = CHUNK_WIDTH == 4
+                       ? bits_of_float(c.x[i])
+                       : pack_halves(c.x[2 * i % CHUNK_WIDTH], c.x[(2 * i + 1) % CHUNK_WIDTH]);
     return {words[0], words[1], words[2], words[3]};
 }

@@ -18,7 +18,8 @@ template <typename Element> DEVICE void copy_chunk(const copy_params *c, uint64_
         Element elements[WIDTH];
     } data = {c->back ? *staged : uint4{}};
     char *first = view_at(&c->original, sample, head, row, column);
-    UNROLL for (int i = 0; i < WIDTH; i++) {
+    UNROLL
+    for (int i = 0; i < WIDTH; i++) {
         Element *original = (Element *)(first + i * c->original.column_stride);
         if (column + i < c->columns && c->back) *original = data.elements[i];
         if (column + i < c->columns && !c->back) data.elements[i] = *original;

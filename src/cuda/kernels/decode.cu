@@ -21,7 +21,8 @@ enum { EARLY_ROUNDS = 8 };
 DEVICE void bias_row(const attention_problem *p, Query q, range seen, int key, float *s) {
     const sequence *seq = &smem.plan.seq;
     const float slope = alibi_slope(p, seq, q.head);
-    UNROLL for (int i = 0; i < SCORES; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
         const int own = key + column_of(i);
         if (row_of(i)) continue;
         const bool visible = own >= seen.begin && own < seen.end;
@@ -37,10 +38,13 @@ DEVICE void finish_folded_scores(const Params *params, Work w, int first_key, fl
     const range seen[] = {smem.plan.rows[row].seen, smem.plan.rows[row + 8].seen};
     scale_scores<SCORES>(p, s);
     if (GENERAL && (has(&p->alibi) || has(&p->bias) || has(&p->mask))) {
-        UNROLL for (int r = 0; r < 2; r++) if (8 * r < w.rows)
-            bias_row(p, query_at(params, w, row + 8 * r), seen[r], key, s + 2 * r);
+        UNROLL
+        for (int r = 0; r < 2; r++)
+            if (8 * r < w.rows)
+                bias_row(p, query_at(params, w, row + 8 * r), seen[r], key, s + 2 * r);
     }
-    UNROLL for (int i = 0; i < SCORES; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
         const range visible = {seen[row_of(i)].begin - key, seen[row_of(i)].end - key};
         if (column_of(i) < visible.begin || column_of(i) >= visible.end) s[i] = -INFINITY;
     }
@@ -55,11 +59,13 @@ DEVICE void leave_part(Work w, const Softmax *softmax, const float *o) {
     const int warp = warp_id(), pair = lane_id() % 4;
     const float sums[] = {row_sum(softmax->sum[0]), row_sum(softmax->sum[1])};
     __syncwarp();
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         const int row = lane_id() / 4 + 8 * r;
         if (row >= w.rows) break;
         smem.weights[row][warp] = {softmax->base[r], sums[r]};
-        UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
             const float *x = o + 8 * step + 2 * r;
             *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair) = {x[0], x[1]};
             *(float2 *)warp_sum(warp, row, 16 * step + 2 * pair + 8) = {x[4], x[5]};
@@ -105,7 +111,8 @@ DEVICE bool attend(const Params *params, Work w, unsigned turn) {
     if (warp == WARPS - 1) plan_rows(params, w, piece);
     if (warp == WARPS - 2) plan_ahead(params, w, piece, turn == 0, &smem.pieces[~turn % 2]);
     if (warp < tokens) finish_token(params, first, warp, loading);
-    NO_UNROLL for (int row = warp + WARPS; row < tokens; row += WARPS) {
+    NO_UNROLL
+    for (int row = warp + WARPS; row < tokens; row += WARPS) {
         const TokenRow t = token_row(params, w, row);
         finish_token(params, t, row, start_token(params, t, piece));
     }
@@ -113,7 +120,8 @@ DEVICE bool attend(const Params *params, Work w, unsigned turn) {
 
     float o[1][HEAD_SIZE / 2] = {}, s[1][SCORES];
     Softmax softmax = {{LOWEST_BASE, LOWEST_BASE}, {0, 0}};
-    NO_UNROLL for (; key < end; key += ROUND_KEYS) {
+    NO_UNROLL
+    for (; key < end; key += ROUND_KEYS) {
         const bool more = key + ROUND_KEYS < end;
         key_place next = {};
         if (more) next = locate(key + ROUND_KEYS);
@@ -162,7 +170,8 @@ DEVICE bool meet_in_workspace(const Params *params, int row, Part *part, bool *f
     if (lane_id() < 4) ((float2 *)(own + HEAD_SIZE))[lane_id()] = {part->base, part->sum};
     if (!arrives_last(plan->counters + row, left, faulty)) return false;
     *part = {{}, LOWEST_BASE, 0};
-    NO_UNROLL for (; left > 0; left -= BATCH, parts += BATCH * PART_FLOATS)
+    NO_UNROLL
+    for (; left > 0; left -= BATCH, parts += BATCH * PART_FLOATS)
         add_parts<BATCH, PART_FLOATS, PART_FLOATS>(part, parts + lane_id() * LANE_COLUMNS,
                                                    parts + HEAD_SIZE, left);
     return true;
@@ -173,9 +182,10 @@ DEVICE void store_result(const attention_problem *p, RowPlan row, const Part &pa
     const row_result result = finish_row(part.base, part.sum, faulty ? NAN : row.sink);
     const float norm = result.norm * p->out_scale;
     char *out = row.out + lane_id() * LANE_COLUMNS * p->out.column_stride;
-    UNROLL for (int c = 0; c < LANE_COLUMNS;
-                c++, out += p->out.column_stride) if (lane_id() * LANE_COLUMNS + c < p->v_head_size)
-        store_float(out, DTYPE, runs ? part.sums.x[c] * norm : 0);
+    UNROLL
+    for (int c = 0; c < LANE_COLUMNS; c++, out += p->out.column_stride)
+        if (lane_id() * LANE_COLUMNS + c < p->v_head_size)
+            store_float(out, DTYPE, runs ? part.sums.x[c] * norm : 0);
     if (row.lse && lane_id() == 0) *row.lse = runs ? result.lse : -INFINITY;
 }
 
@@ -186,7 +196,8 @@ DEVICE void finish_piece(const Params *params, Work w, bool bad_page) {
     const bool appends_late = split && params->problem.attention.cache.table.data;
     const int warp = warp_id();
     bool appends = !appends_late && !spoilt && smem.plan.piece == 0 && warp == WARPS - 1;
-    NO_UNROLL for (int row = warp; row < w.rows; row += WARPS) {
+    NO_UNROLL
+    for (int row = warp; row < w.rows; row += WARPS) {
         Part part = {{}, LOWEST_BASE, 0};
         add_parts<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
             &part, warp_sum(0, row, lane_id() * LANE_COLUMNS), &smem.weights[row][0].x, WARPS);
@@ -198,8 +209,10 @@ DEVICE void finish_piece(const Params *params, Work w, bool bad_page) {
         appends |= appends_late && row == 0 && !faulty;
     }
     if (!appends || w.first_row > 0 || !w.chosen) return;
-    UNROLL for (int side = K; side <= V; side++) store_rows(
-        cache_of(params, side), smem.plan.slots[side], smem.fresh[side], params->fresh_keys);
+    UNROLL
+    for (int side = K; side <= V; side++)
+        store_rows(cache_of(params, side), smem.plan.slots[side], smem.fresh[side],
+                   params->fresh_keys);
 }
 
 // CTAs go by band, then cluster, row tile, key head, and last the share within the cluster.

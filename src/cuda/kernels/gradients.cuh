@@ -52,7 +52,8 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
     if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
     if (GENERAL && p->dropout_seed) {
         const Dropout dropout = dropout_at(at);
-        UNROLL for (int i = 0; i < COUNT; i++) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
             const bool kept = keeps<TRANSPOSED>(dropout, i);
             if (!kept) dropped |= 1ULL << i;
             if (WANTED != WEIGHTS_ONLY) dp[i] = kept ? dp[i] * p->keep_scale : 0;
@@ -60,18 +61,21 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
     }
     if (WANTED != WEIGHTS_ONLY) {
         if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, dp);
-        UNROLL for (int i = 0; i < COUNT; i++) dp[i] -= stat_of(stats, DELTA, i);
+        UNROLL
+        for (int i = 0; i < COUNT; i++) dp[i] -= stat_of(stats, DELTA, i);
     }
     if (GENERAL) {
         scale_scores<COUNT>(p, s);
         if (WANTED == PRODUCT_GRADIENTS && p->softcap != 0) {
             const float inverse_cap = 1 / p->softcap;
-            UNROLL for (int i = 0; i < COUNT; i++) dp[i] *= softcap_slope(s[i], inverse_cap);
+            UNROLL
+            for (int i = 0; i < COUNT; i++) dp[i] *= softcap_slope(s[i], inverse_cap);
         }
         bias_scores<COUNT, TRANSPOSED>(at, s);
     }
     hide_scores<COUNT, TRANSPOSED>(at, s, hide_start, hide_end);
-    UNROLL for (int i = 0; i < COUNT; i++) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
         const float lse = stat_of(stats, LSE, i);
         if (lse_in_log2(math_dtype(MATH), GENERAL))
             s[i] = ex2(fmaf(s[i], scale_log2, -lse));
@@ -80,7 +84,9 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
         if (WANTED != WEIGHTS_ONLY) dp[i] *= s[i];
     }
     if (GENERAL && p->dropout_seed) {
-        UNROLL for (int i = 0; i < COUNT; i++) if (dropped >> i & 1) s[i] = 0;
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            if (dropped >> i & 1) s[i] = 0;
     }
     if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }

@@ -43,7 +43,8 @@ DEVICE sequence lengths_of(range queries, range keys) {
 }
 
 DEVICE void write_slots(const schedule *order, tile_slot slot, int tiles) {
-    NO_UNROLL for (int i = 0; i < tiles; i++) slots_of(order->list)[slot.first_slot + i] = slot;
+    NO_UNROLL
+    for (int i = 0; i < tiles; i++) slots_of(order->list)[slot.first_slot + i] = slot;
 }
 
 // Whether a sample leaves rows to a spare sequence.
@@ -58,14 +59,16 @@ DEVICE unsigned list_samples(const attention_problem *p, const schedule *order, 
                              unsigned slots) {
     sample_rows queries[HELD] = {}, keys[HELD] = {};
     const auto for_each_held = [&](int end, auto visit) {
-        UNROLL for (int i = 0; i < HELD; i++) {
+        UNROLL
+        for (int i = 0; i < HELD; i++) {
             const int sample = base + i * LIST_THREADS + threadIdx.x;
             if (sample >= end) break;
             visit(i, sample);
         }
     };
     // The reads below wait one by one, so their trips to memory start here.
-    UNROLL for (int i = 0; i < HELD; i++) {
+    UNROLL
+    for (int i = 0; i < HELD; i++) {
         const int sample = min_int(base + i * LIST_THREADS + threadIdx.x, p->samples - 1);
         if (i > 0 && p->queries.offsets.data)
             prefetch_to_l1(p->queries.offsets.data + sample * p->queries.offsets.stride);
@@ -82,7 +85,8 @@ DEVICE unsigned list_samples(const attention_problem *p, const schedule *order, 
     if (order->unlisted) return 0;
     const int sound = first_unsound;
     unsigned *count[HELD], place[HELD], tiles[HELD];
-    UNROLL for (int i = 0; i < HELD; i++) {
+    UNROLL
+    for (int i = 0; i < HELD; i++) {
         const int sample = base + i * LIST_THREADS + threadIdx.x;
         if (sample - lane_id() >= sound) break;
         const sequence s = sample < sound ? lengths_of(queries[i].used, keys[i].used) : sequence{};
@@ -111,8 +115,8 @@ DEVICE unsigned list_others(const attention_problem *p, const schedule *order, i
     __shared__ unsigned total;
     total = slots;
     __syncthreads();
-    NO_UNROLL for (int index = sound + threadIdx.x; index < sequence_count(p);
-                   index += LIST_THREADS) {
+    NO_UNROLL
+    for (int index = sound + threadIdx.x; index < sequence_count(p); index += LIST_THREADS) {
         const range queries = rows_of(&p->queries, p->samples, sound, index);
         const sequence s = lengths_of(queries, rows_of(&p->keys, p->samples, sound, index));
         const int tiles = tiles_in(order, &s);

@@ -38,38 +38,46 @@ union alignas(16) slice_bits {
 DEVICE void load_slice(float *x, const view *v, const place *at) {
     const char *from = slice_of(v, at);
     if (!is_whole(v, at)) {
-        UNROLL for (int i = 0; i < SLICE; i++) x[i] =
-            i < at->width ? load_float(from + i * v->column_stride, v->dtype) : 0;
+        UNROLL
+        for (int i = 0; i < SLICE; i++)
+            x[i] = i < at->width ? load_float(from + i * v->column_stride, v->dtype) : 0;
         return;
     }
     slice_bits bits;
     bits.vectors[0] = *(const uint4 *)from;
     if (v->dtype == AK_F32) {
         bits.vectors[1] = ((const uint4 *)from)[1];
-        UNROLL for (int i = 0; i < SLICE; i++) x[i] = bits.floats[i];
+        UNROLL
+        for (int i = 0; i < SLICE; i++) x[i] = bits.floats[i];
     } else if (v->dtype == AK_F16) {
-        UNROLL for (int i = 0; i < SLICE; i++) x[i] = float_of_f16(bits.halves[i]);
+        UNROLL
+        for (int i = 0; i < SLICE; i++) x[i] = float_of_f16(bits.halves[i]);
     } else {
-        UNROLL for (int i = 0; i < SLICE; i++) x[i] = float_of_bf16(bits.halves[i]);
+        UNROLL
+        for (int i = 0; i < SLICE; i++) x[i] = float_of_bf16(bits.halves[i]);
     }
 }
 
 DEVICE void store_slice(const view *v, const place *at, const float *x) {
     char *to = slice_of(v, at);
     if (!is_whole(v, at)) {
-        UNROLL for (int i = 0; i < SLICE; i++) {
+        UNROLL
+        for (int i = 0; i < SLICE; i++) {
             if (i < at->width) store_float(to + i * v->column_stride, v->dtype, x[i]);
         }
         return;
     }
     slice_bits bits;
     if (v->dtype == AK_F32) {
-        UNROLL for (int i = 0; i < SLICE; i++) bits.floats[i] = x[i];
+        UNROLL
+        for (int i = 0; i < SLICE; i++) bits.floats[i] = x[i];
         ((uint4 *)to)[1] = bits.vectors[1];
     } else if (v->dtype == AK_F16) {
-        UNROLL for (int i = 0; i < SLICE; i++) bits.halves[i] = f16_of_float(x[i]);
+        UNROLL
+        for (int i = 0; i < SLICE; i++) bits.halves[i] = f16_of_float(x[i]);
     } else {
-        UNROLL for (int i = 0; i < SLICE; i++) bits.halves[i] = bf16_of_float(x[i]);
+        UNROLL
+        for (int i = 0; i < SLICE; i++) bits.halves[i] = bf16_of_float(x[i]);
     }
     *(uint4 *)to = bits.vectors[0];
 }

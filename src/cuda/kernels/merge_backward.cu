@@ -15,11 +15,13 @@ KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_backward_problem b) {
     merge_state state = {LOWEST_BASE, 0};
     float grad_out[SLICE], x[SLICE], total = 0;
     load_slice(grad_out, &p->merged.out, &at);
-    NO_UNROLL for (int a = 0; a < p->part_count; a++) {
+    NO_UNROLL
+    for (int a = 0; a < p->part_count; a++) {
         const float lse = *part_lse(&p->parts[a], at.l);
         load_slice(x, &p->parts[a].out, &at);
         float dot = 0;
-        UNROLL for (int i = 0; i < SLICE; i++) dot += grad_out[i] * x[i];
+        UNROLL
+        for (int i = 0; i < SLICE; i++) dot += grad_out[i] * x[i];
         dot = line_sum(dot, 1 << line_lanes_log2(p));
         if (is_empty_part(lse)) continue;
         const merge_step step = fold_part(&state, lse);
@@ -27,10 +29,12 @@ KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_backward_problem b) {
         if (at.column == 0) *part_lse(&b.grad_parts[a], at.l) = dot;
     }
     const float delta = merge_delta(p, at.l, state, total);
-    NO_UNROLL for (int a = 0; a < p->part_count; a++) {
+    NO_UNROLL
+    for (int a = 0; a < p->part_count; a++) {
         const float lse = *part_lse(&p->parts[a], at.l), share = share_of_part(state, lse);
         const bool empty = is_empty_part(lse);
-        UNROLL for (int i = 0; i < SLICE; i++) x[i] = empty ? 0 : share * grad_out[i];
+        UNROLL
+        for (int i = 0; i < SLICE; i++) x[i] = empty ? 0 : share * grad_out[i];
         store_slice(&b.grad_parts[a].out, &at, x);
         float *grad_lse = part_lse(&b.grad_parts[a], at.l);
         if (at.column == 0) *grad_lse = empty ? 0 : share * (*grad_lse - delta);

@@ -42,10 +42,12 @@ DEVICE void ready_fused_block(const prepare_params *params, const tile *t, range
 // out . grad_out for row `query` and those ROUND_ROWS apart.
 DEVICE void find_dots(const backward_params *params, const tile *t, int query, float *dots) {
     const sequence *s = &t->seq;
-    NO_UNROLL for (int column = threadIdx.x % ROW_LANES * CHUNK_WIDTH;
-                   column < params->problem.v_head_size; column += ROW_LANES * CHUNK_WIDTH) {
+    NO_UNROLL
+    for (int column = threadIdx.x % ROW_LANES * CHUNK_WIDTH; column < params->problem.v_head_size;
+         column += ROW_LANES * CHUNK_WIDTH) {
         uint4 out[ROUNDS] = {}, grad[ROUNDS] = {};
-        UNROLL for (int i = 0; i < ROUNDS; i++) {
+        UNROLL
+        for (int i = 0; i < ROUNDS; i++) {
             const int row = s->q_start + query + i * ROUND_ROWS;
             if (row >= s->q_start + s->q_length) continue;
             out[i] = __ldcs(
@@ -53,14 +55,17 @@ DEVICE void find_dots(const backward_params *params, const tile *t, int query, f
             grad[i] =
                 __ldcg((const uint4 *)view_at(&params->grads.out, s->sample, t->head, row, column));
         }
-        UNROLL for (int i = 0; i < ROUNDS; i++) {
+        UNROLL
+        for (int i = 0; i < ROUNDS; i++) {
             const Chunk a = unpack_chunk(out[i]), b = unpack_chunk(grad[i]);
-            UNROLL for (int j = 0; j < CHUNK_WIDTH; j++) dots[i] = fmaf(a.x[j], b.x[j], dots[i]);
+            UNROLL
+            for (int j = 0; j < CHUNK_WIDTH; j++) dots[i] = fmaf(a.x[j], b.x[j], dots[i]);
         }
     }
-    UNROLL for (int i = 0; i < ROUNDS; i++)
-        UNROLL for (int step = ROW_LANES / 2; step > 0; step /= 2) dots[i] +=
-        __shfl_xor_sync(ALL_LANES, dots[i], step);
+    UNROLL
+    for (int i = 0; i < ROUNDS; i++) UNROLL
+    for (int step = ROW_LANES / 2; step > 0; step /= 2)
+        dots[i] += __shfl_xor_sync(ALL_LANES, dots[i], step);
 }
 
 DEVICE void write_stats(strip_stats *strips, int query, float lse, float delta) {
@@ -87,7 +92,9 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
             delta = -view_float(&common->grads.lse, s->sample, t->head, row, 0);
     }
     if (real) find_dots(common, t, first, dots);
-    UNROLL for (int i = 0; i < ROUNDS; i++) if (i == round) delta += dots[i];
+    UNROLL
+    for (int i = 0; i < ROUNDS; i++)
+        if (i == round) delta += dots[i];
     if (lse == -INFINITY) delta = 0; // whatever gradient comes for a row with no key
 
     if (real && finishes)

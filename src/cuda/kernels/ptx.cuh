@@ -26,7 +26,8 @@ DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 // Inclusive.
 DEVICE unsigned warp_prefix_sum(unsigned x) {
-    UNROLL for (int step = 1; step < 32; step *= 2) {
+    UNROLL
+    for (int step = 1; step < 32; step *= 2) {
         const unsigned before = __shfl_up_sync(ALL_LANES, x, step);
         if (lane_id() >= step) x += before;
     }

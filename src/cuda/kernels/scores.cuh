@@ -48,13 +48,16 @@ DEVICE void hide_scores(Corner at, float *s, bool at_start, bool at_end) {
     if (at_start) {
         const int begin[] = {visible_columns<TRANSPOSED>(at, 0).begin,
                              visible_columns<TRANSPOSED>(at, 1).begin};
-        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) < begin[row_of(i)]) s[i] =
-            -INFINITY;
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            if (column_of(i) < begin[row_of(i)]) s[i] = -INFINITY;
     }
     if (at_end) {
         const int end[] = {visible_columns<TRANSPOSED>(at, 0).end,
                            visible_columns<TRANSPOSED>(at, 1).end};
-        UNROLL for (int i = 0; i < COUNT; i++) if (column_of(i) >= end[row_of(i)]) s[i] = -INFINITY;
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            if (column_of(i) >= end[row_of(i)]) s[i] = -INFINITY;
     }
 }
 
@@ -63,12 +66,14 @@ DEVICE void hide_scores(Corner at, float *s, bool at_start, bool at_end) {
 // Products become scores: scaled, and capped if asked.
 template <int COUNT> DEVICE void scale_scores(const attention_problem *p, float *s) {
     if (p->softcap == 0) {
-        UNROLL for (int i = 0; i < COUNT; i++) s[i] *= p->scale;
+        UNROLL
+        for (int i = 0; i < COUNT; i++) s[i] *= p->scale;
         return;
     }
     const float inner = p->scale / p->softcap;
-    UNROLL for (int i = 0; i < COUNT; i++) s[i] =
-        p->softcap * (MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        s[i] = p->softcap * (MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
 }
 
 // The warp's first query and key.
@@ -82,7 +87,8 @@ template <int COUNT, bool TRANSPOSED, typename Element, typename Use>
 DEVICE void for_each_pair(Corner at, const view *pairs, Use use) {
     const char *first = view_at(pairs, at.seq->sample, at.head, at.query, at.key);
     const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
-    UNROLL for (int i = 0; i < COUNT; i++) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
         const int query = query_of<TRANSPOSED>(i), key = key_of<TRANSPOSED>(i);
         const char *pair = first + query * pairs->row_stride + key * pairs->column_stride;
         use(i, query < queries && key < keys ? __ldg((const Element *)pair) : Element{});
@@ -102,13 +108,15 @@ DEVICE bool for_each_two(Corner thread, const view *pairs, Use use) {
     if (!uniform(pairs->column_stride == BYTES && aligned)) return false;
 
     uint32_t twos[COUNT / 2];
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
+    UNROLL
+    for (int i = 0; i < COUNT; i += 2) {
         const int query = query_of<TRANSPOSED>(i), key = key_of<TRANSPOSED>(i);
         twos[i / 2] = load_if<2 * BYTES>(first + query * pairs->row_stride + BYTES * key,
                                          query < queries && key < keys);
     }
     __syncwarp();
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
+    UNROLL
+    for (int i = 0; i < COUNT; i += 2) {
         uint32_t two = twos[i / 2];
         if (TRANSPOSED) two = transposed_8x8(BYTES == 1 ? __byte_perm(two, 0, 0x4140) : two);
         use(i, (Element)two);
@@ -127,7 +135,8 @@ DEVICE void read_pairs(Corner at, const view *pairs, Use use) {
 template <int COUNT, bool TRANSPOSED = false> DEVICE void prefetch_bias(Corner thread, int ahead) {
     if (!GENERAL || !has(&thread.p->bias)) return;
     const Corner at = warp_corner<TRANSPOSED>(thread);
-    UNROLL for (int i = 0; i < (TRANSPOSED ? 2 * COUNT : 32); i += 32) {
+    UNROLL
+    for (int i = 0; i < (TRANSPOSED ? 2 * COUNT : 32); i += 32) {
         const int query = at.query + (TRANSPOSED ? ahead + i + lane_id() : lane_id() / 2);
         const int key = at.key + (TRANSPOSED ? 0 : ahead + lane_id() % 2 * COUNT);
         if ((unsigned)query < at.seq->q_length && key < at.seq->keys.end)
@@ -142,7 +151,8 @@ template <int COUNT, bool TRANSPOSED> DEVICE bool keeps_all_keys(Corner at) {
     const int first = warp_corner<TRANSPOSED>(at).key;
     const int end = min_int(first + KEYS, at.seq->keys.end);
     bool kept = true;
-    UNROLL for (int i = 0; i < KEYS; i += 32) {
+    UNROLL
+    for (int i = 0; i < KEYS; i += 32) {
         const int key = first + i + lane_id();
         if (key < end) kept &= mask_keeps(at.p, at.seq, at.head, 0, key);
     }
@@ -155,8 +165,10 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(Corner at,
     if (has(&p->alibi)) {
         const float slope = alibi_slope(p, at.seq, at.head);
         const float distance = (float)((int64_t)at.query + at.seq->diagonal - at.key);
-        UNROLL for (int i = 0; i < COUNT; i++) s[i] =
-            with_alibi(s[i], slope, distance + (query_of<TRANSPOSED>(i) - key_of<TRANSPOSED>(i)));
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            s[i] = with_alibi(s[i], slope,
+                              distance + (query_of<TRANSPOSED>(i) - key_of<TRANSPOSED>(i)));
     }
     if (p->bias.dtype == AK_F32)
         for_each_pair<COUNT, TRANSPOSED, float>(at, &p->bias, [&](int i, float x) { s[i] += x; });
@@ -188,8 +200,9 @@ template <bool TRANSPOSED = false> DEVICE bool keeps(Dropout d, int i) {
 template <int COUNT, bool TRANSPOSED = false> DEVICE void keep_triangle(Corner at, float *x) {
     if (!at.p->upper_triangle) return;
     const int first = first_kept_key(at.seq, at.query) - at.key;
-    UNROLL for (int i = 0; i < COUNT;
-                i++) if (key_of<TRANSPOSED>(i) - query_of<TRANSPOSED>(i) < first) x[i] = 0;
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        if (key_of<TRANSPOSED>(i) - query_of<TRANSPOSED>(i) < first) x[i] = 0;
 }
 
 // ---- The forward ----
@@ -212,14 +225,17 @@ template <int COUNT> DEVICE void drop_weights(Corner at, float *w) {
     if (GENERAL) keep_triangle<COUNT>(at, w);
     if (!GENERAL || !at.p->dropout_seed) return;
     const Dropout dropout = dropout_at(at);
-    UNROLL for (int i = 0; i < COUNT; i++) if (!keeps(dropout, i)) w[i] = 0;
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        if (!keeps(dropout, i)) w[i] = 0;
 }
 
 // ---- Rows. The four threads of a row get the same result. ----
 
 template <int COUNT> DEVICE float row_max(const float *s, int r) {
     float even = s[2 * r], odd = s[2 * r + 1];
-    UNROLL for (int i = 4 + 2 * r; i < COUNT; i += 4) {
+    UNROLL
+    for (int i = 4 + 2 * r; i < COUNT; i += 4) {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
     }
@@ -238,7 +254,8 @@ DEVICE float row_sum(float own) {
 DEVICE void close_rows(Corner at, const float *base, const float *sum, float *norm) {
     const attention_problem *p = at.p;
     const float sink = sink_score(p, at.seq, at.head);
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         const int query = at.query + 8 * r;
         const row_result row =
             finish_row(GENERAL ? base[r] : base[r] * p->scale, row_sum(sum[r]), sink);
@@ -251,5 +268,6 @@ DEVICE void close_rows(Corner at, const float *base, const float *sum, float *no
 
 // Two 8-column accumulators become the A operand of one 16-wide step.
 template <int COUNT> DEVICE void pack_operand(uint32_t *a, const float *x) {
-    UNROLL for (int i = 0; i < COUNT / 2; i++) a[i] = pack_halves(x[2 * i], x[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < COUNT / 2; i++) a[i] = pack_halves(x[2 * i], x[2 * i + 1]);
 }

@@ -7,13 +7,15 @@ KERNEL(SUM_HEADS_THREADS, 4)(const __grid_constant__ sum_heads_params params) {
     const uint64_t line = id / params.row_chunks, token = line / params.heads;
     const int column = id % params.row_chunks * CHUNK_WIDTH, head = line % params.heads;
     const int row = token % params.rows, sample = token / params.rows;
-    UNROLL for (int which = 0; which < 2; which++) {
+    UNROLL
+    for (int which = 0; which < 2; which++) {
         if (sample >= params.samples || column >= params.columns[which]) continue;
         Chunk sum = {};
         for (int part = head * params.shares; part < (head + 1) * params.shares; part++) {
             const Chunk term = unpack_chunk(
                 __ldcs((const uint4 *)view_at(&params.parts[which], sample, part, row, column)));
-            UNROLL for (int i = 0; i < CHUNK_WIDTH; i++) sum.x[i] += term.x[i];
+            UNROLL
+            for (int i = 0; i < CHUNK_WIDTH; i++) sum.x[i] += term.x[i];
         }
         *(uint4 *)view_at(&params.totals[which], sample, head, row, column) = pack_chunk(sum);
     }

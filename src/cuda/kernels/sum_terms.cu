@@ -3,7 +3,8 @@
 #include "cuda/kernels/ptx.cuh"
 
 DEVICE double warp_sum(double x) {
-    UNROLL for (int step = 16; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    UNROLL
+    for (int step = 16; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
 }
 

@@ -62,23 +62,27 @@ DEVICE void raise_bases(float to_log2, Softmax *row, const float *s, Visible vis
     const float none = to_log2 < 0 ? INFINITY : -INFINITY;
     float top[] = {none, none, none, none}, shrink[2];
     const auto search = [&](float (*further)(float, float)) {
-        UNROLL for (int i = 0; i < COUNT; i++) if (visible.rows >> i / 2 * 2 & 1) top[i % 4] =
-            further(top[i % 4], s[i]);
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            if (visible.rows >> i / 2 * 2 & 1) top[i % 4] = further(top[i % 4], s[i]);
     };
     if (to_log2 < 0)
         search(fminf);
     else
         search(fmaxf);
-    UNROLL for (int i = 0; i < 4; i++) top[i] =
-        fmaxf(row->base[row_of(i)], visible.columns[i % 2] ? top[i] * to_log2 : -INFINITY);
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        top[i] = fmaxf(row->base[row_of(i)], visible.columns[i % 2] ? top[i] * to_log2 : -INFINITY);
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         const float base = row_max<4>(top, r);
         shrink[r] = ex2(row->base[r] - base);
         row->base[r] = base;
         row->sum[r] *= shrink[r];
     }
     if (!row->started) return;
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
 }
 
 // Calls keep(i, weights, whether they count) for the pair of weights from each even score i,
@@ -93,13 +97,15 @@ DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Vis
     };
     const auto weigh_rows = [&](unsigned rows) {
         sum[0] = sum[1] = -0.0F;
-        UNROLL for (int i = 0; i < COUNT; i += 2) {
+        UNROLL
+        for (int i = 0; i < COUNT; i += 2) {
             const float2 pair = {weight(i), weight(i + 1)};
             if (rows >> i & 1) sum[row_of(i)] += pair.x + pair.y;
             keep(i, pair, rows >> i & 1);
         }
     };
-    NO_UNROLL for (bool careful = !row->started;; careful = true) {
+    NO_UNROLL
+    for (bool careful = !row->started;; careful = true) {
         if (careful) raise_bases<COUNT>(params->scale_log2, row, s, visible, o);
         if (COUNT == 32 && visible.rows == ~0U)
             weigh_rows(~0U);
@@ -107,7 +113,8 @@ DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Vis
             weigh_rows(visible.rows);
         if (careful || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MOST_WEIGHT)) break;
     }
-    UNROLL for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
+    UNROLL
+    for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
     row->started = true;
 }
 
@@ -115,7 +122,8 @@ DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Vis
 DEVICE void close_strip(const window_params *params, const Tile &t, Position strip,
                         const Softmax &row, float *norm) {
     const float sum[] = {row_sum(row.sum[0]), row_sum(row.sum[1])};
-    UNROLL for (int r = 0; r < 2; r++) norm[r] = sum[r] == 0 ? 0 : __fdividef(1, sum[r]);
+    UNROLL
+    for (int r = 0; r < 2; r++) norm[r] = sum[r] == 0 ? 0 : __fdividef(1, sum[r]);
     const view *lse = &params->problem.attention.lse;
     if (!has(lse)) return;
     const int r = lane_id() % 2, token = own_token(t, strip, r);
@@ -143,27 +151,33 @@ DEVICE StripStats find_stats(const window_params *params, const Tile &t, Positio
     };
     const int chunks = p->v_head_size / CHUNK_ELEMENTS;
     float lse[2], grad_lse[2] = {}, dots[2] = {};
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         lse[r] = __ldg((float *)row(&p->lse, r));
         if (has(&grads->lse)) grad_lse[r] = __ldg((float *)row(&grads->lse, r));
     }
-    NO_UNROLL for (int done = 0; done < ROW_CHUNKS; done += 4 * AT_ONCE) {
+    NO_UNROLL
+    for (int done = 0; done < ROW_CHUNKS; done += 4 * AT_ONCE) {
         const int first = done + lane_id() % 4;
         uint4 bits[2 * AT_ONCE][2];
-        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+        UNROLL
+        for (int i = 0; i < 2 * AT_ONCE; i++) {
             const int chunk = min(first + i / 2 * 4, chunks - 1);
             bits[i][0] = __ldg((uint4 *)row(&p->out, i % 2) + chunk);
             bits[i][1] = __ldg((uint4 *)row(&grads->out, i % 2) + chunk);
         }
-        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+        UNROLL
+        for (int i = 0; i < 2 * AT_ONCE; i++) {
             const Chunk out = unpack_chunk(bits[i][0]), grad = unpack_chunk(bits[i][1]);
             float dot = 0;
-            UNROLL for (int j = 0; j < CHUNK_WIDTH; j++) dot = fmaf(out.x[j], grad.x[j], dot);
+            UNROLL
+            for (int j = 0; j < CHUNK_WIDTH; j++) dot = fmaf(out.x[j], grad.x[j], dot);
             dots[i % 2] += first + i / 2 * 4 < chunks ? dot : 0;
         }
     }
     StripStats stats;
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         stats.row[r] = {backward_lse(lse[r]) * LOG2_E, row_sum(dots[r]) - grad_lse[r]};
         if (tokens[r] >= 0 && lane_id() % 4 == 0)
             stats_of(params, t, t.head)[tokens[r]] = stats.row[r];
@@ -182,7 +196,8 @@ DEVICE query_stats stats_for(const StripStats &own, const query_stats *block, in
 template <int COUNT>
 DEVICE void recompute_weights(const window_params *params, const StripStats &own,
                               const query_stats *block, float *s, Visible visible) {
-    UNROLL for (int i = 0; i < COUNT; i++) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
         const float shift = visible.columns[i % 2] ? -stats_for(own, block, i).lse : -INFINITY;
         s[i] = ex2(fmaf(s[i], params->scale_log2, shift));
     }
@@ -192,6 +207,7 @@ DEVICE void recompute_weights(const window_params *params, const StripStats &own
 template <int COUNT>
 DEVICE void differentiate_weights(const StripStats &own, const query_stats *block,
                                   const float *weights, float *grads) {
-    UNROLL for (int i = 0; i < COUNT; i++) grads[i] =
-        weights[i] * (grads[i] - stats_for(own, block, i).delta);
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        grads[i] = weights[i] * (grads[i] - stats_for(own, block, i).delta);
 }

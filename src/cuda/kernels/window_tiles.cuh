@@ -101,7 +101,8 @@ DEVICE void describe_tiles(const window_problem *w, Cursor *next, Record (&tiles
     t->kind = find_grid_tile(g, &tiling, c.index, t) ? Tile::REAL : Tile::EMPTY;
     const int group = w->attention.group;
     t->other_head = OVER_KEYS ? t->head * group : divided(t->head, group);
-    UNROLL for (int axis = 0; axis < GRID_AXES; axis++) {
+    UNROLL
+    for (int axis = 0; axis < GRID_AXES; axis++) {
         t->met[axis] = met_by_any(w->rules[axis], t->on.length[axis], OVER_KEYS, t->own[axis]);
         t->corner[axis] =
             first_block(w->rules[axis], OVER_KEYS, t->own[axis], t->met[axis], PATCH_WIDTH);
@@ -167,11 +168,14 @@ template <int TOKENS, int THREADS, int CHUNKS, typename Visit>
 DEVICE void for_each_patch_chunk(Head head, Spot first, Visit visit) {
     constexpr int AT_ONCE = THREADS / TOKEN_LANES;
     if (AT_ONCE > TOKENS && thread_token<THREADS>() >= TOKENS) return;
-    UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE) {
+    UNROLL
+    for (int token = 0; token < TOKENS; token += AT_ONCE) {
         const Spot s = moved(first, token / PATCH_WIDTH, token % PATCH_WIDTH);
         char *at = head.first + (uint64_t)s.token * head.stride;
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += TOKEN_LANES) visit(
-            token, chunk, at + 16 * chunk, exists(s) & (chunk * CHUNK_ELEMENTS < head.columns));
+        UNROLL
+        for (int chunk = 0; chunk < CHUNKS; chunk += TOKEN_LANES)
+            visit(token, chunk, at + 16 * chunk,
+                  exists(s) & (chunk * CHUNK_ELEMENTS < head.columns));
     }
 }
 
@@ -217,12 +221,15 @@ DEVICE void fill_padding(const window_params *params, int warp, int warps) {
         const unsigned padding = __ballot_sync(ALL_LANES, is_own_padding);
         const unsigned word = g.faulty ? ~0U : 0; // NaN in every dtype
         if (g.faulty && own == 0) record_fault(&params->faults, BAD_GRID, sample);
-        NO_UNROLL for (int head = 0; padding && head < own_heads(p); head++) {
+        NO_UNROLL
+        for (int head = 0; padding && head < own_heads(p); head++) {
             if (PASS == WINDOW_FORWARD && has(&p->lse) && is_own_padding)
                 *(float *)view_at(&p->lse, sample, head, own, 0) = g.faulty ? NAN : -INFINITY;
-            UNROLL for (int which = !MAKES_FIRST; which <= MAKES_SECOND; which++) {
+            UNROLL
+            for (int which = !MAKES_FIRST; which <= MAKES_SECOND; which++) {
                 char *to = view_at(result_of(params, which), sample, head, first, 0);
-                NO_UNROLL for (int i = lane_id(); i < 32 * ROW_CHUNKS; i += 32) {
+                NO_UNROLL
+                for (int i = lane_id(); i < 32 * ROW_CHUNKS; i += 32) {
                     const int token = i / ROW_CHUNKS, chunk = i % ROW_CHUNKS;
                     if (padding >> token & 1 && chunk * CHUNK_ELEMENTS < columns_of(params, which))
                         ((uint4 *)(to + token * result_of(params, which)->row_stride))[chunk] = {

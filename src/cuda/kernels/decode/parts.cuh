@@ -30,19 +30,24 @@ DEVICE void add_parts(Part *total, const float *columns, const float *weights, i
     float2 mine = {LOWEST_BASE, 0};
     if (own < count) mine = *(const float2 *)(weights + own * WEIGHTS_STEP);
     Columns loaded[BATCH] = {};
-    UNROLL for (int i = 0; i < BATCH; i++) if (i < count) loaded[i] =
-        *(const Columns *)(columns + i * COLUMNS_STEP);
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
+        if (i < count) loaded[i] = *(const Columns *)(columns + i * COLUMNS_STEP);
 
     const float base = fmaxf(total->base, warp_max(mine.x));
     const float keep = ex2((total->base - base) * LOG2_E), share = ex2((mine.x - base) * LOG2_E);
     float sum = share * mine.y;
-    UNROLL for (int step = 1; step < BATCH; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
+    UNROLL
+    for (int step = 1; step < BATCH; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
     total->base = base;
     total->sum = total->sum * keep + sum;
-    UNROLL for (int c = 0; c < LANE_COLUMNS; c++) total->sums.x[c] *= keep;
-    UNROLL for (int i = 0; i < BATCH; i++) {
+    UNROLL
+    for (int c = 0; c < LANE_COLUMNS; c++) total->sums.x[c] *= keep;
+    UNROLL
+    for (int i = 0; i < BATCH; i++) {
         const float factor = __shfl_sync(ALL_LANES, share, i);
-        UNROLL for (int c = 0; c < LANE_COLUMNS; c++) total->sums.x[c] += factor * loaded[i].x[c];
+        UNROLL
+        for (int c = 0; c < LANE_COLUMNS; c++) total->sums.x[c] += factor * loaded[i].x[c];
     }
 }
 
@@ -79,7 +84,8 @@ DEVICE void send_part(const Part &part, bool faulty, float *to, uint64_t *delive
                      "f"(x), "f"(y), "r"(remote(delivered))
                      : "memory");
     };
-    UNROLL for (int c = 0; c < LANE_COLUMNS; c += 2)
+    UNROLL
+    for (int c = 0; c < LANE_COLUMNS; c += 2)
         send(to + lane_id() * LANE_COLUMNS + c, part.sums.x[c], part.sums.x[c + 1]);
     if (lane_id() < 2)
         send(to + HEAD_SIZE + 2 * lane_id(), lane_id() ? faulty : part.base, part.sum);

@@ -67,7 +67,8 @@ DEVICE void prefetch_keys(const Params *params, Work w, int sample, range keys) 
     enum { ROW_LINES = PITCH / 128, LINE_ELEMENTS = 128 / ELEMENT_BYTES };
     const attention_problem *p = &params->problem.attention;
     const key_map *m = &p->cache;
-    UNROLL for (int first = 0; first < WARPS * TILE_KEYS; first += THREADS / ROW_LINES) {
+    UNROLL
+    for (int first = 0; first < WARPS * TILE_KEYS; first += THREADS / ROW_LINES) {
         const int key = keys.begin + first + threadIdx.x / ROW_LINES,
                   line = threadIdx.x % ROW_LINES;
         if (key >= keys.end) return;

@@ -77,8 +77,9 @@ DEVICE bool find_share(const decode_params *params, int band, unsigned index, un
     unsigned units = units_of(params, at), own = threadIdx.x * run < samples ? units : 0,
              before = 0;
     if (samples > 1) {
-        NO_UNROLL for (int i = sample + 1; i < end; i++) own +=
-            units_of(params, place_step(&params->problem, i));
+        NO_UNROLL
+        for (int i = sample + 1; i < end; i++)
+            own += units_of(params, place_step(&params->problem, i));
         before = warp_prefix_sum(own);
         if (lane_id() == 31) warp_units[threadIdx.x / 32] = before;
         __syncthreads();
@@ -89,7 +90,8 @@ DEVICE bool find_share(const decode_params *params, int band, unsigned index, un
     const Cuts cuts = cuts_for(params, units);
     const Share share = {cuts, cut_before(cuts, index), cut_before(cuts, index + 1)};
     if (share.begin - before < own) {
-        NO_UNROLL while (__builtin_expect(before + units_of(params, at) <= share.begin, 0)) {
+        NO_UNROLL
+        while (__builtin_expect(before + units_of(params, at) <= share.begin, 0)) {
             before += units_of(params, at);
             at = place_step(&params->problem, ++sample);
         }

@@ -53,13 +53,16 @@ DEVICE char *packed_place(Row *tile, int i) {
 
 DEVICE void unpack_tile(Row *tile) {
     enum { SQUARE = 8 / PACKED_STEP };
-    UNROLL for (int first = 0; first < LANE_CHUNKS; first += SQUARE) {
+    UNROLL
+    for (int first = 0; first < LANE_CHUNKS; first += SQUARE) {
         uint4 chunks[SQUARE];
-        UNROLL for (int i = 0; i < SQUARE; i++) chunks[i] = *(uint4 *)packed_place(tile, first + i);
+        UNROLL
+        for (int i = 0; i < SQUARE; i++) chunks[i] = *(uint4 *)packed_place(tile, first + i);
         __syncwarp();
-        UNROLL for (int i = 0; i < SQUARE; i++) *
-            (uint4 *)row_byte(tile, lane_id() % TILE_KEYS, 16 * packed_chunk(0),
-                              16 * PACKED_STEP * (first + i)) = chunks[i];
+        UNROLL
+        for (int i = 0; i < SQUARE; i++)
+            *(uint4 *)row_byte(tile, lane_id() % TILE_KEYS, 16 * packed_chunk(0),
+                               16 * PACKED_STEP * (first + i)) = chunks[i];
     }
     __syncwarp();
 }
@@ -72,29 +75,36 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     __syncwarp();
     if (is_packed_k(c)) {
         const char *from = (const char *)own + packed_chunk(0) * c.chunk_stride;
-        UNROLL for (int i = 0; i < LANE_CHUNKS; i++, from += PACKED_STEP * c.chunk_stride)
+        UNROLL
+        for (int i = 0; i < LANE_CHUNKS; i++, from += PACKED_STEP * c.chunk_stride)
             cp_async(packed_place(to, i), from,
                      at.page >= 0 && packed_chunk(i) * CHUNK_ELEMENTS < c.columns);
     } else if (c.in_chunks) {
         const int lane = lane_id() % 8;
-        UNROLL for (int down = 0; down < TILE_KEYS; down += 4) {
+        UNROLL
+        for (int down = 0; down < TILE_KEYS; down += 4) {
             const int row = down + lane_id() / 8;
             const char *from = row_start(row);
-            UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 8)
+            UNROLL
+            for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 8)
                 cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * chunk),
                          from + CHUNK_BYTES * (chunk + lane),
                          existing >> row & (chunk + lane) * CHUNK_ELEMENTS < c.columns);
         }
     } else {
-        NO_UNROLL for (int i = 0; i < HEAD_SIZE / 32 * TILE_KEYS; i += 8) {
+        NO_UNROLL
+        for (int i = 0; i < HEAD_SIZE / 32 * TILE_KEYS; i += 8) {
             const int column = i / TILE_KEYS * 32 + lane_id(), first = i % TILE_KEYS;
             const int64_t offset = column_offset(c.v, c.chunk_stride, column);
             char elements[8][ELEMENT_BYTES] __align__(4);
-            UNROLL for (int row = 0; row < 8; row++)
+            UNROLL
+            for (int row = 0; row < 8; row++)
                 copy_element(elements[row], row_start(first + row) + offset,
                              existing >> (first + row) & column < c.columns);
-            UNROLL for (int row = 0; row < 8; row++) copy_element(
-                row_byte(to + first, row, column * ELEMENT_BYTES, 0), elements[row], true);
+            UNROLL
+            for (int row = 0; row < 8; row++)
+                copy_element(row_byte(to + first, row, column * ELEMENT_BYTES, 0), elements[row],
+                             true);
         }
     }
     commit_tile();
@@ -102,7 +112,8 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
 
 // Copies rows to a tile's row `first` on, as far as they fall within it.
 DEVICE void insert_rows(Row *tile, int first, Row *from, range rows) {
-    NO_UNROLL for (int i = lane_id(); i < rows.end * ROW_CHUNKS; i += 32) {
+    NO_UNROLL
+    for (int i = lane_id(); i < rows.end * ROW_CHUNKS; i += 32) {
         const int row = (unsigned)i / ROW_CHUNKS, byte = (unsigned)i % ROW_CHUNKS * 16;
         if (row >= rows.begin && (unsigned)(first + row) < TILE_KEYS)
             *(uint4 *)row_byte(tile, first + row & TILE_KEYS - 1, byte, 0) =
@@ -113,7 +124,8 @@ DEVICE void insert_rows(Row *tile, int first, Row *from, range rows) {
 
 DEVICE void store_rows(Cache c, char *const *slots, Row *from, int count) {
     const int shift = c.in_chunks ? CHUNK_ELEMENTS : 1;
-    NO_UNROLL for (unsigned i = lane_id() * shift; i < count * HEAD_SIZE; i += 32 * shift) {
+    NO_UNROLL
+    for (unsigned i = lane_id() * shift; i < count * HEAD_SIZE; i += 32 * shift) {
         const int row = i / HEAD_SIZE, column = i % HEAD_SIZE;
         const char *source = row_byte(from, row, column * ELEMENT_BYTES, 0);
         if (column >= c.columns) continue;

@@ -40,7 +40,8 @@ DEVICE Turns load_turns(const rotary *r, int sample, int start, int token) {
     Turns t = {};
     if (has(&r->cos)) {
         const int row = table_row(r, start, token);
-        UNROLL for (int i = 0; i < LANE_PAIRS; i++) {
+        UNROLL
+        for (int i = 0; i < LANE_PAIRS; i++) {
             const bool exists = lane_pair(i) < r->pairs;
             t.first[i] =
                 load_bits(view_at(&r->cos, sample, 0, row, lane_pair(i)), r->cos.dtype, exists);
@@ -48,7 +49,8 @@ DEVICE Turns load_turns(const rotary *r, int sample, int start, int token) {
                 load_bits(view_at(&r->sin, sample, 0, row, lane_pair(i)), r->cos.dtype, exists);
         }
     } else if (r->pairs) {
-        UNROLL for (int i = 0; i < LANE_PAIRS; i++) {
+        UNROLL
+        for (int i = 0; i < LANE_PAIRS; i++) {
             const turn by = turn_from_base(r, start + token, lane_pair(i));
             t.first[i] = bits_of_float(by.cos);
             t.second[i] = bits_of_float(by.sin);
@@ -60,7 +62,8 @@ DEVICE Turns load_turns(const rotary *r, int sample, int start, int token) {
 // Columns from `columns` on are 0.
 DEVICE Token load_token(const rotary *r, const char *row, int64_t stride, int columns) {
     Token t;
-    UNROLL for (int i = 0; i < LANE_PAIRS; i++) {
+    UNROLL
+    for (int i = 0; i < LANE_PAIRS; i++) {
         const column_pair c = columns_of_pair(r, lane_pair(i));
         t.first[i] = load_bits(row + (unsigned)c.first * stride, DTYPE, c.first < columns);
         t.second[i] = load_bits(row + (unsigned)c.second * stride, DTYPE, c.second < columns);
@@ -69,7 +72,8 @@ DEVICE Token load_token(const rotary *r, const char *row, int64_t stride, int co
 }
 
 DEVICE void rotate_token(const rotary *r, const Turns &turns, Token *t) {
-    UNROLL for (int i = 0; i < LANE_PAIRS; i++) {
+    UNROLL
+    for (int i = 0; i < LANE_PAIRS; i++) {
         const turn by = {value_of(turns.first[i], r->cos.dtype),
                          value_of(turns.second[i], r->cos.dtype)};
         float first = value_of(t->first[i], DTYPE), second = value_of(t->second[i], DTYPE);
@@ -89,7 +93,8 @@ DEVICE void store_bits(char *to, uint32_t bits) {
 // `place` gives a column's address. A full row of HEAD_SIZE needs no `columns`.
 template <typename Place>
 DEVICE void store_token(const rotary *r, const Token &t, Place place, int columns = INT32_MAX) {
-    UNROLL for (int i = 0; i < LANE_PAIRS; i++) {
+    UNROLL
+    for (int i = 0; i < LANE_PAIRS; i++) {
         const column_pair c = columns_of_pair(r, lane_pair(i));
         if (columns == INT32_MAX || c.first < columns) store_bits(place(c.first), t.first[i]);
         if (columns == INT32_MAX || c.second < columns) store_bits(place(c.second), t.second[i]);
@@ -100,7 +105,7 @@ DEVICE void store_token(const rotary *r, const Token &t, Place place, int column
 DEVICE bool chosen_are_sound(const decode_problem *d) {
     if (d->chosen_count <= 0) return true;
     bool sound = true;
-    NO_UNROLL for (int i = threadIdx.x; i < d->chosen_count; i += blockDim.x) sound &=
-        is_chosen_sound(d, i);
+    NO_UNROLL
+    for (int i = threadIdx.x; i < d->chosen_count; i += blockDim.x) sound &= is_chosen_sound(d, i);
     return __syncthreads_and(sound);
 }

@@ -21,7 +21,8 @@ template <typename Bits> DEVICE Bits bits_of(Bits value) { return value; }
 template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
     Bits x[GRANULE / sizeof(Bits)], y[GRANULE / sizeof(Bits)];
     memcpy(x, &a, GRANULE), memcpy(y, &b, GRANULE);
-    UNROLL for (int i = 0; i < COUNT_OF(x); i++) x[i] = MAPPED(map, x[i], y[i]);
+    UNROLL
+    for (int i = 0; i < COUNT_OF(x); i++) x[i] = MAPPED(map, x[i], y[i]);
     memcpy(&a, x, GRANULE);
     return a;
 }
@@ -79,14 +80,17 @@ template <typename Bits> DEVICE Fetch start_fetch(const Input &in, int row, int 
     }
     Bits elements[GRANULE / sizeof(Bits)];
     if (MATH != MATH_ANY && in.is_bool) {
-        UNROLL for (int i = 0; i < COUNT_OF(elements); i++, at += in.stride) elements[i] =
-            __ldg(at) ? element_from(1) : 0;
+        UNROLL
+        for (int i = 0; i < COUNT_OF(elements); i++, at += in.stride)
+            elements[i] = __ldg(at) ? element_from(1) : 0;
     } else if (in.stride == 0) {
         const Bits only = __ldg((const Bits *)at);
-        UNROLL for (int i = 0; i < COUNT_OF(elements); i++) elements[i] = only;
+        UNROLL
+        for (int i = 0; i < COUNT_OF(elements); i++) elements[i] = only;
     } else {
-        UNROLL for (int i = 0; i < COUNT_OF(elements); i++, at += in.stride) elements[i] =
-            __ldg((const Bits *)at);
+        UNROLL
+        for (int i = 0; i < COUNT_OF(elements); i++, at += in.stride)
+            elements[i] = __ldg((const Bits *)at);
     }
     Fetch f = {};
     memcpy(&f.low, elements, GRANULE);
@@ -104,8 +108,9 @@ template <typename Bits> DEVICE void prefetch_input(const work_share *own, int r
     const int64_t row_bytes = min(in->used_columns, out->used_columns) * sizeof(Bits);
     if (in->column_stride != sizeof(Bits) || in->row_stride != row_bytes) return;
     const offset_pair part = share_of(own, min(in->used_rows, out->used_rows) * row_bytes);
-    NO_UNROLL for (int64_t at = part.begin + threadIdx.x * LINE; at < part.end;
-                   at += blockDim.x * LINE) prefetch_to_l2(in->data + at);
+    NO_UNROLL
+    for (int64_t at = part.begin + threadIdx.x * LINE; at < part.end; at += blockDim.x * LINE)
+        prefetch_to_l2(in->data + at);
 }
 
 // ---- Writing ----
@@ -119,7 +124,8 @@ DEVICE void for_each_cell(const work_share *own, int rows, unsigned columns, Vis
     if (left <= 0) return;
     const unsigned row_step = blockDim.x / columns, column_step = blockDim.x % columns;
     unsigned row = first / columns, column = first - (uint64_t)row * columns;
-    NO_UNROLL for (; left > 0; left -= blockDim.x) {
+    NO_UNROLL
+    for (; left > 0; left -= blockDim.x) {
         visit(row, column);
         row += row_step, column += column_step;
         if (column >= columns) column -= columns, row++;
@@ -156,16 +162,19 @@ DEVICE void write_elements(const jagged_problem *p, const work_share *own, const
         const int at[] = {cell, cell + head + (columns - head & -WIDTH)};
         const bool exists[] = {cell < head, at[1] < columns};
         decltype(value_at<Bits>(0, AK_F32)) x[2] = {}, y[2] = {};
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
             if (exists[i] && in_a)
                 x[i] = value_at<Bits>(element_of(a, row, at[i]), math_dtype(MATH));
         }
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
             if (exists[i] && in_b)
                 y[i] =
                     value_at<Bits>(element_of(b, row, at[i]), p->operands[OPERAND_B].values.dtype);
         }
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
             const Bits bits = bits_of(in_a && in_b ? MAPPED(p->map, x[i], y[i])
                                       : in_a       ? x[i]
                                                    : y[i]);
@@ -212,8 +221,8 @@ template <typename Bits> DEVICE void map(const jagged_params *params) {
     Regions *regions = (Regions *)room();
     for_each_share<Bits>(params, [&](const work_share *own) {
         __syncthreads();
-        NO_UNROLL for (int role = OPERAND_A; role < OPERANDS; role++)
-            prefetch_input<Bits>(own, role);
+        NO_UNROLL
+        for (int role = OPERAND_A; role < OPERANDS; role++) prefetch_input<Bits>(own, role);
         if (threadIdx.x < 32) {
             const bool used =
                 threadIdx.x < MAP_REGIONS &&

@@ -61,8 +61,8 @@ DEVICE void for_each_cell(const sample_matrix *tile, Mirror m, Runs runs, int ce
     const int first = threadIdx.x >> lane_bits, step = blockDim.x >> lane_bits;
     char *run = tile->data + first * tile->row_stride;
     const int64_t stride = runs.granular ? 1 : tile->column_stride / ELEMENT;
-    NO_UNROLL for (int cell = threadIdx.x & (1 << lane_bits) - 1; cell < cells;
-                   cell += 1 << lane_bits) {
+    NO_UNROLL
+    for (int cell = threadIdx.x & (1 << lane_bits) - 1; cell < cells; cell += 1 << lane_bits) {
         const int at = place(cell, phase_of(run));
         if (at >= runs.bytes) continue;
         char *shared = m.first + first * m.pitch + at, *global = run + at * stride;

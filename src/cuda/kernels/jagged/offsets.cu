@@ -5,7 +5,8 @@
 enum { OWN = 4, WARPS = OFFSETS_THREADS / 32 };
 
 DEVICE uint64_t prefix_sum(uint64_t x) {
-    UNROLL for (int step = 1; step < 32; step *= 2) {
+    UNROLL
+    for (int step = 1; step < 32; step *= 2) {
         const uint64_t before = __shfl_up_sync(ALL_LANES, x, step);
         if (lane_id() >= step) x += before;
     }
@@ -21,7 +22,8 @@ KERNEL(OFFSETS_THREADS, 1)(const __grid_constant__ offsets_params params) {
         const int first = start + threadIdx.x * OWN;
         int64_t sizes[OWN];
         uint64_t own = 0;
-        UNROLL for (int i = 0; i < OWN; i++) {
+        UNROLL
+        for (int i = 0; i < OWN; i++) {
             sizes[i] = first + i < p->samples ? sample_size(p, first + i) : 0;
             own += max_i64(sizes[i], 0);
         }
@@ -33,7 +35,8 @@ KERNEL(OFFSETS_THREADS, 1)(const __grid_constant__ offsets_params params) {
         uint64_t sum =
             total + __shfl_sync(ALL_LANES, warps - of_warp, threadIdx.x / 32) + through - own;
         total += __shfl_sync(ALL_LANES, warps, WARPS - 1);
-        UNROLL for (int i = 0; i < OWN && first + i < p->samples; i++) {
+        UNROLL
+        for (int i = 0; i < OWN && first + i < p->samples; i++) {
             sum += max_i64(sizes[i], 0);
             if (sizes[i] < 0 || sum > largest_offset(&p->offsets))
                 record_fault(&params.faults, BAD_SUM, first + i);

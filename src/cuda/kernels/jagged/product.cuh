@@ -35,7 +35,8 @@ KERNEL(JAGGED_THREADS, TILE_COLUMNS == 64 && !WIDE_ELEMENTS ? 3 : 2)
         const auto part = [=] {
             return share_of(own, down() * ((out->used_columns + TILE_COLUMNS - 1U) / TILE_COLUMNS));
         };
-        NO_UNROLL for (unsigned index = part().begin; index < part().end; index++) {
+        NO_UNROLL
+        for (unsigned index = part().begin; index < part().end; index++) {
             __syncthreads();
             if (threadIdx.x < OPERANDS) {
                 const unsigned panel = index < down() ? 0 : index / down();

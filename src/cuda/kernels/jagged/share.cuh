@@ -90,7 +90,8 @@ DEVICE void fill_rectangle(const work_share *own, int64_t row, int column, int64
     const sample_matrix *out = &own->m[OPERAND_OUT];
     const int columns = out->columns - column;
     const offset_pair part = share_of(own, rows * columns);
-    NO_UNROLL for (int64_t i = part.begin + threadIdx.x; i < part.end; i += blockDim.x) {
+    NO_UNROLL
+    for (int64_t i = part.begin + threadIdx.x; i < part.end; i += blockDim.x) {
         const int64_t down = i / columns;
         *(Bits *)element_of(out, row + down, column + i - down * columns) = bits;
     }
@@ -101,7 +102,8 @@ template <typename Bits, typename Work>
 DEVICE void for_each_share(const jagged_params *params, Work work) {
     Found *found = (Found *)smem;
     if (!begin_kernel(params)) return;
-    NO_UNROLL for (int index = -1;; index++) {
+    NO_UNROLL
+    for (int index = -1;; index++) {
         if (index < 0 || index == found->count) {
             if (index >= 0 && found->samples_left <= 0) return;
             if (index >= 0) __syncthreads();
@@ -115,7 +117,8 @@ DEVICE void for_each_share(const jagged_params *params, Work work) {
         if (out->used_rows < out->rows || out->used_columns < out->columns) {
             const bool faulty = found->faulty >> index * OPERANDS & 1;
             const Bits bits = faulty ? ~Bits(0) : (Bits)params->problem.fill; // all ones are NaN
-            NO_UNROLL for (int below = 0; below < 2; below++)
+            NO_UNROLL
+            for (int below = 0; below < 2; below++)
                 fill_rectangle(own, below * out->used_rows, below ? 0 : out->used_columns,
                                below ? out->rows - out->used_rows : out->used_rows, bits);
         }
@@ -138,10 +141,13 @@ template <typename T> DEVICE void store_global(void *at, T value) {
 // The 16 bytes from `phase` on, of two granules. `Bits` is as wide as an element.
 template <typename Bits> DEVICE uint4 shifted(uint4 low, uint4 high, int phase) {
     uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    UNROLL for (int i = 0; i < 6; i++) w[i] = phase & 8 ? w[i + 2] : w[i];
-    UNROLL for (int i = 0; i < 5 && sizeof(Bits) < 8; i++) w[i] = phase & 4 ? w[i + 1] : w[i];
-    UNROLL for (int i = 0; i < 4 && sizeof(Bits) < 4; i++) w[i] =
-        __funnelshift_r(w[i], w[i + 1], 8 * phase);
+    UNROLL
+    for (int i = 0; i < 6; i++) w[i] = phase & 8 ? w[i + 2] : w[i];
+    UNROLL
+    for (int i = 0; i < 5 && sizeof(Bits) < 8; i++) w[i] = phase & 4 ? w[i + 1] : w[i];
+    UNROLL
+    for (int i = 0; i < 4 && sizeof(Bits) < 4; i++)
+        w[i] = __funnelshift_r(w[i], w[i + 1], 8 * phase);
     return {w[0], w[1], w[2], w[3]};
 }
 

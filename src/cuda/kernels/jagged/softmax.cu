@@ -27,19 +27,22 @@ struct Part {
 
 // Calls visit(first element, how many of GROUP exist), with a constant count but for the last.
 template <typename Visit> DEVICE void for_each_group(Part part, Visit visit) {
-    NO_UNROLL for (; part.count >= GROUP; part.count -= GROUP, part.first += GROUP * part.step)
+    NO_UNROLL
+    for (; part.count >= GROUP; part.count -= GROUP, part.first += GROUP * part.step)
         visit(part.first, GROUP);
     if (part.count > 0) visit(part.first, part.count);
 }
 
 DEVICE void read_group(float *x, const char *at, int step, int count, float absent) {
     const Element none = element_from(absent);
-    UNROLL for (int i = 0; i < GROUP; i++) x[i] =
-        float_of(i < count ? *(const Element *)(at + i * step) : none);
+    UNROLL
+    for (int i = 0; i < GROUP; i++)
+        x[i] = float_of(i < count ? *(const Element *)(at + i * step) : none);
 }
 
 DEVICE void write_group(char *at, int step, int count, const float *x) {
-    UNROLL for (int i = 0; i < GROUP; i++) {
+    UNROLL
+    for (int i = 0; i < GROUP; i++) {
         if (i < count) *(Element *)(at + i * step) = element_from(x[i]);
     }
 }
@@ -49,9 +52,10 @@ template <bool BACKWARD> DEVICE void fold(Sums *s, Part part) {
         float x[GROUP], grad[GROUP], base = s->base, sum = 0;
         read_group(x, at, part.step, count, BACKWARD ? 0 : -INFINITY);
         if (BACKWARD) read_group(grad, at + part.grad, part.step, count, 0);
-        UNROLL for (int i = 0; i < GROUP && !BACKWARD; i++) base = fmaxf(base, x[i]);
-        UNROLL for (int i = 0; i < GROUP; i++) sum +=
-            BACKWARD ? x[i] * grad[i] : exp_of(x[i] - base);
+        UNROLL
+        for (int i = 0; i < GROUP && !BACKWARD; i++) base = fmaxf(base, x[i]);
+        UNROLL
+        for (int i = 0; i < GROUP; i++) sum += BACKWARD ? x[i] * grad[i] : exp_of(x[i] - base);
         *s = {base, BACKWARD ? s->sum + sum : fmaf(s->sum, exp_of(s->base - base), sum)};
     });
 }
@@ -62,15 +66,17 @@ template <bool BACKWARD> DEVICE void finish(Sums s, Part part) {
         float x[GROUP], grad[GROUP];
         read_group(x, at, part.step, count, 0);
         if (BACKWARD) read_group(grad, at + part.grad, part.step, count, 0);
-        UNROLL for (int i = 0; i < GROUP; i++) x[i] =
-            BACKWARD ? x[i] * (grad[i] - s.sum) : exp_of(x[i] - s.base) * norm;
+        UNROLL
+        for (int i = 0; i < GROUP; i++)
+            x[i] = BACKWARD ? x[i] * (grad[i] - s.sum) : exp_of(x[i] - s.base) * norm;
         write_group(at, part.step, count, x);
     });
 }
 
 // Joins the sums of the threads whose numbers differ only in `part_bits`.
 DEVICE Sums join_parts(Sums s, int part_bits, Sums *exchange) {
-    UNROLL for (int bit = 1; bit < 32; bit *= 2) {
+    UNROLL
+    for (int bit = 1; bit < 32; bit *= 2) {
         if (part_bits & bit)
             s = joined(s, {__shfl_xor_sync(ALL_LANES, s.base, bit),
                            __shfl_xor_sync(ALL_LANES, s.sum, bit)});
@@ -119,20 +125,24 @@ DEVICE void softmax(const jagged_params *params, const work_share *own) {
 
     const offset_pair tiles = share_of(own, lines + tiling.lines - 1 >> line_bits);
     const int end = tiles.end << line_bits;
-    NO_UNROLL for (int first = tiles.begin << line_bits; first < end; first += tiling.lines) {
+    NO_UNROLL
+    for (int first = tiles.begin << line_bits; first < end; first += tiling.lines) {
         const auto tile_at = [&](int role, int start) {
             const sample_matrix *m = &own->m[role];
             return DOWN ? part_of(m, start, first, tiling.length, tiling.lines)
                         : part_of(m, first, start, tiling.lines, tiling.length);
         };
         Sums sums = {LOWEST_BASE, 0};
-        NO_UNROLL for (int pass = 0; pass < 2; pass++) {
-            NO_UNROLL for (int start = 0; start < length; start += tiling.length) {
+        NO_UNROLL
+        for (int pass = 0; pass < 2; pass++) {
+            NO_UNROLL
+            for (int start = 0; start < length; start += tiling.length) {
                 const sample_matrix tile = tile_at(OPERAND_OUT, start);
                 const Mirror m = mirror_of(&tile, room() + exchange_bytes);
                 if (pass == 0 || tiling.length < length) {
                     __syncthreads();
-                    NO_UNROLL for (int i = 0; i <= BACKWARD; i++) {
+                    NO_UNROLL
+                    for (int i = 0; i <= BACKWARD; i++) {
                         const sample_matrix input = tile_at(OPERAND_A + i, start);
                         load_mirror({m.first + i * tile_bytes, m.pitch}, &input);
                     }

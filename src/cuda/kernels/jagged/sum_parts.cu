@@ -14,10 +14,11 @@ KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ parts_params params) {
     _Pragma("unroll 4") for (int segment = first; segment * SEGMENT_ROWS < s.start + s.depth;
                              segment++) {
         const float *part = part_at(&params, segment, s.start > segment * SEGMENT_ROWS);
-        UNROLL for (int i = 0; i < OWN; i++) sums[i] +=
-            part[min(own + i * JAGGED_THREADS, size - 1)];
+        UNROLL
+        for (int i = 0; i < OWN; i++) sums[i] += part[min(own + i * JAGGED_THREADS, size - 1)];
     }
-    UNROLL for (int i = 0; i < OWN; i++) {
+    UNROLL
+    for (int i = 0; i < OWN; i++) {
         const int at = own + i * JAGGED_THREADS;
         if (at < size)
             store_float(element_of(out, at / out->columns, at % out->columns),

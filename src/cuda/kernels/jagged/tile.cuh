@@ -81,7 +81,8 @@ DEVICE void load_step(Row *rows, uint4 *spills, Loader<ROWS, ALONG> &l, int left
     const int64_t row_stride = *l.row_stride, stride = *l.stride;
     char *own = row_byte(rows, own_row(), own_byte(), 0);
     if (ALONG && stride != ELEMENT) {
-        NO_UNROLL for (int i = 0; i < l.PASSES * CHUNK_ELEMENTS; i++) {
+        NO_UNROLL
+        for (int i = 0; i < l.PASSES * CHUNK_ELEMENTS; i++) {
             const int row = i / CHUNK_ELEMENTS * PASS_ROWS,
                       at = own_byte() / ELEMENT + i % CHUNK_ELEMENTS;
             const bool exists = own_row() + row < l.lines && at < left;
@@ -92,7 +93,8 @@ DEVICE void load_step(Row *rows, uint4 *spills, Loader<ROWS, ALONG> &l, int left
         l.aligned = true;
         return;
     }
-    UNROLL for (int pass = 0; pass < l.PASSES; pass++)
+    UNROLL
+    for (int pass = 0; pass < l.PASSES; pass++)
         load_granule(own + pass * PASS_ROWS * PITCH, l, row_stride, pass, own_byte(), left);
     const int pass = threadIdx.x % ROW_LANES;
     if (!l.aligned && pass < l.PASSES)
@@ -109,12 +111,15 @@ DEVICE void align_step(Row *rows, const uint4 *spills, const Loader<ROWS, ALONG>
     const uint4 *next =
         last ? spills + own_row() : (uint4 *)row_byte(rows, own_row(), own_byte() + GRANULE, 0);
     __syncwarp();
-    NO_UNROLL for (int line = 0; line < l.lines; line += 2 * PASS_ROWS) {
+    NO_UNROLL
+    for (int line = 0; line < l.lines; line += 2 * PASS_ROWS) {
         uint4 moved[2];
-        UNROLL for (int i = 0; i < 2; i++, next += last ? PASS_ROWS : JAGGED_THREADS) moved[i] =
-            shifted<Element>(own[i * JAGGED_THREADS], *next, phase_of(l.row));
+        UNROLL
+        for (int i = 0; i < 2; i++, next += last ? PASS_ROWS : JAGGED_THREADS)
+            moved[i] = shifted<Element>(own[i * JAGGED_THREADS], *next, phase_of(l.row));
         __syncwarp();
-        UNROLL for (int i = 0; i < 2; i++, own += JAGGED_THREADS) *own = moved[i];
+        UNROLL
+        for (int i = 0; i < 2; i++, own += JAGGED_THREADS) *own = moved[i];
     }
 }
 
@@ -131,7 +136,8 @@ template <bool ALONG> DEVICE Square left_square(Row *rows, int square, int step)
     return {{b.r[0], b.r[2], b.r[1], b.r[3]}};
 #else
     Square a;
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         const int from = i % 2 * 4 + i / 2;
         a.high[i] = b.high[from];
         if (MATH == MATH_F32)
@@ -149,17 +155,24 @@ struct Squares {
 
 template <bool A_ALONG, bool B_ALONG> DEVICE void multiply_step(Squares *s, Row *rows, int left) {
     enum { AHEAD = WIDE_ELEMENTS ? 1 : 2 }; // squares of b that are loaded before they are used
-    NO_UNROLL for (int step = 0; step < STEPS && 16 * step < left; step++) {
+    NO_UNROLL
+    for (int step = 0; step < STEPS && 16 * step < left; step++) {
         Square a[OWN_DOWN], b[AHEAD];
-        UNROLL for (int m = 0; m < OWN_DOWN; m++) a[m] =
-            left_square<A_ALONG>(rows, s->down + m * WARPS_DOWN, step);
-        UNROLL for (int n = 0; n < OWN_ACROSS; n += AHEAD) {
+        UNROLL
+        for (int m = 0; m < OWN_DOWN; m++)
+            a[m] = left_square<A_ALONG>(rows, s->down + m * WARPS_DOWN, step);
+        UNROLL
+        for (int n = 0; n < OWN_ACROSS; n += AHEAD) {
             if (n > 0 && n >= s->across_count) break;
-            UNROLL for (int i = 0; i < AHEAD; i++) b[i] =
-                right_square<B_ALONG>(rows + TILE_ROWS, s->across + (n + i) * WARPS_ACROSS, step);
-            UNROLL for (int m = 0; m < OWN_DOWN; m++) {
+            UNROLL
+            for (int i = 0; i < AHEAD; i++)
+                b[i] = right_square<B_ALONG>(rows + TILE_ROWS, s->across + (n + i) * WARPS_ACROSS,
+                                             step);
+            UNROLL
+            for (int m = 0; m < OWN_DOWN; m++) {
                 if (m > 0 && m >= s->down_count) break;
-                UNROLL for (int i = 0; i < AHEAD; i++) multiply_add(s->sums[m][n + i], a[m], b[i]);
+                UNROLL
+                for (int i = 0; i < AHEAD; i++) multiply_add(s->sums[m][n + i], a[m], b[i]);
             }
         }
     }
@@ -168,10 +181,13 @@ template <bool A_ALONG, bool B_ALONG> DEVICE void multiply_step(Squares *s, Row 
 // Calls visit(row, column, x, y) for the thread's sums, in pairs of neighbouring columns.
 template <typename Visit> DEVICE void for_each_pair(const Squares *s, Visit visit) {
     const int row = 16 * s->down + lane_id() / 4, column = 16 * s->across + lane_id() % 4 * 2;
-    UNROLL for (int n = 0; n < OWN_ACROSS; n++) {
-        UNROLL for (int m = 0; m < OWN_DOWN; m++) {
+    UNROLL
+    for (int n = 0; n < OWN_ACROSS; n++) {
+        UNROLL
+        for (int m = 0; m < OWN_DOWN; m++) {
             if (n >= s->across_count || m >= s->down_count) break;
-            UNROLL for (int i = 0; i < 8; i += 2)
+            UNROLL
+            for (int i = 0; i < 8; i += 2)
                 visit(row + 16 * WARPS_DOWN * m + 8 * row_of(i),
                       column + 16 * WARPS_ACROSS * n + column_of(i), s->sums[m][n][i],
                       s->sums[m][n][i + 1]);
@@ -196,9 +212,10 @@ template <bool A_ALONG, bool B_ALONG> DEVICE void sum_tile(Squares *s) {
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
     int depth = left->used_columns;
-    NO_UNROLL for (int stage = 0; stage < PRODUCT_STAGES; stage++)
-        load(stage, depth - stage * DEPTH);
-    NO_UNROLL for (int stage = 0; depth > 0; depth -= DEPTH) {
+    NO_UNROLL
+    for (int stage = 0; stage < PRODUCT_STAGES; stage++) load(stage, depth - stage * DEPTH);
+    NO_UNROLL
+    for (int stage = 0; depth > 0; depth -= DEPTH) {
         Row *rows = shared->rows[stage];
         asm volatile("cp.async.wait_group %0;" ::"n"(PRODUCT_STAGES - 1) : "memory");
         align_step(rows, shared->spills[stage], a);

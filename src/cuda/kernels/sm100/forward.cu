@@ -73,14 +73,16 @@ CONSTEXPR uint32_t instruction(int columns, Direction b) {
 DEVICE void issue_qk(int part, uint32_t s, unsigned tiles, unsigned slot) {
     const auto q = operand<ALONG_COLUMNS>(smem.q[tiles % Q_SLOTS], SM100_PART_ROWS * part);
     const auto k = operand<ALONG_COLUMNS>(smem.kv[K][slot % KV_SLOTS]);
-    UNROLL for (int i = 0; i < HEAD_SIZE / 16; i++)
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 16; i++)
         tcgen05_mma(s, descriptor<ALONG_COLUMNS>(q, i), descriptor<ALONG_COLUMNS>(k, i),
                     instruction(BLOCK_KEYS, ALONG_COLUMNS), i > 0);
 }
 
 DEVICE void issue_pv(uint32_t p, unsigned slot, bool accumulate) {
     const auto v = operand<DOWN_ROWS>(smem.kv[V][slot % KV_SLOTS]);
-    UNROLL for (int i = 0; i < BLOCK_KEYS / 16; i++)
+    UNROLL
+    for (int i = 0; i < BLOCK_KEYS / 16; i++)
         tcgen05_mma(p + O_COLUMN, p + 8 * i, descriptor<DOWN_ROWS>(v, i),
                     instruction(HEAD_SIZE, DOWN_ROWS), i > 0 || accumulate);
 }
@@ -90,7 +92,8 @@ DEVICE void issue(int part) {
     const uint32_t s = handover.tensor_memory + PART_COLUMNS * part;
     for (unsigned tiles = 0, slot = 0, block = 0; const int blocks = await_tile(tiles);
          tiles++, slot++) {
-        NO_UNROLL for (int j = 0; j < blocks; j++, slot++, block++) {
+        NO_UNROLL
+        for (int j = 0; j < blocks; j++, slot++, block++) {
             await(&smem.kv_ring[K], slot);
             tcgen05_fence_after_sync();
             issue_qk(part, s, tiles, slot);
@@ -122,12 +125,14 @@ DEVICE uint32_t strip_address(const Consumer *c, int strip) {
 }
 
 template <int COLUMNS> DEVICE void load_strip(float *x, uint32_t from) {
-    UNROLL for (int i = 0; i < COLUMNS; i += 32) tcgen05_ld(x + i / 2, from + i);
+    UNROLL
+    for (int i = 0; i < COLUMNS; i += 32) tcgen05_ld(x + i / 2, from + i);
     tcgen05_wait_ld();
 }
 
 template <int COLUMNS, typename Word> DEVICE void save_strip(uint32_t to, const Word *x) {
-    UNROLL for (int i = 0; i < COLUMNS; i += 32) tcgen05_st(to + i, x + i / 2);
+    UNROLL
+    for (int i = 0; i < COLUMNS; i += 32) tcgen05_st(to + i, x + i / 2);
 }
 
 DEVICE Corner corner_of(const Params *params, const Consumer *c, int strip, int key) {
@@ -137,10 +142,12 @@ DEVICE Corner corner_of(const Params *params, const Consumer *c, int strip, int 
 
 // No product is using O, since `scored` also covers the last block's P V.
 DEVICE void shrink_output(uint32_t o, const float *shrink) {
-    NO_UNROLL for (int column = 0; column < HEAD_SIZE; column += 32) {
+    NO_UNROLL
+    for (int column = 0; column < HEAD_SIZE; column += 32) {
         float x[16];
         load_strip<32>(x, o + column);
-        UNROLL for (int i = 0; i < 16; i++) x[i] *= shrink[row_of(i)];
+        UNROLL
+        for (int i = 0; i < 16; i++) x[i] *= shrink[row_of(i)];
         save_strip<32>(o + column, x);
     }
 }
@@ -162,7 +169,8 @@ DEVICE void weigh_strip(const Params *params, Consumer *c, int strip, int j, ran
         if (j > 0) shrink_output(address + O_COLUMN, shrink);
         weigh<0, COUNT, EXACT>(params, s, c->base[strip], w, sum);
     }
-    UNROLL for (int r = 0; r < 2; r++) c->sum[strip][r] += sum[r];
+    UNROLL
+    for (int r = 0; r < 2; r++) c->sum[strip][r] += sum[r];
 
     uint32_t p[COUNT / 2];
     pack_operand<COUNT>(p, w);
@@ -171,14 +179,16 @@ DEVICE void weigh_strip(const Params *params, Consumer *c, int strip, int j, ran
 
 DEVICE void end_tile(const Params *params, Consumer *c) {
     float norm[STRIPS][2];
-    UNROLL for (int strip = 0; strip < STRIPS; strip++)
+    UNROLL
+    for (int strip = 0; strip < STRIPS; strip++)
         close_rows(corner_of(params, c, strip, 0), c->base[strip], c->sum[strip], norm[strip]);
     await(&smem.kv_ring[K], c->slot);
     take_over(&handover.parts[c->part].summed, c->block - 1);
     release(&smem.kv_ring[V], c->slot - 1);
     await(&smem.kv_ring[V], c->slot);
     __syncwarp();
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+    UNROLL
+    for (int strip = 0; strip < STRIPS; strip++) {
         const int row = c->row + WARP_ROWS * strip;
         float o[HEAD_SIZE / 2];
         load_strip<HEAD_SIZE>(o, strip_address(c, strip) + O_COLUMN);
@@ -194,11 +204,13 @@ DEVICE void consume_tile(const Params *params, Consumer *c, unsigned tiles, int 
     c->tile = &smem.tiles[tiles % TILE_SLOTS];
     const int query = c->tile->row + c->row;
     const range clear = keys_seen_by_all(&c->tile->seq, query, query + STRIPS * WARP_ROWS);
-    UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
+    UNROLL
+    for (int i = 0; i < 2 * STRIPS; i++) {
         c->base[i / 2][i % 2] = LOWEST_PRODUCT;
         c->sum[i / 2][i % 2] = 0;
     }
-    NO_UNROLL for (int j = 0; j < blocks; j++, c->slot++, c->block++) {
+    NO_UNROLL
+    for (int j = 0; j < blocks; j++, c->slot++, c->block++) {
         take_over(&bars->scored, c->block);
         release(&smem.kv_ring[K], c->slot);
         if (j > 0) release(&smem.kv_ring[V], c->slot - 1);
@@ -206,7 +218,8 @@ DEVICE void consume_tile(const Params *params, Consumer *c, unsigned tiles, int 
         __syncwarp();
 
         wait_turn(c->part);
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) weigh_strip(params, c, strip, j, clear);
+        UNROLL
+        for (int strip = 0; strip < STRIPS; strip++) weigh_strip(params, c, strip, j, clear);
         pass_turn(c->part);
         // This also tells the issuer that the last tile's O has been read.
         tcgen05_wait_st();

@@ -101,11 +101,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         load_pair(smem.own[0], smem.own[USES_DS], USES_DS, OVER_KEYS,
                   {work.own.begin, work.first_head}, work.own.end);
         load_block(0, step);
-        UNROLL for (int m = 0; m < STRIPS * !OVER_KEYS; m++) row_stats[m] =
-            load_row_stats(&params, &seq, smem.head, first_row + WARP_ROWS * m);
+        UNROLL
+        for (int m = 0; m < STRIPS * !OVER_KEYS; m++)
+            row_stats[m] = load_row_stats(&params, &seq, smem.head, first_row + WARP_ROWS * m);
     }
 
-    NO_UNROLL for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
+    NO_UNROLL
+    for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
         const Step next = skip_hidden(after(step));
         await_loads();
         if (STAGES == 2) load_block(stage ^ 1, next);
@@ -115,7 +117,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         if (USES_DS)
             multiply_rows(dp, smem.own[USES_DS] + own, smem.block[stage][1], p->v_head_size);
         const range clear = clear_rows<OVER_KEYS>(&seq, first_row, first_row + STRIPS * WARP_ROWS);
-        UNROLL for (int m = 0; m < STRIPS; m++) {
+        UNROLL
+        for (int m = 0; m < STRIPS; m++) {
             constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
             const bool hide_start = step.row < clear.begin,
                        hide_end = clear.end < step.row + BLOCK_ROWS;
@@ -139,7 +142,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         step = next;
     }
 
-    UNROLL for (int m = 0; m < STRIPS; m++) {
+    UNROLL
+    for (int m = 0; m < STRIPS; m++) {
         const auto store = [&](const float *sum, float factor, const view *to, int columns) {
             const float factors[] = {factor, factor};
             store_sum(sum, factors, smem.own[0] + own + WARP_ROWS * m,

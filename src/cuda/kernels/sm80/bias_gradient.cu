@@ -51,7 +51,8 @@ DEVICE void add_term(const backward_params *params, Place at, float *sum) {
     multiply_rows(dp, smem.grad_out + own, smem.v);
     const Corner corner = corner_at(p, &seq, at.head, at.query + own, at.key);
     differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true);
-    UNROLL for (int i = 0; i < SCORES; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
         const range visible = visible_columns<false>(corner, row_of(i));
         const bool exists = corner.query + 8 * row_of(i) < seq.q_length;
         if (exists && column_of(i) >= visible.begin && column_of(i) < visible.end)
@@ -65,7 +66,8 @@ DEVICE void store_tile(const bias_gradient_params *params, Place tile, int slice
     const attention_gradients *grads = &params->common.grads;
     const int row_terms = grads->bias_rows == 1 ? TILE_ROWS : 1;
     const int column_terms = grads->bias_columns == 1 ? TILE_KEYS : 1;
-    UNROLL for (int i = 0; i < SCORES; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
         const int row = threadIdx.x / 32 * WARP_ROWS + lane_id() / 4 + 8 * row_of(i);
         const int column = lane_id() % 4 * 2 + column_of(i);
         const int query = row_terms > 1 ? 0 : tile.query + row,
@@ -100,7 +102,8 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
     const int heads = grads->bias_heads == 1 ? p->heads : 1;
     const int64_t terms = (int64_t)samples * heads * params.query_blocks * params.key_blocks;
     float sum[SCORES] = {};
-    NO_UNROLL for (int64_t term = slice; term < terms; term += params.slices) {
+    NO_UNROLL
+    for (int64_t term = slice; term < terms; term += params.slices) {
         Place at = tile;
         uint64_t rest = term;
         at.key += take_digit(&rest, params.key_blocks) * TILE_KEYS;

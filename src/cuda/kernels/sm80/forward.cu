@@ -65,14 +65,16 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
 
     float o[STRIPS][HEAD_SIZE / 2] = {};
     Softmax rows[STRIPS];
-    UNROLL for (int m = 0; m < STRIPS; m++) rows[m] = start_softmax();
+    UNROLL
+    for (int m = 0; m < STRIPS; m++) rows[m] = start_softmax();
 
     int key = next_block(seen.begin);
     if (key < seen.end) {
         load_rows<THREADS>(smem.q, query_rows(&p->q, queries.begin, p->head_size));
         load_keys(smem.k, &p->k, key, p->head_size);
     }
-    NO_UNROLL while (key < seen.end) {
+    NO_UNROLL
+    while (key < seen.end) {
         const range needed = keys_seen_by_any(seq, first_query, first_query + STRIPS * WARP_ROWS);
         const bool busy =
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
@@ -86,7 +88,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         if (busy) {
             const range clear =
                 keys_seen_by_all(seq, first_query, first_query + STRIPS * WARP_ROWS);
-            UNROLL for (int m = 0; m < STRIPS; m++) {
+            UNROLL
+            for (int m = 0; m < STRIPS; m++) {
                 const Corner at = corner_at(p, seq, t.head, first_query + WARP_ROWS * m, key);
                 finish_scores<SCORES>(at, s[m], key < clear.begin, clear.end < key + BLOCK_KEYS);
                 weigh<SCORES>(&rows[m], GENERAL ? LOG2_E : p->scale * LOG2_E, s[m], o[m]);
@@ -97,7 +100,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         key = next_key;
     }
 
-    UNROLL for (int m = 0; m < STRIPS; m++) {
+    UNROLL
+    for (int m = 0; m < STRIPS; m++) {
         const int query = first_query + WARP_ROWS * m;
         float norm[2];
         close_rows(corner_at(p, seq, t.head, query, 0), rows[m].base, rows[m].sum, norm);

@@ -45,13 +45,15 @@ template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Square (&left)[DEPTH], const Square (&right)[DEPTH]) {
     static_assert(DEPTH == 1);
     const Square &a = *left, &b = *right;
-    UNROLL for (int n = 0; n < 2; n++) mma_m16n8k16(d + 4 * n, a.r, b.r + 2 * n);
+    UNROLL
+    for (int n = 0; n < 2; n++) mma_m16n8k16(d + 4 * n, a.r, b.r + 2 * n);
 }
 
 DEVICE void write_square(Row *rows, int step, const float *x) {
-    UNROLL for (int i = 0; i < 4; i++) *
-        (uint32_t *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 4,
-                             32 * step + i / 2 * 16) = pack_halves(x[2 * i], x[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        *(uint32_t *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 4,
+                              32 * step + i / 2 * 16) = pack_halves(x[2 * i], x[2 * i + 1]);
 }
 
 #else
@@ -67,7 +69,8 @@ enum Split { ROUNDED, TRUNCATED };
 
 template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
     Square x;
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         if (MATH == MATH_TF32) {
             asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x.high[i]) : "f"(__uint_as_float(bits[i])));
             continue;
@@ -80,7 +83,8 @@ template <Split SPLIT> DEVICE Square split(const uint32_t *bits) {
 
 template <bool TRANSPOSED = false> DEVICE Square left_from_rows(Row *rows, int step) {
     uint32_t bits[8];
-    UNROLL for (int half = 0; half < 2; half++)
+    UNROLL
+    for (int half = 0; half < 2; half++)
         ldmatrix_x4(bits + 4 * half,
                     row_byte(rows, lane_id() % 16, lane_id() / 16 * 16, 64 * step + 32 * half));
     return split < TRANSPOSED ? TRUNCATED : ROUNDED > (bits);
@@ -90,22 +94,25 @@ template <bool TRANSPOSED = false> DEVICE Square left_from_rows(Row *rows, int s
 // does not matter, so right_down_rows reads its rows in the same order instead.
 DEVICE Square left_from_scores(const float *s) {
     uint32_t bits[8];
-    UNROLL for (int i = 0; i < 8; i++) bits[i] =
-        __float_as_uint(s[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    UNROLL
+    for (int i = 0; i < 8; i++) bits[i] = __float_as_uint(s[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
     return split<ROUNDED>(bits);
 }
 
 template <bool TRANSPOSED = false> DEVICE Square right_along_columns(Row *rows, int step) {
     uint32_t bits[8];
-    UNROLL for (int n = 0; n < 2; n++) ldmatrix_x4(
-        bits + 4 * n, row_byte(rows + 8 * n, lane_id() % 8, lane_id() / 8 * 16, 64 * step));
+    UNROLL
+    for (int n = 0; n < 2; n++)
+        ldmatrix_x4(bits + 4 * n,
+                    row_byte(rows + 8 * n, lane_id() % 8, lane_id() / 8 * 16, 64 * step));
     return split < TRANSPOSED ? ROUNDED : TRUNCATED > (bits);
 }
 
 // Wider loads would fill pairs of registers along the wrong axis, and cost more in moves.
 DEVICE Square right_down_rows(Row *rows, int step) {
     uint32_t bits[8];
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         const int row = lane_id() % 4 * 2 + i % 2, column = 16 * step + i / 4 * 8;
         bits[i] =
             *(const uint32_t *)row_byte(rows + i / 2 % 2 * 8, row, lane_id() / 4 * 4, 4 * column);
@@ -115,33 +122,39 @@ DEVICE Square right_down_rows(Row *rows, int step) {
 
 // A 16 x 8 result over 16 terms.
 DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
-    UNROLL for (int half = 0; half < 2; half++) mma_m16n8k8(d, a + 4 * half, b + 2 * half);
+    UNROLL
+    for (int half = 0; half < 2; half++) mma_m16n8k8(d, a + 4 * half, b + 2 * half);
 }
 
 // Tensor cores round their sums toward zero, which over a long sum costs far more than float32's
 // accuracy. So they sum only DEPTH squares, small terms first.
 template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Square (&a)[DEPTH], const Square (&b)[DEPTH]) {
-    UNROLL for (int n = 0; n < 8; n += 4) {
+    UNROLL
+    for (int n = 0; n < 8; n += 4) {
         if (MATH == MATH_TF32) {
             mma_tf32(d + n, a->high, b->high + n);
             continue;
         }
         float sum[4] = {};
-        UNROLL for (int k = 0; k < DEPTH; k++) {
+        UNROLL
+        for (int k = 0; k < DEPTH; k++) {
             if (!TRANSPOSED) mma_tf32(sum, a[k].low, b[k].high + n);
             mma_tf32(sum, a[k].high, b[k].low + n);
             if (TRANSPOSED) mma_tf32(sum, a[k].low, b[k].high + n);
         }
-        UNROLL for (int k = 0; k < DEPTH; k++) mma_tf32(sum, a[k].high, b[k].high + n);
-        UNROLL for (int i = 0; i < 4; i++) d[n + i] += sum[i];
+        UNROLL
+        for (int k = 0; k < DEPTH; k++) mma_tf32(sum, a[k].high, b[k].high + n);
+        UNROLL
+        for (int i = 0; i < 4; i++) d[n + i] += sum[i];
     }
 }
 
 DEVICE void write_square(Row *rows, int step, const float *x) {
-    UNROLL for (int i = 0; i < 4; i++) *
-        (float2 *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 8,
-                           64 * step + i / 2 * 32) = {x[2 * i], x[2 * i + 1]};
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        *(float2 *)row_byte(rows + i % 2 * 8, lane_id() / 4, lane_id() % 4 * 8,
+                            64 * step + i / 2 * 32) = {x[2 * i], x[2 * i + 1]};
 }
 
 #endif
@@ -169,17 +182,22 @@ DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block,
                           int columns = HEAD_SIZE) {
     // Split products are so long that unrolling them only costs registers.
     constexpr int DEPTH = depth_for(STEPS, STRIPS), UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
-    UNROLL for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
+    UNROLL
+    for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
 #pragma unroll UNROLLED
     for (int step = 0; step < STEPS && is_needed(step, columns); step += DEPTH) {
         Square a[STRIPS][DEPTH], b[DEPTH];
-        UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
-            left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
-        UNROLL for (int n = 0; n < COUNT / 8; n++) {
-            UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
-                right_along_columns<TRANSPOSED>(block + 16 * n, step + k);
-            UNROLL for (int m = 0; m < STRIPS; m++)
-                multiply_add<DEPTH, TRANSPOSED>(s[m] + 8 * n, a[m], b);
+        UNROLL
+        for (int i = 0; i < STRIPS * DEPTH; i++)
+            a[i / DEPTH][i % DEPTH] =
+                left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
+        UNROLL
+        for (int n = 0; n < COUNT / 8; n++) {
+            UNROLL
+            for (int k = 0; k < DEPTH; k++)
+                b[k] = right_along_columns<TRANSPOSED>(block + 16 * n, step + k);
+            UNROLL
+            for (int m = 0; m < STRIPS; m++) multiply_add<DEPTH, TRANSPOSED>(s[m] + 8 * n, a[m], b);
         }
     }
 }
@@ -190,24 +208,30 @@ DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
                               const float (&weights)[STRIPS][COUNT], Row *block,
                               int columns = HEAD_SIZE) {
     constexpr int DEPTH = depth_for(COUNT / 8, STRIPS);
-    UNROLL for (int n = 0; n < COUNT / 8; n += DEPTH) {
+    UNROLL
+    for (int n = 0; n < COUNT / 8; n += DEPTH) {
         Square a[STRIPS][DEPTH], b[DEPTH];
-        UNROLL for (int i = 0; i < STRIPS * DEPTH; i++) a[i / DEPTH][i % DEPTH] =
-            left_from_scores(weights[i / DEPTH] + 8 * (n + i % DEPTH));
-        UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLL
+        for (int i = 0; i < STRIPS * DEPTH; i++)
+            a[i / DEPTH][i % DEPTH] = left_from_scores(weights[i / DEPTH] + 8 * (n + i % DEPTH));
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
             if (step % 2 == 0 && !is_needed(step, columns)) break;
-            UNROLL for (int k = 0; k < DEPTH; k++) b[k] =
-                right_down_rows(block + 16 * (n + k), step);
-            UNROLL for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);
+            UNROLL
+            for (int k = 0; k < DEPTH; k++) b[k] = right_down_rows(block + 16 * (n + k), step);
+            UNROLL
+            for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);
         }
     }
 }
 
 // Stores a strip of such a sum, times a factor for each row, through the warp's own 16 rows.
 DEVICE void store_sum(const float *sum, const float *factor, Row *own, Rows to) {
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
         float x[8];
-        UNROLL for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
+        UNROLL
+        for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
         write_square(own, step, x);
     }
     store_strip(own, to);

@@ -54,9 +54,11 @@ DEVICE void for_each_chunk(Row *shared, Rows global, Visit visit) {
     enum { PASS_ROWS = THREADS / ROW_LANES };
     const int row = threadIdx.x % THREADS / ROW_LANES, lane = threadIdx.x % ROW_LANES;
     char *at = global.first + row * global.stride + 16 * lane;
-    UNROLL for (int down = 0; down < ROWS; down += PASS_ROWS, at += PASS_ROWS * global.stride) {
+    UNROLL
+    for (int down = 0; down < ROWS; down += PASS_ROWS, at += PASS_ROWS * global.stride) {
         if (ROWS % PASS_ROWS && row + down >= ROWS) break;
-        UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES) {
+        UNROLL
+        for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES) {
             const bool exists =
                 row + down < global.count && (chunk + lane) * CHUNK_ELEMENTS < global.columns;
             visit(PASS_ROWS % 8 ? row_byte(shared, row + down, 16 * lane, 16 * chunk)
@@ -77,14 +79,17 @@ template <int THREADS, int ROWS> DEVICE void load_rows(Row (&to)[ROWS], Rows fro
 template <int THREADS, int ROWS>
 DEVICE void load_cache_rows(Row (&to)[ROWS], const view *v, const key_map *cache, int sample,
                             int head, range keys, int columns) {
-    UNROLL for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
+    UNROLL
+    for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
         const int row = down + threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
         const int key = keys.begin + row;
         const key_place at = key < keys.end ? place_key(cache, sample, key) : key_place{-1};
         const char *from = view_at(v, at.page, head, at.row, 0) + 16 * lane;
-        UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES) if (row < ROWS)
-            cp_async(row_byte(to, row, 16 * lane, 16 * chunk), from + 16 * chunk,
-                     at.page >= 0 && (chunk + lane) * CHUNK_ELEMENTS < columns);
+        UNROLL
+        for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES)
+            if (row < ROWS)
+                cp_async(row_byte(to, row, 16 * lane, 16 * chunk), from + 16 * chunk,
+                         at.page >= 0 && (chunk + lane) * CHUNK_ELEMENTS < columns);
     }
 }
 

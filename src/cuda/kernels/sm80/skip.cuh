@@ -19,8 +19,9 @@ DEVICE bool mask_hides(const attention_problem *p, const sequence *s, int head, 
             const uint4 bytes = __ldg((const uint4 *)run);
             kept = bytes.x | bytes.y | bytes.z | bytes.w;
         } else {
-            UNROLL for (int j = 0; j < RUN; j++) kept |=
-                key + j < keys.end && mask_keeps(p, s, head, query, key + j);
+            UNROLL
+            for (int j = 0; j < RUN; j++)
+                kept |= key + j < keys.end && mask_keeps(p, s, head, query, key + j);
         }
     }
     return !__syncthreads_or(kept);

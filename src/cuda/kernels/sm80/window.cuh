@@ -56,7 +56,8 @@ DEVICE void load_block(const window_params *params, const Tile &t, int stage, Bl
     if (b.member == other_heads(params)) return;
     const int head = t.other_head + b.member;
     const Spot first = spot_at(t, t.met, b.corner, thread_token<THREADS>());
-    UNROLL for (int i = 0; i < 2; i++)
+    UNROLL
+    for (int i = 0; i < 2; i++)
         load_patch(smem.block[stage][i],
                    head_of(pair_of(params, !OVER_KEYS, i), t, head, columns_of(params, i)), first);
     load_stats<BLOCK_TOKENS, THREADS>(smem.stats[stage], stats_of(params, t, head), first);
@@ -66,9 +67,11 @@ DEVICE void load_block(const window_params *params, const Tile &t, int stage, Bl
 DEVICE void store_result(const window_params *params, const Tile &t, int which, const float *sum,
                          const float *factor, Row *rows, Position strip) {
     __syncwarp();
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
         float x[8];
-        UNROLL for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
+        UNROLL
+        for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
         write_square(rows, step, x);
     }
     __syncwarp();
@@ -87,16 +90,19 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp) {
     const Position strip = {corner.y + 2 * warp, corner.x};
     const int own = warp * WARP_ROWS;
     Block block = {{t.corner[AXIS_Y], t.corner[AXIS_X]}, 0};
-    UNROLL for (int i = 0; i < PRODUCTS; i++) load_patch(
-        smem.own[i], head_of(pair_of(params, OVER_KEYS, i), t, t.head, columns_of(params, i)),
-        spot_at(t, t.own, corner, thread_token<THREADS>()));
+    UNROLL
+    for (int i = 0; i < PRODUCTS; i++)
+        load_patch(smem.own[i],
+                   head_of(pair_of(params, OVER_KEYS, i), t, t.head, columns_of(params, i)),
+                   spot_at(t, t.own, corner, thread_token<THREADS>()));
     load_block(params, t, 0, block);
 
     const StripStats stats = PASS == WINDOW_Q ? find_stats(params, t, strip) : StripStats{};
     const Reach reach = reach_at(params, t, strip, {0, 0});
     float first[1][HEAD_SIZE / 2] = {}, second[1][HEAD_SIZE / 2] = {};
     Softmax softmax;
-    NO_UNROLL for (int stage = 0; block.member < other_heads(params); stage ^= STAGES - 1) {
+    NO_UNROLL
+    for (int stage = 0; block.member < other_heads(params); stage ^= STAGES - 1) {
         await_loads();
         if (STAGES == 2) load_block(params, t, stage ^ 1, block_after(t, block));
         const Visible visible = visible_at(reach, block.corner.y, block.corner.x);
@@ -111,7 +117,8 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp) {
                 weigh<SCORES>(params, &softmax, s[0], visible, second[0], keep);
             } else {
                 recompute_weights<SCORES>(params, stats, smem.stats[stage], s[0], visible);
-                UNROLL for (int i = 0; i < SCORES; i += 2)
+                UNROLL
+                for (int i = 0; i < SCORES; i += 2)
                     keep(i, {s[0][i], s[0][i + 1]}, visible.rows >> i & 1);
             }
             if (MAKES_SECOND) add_weighted_rows(second, weights, smem.block[stage][1]);

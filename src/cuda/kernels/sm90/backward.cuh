@@ -77,7 +77,8 @@ DEVICE void load_own(const Params *params, const tile *found, const pass_tile *w
     if (GENERAL && is_empty(work->streamed)) forget_keys(&smem.tiles[n % OWN_SLOTS].seq);
     mbarrier_arrive_expect_tx(full, sizeof smem.own[0]);
     const range used = is_empty(work->streamed) ? range{} : work->own;
-    UNROLL for (int which = 0; which < 1 + USES_DS; which++) {
+    UNROLL
+    for (int which = 0; which < 1 + USES_DS; which++) {
         const row_run rows = run_of(input(params, OVER_KEYS, which), s, OVER_KEYS,
                                     OVER_KEYS ? work->kv_head : work->first_head, used);
         load_matrix(smem.own[n % OWN_SLOTS][which], &params->own[which], rows, 0, full, READ_ONCE);
@@ -85,7 +86,8 @@ DEVICE void load_own(const Params *params, const tile *found, const pass_tile *w
 }
 
 DEVICE void load_block(const Params *params, const sequence *s, int head, range rows, unsigned n) {
-    UNROLL for (int i = 0; i < 2; i++) {
+    UNROLL
+    for (int i = 0; i < 2; i++) {
         const int which = USES_DS ? 1 - i : i; // in the order of their use
         const int stats_bytes = OVER_KEYS && which == 0 ? sizeof smem.stats[0] : 0;
         const row_run run = run_of(input(params, !OVER_KEYS, which), s, !OVER_KEYS, head, rows);
@@ -115,14 +117,14 @@ DEVICE void produce(const Params *params) {
         const int blocks =
             max_int((work.streamed.end - work.streamed.begin + BLOCK_ROWS - 1) / BLOCK_ROWS, 1);
         load_own(params, &found, &work, blocks * members, tiles++);
-        NO_UNROLL do {
-            NO_UNROLL for (int member = 0; member < members; member++)
+        NO_UNROLL
+        do {
+            NO_UNROLL
+            for (int member = 0; member < members; member++)
                 load_block(params, &found.seq, OVER_KEYS ? work.first_head + member : work.kv_head,
                            work.streamed, slot++);
             work.streamed.begin += BLOCK_ROWS;
-        }
-        while (!is_empty(work.streamed))
-            ;
+        } while (!is_empty(work.streamed));
     }
     uint64_t *full = claim(&smem.own_ring, tiles);
     smem.tiles[tiles % OWN_SLOTS].steps = 0;
@@ -247,7 +249,8 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     issue_scores(c, 0, c->s);
     pass_turn(c);
     differentiate_block(params, c);
-    NO_UNROLL for (int step = 1; step < steps; step++) {
+    NO_UNROLL
+    for (int step = 1; step < steps; step++) {
         wait_turn(c);
         issue_sums(c, step > 1);
         if (USES_DS) {

@@ -21,12 +21,14 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
     const strip_sum *sum = params.sums.strips + (size_t)slab * params.sums.slab_strips +
                            first_strip(p, &t.seq, t.head, 0) + first / WARP_ROWS;
     float4 x[8];
-    UNROLL for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
+    UNROLL
+    for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
     const float scale[] = {p->product_scale, p->product_scale};
-    UNROLL for (int i = 0; i < 4; i++)
-        write_square(lane_square(&rows[slab], own, i), &x[2 * i].x, scale);
+    UNROLL
+    for (int i = 0; i < 4; i++) write_square(lane_square(&rows[slab], own, i), &x[2 * i].x, scale);
     __syncwarp();
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
         const int row = 4 * i + lane_id() / 8, chunk = lane_id() % 8,
                   column = slab * SLAB_COLUMNS + 8 * chunk;
         char *to = view_at(&params.common.grads.q, t.seq.sample, t.head,

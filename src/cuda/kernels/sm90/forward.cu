@@ -83,7 +83,8 @@ template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, 
 template <int KEYS> DEVICE void rebase(const Params *params, Consumer *c) {
     float shrink[2];
     raise_base<KEYS>(params, c->s, c->base, c->sum, shrink);
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= shrink[row_of(i)];
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= shrink[row_of(i)];
 }
 
 DEVICE void end_block(Consumer *c) {
@@ -100,8 +101,9 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     await_scores<BLOCK_KEYS, 0>(params, c);
 
     float w[BLOCK_KEYS / 2];
-    UNROLL for (int r = 0; r < 2; r++) c->base[r] =
-        fmaxf(row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_PRODUCT);
+    UNROLL
+    for (int r = 0; r < 2; r++)
+        c->base[r] = fmaxf(row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_PRODUCT);
     weigh<0, BLOCK_KEYS / 2, EXACT>(params, c->s, c->base, w, c->sum);
     pack_weights<BLOCK_KEYS>(params, c, w);
     pin<BLOCK_KEYS / 4>(c->p);
@@ -132,7 +134,8 @@ template <int KEYS> DEVICE void later_block(const Params *params, Consumer *c) {
         if (!GENERAL) pack_weights<KEYS>(params, c, w);
     }
     if (GENERAL) pack_weights<KEYS>(params, c, w);
-    UNROLL for (int r = 0; r < 2; r++) c->sum[r] += sum[r];
+    UNROLL
+    for (int r = 0; r < 2; r++) c->sum[r] += sum[r];
     pin<KEYS / 4>(c->p);
     pin<HEAD_SIZE / 2>(c->o);
     end_block(c);
@@ -172,12 +175,14 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
         uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + BLOCK_KEYS / 2;
     const int end = c->last_key + !half;
     if (Q_IN_REGISTERS) {
-        UNROLL for (int i = 0; i < STEPS; i++)
+        UNROLL
+        for (int i = 0; i < STEPS; i++)
             ldmatrix_x4(c->q + 4 * i, lane_square(smem.q[0], WARP_ROWS * consumer_warp(), i));
     }
 
     first_block(params, c);
-    NO_UNROLL while (c->key < end) later_block<BLOCK_KEYS>(params, c);
+    NO_UNROLL
+    while (c->key < end) later_block<BLOCK_KEYS>(params, c);
     if (half) {
         later_block<64>(params, c);
         end_tile<64>(params, c);

@@ -95,8 +95,8 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
     if (Q_SLOTS == 1 && !Q_IN_REGISTERS && tiles > 0) {
         // The tile before holds the slot until its last block, which leaves no time for a miss.
-        UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++)
-            tma_prefetch(&params->q, q, slab);
+        UNROLL
+        for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) tma_prefetch(&params->q, q, slab);
     }
     uint64_t *full = claim(&smem.q_ring, tiles);
     await_previous_kernel();
@@ -106,7 +106,8 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
 
     // V trails K by one block, the order in which the consumers free them.
     lend_slot(K, slot);
-    NO_UNROLL for (int j = 0; j <= blocks; j++) {
+    NO_UNROLL
+    for (int j = 0; j <= blocks; j++) {
         if (j < blocks) load_block(&params->k, K, slot + j, k, j);
         if (j == 0) lend_slot(V, slot);
         if (j > 0) load_block(&params->v, V, slot + j - 1, v, j - 1);
@@ -153,18 +154,22 @@ DEVICE void load_pages(const Params *params, int which) {
         const unsigned end = slot + uniform(t->blocks);
         if (slot == end) return;
         row_run own = {};
-        NO_UNROLL for (unsigned box = 0; slot != end; slot++) {
+        NO_UNROLL
+        for (unsigned box = 0; slot != end; slot++) {
             uint64_t *full = claim(&smem.kv_ring[which], slot);
             if (elect_one()) mbarrier_arrive_expect_tx(full, sizeof(KvBlock));
-            NO_UNROLL for (int row = 0; row < BLOCK_KEYS; row += params->box_keys, box++) {
+            NO_UNROLL
+            for (int row = 0; row < BLOCK_KEYS; row += params->box_keys, box++) {
                 if (box % 32 == 0) own = find_box(params, which, t, box + lane_id());
                 const row_run run = {__shfl_sync(ALL_LANES, own.row, box),
                                      __shfl_sync(ALL_LANES, own.fine, box),
                                      __shfl_sync(ALL_LANES, own.coarse, box)};
                 if (elect_one()) {
-                    UNROLL for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) tma_load(
-                        smem.kv[which][slot % KV_SLOTS][slab][row],
-                        which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
+                    UNROLL
+                    for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++)
+                        tma_load(smem.kv[which][slot % KV_SLOTS][slab][row],
+                                 which == K ? &params->k : &params->v, run, 0, slab, full,
+                                 READ_AGAIN);
                 }
             }
         }
@@ -208,7 +213,8 @@ enum Precision { FUSED, EXACT };
 template <int FROM, int TO, Precision PRECISION>
 DEVICE void weigh(const Params *params, const float *s, const float *bases, float *w, float *sum) {
     const float factor = to_log2(params);
-    UNROLL for (int i = FROM; i < TO; i++) {
+    UNROLL
+    for (int i = FROM; i < TO; i++) {
         const float base = bases[row_of(i)];
         w[i] = ex2(PRECISION == EXACT || GENERAL ? (s[i] - base) * factor
                                                  : fmaf(s[i], factor, base * -factor));
@@ -225,7 +231,8 @@ DEVICE bool too_large(const float *sum) {
 template <int KEYS>
 DEVICE void raise_base(const Params *params, const float *s, float *bases, float *sum,
                        float *shrink) {
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         const float base = fmaxf(bases[r], row_max<KEYS / 2>(s, r));
         shrink[r] = ex2((bases[r] - base) * to_log2(params));
         bases[r] = base;

@@ -98,8 +98,10 @@ DEVICE void issue_dq(Consumer *c) {
     const auto k = operand<DOWN_ROWS>(&smem.kv[c->tiles % 2][SLABS == 1 ? 0 : c->side]);
     pin<32>(c->dq);
     wgmma_fence();
-    UNROLL for (int i = 0; i < TILE_KEYS / 16; i++) wgmma<64, DOWN_ROWS, DOWN_ROWS>(
-        c->dq, step_of<DOWN_ROWS>(ds, i), step_of<DOWN_ROWS>(k, i), 1);
+    UNROLL
+    for (int i = 0; i < TILE_KEYS / 16; i++)
+        wgmma<64, DOWN_ROWS, DOWN_ROWS>(c->dq, step_of<DOWN_ROWS>(ds, i), step_of<DOWN_ROWS>(k, i),
+                                        1);
     wgmma_commit();
 }
 
@@ -109,7 +111,8 @@ DEVICE float4 load_stats(const Consumer *c, unsigned slot, unsigned steps, Stat 
 }
 
 DEVICE void hold_lse(Consumer *c, unsigned slot, unsigned steps) {
-    UNROLL for (int i = 0; i < HELD_LSE_STRIPS; i++) c->lse[i] = load_stats(c, slot, steps, LSE, i);
+    UNROLL
+    for (int i = 0; i < HELD_LSE_STRIPS; i++) c->lse[i] = load_stats(c, slot, steps, LSE, i);
 }
 
 // Never executed. A wgmma that might use x makes ptxas compute x in place, in the accumulator's own
@@ -120,7 +123,8 @@ template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
     wgmma_wait<0>();
     pin<SCORES>(x);
     wgmma_fence();
-    UNROLL for (int i = 0; i < SCORES; i += WIDTH / 2)
+    UNROLL
+    for (int i = 0; i < SCORES; i += WIDTH / 2)
         wgmma<WIDTH, ALONG_COLUMNS, ALONG_COLUMNS>(x + i, 0U, 0U, 1);
     wgmma_commit();
     wgmma_wait<0>();
@@ -140,7 +144,8 @@ DEVICE void pack_strip(float *dp, const float *ds, const float *w) {
     uint32_t pairs[8];
     pack_operand<8>(pairs, ds);
     pack_operand<8>(pairs + 4, w);
-    UNROLL for (int i = 0; i < 8; i++) dp[i] = __uint_as_float(pairs[i]);
+    UNROLL
+    for (int i = 0; i < 8; i++) dp[i] = __uint_as_float(pairs[i]);
 }
 
 // These two await S and dP, and pack every strip.
@@ -151,14 +156,15 @@ DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned sl
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     pin<SCORES>(c->dp);
-    UNROLL for (int first = 0; first < SCORES; first += PIECE) {
+    UNROLL
+    for (int first = 0; first < SCORES; first += PIECE) {
         Corner at = corner_of(params, c, slot);
         at.query += column_of(first);
         differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
             at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
             c->dp + first, hide_start, hide_end);
-        UNROLL for (int i = first; i < first + PIECE; i += 8)
-            pack_strip(c->dp + i, c->dp + i, c->s + i);
+        UNROLL
+        for (int i = first; i < first + PIECE; i += 8) pack_strip(c->dp + i, c->dp + i, c->s + i);
     }
     __syncwarp();
 }
@@ -174,21 +180,25 @@ DEVICE void differentiate_plain(const Params *params, Consumer *c, unsigned slot
         hide_scores<SCORES, true>(corner_of(params, c, slot), s, hide_start, hide_end);
         hold_lse(c, slot, c->steps); // again, so that hiding may use its registers
     }
-    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
+    UNROLL
+    for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
         const float4 lse =
             strip < HELD_LSE_STRIPS ? c->lse[strip] : load_stats(c, slot, c->steps, LSE, strip);
-        UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
-            ex2(fmaf(s[i], params->common.scale_log2, -stat_of(lse, i)));
+        UNROLL
+        for (int i = 8 * strip; i < 8 * strip + 8; i++)
+            s[i] = ex2(fmaf(s[i], params->common.scale_log2, -stat_of(lse, i)));
     }
     keep_in_place<64>(s, p->samples < 0);
 
     wgmma_wait<0>();
     pin<SCORES>(dp);
-    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
+    UNROLL
+    for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
         const float4 delta = load_stats(c, slot, c->steps, DELTA, strip);
         const float *w = s + 8 * strip;
         float ds[8];
-        UNROLL for (int i = 0; i < 8; i++) ds[i] = w[i] * (dp[8 * strip + i] - stat_of(delta, i));
+        UNROLL
+        for (int i = 0; i < 8; i++) ds[i] = w[i] * (dp[8 * strip + i] - stat_of(delta, i));
         pack_strip(dp + 8 * strip, ds, w);
     }
 }
@@ -201,7 +211,8 @@ DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot,
     else
         differentiate_plain(params, c, slot, hide_start, hide_end);
     keep_in_place<BLOCK_ROWS>(c->dp, params->common.problem.heads < 0);
-    UNROLL for (int i = 0; i < SCORES / 2; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES / 2; i++) {
         c->ds[i] = __float_as_uint(c->dp[i / 4 * 8 + i % 4]);
         c->p[i] = __float_as_uint(c->dp[i / 4 * 8 + 4 + i % 4]);
     }
@@ -218,12 +229,14 @@ DEVICE const strip_sum *announced_sum(const Consumer *c) {
 
 // A block that this tile finishes starts from the other tiles' sum.
 DEVICE void start_dq(Consumer *c, bool from_sum) {
-    UNROLL for (int i = 0; i < 32; i++) c->dq[i] = 0;
+    UNROLL
+    for (int i = 0; i < 32; i++) c->dq[i] = 0;
     if (!from_sum) return;
     await(&smem.sum_ring, c->sums);
     const strip_sum *sum = announced_sum(c);
     if (!sum) return;
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         const float4 x = __ldcg(vector_at(sum->x[i], c->lane_vector));
         c->dq[4 * i] = x.x, c->dq[4 * i + 1] = x.y, c->dq[4 * i + 2] = x.z, c->dq[4 * i + 3] = x.w;
     }
@@ -244,7 +257,8 @@ DEVICE void write_partial_dq(const Consumer *c, int i, bool really) {
 DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) {
     const float scale[] = {params->common.problem.product_scale,
                            params->common.problem.product_scale};
-    UNROLL for (int i = 0; i < 4; i++)
+    UNROLL
+    for (int i = 0; i < 4; i++)
         write_square(lane_square(smem.dq[c->side][c->warp].finished, 0, i, c->lane_square),
                      c->dq + 8 * i, scale);
     if (!from_sum) return;
@@ -263,7 +277,8 @@ DEVICE void publish(uint64_t *full) {
 DEVICE void write_gradient(const Consumer *c, unsigned slot, const float *x, float scale,
                            uint64_t *full) {
     const float factors[] = {scale, scale};
-    UNROLL for (int i = 0; i < HEAD_SIZE / 16; i++)
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 16; i++)
         write_square(key_square(c, smem.stage[slot].gradient, i), x + 8 * i, factors);
     publish(full);
 }
@@ -276,8 +291,10 @@ DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_
     wgmma_commit();
     wgmma_wait<1>();
     pin<32>(c->dq);
-    UNROLL for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
-        UNROLL for (int i = 0; i < 8 / BLOCK_STRIPS; i++)
+    UNROLL
+    for (int strip = 0; strip < BLOCK_STRIPS; strip++) {
+        UNROLL
+        for (int i = 0; i < 8 / BLOCK_STRIPS; i++)
             write_partial_dq(c, 8 / BLOCK_STRIPS * strip + i, write_dq);
         wgmma<HEAD_SIZE, DOWN_ROWS>(c->dk, c->ds + 4 * strip, step_of<DOWN_ROWS>(q, strip),
                                     strip > 0 || accumulate);
@@ -313,7 +330,8 @@ DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool f
     if (finishes) {
         write_finished_dq(params, c, from_sum);
     } else {
-        UNROLL for (int i = 0; i < 8; i++) write_partial_dq(c, i, true);
+        UNROLL
+        for (int i = 0; i < 8; i++) write_partial_dq(c, i, true);
     }
     publish(dq_full(c));
 }
@@ -328,7 +346,8 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     const int end_clear = uniform(steps_above(params, t, clear.begin - 1));
 
     await(&smem.k_ring, c->tiles);
-    UNROLL for (int i = 0; i < HELD_K_STEPS; i++)
+    UNROLL
+    for (int i = 0; i < HELD_K_STEPS; i++)
         ldmatrix_x4(c->k + 4 * i, key_square(c, smem.kv[c->tiles % 2], i));
     unsigned slot = next_stage(c), next_slot;
     hold_lse(c, slot, c->steps);
@@ -338,7 +357,8 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     issue_dp(c, slot);
     pass_turn(c);
 
-    NO_UNROLL for (int step = 0;; step++) {
+    NO_UNROLL
+    for (int step = 0;; step++) {
         // The first turn has no step before it. Its dQ is computed from stale data and dropped,
         // because ptxas serialises the wgmmas if there is a branch around them.
         const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;

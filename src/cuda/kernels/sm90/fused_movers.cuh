@@ -35,7 +35,8 @@ DEVICE void describe_tile(const Params *params, const tile *found, const pass_ti
     t->stats = stats_of(common, s, work->first_head);
     t->head_stats = strips_per_head(&common->problem, STATS_PADDING);
     t->first_strip = first_strip(&common->problem, s, work->first_head, 0);
-    NO_UNROLL for (int i = 0; i < FUSED_TENSORS; i++) {
+    NO_UNROLL
+    for (int i = 0; i < FUSED_TENSORS; i++) {
         const int head = i < FUSED_K        ? work->first_head
                          : i < FUSED_GRAD_V ? work->kv_head
                                             : found->head;
@@ -92,7 +93,8 @@ DEVICE void load_step(const Params *params, const Tile *t, unsigned step) {
 DEVICE void load_tile(const Params *params, const Tile *t) {
     claim(&smem.v_ring, t->number);
     load_keys(params, t, FUSED_K, smem.kv[t->number % 2], smem.k_ring.full);
-    NO_UNROLL for (int step = 0; step < t->steps; step++) {
+    NO_UNROLL
+    for (int step = 0; step < t->steps; step++) {
         load_step(params, t, step);
         if (step > 0) continue;
         claim(&smem.k_ring, t->number);
@@ -148,7 +150,8 @@ DEVICE void await_count(const unsigned *count, unsigned least) {
 // Calls copy(side) as each side's part arrives. A side has one buffer, and its next part is due a
 // step later, so everything that a copy needs is worked out before this.
 template <typename Copy> DEVICE void drain_parts(unsigned n, Copy copy) {
-    UNROLL for (int side = 0; side < 2; side++) {
+    UNROLL
+    for (int side = 0; side < 2; side++) {
         mbarrier_wait_watched(&smem.dq_ring[side].full[n % 2], n / 2 & 1);
         copy(side);
         bulk_commit();
@@ -161,7 +164,8 @@ DEVICE void store_finished(const Params *params, const Tile *t, int step, unsign
     row_run run = member_run(params, t, FUSED_GRAD_Q, step);
     run.row += step_row(params, t, step);
     drain_parts(n, [&](int side) {
-        NO_UNROLL for (int warp = 0; warp < 4; warp++)
+        NO_UNROLL
+        for (int warp = 0; warp < 4; warp++)
             tma_store(smem.dq[side][warp].finished, &params->maps[FUSED_GRAD_Q], run,
                       part_row(side) + WARP_ROWS * warp, part_slab(side));
     });
@@ -199,10 +203,12 @@ template <typename Work> DEVICE void follow_tiles(Work work) {
 DEVICE void run_storer(const Params *params, int storer) {
     follow_tiles([&](const Tile *t) {
         const unsigned steps = t->steps_before;
-        NO_UNROLL for (int step = (steps ^ storer) % 2; step < t->steps;
-                       step += 2) if (step < t->finishing_step)
-            store_partial(params, t, step, steps + step);
-        else store_finished(params, t, step, steps + step);
+        NO_UNROLL
+        for (int step = (steps ^ storer) % 2; step < t->steps; step += 2)
+            if (step < t->finishing_step)
+                store_partial(params, t, step, steps + step);
+            else
+                store_finished(params, t, step, steps + step);
     });
 }
 
@@ -214,7 +220,8 @@ DEVICE void announce_sum(const Params *params, const Tile *t, int step, unsigned
     const int first_key = max_int(t->sequence_begin, row + t->seq.band.begin);
     await_count(params->sums.counts + strip, t->seq.keys.begin / TILE_KEYS - first_key / TILE_KEYS);
     uint64_t *full = claim(&smem.sum_ring, n);
-    UNROLL for (int side = 0; side < 2; side++) {
+    UNROLL
+    for (int side = 0; side < 2; side++) {
         smem.sums[n % 2].strips[side] = part_sum(params, strip, side);
         smem.sums[n % 2].count[side] = part_strips(t->seq.q_length - row, side);
     }
@@ -224,12 +231,15 @@ DEVICE void announce_sum(const Params *params, const Tile *t, int step, unsigned
 DEVICE void run_finisher(const Params *params) {
     unsigned sums = 0;
     follow_tiles([&](const Tile *t) {
-        NO_UNROLL for (int step = max_int(t->finishing_step, t->storing_steps); step < t->steps;
-                       step++) announce_sum(params, t, step, sums++);
-        NO_UNROLL for (int i = 0; i < 2; i++) {
+        NO_UNROLL
+        for (int step = max_int(t->finishing_step, t->storing_steps); step < t->steps; step++)
+            announce_sum(params, t, step, sums++);
+        NO_UNROLL
+        for (int i = 0; i < 2; i++) {
             const unsigned slot = stage_of(t, t->steps + i) % STAGES;
             mbarrier_wait(&smem.gradient_full[i], t->number & 1);
-            UNROLL for (int slab = 0; slab < SLABS; slab++)
+            UNROLL
+            for (int slab = 0; slab < SLABS; slab++)
                 tma_store(smem.stage[slot].gradient[slab], &params->maps[FUSED_GRAD_V + i],
                           t->runs[FUSED_GRAD_V + i], 0, slab);
             bulk_commit();

@@ -21,15 +21,16 @@ DEVICE char *lane_square(char (*matrix)[ROWS][SLAB_ROW_BYTES], int first_row, in
 template <int SLABS, int ROWS>
 DEVICE void load_matrix(char (&to)[SLABS][ROWS][SLAB_ROW_BYTES], const CUtensorMap *map,
                         row_run run, int row, uint64_t *full, Reuse reuse) {
-    UNROLL for (int slab = 0; slab < SLABS; slab++)
-        tma_load(to[slab], map, run, row, slab, full, reuse);
+    UNROLL
+    for (int slab = 0; slab < SLABS; slab++) tma_load(to[slab], map, run, row, slab, full, reuse);
 }
 
 // Writes 16 columns of a warp's accumulator, times a factor for each of the thread's two rows.
 DEVICE void write_square(char *to, const float *x, const float *factor) {
     uint32_t pairs[4];
-    UNROLL for (int i = 0; i < 4; i++) pairs[i] =
-        pack_halves(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        pairs[i] = pack_halves(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
     stmatrix_x4(to, pairs);
 }
 
@@ -40,7 +41,8 @@ DEVICE void send_strip(char (*buffer)[ROWS][SLAB_ROW_BYTES], int buffer_row, con
     fence_proxy_async();
     __syncwarp();
     if (elect_one()) {
-        UNROLL for (int slab = 0; slab < slabs_for(COLUMNS); slab++)
+        UNROLL
+        for (int slab = 0; slab < slabs_for(COLUMNS); slab++)
             tma_store(buffer[slab][buffer_row], map, *run, row, slab);
         bulk_commit();
     }
@@ -50,7 +52,8 @@ DEVICE void send_strip(char (*buffer)[ROWS][SLAB_ROW_BYTES], int buffer_row, con
 template <int COLUMNS, int ROWS>
 DEVICE void store_strip(const float *x, const float *factor, char (*buffer)[ROWS][SLAB_ROW_BYTES],
                         int buffer_row, const CUtensorMap *map, const row_run *run, int row) {
-    UNROLL for (int i = 0; i < COLUMNS / 16; i++)
+    UNROLL
+    for (int i = 0; i < COLUMNS / 16; i++)
         write_square(lane_square(buffer, buffer_row, i), x + 8 * i, factor);
     send_strip<COLUMNS>(buffer, buffer_row, map, run, row);
 }

@@ -32,9 +32,11 @@ DEVICE void blank_rows(const Params *params, int map, const tile *t, range rows,
     const uint32_t bits = t->seq.faulty ? 0x7fff7fff : 0; // NaN in every dtype
     const int begin = rows.begin + t->rank * params->order.tile_rows;
     const int end = min_int(rows.end, begin + params->order.tile_rows);
-    NO_UNROLL for (int row = begin + threadIdx.x / 8; row < end; row += blockDim.x / 8) {
+    NO_UNROLL
+    for (int row = begin + threadIdx.x / 8; row < end; row += blockDim.x / 8) {
         uint4 *chunks = (uint4 *)view_at(&params->views[map], t->seq.sample, t->head, row, 0);
-        NO_UNROLL for (int i = threadIdx.x % 8; i < columns / (WIDE ? 4 : 8); i += 8)
+        NO_UNROLL
+        for (int i = threadIdx.x % 8; i < columns / (WIDE ? 4 : 8); i += 8)
             chunks[i] = {bits, bits, bits, bits};
         if (map == MAP_OUT && has(&params->problem.lse) && threadIdx.x % 8 == 0)
             *(float *)view_at(&params->problem.lse, t->seq.sample, t->head, row, 0) =
@@ -50,20 +52,21 @@ DEVICE void blank_bias(const Params *params, const tile *t, int first) {
     // A warp's lanes go along the axis that is contiguous.
     const bool transposed = bias->row_stride < bias->column_stride;
     const int lane = threadIdx.x % SHORT_ROWS, half = threadIdx.x / SHORT_ROWS;
-    NO_UNROLL for (int query = begin + (transposed ? lane : half); query < end;
-                   query +=
-                   transposed ? SHORT_ROWS : 2) for (int key = first + (transposed ? half : lane);
-                                                     key < params->bias_columns;
-                                                     key += transposed ? 2 : SHORT_ROWS)
-        store_float(view_at(bias, t->seq.sample, t->head, query, key), bias->dtype, 0);
+    NO_UNROLL
+    for (int query = begin + (transposed ? lane : half); query < end;
+         query += transposed ? SHORT_ROWS : 2)
+        for (int key = first + (transposed ? half : lane); key < params->bias_columns;
+             key += transposed ? 2 : SHORT_ROWS)
+            store_float(view_at(bias, t->seq.sample, t->head, query, key), bias->dtype, 0);
 }
 
 // The tiles of spare and faulty sequences could be many, but seldom exist. So that they need no CTA
 // each, the last few share them out.
 template <bool BACKWARD> DEVICE void blank_tiles(const Params *params, tile_list list) {
     const attention_problem *p = &params->problem;
-    NO_UNROLL for (unsigned ticket = list.sound_count + gridDim.x - 1 - blockIdx.x;
-                   ticket < list.count; ticket += SHORT_BLANKERS) {
+    NO_UNROLL
+    for (unsigned ticket = list.sound_count + gridDim.x - 1 - blockIdx.x; ticket < list.count;
+         ticket += SHORT_BLANKERS) {
         const unsigned place = quotient(ticket, params->heads);
         const tile_slot slot = slots_of(params->order.list)[place];
         const range keys = rows_of(&p->keys, p->samples, list.sound, slot.sequence);
@@ -73,7 +76,8 @@ template <bool BACKWARD> DEVICE void blank_tiles(const Params *params, tile_list
         place_sequence(p, list.sound, slot.sequence, slot.queries, keys, &t.seq);
         if (!BACKWARD) blank_rows(params, MAP_OUT, &t, slot.queries, p->v_head_size);
         if (BACKWARD) blank_bias(params, &t, 0);
-        NO_UNROLL for (int map = MAP_GRAD_Q; BACKWARD && map < MAPS; map++)
+        NO_UNROLL
+        for (int map = MAP_GRAD_Q; BACKWARD && map < MAPS; map++)
             blank_rows(params, map, &t, map == MAP_GRAD_Q ? slot.queries : keys,
                        map == MAP_GRAD_V ? p->v_head_size : p->head_size);
     }
@@ -137,11 +141,13 @@ DEVICE void start_cta(const Params *params, uint64_t (&barriers)[COUNT], int map
     enum { FIRST_CTAS = 264 };
     let_next_kernel_start();
     if (warp == 0 && elect_one()) {
-        UNROLL for (int i = 0; i < COUNT; i++) mbarrier_init(&barriers[i], 1);
+        UNROLL
+        for (int i = 0; i < COUNT; i++) mbarrier_init(&barriers[i], 1);
         fence_mbarrier_init();
     }
     if (blockIdx.x < FIRST_CTAS && warp == 1 && elect_one()) {
-        UNROLL for (int i = 0; i < maps; i++) prefetch_tensormap(&params->maps[i]);
+        UNROLL
+        for (int i = 0; i < maps; i++) prefetch_tensormap(&params->maps[i]);
     }
     __syncthreads();
 }
@@ -189,15 +195,20 @@ template <int ROWS>
 DEVICE void add_weighted_rows(float *sum, const float *weights, Block &block, bool accumulate) {
     const int row = lane_id() % 4 * 2, column = lane_id() / 4;
     const unsigned own = row * SLAB_ROW_BYTES + (4 * column ^ 16 * row);
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2 && !accumulate; i++) sum[i] = 0;
-    UNROLL for (int k = 0; k < ROWS / 8; k++) {
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2 && !accumulate; i++) sum[i] = 0;
+    UNROLL
+    for (int k = 0; k < ROWS / 8; k++) {
         uint32_t a[4];
-        UNROLL for (int i = 0; i < 4; i++) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(a[i]) :
-                                               "f"(weights[4 * k + i % 2 * 2 + i / 2]));
-        UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++) {
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(a[i]) : "f"(weights[4 * k + i % 2 * 2 + i / 2]));
+        UNROLL
+        for (int n = 0; n < HEAD_SIZE / 8; n++) {
             uint32_t b[2];
-            UNROLL for (int i = 0; i < 2; i++) b[i] =
-                *(const uint32_t *)(block[n / 4][8 * k + i] + (own ^ (n % 4 * 32 + 16 * i)));
+            UNROLL
+            for (int i = 0; i < 2; i++)
+                b[i] = *(const uint32_t *)(block[n / 4][8 * k + i] + (own ^ (n % 4 * 32 + 16 * i)));
             mma_m16n8k8(sum + 4 * n, a, b);
         }
     }
@@ -206,9 +217,10 @@ DEVICE void add_weighted_rows(float *sum, const float *weights, Block &block, bo
 DEVICE void store_rows(const float *x, const float *factor, Block &buffer, int buffer_row,
                        const CUtensorMap *map, const row_run *run, int row) {
     const int own = lane_id() / 4 * SLAB_ROW_BYTES + (lane_id() % 4 * 8 ^ lane_id() / 4 * 16);
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i += 2) *
-        (float2 *)(buffer[i / 16][buffer_row + 8 * row_of(i)] + (own ^ i / 4 % 4 * 32)) = {
-        x[i] * factor[row_of(i)], x[i + 1] * factor[row_of(i)]};
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i += 2)
+        *(float2 *)(buffer[i / 16][buffer_row + 8 * row_of(i)] + (own ^ i / 4 % 4 * 32)) = {
+            x[i] * factor[row_of(i)], x[i + 1] * factor[row_of(i)]};
     send_strip<ROW_HALVES>(buffer, buffer_row, map, run, row);
 }
 

@@ -38,7 +38,8 @@ DEVICE float row_dot(const Worker *w, unsigned thread, Block &grad_out) {
     // The diagonal of a product takes a fifth of the instructions.
     const unsigned lane = thread % 32, offset = lane_square_offset(lane);
     float upper[4] = {}, lower[4] = {};
-    UNROLL for (int i = 0; i < HEAD_SIZE / 16; i++) {
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 16; i++) {
         uint32_t a[4], b[4];
         ldmatrix_x4(a, lane_square(smem.out, w->warp * WARP_ROWS, i, offset));
         ldmatrix_x4(b, lane_square(grad_out, w->warp * WARP_ROWS, i, offset));
@@ -53,14 +54,15 @@ DEVICE float row_dot(const Worker *w, unsigned thread, Block &grad_out) {
 #else
     const int row = thread / 2;
     float dots[2] = {};
-    UNROLL for (int i = 0; i < ROW_HALVES / 16; i++) {
+    UNROLL
+    for (int i = 0; i < ROW_HALVES / 16; i++) {
         // Any order of the chunks will do, and this one meets no bank conflict.
         const int chunk = 2 * (i % 4) + thread % 2;
         const int byte = (ROW_HALVES == 32 ? chunk ^ row % 8 : chunk ^ row % 4 * 2) * 16;
         const Chunk a = unpack_chunk(*(const uint4 *)&smem.out[i / 4][row][byte]);
         const Chunk b = unpack_chunk(*(const uint4 *)&grad_out[i / 4][row][byte]);
-        UNROLL for (int j = 0; j < CHUNK_WIDTH; j++) dots[j % 2] =
-            fmaf(a.x[j], b.x[j], dots[j % 2]);
+        UNROLL
+        for (int j = 0; j < CHUNK_WIDTH; j++) dots[j % 2] = fmaf(a.x[j], b.x[j], dots[j % 2]);
     }
     return dots[0] + dots[1] + __shfl_xor_sync(ALL_LANES, dots[0] + dots[1], 1);
 #endif
@@ -95,7 +97,8 @@ DEVICE void store_bias_gradient(const Params *params, Corner at, const float *ds
     char *first = view_at(bias, at.seq->sample, at.head, at.query, at.key);
     const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
     const auto store_as = [&](ak_dtype dtype) {
-        UNROLL for (int i = 0; i < ROWS / 2; i++) {
+        UNROLL
+        for (int i = 0; i < ROWS / 2; i++) {
             const int query = query_of<true>(i), key = key_of<true>(i);
             if (query < queries && key < keys)
                 store_float(first + query * bias->row_stride + key * bias->column_stride, dtype,
@@ -157,7 +160,8 @@ template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float 
     pack_operand<ROWS / 2>(ds, dp);
     if (last) {
         const unsigned offset = lane_square_offset(fresh_thread_id() % 32);
-        UNROLL for (int i = 0; i < ROWS / 16; i++)
+        UNROLL
+        for (int i = 0; i < ROWS / 16; i++)
             stmatrix_x4(lane_square(smem.out, w->warp * WARP_ROWS, i, offset), ds + 4 * i);
         fence_proxy_async();
     }
@@ -178,14 +182,17 @@ template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float 
 
 DEVICE void start_dq(float *dq) {
 #if MATH == MATH_TF32
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) dq[i] = 0;
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i++) dq[i] = 0;
 #else
     const auto ds = operand<DOWN_ROWS>(smem.out), k = operand<DOWN_ROWS>(smem.own_keys[0]);
     __syncthreads();
     forget<HEAD_SIZE / 2>(dq);
     wgmma_fence();
-    UNROLL for (int i = 0; i < SHORT_ROWS / 16; i++) wgmma<HEAD_SIZE, DOWN_ROWS, DOWN_ROWS>(
-        dq, step_of<DOWN_ROWS>(ds, i), step_of<DOWN_ROWS>(k, i), i > 0);
+    UNROLL
+    for (int i = 0; i < SHORT_ROWS / 16; i++)
+        wgmma<HEAD_SIZE, DOWN_ROWS, DOWN_ROWS>(dq, step_of<DOWN_ROWS>(ds, i),
+                                               step_of<DOWN_ROWS>(k, i), i > 0);
     wgmma_commit();
     wgmma_wait<0>();
     pin<HEAD_SIZE / 2>(dq);
@@ -216,7 +223,9 @@ DEVICE void store_gradient(const Params *params, const Worker *w, int map, float
     if (uniform(row >= (map == MAP_GRAD_Q ? t->seq.q_length : t->seq.k_length))) return;
     if (map != MAP_GRAD_Q && p->key_end.data) { // a NaN must not reach the keys that are not in use
         const int used = t->seq.keys.end - row - lane_id() / 4;
-        UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) if (8 * row_of(i) >= used) x[i] = 0;
+        UNROLL
+        for (int i = 0; i < HEAD_SIZE / 2; i++)
+            if (8 * row_of(i) >= used) x[i] = 0;
     }
     const float factor = t->seq.faulty       ? NAN
                          : map == MAP_GRAD_V ? p->value_scale
@@ -243,7 +252,8 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
 
     float dk[HEAD_SIZE / 2] = {}, dv[HEAD_SIZE / 2] = {}, dq[HEAD_SIZE / 2];
     find_clear_rows<true>(w);
-    NO_UNROLL for (w->step = 0; w->step < w->key_steps; w->step++) {
+    NO_UNROLL
+    for (w->step = 0; w->step < w->key_steps; w->step++) {
         await_step(w);
         at_width(uniform(t->queries.rows.end) - w->row,
                  [&](auto width) { key_step<width.ROWS>(&params, w, dk, dv); });
@@ -257,7 +267,8 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
         const RowStats stats = row_stats_of(&smem.stats[w->warp]);
         find_clear_rows<false>(w);
         w->row = uniform(t->keys.first_row);
-        NO_UNROLL for (; w->step < w->steps; w->step++) {
+        NO_UNROLL
+        for (; w->step < w->steps; w->step++) {
             await_step(w);
             at_width(uniform(t->keys.rows.end) - w->row,
                      [&](auto width) { query_step<width.ROWS>(&params, w, stats, dq); });

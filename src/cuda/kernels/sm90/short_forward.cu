@@ -60,12 +60,16 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
                 : query_run(&params->views[map], s, found->head, queries);
     if (!elect_one()) return;
     if (of_keys) {
-        UNROLL for (int i = 0; i < SLOTS / 2; i++) if (i < blocks)
-            load_item(params, map, run, 2 * i + map - MAP_K, 2 * blocks);
+        UNROLL
+        for (int i = 0; i < SLOTS / 2; i++)
+            if (i < blocks) load_item(params, map, run, 2 * i + map - MAP_K, 2 * blocks);
     } else if (map == MAP_Q) {
         mbarrier_arrive_expect_tx(&smem.full[SLOTS], groups_in(queries) * sizeof(Block));
-        UNROLL for (int i = 0; i < GROUPS; i++) if (i < groups_in(queries)) load_matrix(
-            smem.q[i], &params->maps[MAP_Q], run, i * SHORT_ROWS, &smem.full[SLOTS], NO_HINT);
+        UNROLL
+        for (int i = 0; i < GROUPS; i++)
+            if (i < groups_in(queries))
+                load_matrix(smem.q[i], &params->maps[MAP_Q], run, i * SHORT_ROWS, &smem.full[SLOTS],
+                            NO_HINT);
     } else {
         smem.tile = {*s, found->head, queries, keys.begin + (int)(blocks - 1) * SHORT_ROWS,
                      2 * blocks};
@@ -159,7 +163,8 @@ KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
     prefetch_own_bias(&params, w, w->key);
     mbarrier_wait(&smem.full[SLOTS], 0);
     at_width(end - w->key, [&](auto width) { step<width.ROWS, true>(&params, w); });
-    NO_UNROLL while (w->item < w->items) step<SHORT_ROWS, false>(&params, w);
+    NO_UNROLL
+    while (w->item < w->items) step<SHORT_ROWS, false>(&params, w);
 
     if (!w->has_queries) return;
     float norm[2];

@@ -13,15 +13,18 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // Keeps the compiler's front end from moving uses of x across a wgmma fence or wait.
 template <int N> DEVICE void pin(float *x) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
+    UNROLL
+    for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
 template <int N> DEVICE void pin(uint32_t *x) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
+    UNROLL
+    for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }
 
 // Declares the old contents of x dead. Without it, wgmmas of two widths on one array serialise.
 template <int N> DEVICE void forget(float *x) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "=f"(x[i]));
+    UNROLL
+    for (int i = 0; i < N; i++) asm volatile("" : "=f"(x[i]));
 }
 
 // ---- Products. Inline PTX numbers its operands, so each width spells out its own. ----
@@ -103,8 +106,10 @@ DEVICE void issue_row_products(float *d, Operand<OWN_ROWS> own, Operand<BLOCK_RO
                                const uint32_t *held = nullptr) {
     forget<N / 2>(d);
     wgmma_fence();
-    UNROLL for (int row = 0; row < N; row += WIDTH, d += WIDTH / 2) {
-        UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
+    UNROLL
+    for (int row = 0; row < N; row += WIDTH, d += WIDTH / 2) {
+        UNROLL
+        for (int i = 0; i < COLUMNS / 16; i++) {
             const uint32_t a = step_of<ALONG_COLUMNS>(own, i);
             const uint32_t b = step_of<ALONG_COLUMNS>(block, i) + row * SLAB_ROW_BYTES / 16;
             if (HELD > 0 && i < HELD)
@@ -121,6 +126,8 @@ template <int N, int COLUMNS, int ROWS>
 DEVICE void issue_weighted_rows(float *sum, const uint32_t *weights,
                                 char (*block)[ROWS][SLAB_ROW_BYTES], bool accumulate) {
     const auto rows = operand<DOWN_ROWS>(block);
-    UNROLL for (int i = 0; i < N / 16; i++) wgmma<COLUMNS, DOWN_ROWS>(
-        sum, weights + 4 * i, step_of<DOWN_ROWS>(rows, i), i > 0 || accumulate);
+    UNROLL
+    for (int i = 0; i < N / 16; i++)
+        wgmma<COLUMNS, DOWN_ROWS>(sum, weights + 4 * i, step_of<DOWN_ROWS>(rows, i),
+                                  i > 0 || accumulate);
 }

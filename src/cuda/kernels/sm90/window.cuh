@@ -105,7 +105,8 @@ DEVICE void plan_share(const window_params *params, Plan *t, unsigned group) {
     const int place[] = {down, (int)group - down * t->across};
     int corner[GRID_AXES], all[GRID_AXES], first[GRID_AXES], end[GRID_AXES];
     bool idle = false;
-    UNROLL for (int axis = 0; axis < GRID_AXES; axis++) {
+    UNROLL
+    for (int axis = 0; axis < GRID_AXES; axis++) {
         const int own = corner[axis] = t->own[axis].begin + PATCH_WIDTH * place[axis];
         all[axis] = blocks_before(*t, axis, t->met[axis].end);
         first[axis] = blocks_before(*t, axis, met_on(params, *t, axis, own).begin + 1) - 1;
@@ -124,7 +125,8 @@ DEVICE void plan_share(const window_params *params, Plan *t, unsigned group) {
 // Calls work(tile) for each of the CTA's tiles. The `planner` warp describes them for all.
 template <typename Work>
 DEVICE void for_each_tile(const window_params *params, bool planner, Work work) {
-    NO_UNROLL for (unsigned i = 0;; i++) {
+    NO_UNROLL
+    for (unsigned i = 0;; i++) {
         const unsigned batch = i / BATCH;
         if (planner && i % BATCH == 0) {
             uint64_t *full = claim(&smem.batch_ring, batch);
@@ -175,11 +177,14 @@ DEVICE void prefetch_stats(const window_params *params, const Tile &t, Position 
 DEVICE void load_own(const window_params *params, const Plan &t, Turn *n) {
     const Spot origin = spot_at(t, t.own, {0, 0}, thread_token<128>());
     Head heads[PRODUCTS];
-    UNROLL for (int i = 0; i < PRODUCTS; i++) heads[i] =
-        head_of(pair_of(params, OVER_KEYS, i), t, t.head, columns_of(params, i));
-    NO_UNROLL for (int slot = 0; slot < OWN_SLOTS; slot++) {
+    UNROLL
+    for (int i = 0; i < PRODUCTS; i++)
+        heads[i] = head_of(pair_of(params, OVER_KEYS, i), t, t.head, columns_of(params, i));
+    NO_UNROLL
+    for (int slot = 0; slot < OWN_SLOTS; slot++) {
         claim_slot(n);
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
             const int group = (2 * slot + half) / PRODUCTS;
             if (group < GROUPS)
                 load_patch(smem.slots[n->slot], half, heads[half % PRODUCTS],
@@ -195,12 +200,16 @@ DEVICE void load_blocks(const window_params *params, const Plan &t, int head, Tu
     const query_stats *stats = stats_of(params, t, head);
     Spot spot = spot_at(t, t.met, {t.corner[AXIS_Y], t.corner[AXIS_X]}, thread_token<128>());
     Head heads[2];
-    UNROLL for (int i = 0; i < 2; i++) heads[i] =
-        head_of(pair_of(params, !OVER_KEYS, i), t, head, columns_of(params, i));
-    NO_UNROLL for (int rows = blocks.y; rows > 0; rows--) {
-        NO_UNROLL for (int left = blocks.x; left > 0; left--) {
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        heads[i] = head_of(pair_of(params, !OVER_KEYS, i), t, head, columns_of(params, i));
+    NO_UNROLL
+    for (int rows = blocks.y; rows > 0; rows--) {
+        NO_UNROLL
+        for (int left = blocks.x; left > 0; left--) {
             claim_slot(n);
-            UNROLL for (int i = 0; i < 2; i++) load_patch(smem.slots[n->slot], i, heads[i], spot);
+            UNROLL
+            for (int i = 0; i < 2; i++) load_patch(smem.slots[n->slot], i, heads[i], spot);
             load_stats<TOKENS, 128>(smem.stats[n->slot], stats, spot);
             announce_slot(n);
             spot = moved(spot, 0, PATCH_WIDTH);
@@ -218,7 +227,8 @@ struct Work {
 };
 
 DEVICE void let_pass(int slots, Turn *n) {
-    NO_UNROLL for (; slots > 0; slots--) {
+    NO_UNROLL
+    for (; slots > 0; slots--) {
         await_slot(n);
         release_slot(n);
     }
@@ -230,9 +240,12 @@ DEVICE void take_own(unsigned group, int row, Turn *n) {
     let_pass(slot, n);
     await_slot(n);
     uint32_t squares[PRODUCTS * STEPS][4];
-    UNROLL for (int i = 0; i < PRODUCTS * STEPS; i++) ldmatrix_x4(
-        squares[i], lane_square(smem.slots[n->slot], row, group * PRODUCTS % 2 * STEPS + i));
-    UNROLL for (int i = 0; i < PRODUCTS * STEPS; i++)
+    UNROLL
+    for (int i = 0; i < PRODUCTS * STEPS; i++)
+        ldmatrix_x4(squares[i],
+                    lane_square(smem.slots[n->slot], row, group * PRODUCTS % 2 * STEPS + i));
+    UNROLL
+    for (int i = 0; i < PRODUCTS * STEPS; i++)
         stmatrix_x4(lane_square(smem.desks[group], row, i), squares[i]);
     release_slot(n);
     fence_proxy_async();
@@ -255,8 +268,9 @@ DEVICE void issue_sum(float *sum, uint32_t *weights, int slot, int which) {
 }
 
 DEVICE void pack_visible(uint32_t *packed, const float *x, Visible visible) {
-    UNROLL for (int i = 0; i < SCORES; i += 2) packed[i / 2] =
-        visible.rows >> i & 1 ? pack_halves(x[i], x[i + 1]) : 0;
+    UNROLL
+    for (int i = 0; i < SCORES; i += 2)
+        packed[i / 2] = visible.rows >> i & 1 ? pack_halves(x[i], x[i + 1]) : 0;
 }
 
 DEVICE void meet_block(const window_params *params, Work *w, int group, int slot, Visible visible) {
@@ -292,8 +306,10 @@ DEVICE void store_result(const window_params *params, const Tile &t, int which, 
     constexpr int SLAB_STEPS = min_int(STEPS, 4);
     Head head = head_of(result_of(params, which), t, t.head, columns_of(params, which));
     const Spot first = spot_at(t, t.own, strip, thread_token<32>());
-    UNROLL for (int step = 0; step < STEPS; step += SLAB_STEPS) {
-        UNROLL for (int i = 0; i < SLAB_STEPS; i++)
+    UNROLL
+    for (int step = 0; step < STEPS; step += SLAB_STEPS) {
+        UNROLL
+        for (int i = 0; i < SLAB_STEPS; i++)
             write_square(lane_square(desk, row, i), sum + 8 * (step + i), factor);
         __syncwarp();
         for_each_patch_chunk<WARP_ROWS, 32, TOKEN_LANES>(
@@ -321,13 +337,17 @@ DEVICE void compute_tile(const window_params *params, const Plan &t, unsigned wa
     if (PASS == WINDOW_Q) w.stats = find_stats(params, t, strip());
     Reach reach = reach_at(params, t, strip(), share.start);
     take_own(group, row, n);
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) w.first[i] = w.second[i] = 0;
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i++) w.first[i] = w.second[i] = 0;
     int unmet = uniform(share.before);
     const int gap = uniform(t.blocks.x) - blocks.x;
-    NO_UNROLL for (int heads = other_heads(params); heads > 0; heads--) {
-        NO_UNROLL for (int y = 0; y < blocks.y; y++, unmet = gap, reach.y += PATCH_WIDTH) {
+    NO_UNROLL
+    for (int heads = other_heads(params); heads > 0; heads--) {
+        NO_UNROLL
+        for (int y = 0; y < blocks.y; y++, unmet = gap, reach.y += PATCH_WIDTH) {
             let_pass(unmet, n);
-            NO_UNROLL for (int x = 0; x < PATCH_WIDTH * blocks.x; x += PATCH_WIDTH) {
+            NO_UNROLL
+            for (int x = 0; x < PATCH_WIDTH * blocks.x; x += PATCH_WIDTH) {
                 await_slot(n);
                 meet_block(params, &w, group, n->slot, visible_at(reach, 0, x));
                 release_slot(n);
@@ -360,7 +380,8 @@ KERNEL(128 * (GROUPS + 1), 1)(const __grid_constant__ window_params params) {
         setmaxnreg_dec<SHAPE.loader_registers>();
         for_each_tile(&params, warp == 4 * GROUPS, [&](const Plan &t) {
             load_own(&params, t, &n);
-            NO_UNROLL for (int i = 0; i < other_heads(&params); i++)
+            NO_UNROLL
+            for (int i = 0; i < other_heads(&params); i++)
                 load_blocks(&params, t, t.other_head + i, &n);
         });
         asm volatile("cp.async.wait_all;" ::: "memory");
