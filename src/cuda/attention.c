@@ -35,11 +35,11 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
 }
 
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
-    const gpu *device;
+    gpu device;
     attention_plan plan = {0};
-    TRY(ak_find_gpu(call->context, &device));
-    if (ak_suits_decode(p, device)) return ak_attend_by_decode(p, device, call);
-    TRY(ak_plan_attention(p, device, call, &plan));
+    TRY(ak_find_target(call->context, &device));
+    if (ak_suits_decode(p, &device)) return ak_attend_by_decode(p, &device, call);
+    TRY(ak_plan_attention(p, &device, call, &plan));
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.main.kernel->name);
     return plan.main.ctas ? ak_on_gpu(call->context, ak_run_attention, &plan) : AK_OK;

@@ -111,10 +111,10 @@ static ak_status run(const ak_context *context, void *data) {
 
 ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                      ak_call *call) {
-    const gpu *device;
+    gpu device;
     backward_plan plan;
-    TRY(ak_find_gpu(call->context, &device));
-    TRY(ak_plan_backward(p, grads, device, call, &plan));
+    TRY(ak_find_target(call->context, &device));
+    TRY(ak_plan_backward(p, grads, &device, call, &plan));
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.passes[0].main.kernel->name);
     return ak_on_gpu(call->context, run, &plan);

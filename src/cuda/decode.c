@@ -2,8 +2,6 @@
  * which read the cache where it is. */
 #include "cuda/decode.h"
 
-#include <stdlib.h>
-
 #include "cuda/cuda_backend.h"
 #include "cuda/faults.h"
 #include "cuda/kernels/decode.h"
@@ -217,15 +215,14 @@ static ak_status plan_and_run(const decode_problem *d, operation source, const g
 }
 
 ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
-    const gpu *device;
-    TRY(ak_find_gpu(call->context, &device));
-    return plan_and_run(d, OP_DECODE, device, call);
+    gpu device;
+    TRY(ak_find_target(call->context, &device));
+    return plan_and_run(d, OP_DECODE, &device, call);
 }
 
 bool ak_suits_decode(const attention_problem *p, const gpu *device) {
-    const char *forced = getenv("AK_KERNEL");
     const bool has_work = p->samples && p->heads && p->queries.rows;
-    return !(forced && *forced) && has_work && is_like_decode(p) && has_few_queries(p, device);
+    return !device->forced && has_work && is_like_decode(p) && has_few_queries(p, device);
 }
 
 ak_status ak_attend_by_decode(const attention_problem *p, const gpu *device, ak_call *call) {

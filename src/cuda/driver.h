@@ -38,6 +38,7 @@ typedef struct {
     int sms;
     int smem_bytes; /* the most that one CTA can have */
     int l2_bytes;
+    const char *forced; /* the family that AK_KERNEL names, or NULL: see ak_find_target */
 } gpu;
 
 ak_status ak_find_gpu(const ak_context *context, const gpu **found);

@@ -6,10 +6,19 @@
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/short.h"
 
+ak_status ak_find_target(const ak_context *context, gpu *device) {
+    const gpu *found;
+    TRY(ak_find_gpu(context, &found));
+    const char *name = getenv("AK_KERNEL");
+    *device = *found;
+    device->forced = name && *name ? name : NULL;
+    return AK_OK;
+}
+
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen) {
-    const char *forced = getenv("AK_KERNEL");
+    const char *forced = device->forced;
     const bool hopper = device->arch == 90;
-    if (!forced || !*forced || strcmp(forced, "short") == 0) {
+    if (!forced || strcmp(forced, "short") == 0) {
         /* Only sm80 looks for the blocks that a mask hides. */
         *chosen = hopper && !(has(&p->mask) && p->mask.row_stride) ? SM90 : SM80;
         return AK_OK;
@@ -23,9 +32,8 @@ ak_status ak_choose_family(const attention_problem *p, const gpu *device, family
     return AK_OK;
 }
 
-bool ak_wants_short(bool suits) {
-    const char *forced = getenv("AK_KERNEL");
-    return forced && *forced ? strcmp(forced, "short") == 0 : suits;
+bool ak_wants_short(const gpu *device, bool suits) {
+    return device->forced ? strcmp(device->forced, "short") == 0 : suits;
 }
 
 ak_status ak_no_kernel(void) {

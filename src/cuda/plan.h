@@ -9,12 +9,15 @@
 /* SM100 has not run on its hardware, so only AK_KERNEL chooses it. */
 typedef enum { SM80, SM90, SM100, SHORT } family;
 
+/* ak_find_gpu, for an operation that has families. */
+ak_status ak_find_target(const ak_context *context, gpu *device);
+
 /* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
  * sm80 what it has no kernel for. */
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen);
 
 /* Before that comes the family for short sequences: if it suits, or if AK_KERNEL names it. */
-bool ak_wants_short(bool suits);
+bool ak_wants_short(const gpu *device, bool suits);
 
 /* Only a build with AK_KERNEL_FILTER can lack a kernel. */
 ak_status ak_no_kernel(void);

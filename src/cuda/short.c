@@ -24,7 +24,8 @@ static bool suits(const attention_problem *p, bool backward, int64_t length) {
 
 static const kernel *short_kernel(kernel_job job, const attention_problem *p, const gpu *device,
                                   int64_t length) {
-    if (device->arch != 90 || !ak_wants_short(suits(p, job == JOB_SM90_SHORT_BACKWARD, length)))
+    if (device->arch != 90 ||
+        !ak_wants_short(device, suits(p, job == JOB_SM90_SHORT_BACKWARD, length)))
         return NULL;
     attention_problem rest = *p;
     rest.upper_triangle = false; /* plain variants take it too */

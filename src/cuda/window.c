@@ -93,13 +93,13 @@ ak_status ak_cuda_window(const window_problem *w, const attention_gradients *gra
     window_plan plan = {.params = {.problem = *w, .scale_log2 = p->scale * LOG2_E},
                         .source = grads ? OP_WINDOW_BACKWARD : OP_WINDOW};
     if (grads) plan.params.grads = *grads;
-    const gpu *device;
+    gpu device;
     family chosen;
-    TRY(ak_find_gpu(call->context, &device));
-    TRY(ak_choose_family(p, device, &chosen));
+    TRY(ak_find_target(call->context, &device));
+    TRY(ak_choose_family(p, &device, &chosen));
     reserve(&plan, call);
     if (!has_short_strides(&plan.params)) chosen = SM80;
-    if (!add_passes(&plan, chosen, device) && !add_passes(&plan, SM80, device))
+    if (!add_passes(&plan, chosen, &device) && !add_passes(&plan, SM80, &device))
         return ak_no_kernel();
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.passes[plan.pass_count - 1].kernel->name);
