@@ -30,13 +30,14 @@ add_executable(attnkit_tests
   core/dropout.c
   core/element.c
   decode/cases.c
-  decode/random.c
   decode/errors.c
-  decode/hard.c
+  decode/random.c
+  decode/runtime.c
   jagged/cases.c
   jagged/errors.c
   merge/merge.c
   window/cases.c
+  window/errors.c
   window/random.c
   window/runtime.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)

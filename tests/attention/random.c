@@ -2,6 +2,7 @@
 #include "support/random.h"
 #include "attention/trial.h"
 #include "suites.h"
+#include "support/spoil.h"
 
 static const char *const broadcasts[] = {"shrc", "shr1", "sh1c", "s1rc", "s11c", "s111",
                                          "1hrc", "hrc",  "h1c",  "rc",   "c",    ""};
@@ -100,21 +101,13 @@ static void run_spoilt(const test *t) {
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_attention_args a = stage_forward(&s, &made);
-        const target forward[] = {INPUTS(a), TARGET(a, out, WRITTEN | TIED),
-                                  TARGET(a, lse, WRITTEN | TIED)};
+        const target forward[] = {INPUTS(a), ATTENTION_OUTPUTS(a)};
         spoil_arguments(&s, attention_forward, &a, forward, LENGTH(forward));
         if (!made.in.grad_out.data) continue;
 
         s = new_stage(on);
         ak_attention_backward_args g = stage_backward(&s, &made, made.exact, &a);
-        const target backward[] = {INPUTS(a),
-                                   TARGET(a, out, TIED),
-                                   TARGET(a, lse, TIED),
-                                   TARGET(g, grad_out, TIED),
-                                   TARGET(g, grad_lse, TIED),
-                                   TARGET(g, grad_q, WRITTEN | TIED),
-                                   TARGET(g, grad_k, WRITTEN | TIED),
-                                   TARGET(g, grad_v, WRITTEN | TIED),
+        const target backward[] = {INPUTS(a), ATTENTION_GRADIENTS(a, g),
                                    TARGET(g, grad_bias, WRITTEN | TIED),
                                    TARGET(g, grad_sinks, WRITTEN | TIED)};
         spoil_arguments(&s, attention_backward, &g, backward, LENGTH(backward));

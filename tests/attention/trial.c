@@ -5,10 +5,9 @@
 /* ---- Inputs ---- */
 
 static array integers_of(list l, int samples) {
-    if (!l.count && !l.random_up_to) return (array){0};
-    const array a = zeros(l.count ? l.count : samples + 1, 1, 1, 1);
-    for (int i = 0; i < l.count; i++) a.data[i] = l.values[i];
-    for (int i = 0; i < samples && !l.count; i++)
+    if (!l.random_up_to) return listed(l);
+    const array a = zeros(samples + 1, 1, 1, 1);
+    for (int i = 0; i < samples; i++)
         a.data[i + 1] = a.data[i] + floor(random_uniform() * (l.random_up_to + 1));
     return a;
 }
@@ -52,8 +51,8 @@ static void draw_scoring(attention_inputs *in, const attention_case *c) {
 }
 
 static attention_inputs draw_inputs(const attention_case *c, bool backward) {
-    const int listed = c->q_offsets.count ? c->q_offsets.count : c->k_offsets.count;
-    const int b = size_or(c->b, listed ? listed - 1 : 1), h = size_or(c->h, 2);
+    const int offsets = c->q_offsets.count ? c->q_offsets.count : c->k_offsets.count;
+    const int b = size_or(c->b, offsets ? offsets - 1 : 1), h = size_or(c->h, 2);
     const int hk = size_or(c->hk, h), d = size_or(c->d, 64), dv = size_or(c->dv, d);
     attention_inputs in = {.samples = b,
                            .q_offsets = integers_of(c->q_offsets, b),
@@ -137,24 +136,8 @@ trial new_trial(const attention_case *c, const test *t) {
 
 /* ---- Calls ---- */
 
-static ak_status call_forward(const void *args, const ak_context *context) {
-    return ak_attention(args, context);
-}
-
-static ak_status forward_workspace(const void *args, const ak_context *context, size_t *bytes) {
-    return ak_attention_workspace(args, context, bytes);
-}
-
-static ak_status call_backward(const void *args, const ak_context *context) {
-    return ak_attention_backward(args, context);
-}
-
-static ak_status backward_workspace(const void *args, const ak_context *context, size_t *bytes) {
-    return ak_attention_backward_workspace(args, context, bytes);
-}
-
-const operation attention_forward = {call_forward, forward_workspace};
-const operation attention_backward = {call_backward, backward_workspace};
+DEFINE_OPERATION(attention_forward, ak_attention);
+DEFINE_OPERATION(attention_backward, ak_attention_backward);
 
 static const char *token_axes(ak_tensor offsets) { return offsets.data ? "rhc" : "srhc"; }
 static const char *lse_axes(ak_tensor offsets) { return offsets.data ? "hr" : "shr"; }

@@ -2,33 +2,14 @@
 #pragma once
 
 #include "attention/reference.h"
+#include "support/case.h"
 #include "support/stage.h"
-
-/* Integers, or as many random ones as the case has samples. */
-typedef struct {
-    int count;
-    int values[12];
-    int random_up_to; /* for offsets: the longest sample */
-} list;
-
-#define LIST(...)                                                                                  \
-    {                                                                                              \
-        .count = LENGTH(((int[]){__VA_ARGS__})), .values = { __VA_ARGS__ }                         \
-    }
-#define RANDOM_LENGTHS(longest)                                                                    \
-    { .random_up_to = (longest) }
 
 #define PACKED(...) .q_offsets = LIST(__VA_ARGS__), .k_offsets = LIST(__VA_ARGS__)
 #define SELF(...) .q_offsets = LIST(__VA_ARGS__), .self = true
 #define RAGGED(queries, keys)                                                                      \
     .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
 #define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
-
-enum { NONE = -1 }; /* a size of 0, since 0 means the default */
-
-static inline int size_or(int size, int otherwise) {
-    return size == NONE ? 0 : size ? size : otherwise;
-}
 
 typedef struct {
     const char *name;

@@ -1,6 +1,7 @@
 /* Decoding against float64: each cache, option and size. */
 #include "decode/trial.h"
 #include "suites.h"
+#include "support/scratch.h"
 
 #define DECODE_PRECISIONS (IN_FP32 | IN_FP16 | IN_BF16)
 
@@ -80,7 +81,7 @@ static const decode_case cases[] = {
     {"prefill_heads", PREFILL, .heads = LIST(2)},
     {"prefill_no_append", PREFILL, .ln = NONE},
 
-    {"hard06_many_samples", .b = 70000, .h = 1, .d = 16, .lengths = RANDOM_LENGTHS(1), .slots = 2, .precisions = IN_BF16},
+    {"hard6_many_samples", .b = 70000, .h = 1, .d = 16, .lengths = RANDOM_LENGTHS(1), .slots = 2, .precisions = IN_BF16},
     {"hard10_int32", .lengths = LIST(3, 4), .slots = 5},
     {"hard10_int64", .lengths = LIST(3, 4), .slots = 5, .wide = true},
     {"hard12_long_sum", .h = 1, .d = 16, .lengths = LIST(39999), .slots = 40000, .edit = flat_scores, .precisions = IN_FP16},
@@ -92,32 +93,30 @@ static void run_case(const test *t) {
     FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
 }
 
-static void add_case(const decode_case *c, const char *suffix) {
-    add_test((test){run_case, c, ANYWHERE, c->precisions ? c->precisions : DECODE_PRECISIONS},
-             "decode/%s%s", c->name, suffix);
+static test test_of(decode_case c) {
+    decode_case *kept = scratch(sizeof c);
+    *kept = c;
+    return (test){run_case, kept, .precisions = c.precisions ? c.precisions : DECODE_PRECISIONS};
 }
 
 void add_decode_cases(void) {
-    static const int sizes[] = {1, 7, 40, 80, 100};
-    static const char *const size_names[] = {"1", "7", "40", "80", "100"};
-    static decode_case by_size[LENGTH(sizes)], by_layout[LAYOUTS][3];
-    for (int i = 0; i < LENGTH(cases); i++) add_case(&cases[i], "");
-    for (int i = 0; i < LENGTH(sizes); i++) {
-        by_size[i] = (decode_case){"hard09_d", .d = sizes[i], .lengths = LIST(36), .slots = 37,
-                                   .rotary = sizes[i] / 2 * 2};
-        add_case(&by_size[i], size_names[i]);
+    static const int head_sizes[] = {1, 7, 40, 80, 100};
+    for (int i = 0; i < LENGTH(cases); i++) add_test(test_of(cases[i]), "decode/%s", cases[i].name);
+    for (int i = 0; i < LENGTH(head_sizes); i++) {
+        const int d = head_sizes[i];
+        const decode_case c = {"", .d = d, .lengths = LIST(36), .slots = 37, .rotary = d / 2 * 2};
+        add_test(test_of(c), "decode/hard9_d%d", d);
     }
-    for (layout order = 0; order < LAYOUTS; order++) {
-        decode_case *c = by_layout[order];
-        c[0] = (decode_case){
-            "layout_",       GROUPED,      .lengths = LIST(140, 9), .slots = 180,
-            .page_size = 12, .rotary = 32, .layout = order,         .cache_layout = order};
-        c[1] = c[2] = c[0];
-        c[1].name = "packed_layout_";
-        c[1].packed_k = true;
-        c[2].name = "prefill_layout_";
-        c[2].lq = 40;
-        c[2].deterministic = true; /* which keeps a small batch from the decode kernel */
-        for (int i = 0; i < 3; i++) add_case(&c[i], layout_name(order));
+    for (layout order = DENSE; order < LAYOUTS; order++) {
+        decode_case c = {"", GROUPED, .lengths = LIST(140, 9), .slots = 180, .page_size = 12};
+        c.rotary = 32;
+        c.layout = c.cache_layout = order;
+        add_test(test_of(c), "decode/layout_%s", layout_name(order));
+        c.packed_k = true;
+        add_test(test_of(c), "decode/packed_layout_%s", layout_name(order));
+        c.packed_k = false;
+        c.lq = 40;
+        c.deterministic = true; /* which keeps a small batch from the decode kernel */
+        add_test(test_of(c), "decode/prefill_layout_%s", layout_name(order));
     }
 }

@@ -109,5 +109,5 @@ void add_decode_error_tests(void) {
         add_test((test){meet_fault, &faults[i], .precisions = IN_BF16}, "decode/fault_%s",
                  faults[i].name);
     add_test((test){choose_missing_head, .precisions = IN_BF16}, "decode/fault_head");
-    add_test((test){refuse_arguments, .precisions = IN_BF16}, "decode/refusals");
+    add_test((test){refuse_arguments, .precisions = IN_BF16}, "decode/bad_arguments");
 }

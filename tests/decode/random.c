@@ -2,6 +2,7 @@
 #include "support/random.h"
 #include "decode/trial.h"
 #include "suites.h"
+#include "support/spoil.h"
 
 static void draw_cache(decode_case *c, precision p) {
     const int tokens = (int)fmax(c->lq, c->ln) * c->steps;
@@ -82,8 +83,7 @@ static void run_spoilt(const test *t) {
         const target all[] = {TARGET(calls.args, q, TIED),
                               TARGET(calls.args, k, TIED),
                               TARGET(calls.args, v, TIED),
-                              TARGET(calls.args, out, WRITTEN | TIED),
-                              TARGET(calls.args, lse, WRITTEN | TIED),
+                              ATTENTION_OUTPUTS(calls.args),
                               TARGET(calls.args, k_cache, cache),
                               TARGET(calls.args, v_cache, cache),
                               TARGET(calls.args, page_table, 0),

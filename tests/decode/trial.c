@@ -6,12 +6,6 @@ static int entry(array a, int sample, int otherwise) {
     return a.data ? (int)*at(&a, sample, 0, 0, 0) : otherwise;
 }
 
-static array listed(list l) {
-    const array a = l.count ? zeros(l.count, 1, 1, 1) : (array){0};
-    for (int i = 0; i < l.count; i++) a.data[i] = l.values[i];
-    return a;
-}
-
 static int page_size(const decode_case *c) { return c->page_size ? c->page_size : c->slots; }
 static int new_tokens(const decode_case *c) { return c->ln * c->steps; }
 static int length_of(const decode_trial *t, int sample) { return entry(t->lengths, sample, 0); }

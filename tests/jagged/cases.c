@@ -3,6 +3,7 @@
 #include "suites.h"
 #include "support/random.h"
 #include "support/scratch.h"
+#include "support/spoil.h"
 
 /* Stand for each batch's fixed extents. */
 enum { D = 1001, T = 1002, W = 1003 };

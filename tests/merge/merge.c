@@ -3,6 +3,7 @@
 #include "support/accuracy.h"
 #include "support/random.h"
 #include "support/scratch.h"
+#include "support/spoil.h"
 
 typedef struct {
     const char *name;

@@ -19,24 +19,3 @@ int random_head_size(void);
 layout random_layout(void);
 ak_optional_int random_window(int length);
 ak_optional_float random_scale(void);
-
-enum {
-    WRITTEN = 1, /* an output */
-    TIED = 2,    /* other arguments say what its shape must be */
-    BOUNDED = 4, /* integers, of which none may be beyond AK_MAX_LENGTH either way */
-    OFFSETS = 8  /* the same, but just one means that there are no samples, and may be anything */
-};
-
-typedef struct {
-    const char *name;
-    ak_tensor *tensor;
-    unsigned traits;
-} target;
-
-#define TARGET(args, field, traits)                                                                \
-    { #field, &(args).field, traits }
-
-/* Spoils a valid, staged call in one way at a time. `args` starts with its size, and the targets
- * are all its tensors. A call that must be wrong is refused. One that may be right writes nothing
- * but its outputs. */
-void spoil_arguments(stage *s, operation op, void *args, const target *targets, int count);

@@ -24,7 +24,7 @@ static const backend known_backends[] = {
 static struct {
     const char *names, *excluded, *devices, *families, *dtypes;
     bool forward_only, list;
-    long max_lines;
+    long max_lines, patience;
     seed_range seeds;
 } options = {.max_lines = 40, .seeds.count = 48};
 
@@ -119,6 +119,7 @@ static void force(const backend *on) {
 
 /* A call may have to compile its kernels from PTX. */
 static unsigned patience_seconds(void) {
+    if (options.patience) return (unsigned)options.patience;
     return gpu_major_version() > 9 || getenv("CUDA_FORCE_PTX_JIT") ? 60 : 5;
 }
 
@@ -237,17 +238,13 @@ static bool select_backends(void) {
 }
 
 static bool parse_options(int argc, char **argv) {
-    static const struct option known[] = {{"name", required_argument, NULL, 'n'},
-                                          {"exclude", required_argument, NULL, 'x'},
-                                          {"device", required_argument, NULL, 'd'},
-                                          {"family", required_argument, NULL, 'f'},
-                                          {"dtype", required_argument, NULL, 't'},
-                                          {"max-lines", required_argument, NULL, 'm'},
-                                          {"random", required_argument, NULL, 'r'},
-                                          {"seed", required_argument, NULL, 's'},
-                                          {"forward-only", no_argument, NULL, 'o'},
-                                          {"list", no_argument, NULL, 'l'},
-                                          {NULL, 0, NULL, 0}};
+    static const struct option known[] = {
+        {"name", required_argument, NULL, 'n'},     {"exclude", required_argument, NULL, 'x'},
+        {"device", required_argument, NULL, 'd'},   {"family", required_argument, NULL, 'f'},
+        {"dtype", required_argument, NULL, 't'},    {"max-lines", required_argument, NULL, 'm'},
+        {"patience", required_argument, NULL, 'p'}, {"random", required_argument, NULL, 'r'},
+        {"seed", required_argument, NULL, 's'},     {"forward-only", no_argument, NULL, 'o'},
+        {"list", no_argument, NULL, 'l'},           {NULL, 0, NULL, 0}};
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         switch (option) {
         case 'n': options.names = optarg; break;
@@ -256,6 +253,7 @@ static bool parse_options(int argc, char **argv) {
         case 'f': options.families = optarg; break;
         case 't': options.dtypes = optarg; break;
         case 'm': options.max_lines = strtol(optarg, NULL, 10); break;
+        case 'p': options.patience = strtol(optarg, NULL, 10); break;
         case 'r': options.seeds.count = strtol(optarg, NULL, 10); break;
         case 's': options.seeds.first = strtol(optarg, NULL, 10); break;
         case 'o': options.forward_only = true; break;
@@ -291,6 +289,7 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --seed N        of the first; a test's name ends in its seed\n"
              "  --forward-only\n"
              "  --max-lines N   failures to print\n"
+             "  --patience N    seconds after which a call on the GPU counts as hung\n"
              "  --list");
         return EXIT_FAILURE;
     }

@@ -1,4 +1,6 @@
 /* The ways to spoil a call. None lets a tensor that could be accepted leave its own memory. */
+#include "support/spoil.h"
+
 #include "support/random.h"
 #include "support/scratch.h"
 

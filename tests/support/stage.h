@@ -26,6 +26,16 @@ typedef struct {
     ak_status (*measure)(const void *args, const ak_context *context, size_t *bytes);
 } operation;
 
+/* Defines `name` as the operation of such a pair of functions. */
+#define DEFINE_OPERATION(name, function)                                                           \
+    static ak_status call_##name(const void *args, const ak_context *context) {                    \
+        return function(args, context);                                                            \
+    }                                                                                              \
+    static ak_status measure_##name(const void *args, const ak_context *context, size_t *bytes) {  \
+        return function##_workspace(args, context, bytes);                                         \
+    }                                                                                              \
+    const operation name = {call_##name, measure_##name}
+
 /* A thread has one stage at a time. */
 typedef struct {
     const backend *on;

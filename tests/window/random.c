@@ -1,6 +1,7 @@
 /* Random grids and windows. */
 #include "support/random.h"
 #include "suites.h"
+#include "support/spoil.h"
 #include "window/trial.h"
 
 static grid_size draw_grid(int tokens, bool padded) {
@@ -55,22 +56,14 @@ static void run_spoilt(const test *t) {
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_window_attention_args a = stage_window(&s, &made);
-        const target forward[] = {INPUTS(a), TARGET(a, out, WRITTEN | TIED),
-                                  TARGET(a, lse, WRITTEN | TIED)};
+        const target forward[] = {INPUTS(a), ATTENTION_OUTPUTS(a)};
         spoil_arguments(&s, window_forward, &a, forward, LENGTH(forward));
         if (!made.plain.in.grad_out.data) continue;
 
         s = new_stage(on);
         ak_window_attention_backward_args g =
             stage_window_backward(&s, &made, made.plain.exact, &a);
-        const target backward[] = {INPUTS(a),
-                                   TARGET(a, out, TIED),
-                                   TARGET(a, lse, TIED),
-                                   TARGET(g, grad_out, TIED),
-                                   TARGET(g, grad_lse, TIED),
-                                   TARGET(g, grad_q, WRITTEN | TIED),
-                                   TARGET(g, grad_k, WRITTEN | TIED),
-                                   TARGET(g, grad_v, WRITTEN | TIED)};
+        const target backward[] = {INPUTS(a), ATTENTION_GRADIENTS(a, g)};
         spoil_arguments(&s, window_backward, &g, backward, LENGTH(backward));
     }
 }

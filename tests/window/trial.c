@@ -133,24 +133,8 @@ window_trial new_window_trial(const window_case *c, const test *t) {
 
 /* ---- Calls ---- */
 
-static ak_status call_forward(const void *args, const ak_context *context) {
-    return ak_window_attention(args, context);
-}
-
-static ak_status measure_forward(const void *args, const ak_context *context, size_t *bytes) {
-    return ak_window_attention_workspace(args, context, bytes);
-}
-
-static ak_status call_backward(const void *args, const ak_context *context) {
-    return ak_window_attention_backward(args, context);
-}
-
-static ak_status measure_backward(const void *args, const ak_context *context, size_t *bytes) {
-    return ak_window_attention_backward_workspace(args, context, bytes);
-}
-
-const operation window_forward = {call_forward, measure_forward};
-const operation window_backward = {call_backward, measure_backward};
+DEFINE_OPERATION(window_forward, ak_window_attention);
+DEFINE_OPERATION(window_backward, ak_window_attention_backward);
 
 ak_window_attention_args stage_window(stage *s, const window_trial *t) {
     const window_case *c = t->c;

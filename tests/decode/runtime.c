@@ -151,14 +151,14 @@ static void vary_thread_count(const test *t) {
     omp_set_num_threads(usual);
 }
 
-void add_decode_hard_tests(void) {
+void add_decode_runtime_tests(void) {
     static const decode_case replays[] = {
         {"step", .h = 4, .hk = 2, .slots = 2048, .page_size = 16, .rotary = 64},
         {"prefill", .lq = 100, .slots = 2048, .page_size = 16, .rotary = 64, .causal = true},
     };
     const unsigned halves = IN_FP16 | IN_BF16;
-    add_test((test){ignore_unused_slots, .precisions = IN_FP32 | halves}, "decode/hard03_unused");
-    add_test((test){append_far_away, .precisions = IN_FP16}, "decode/hard05_far_entry");
+    add_test((test){ignore_unused_slots, .precisions = IN_FP32 | halves}, "decode/hard3_unused");
+    add_test((test){append_far_away, .precisions = IN_FP16}, "decode/hard5_far_entry");
     add_test((test){rotate_at_far_position, .precisions = halves}, "decode/hard13_rotary");
     for (int i = 0; i < LENGTH(replays); i++)
         add_test((test){replay_as_lengths_grow, &replays[i], ON_GPU, IN_BF16, .alone = true},
