@@ -11,22 +11,38 @@
 #include "timing.h"
 #include "window/trial.h"
 
-/* Checks the results of a trial, then times both passes of the same operation. */
-static void report(const workload *w, settings s, const trial *made, attention_results results,
-                   attention_results gradients) {
-    expect_right(made, results);
-    expect_right(made, gradients);
+/* Each is the largest error over the largest value. */
+typedef struct {
+    double ours, plain;
+} errors;
+
+static errors errors_of(array got, array exact, array plain) {
+    const double largest = largest_error(zeros_like(exact), exact);
+    return (errors){largest_error(got, exact) / largest, largest_error(plain, exact) / largest};
+}
+
+static errors worse(errors a, errors b) {
+    return (errors){fmax(a.ours, b.ours), fmax(a.plain, b.plain)};
+}
+
+static void report(const workload *w, const settings *s, errors e) {
+    printf("  ");
+    EXPECT(report_time(w, s));
+    const int digits = s->precision == FP32 ? 6 : 2;
+    printf("   error %.*f%% (plain %.*f%%)\n", digits, 100 * e.ours, digits, 100 * e.plain);
+}
+
+static void report_passes(const workload *w, settings s, const trial *t, attention_results results,
+                          attention_results gradients) {
+    expect_right(t, results);
+    expect_right(t, gradients);
     if (has_failed()) return;
-    const double errors[] = {[FORWARD] = largest_error(results.out, made->exact.out),
-                             [BACKWARD] =
-                                 fmax(largest_error(gradients.grad_q, made->exact.grad_q),
-                                      fmax(largest_error(gradients.grad_k, made->exact.grad_k),
-                                           largest_error(gradients.grad_v, made->exact.grad_v)))};
-    for (s.pass = FORWARD; s.pass <= BACKWARD; s.pass++) {
-        printf("  ");
-        EXPECT(report_time(w, &s));
-        printf("   error %.1e against float64\n", errors[s.pass]);
-    }
+    report(w, &s, errors_of(results.out, t->exact.out, t->plain.out));
+    const errors q = errors_of(gradients.grad_q, t->exact.grad_q, t->plain.grad_q);
+    const errors k = errors_of(gradients.grad_k, t->exact.grad_k, t->plain.grad_k);
+    const errors v = errors_of(gradients.grad_v, t->exact.grad_v, t->plain.grad_v);
+    s.pass = BACKWARD;
+    report(w, &s, worse(q, worse(k, v)));
 }
 
 static settings settings_for(const test *t, const backend *on, int length, int head_size) {
@@ -49,7 +65,7 @@ static void show_attention(const test *t) {
         printf("causal attention, %s, B%d N%d H%d D%d\n", precision_name(s.precision), s.samples,
                s.queries, s.heads, s.head_size);
         const attention_results results = run_forward(&made, on);
-        report(&attention_workload, s, &made, results, run_backward(&made, results, on));
+        report_passes(&attention_workload, s, &made, results, run_backward(&made, results, on));
     }
 }
 
@@ -61,7 +77,8 @@ static void show_window(const test *t) {
         printf("9x9 window attention, %s, B%d %dx%d H%d D%d\n", precision_name(s.precision),
                s.samples, s.queries, s.keys, s.heads, s.head_size);
         const attention_results results = run_window(&made, on);
-        report(&window_workload, s, &made.plain, results, run_window_backward(&made, results, on));
+        report_passes(&window_workload, s, &made.plain, results,
+                      run_window_backward(&made, results, on));
     }
 }
 
@@ -79,20 +96,13 @@ static void show_decode(const test *t) {
         const decode_results results = run_decode(&made, on);
         expect_decoded(&made, results);
         if (has_failed()) return;
-        settings s = default_settings;
-        s.device = on->device;
-        s.precision = t->precision;
-        s.samples = on->device == AK_CUDA ? 16 : 1;
+        settings s = settings_for(t, on, one_group.slots, one_group.d);
         s.queries = 1;
-        s.keys = one_group.slots;
-        s.kv_heads = 8;
         s.heads = s.kv_heads * one_group.h;
-        s.head_size = s.v_head_size = one_group.d;
         s.page_size = one_group.page_size;
-        printf("paged decode step, %s, B%d L%d H%d/%d D%d\n  ", precision_name(s.precision),
+        printf("paged decode step, %s, B%d L%d H%d/%d D%d\n", precision_name(s.precision),
                s.samples, s.keys, s.heads, s.kv_heads, s.head_size);
-        EXPECT(report_time(&decode_workload, &s));
-        printf("   error %.1e against float64\n", largest_error(results.out, made.out.exact));
+        report(&decode_workload, &s, errors_of(results.out, made.out.exact, made.out.plain));
     }
 }
 
@@ -103,29 +113,28 @@ static void show_jagged(const test *t) {
     FOR_EACH_BACKEND(on) {
         const array out = expect_jagged(&made, on);
         if (has_failed()) return;
-        settings s = default_settings;
-        s.device = on->device;
-        s.precision = t->precision;
+        settings s = settings_for(t, on, bmm.longest, bmm.b.rows);
         s.samples = on->device == AK_CUDA ? 1024 : 256;
-        s.queries = bmm.longest;
-        s.head_size = bmm.b.rows;
+        s.heads = s.kv_heads = 1;
         s.v_head_size = bmm.b.columns;
         s.ragged = 1;
         s.sll = 2;
-        printf("jagged times dense, %s, B%d, lengths to %d, D%d T%d\n  ",
-               precision_name(s.precision), s.samples, s.queries, s.head_size, s.v_head_size);
-        EXPECT(report_time(&jagged_workload, &s));
-        printf("   error %.1e against float64\n", largest_error(out, made.want.exact));
+        printf("jagged times dense, %s, B%d, lengths to %d, D%d T%d\n", precision_name(s.precision),
+               s.samples, s.queries, s.head_size, s.v_head_size);
+        report(&jagged_workload, &s, errors_of(out, made.want.exact, made.want.plain));
     }
 }
 
 int main(void) {
     const backend best = {"default", ak_cuda_device_count() > 0 && gpu_open() ? AK_CUDA : AK_CPU};
     printf("attnkit %s on %s\n", ak_version(), best.device == AK_CUDA ? gpu_name() : "the CPU");
+    puts("An error is the largest difference from float64, over the largest value.\n"
+         "Beside it is that of the plain formula, computed in the same dtype.\n");
     bool ok = run_on(&best, (test){show_attention, .name = "attention", .precision = BF16});
     ok &= run_on(&best, (test){show_attention, .name = "attention", .precision = FP32});
     ok &= run_on(&best, (test){show_decode, .name = "decode", .precision = BF16});
     ok &= run_on(&best, (test){show_window, .name = "window", .precision = BF16});
     ok &= run_on(&best, (test){show_jagged, .name = "jagged", .precision = BF16});
+    puts(ok ? "\nEvery result is within the bound of docs/numerics.md." : "\nA check failed.");
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
