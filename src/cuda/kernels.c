@@ -1,5 +1,7 @@
 #include "cuda/kernels.h"
 
+#include <pthread.h>
+
 #define VARIANT KERNEL_IMAGE
 #include "variants.inc"
 #undef VARIANT
@@ -10,9 +12,21 @@ static const kernel kernels[] = {
 #undef VARIANT
 };
 
+/* The rows between which each job's variants lie. A small call would notice a search of all. */
+static struct { int begin, end; } rows_of[JOBS];
+
+static void index_kernels(void) {
+    for (int row = 0; row < COUNT_OF(kernels); row++) {
+        if (!rows_of[kernels[row].job].end) rows_of[kernels[row].job].begin = row;
+        rows_of[kernels[row].job].end = row + 1;
+    }
+}
+
 const kernel *ak_find_kernel(kernel_job job, int math, int head_size, bool general) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, index_kernels);
     const kernel *best = NULL;
-    for (const kernel *k = kernels; k < kernels + COUNT_OF(kernels); k++) {
+    for (const kernel *k = kernels + rows_of[job].begin; k < kernels + rows_of[job].end; k++) {
         const bool able =
             k->job == job && k->math == math && k->head_size >= head_size && k->general == general;
         if (able && (!best || k->head_size < best->head_size)) best = k;

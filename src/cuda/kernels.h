@@ -47,6 +47,7 @@ typedef enum {
     JOB_SM90_WINDOW_KV,
     JOB_SM90_SHORT_FORWARD,
     JOB_SM90_SHORT_BACKWARD,
+    JOBS
 } kernel_job;
 
 typedef struct {

@@ -126,17 +126,25 @@ static int64_t *extent_of(extents *size, char axis) {
                          : &size->columns;
 }
 
-/* `axes` names the tensor's last axes. */
-static void describe(const ak_tensor *t, const char *axes, extents *size, view *v) {
-    extents strides = {0, 0, 0, 0};
+static int64_t *stride_of(view *v, char axis) {
+    return axis == 's'   ? &v->sample_stride
+           : axis == 'h' ? &v->head_stride
+           : axis == 'r' ? &v->row_stride
+                         : &v->column_stride;
+}
+
+/* In these two, `axes` has a letter for each of the tensor's. */
+
+static void find_extents(const ak_tensor *t, const char *axes, extents *size) {
     *size = (extents){1, 1, 1, 1};
-    axes += strlen(axes) - (size_t)t->rank;
-    for (int axis = 0; axis < t->rank; axis++) {
-        *extent_of(size, axes[axis]) = t->shape[axis];
+    for (int axis = 0; axis < t->rank; axis++) *extent_of(size, axes[axis]) = t->shape[axis];
+}
+
+static void find_view(const ak_tensor *t, const char *axes, view *v) {
+    *v = (view){.data = t->data, .dtype = t->dtype};
+    for (int axis = 0; axis < t->rank; axis++)
         if (t->shape[axis] > 1)
-            *extent_of(&strides, axes[axis]) = t->strides[axis] * dtype_bytes(t->dtype);
-    }
-    *v = (view){t->data, strides.samples, strides.heads, strides.rows, strides.columns, t->dtype};
+            *stride_of(v, axes[axis]) = t->strides[axis] * dtype_bytes(t->dtype);
 }
 
 ak_status ak_read_extents(argument a, unsigned dtypes, const char *axes, extents *size) {
@@ -149,8 +157,7 @@ ak_status ak_read_extents(argument a, unsigned dtypes, const char *axes, extents
         if (t->shape[axis] > AK_MAX_LENGTH)
             return FAIL(AK_UNSUPPORTED, "%s has shape %s, but an axis is limited to %d", a.name,
                         describe_shape(t->rank, t->shape).text, AK_MAX_LENGTH);
-    view unused;
-    describe(t, axes, size, &unused);
+    find_extents(t, axes, size);
     return AK_OK;
 }
 
@@ -172,7 +179,8 @@ static ak_status read_shaped(argument a, unsigned dtypes, const char *axes, bool
         return FAIL(AK_INVALID, "%s has shape %s, but must %s %s", a.name,
                     describe_shape(t->rank, t->shape).text, broadcast ? "broadcast to" : "have",
                     describe_shape(rank, wanted).text);
-    describe(t, axes, size, v);
+    if (broadcast) find_extents(t, axes + missing, size);
+    find_view(t, axes + missing, v);
     return AK_OK;
 }
 
