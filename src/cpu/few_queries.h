@@ -114,7 +114,8 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
     const view *v = keep ? &p->v : &p->k;
     const int64_t chunk_stride = keep ? 0 : p->cache.k_chunk_stride;
     const int width = keep ? p->v_head_size : p->head_size;
-    const bool in_place = is_source(v, width) && !chunk_stride;
+    const bool in_place =
+        v->column_stride == dtype_bytes(v->dtype) && width >= LANES && !chunk_stride;
     const source spare = {(char *)t->spare.data, source_of(t->spare).stride, v->dtype};
     block_rows gathered;
     for (int i = 0; i < THIN_BLOCK && !in_place; i++)
@@ -154,9 +155,11 @@ static void attend_to_piece(few_task *t, range keys) {
     clear_rows(t->part.out, n->rows);
     if (is_empty(keys)) return;
     clear_rows(t->scores, THIN_BLOCK);
-    for (int row = 0; row < n->rows; row++)
+    for (int row = 0; row < n->rows; row++) {
         load_row(row_of(t->q, row), t->job->q, panel_row(n, t->job->q, row), p->head_size,
                  p->scale);
+        fit_to_keys(row_of(t->q, row), p->head_size);
+    }
 
     block_rows k[2], v[2];
     list_rows(t, keys.begin, keys.end, &k[0], &v[0]);
@@ -172,6 +175,7 @@ static void attend_to_piece(few_task *t, range keys) {
                                                 lanes_from(t->scores, lane), count));
         multiply_heads(t, &v[now], &k[now ^ 1], count, keep);
     }
+    for (int row = 0; row < n->rows; row++) close_overlap(row_of(t->part.out, row), p->v_head_size);
 }
 
 static void piece_task(const void *untyped_job, int64_t task, arena scratch) {

@@ -39,9 +39,11 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
             next_byte += CACHE_LINE;
             if (next_byte >= m->width * dtype_bytes(dtype)) next_key++, next_byte = 0;
         }
+        const int overlap = last_slot(m->width) - last_vector(m->width);
+        const int slot = column < last_slot(m->width) ? column : column + overlap;
         vec q[4];
         UNROLL
-        for (int j = 0; j < rows; j++) q[j] = repeated(row_of(m->rows, first + j) + column, width);
+        for (int j = 0; j < rows; j++) q[j] = repeated(row_of(m->rows, first + j) + slot, width);
         UNROLL
         for (int64_t i = 0; i < vectors; i++) {
             const vec k = load_elements(chunk + i * step, dtype);

@@ -10,12 +10,31 @@
 #define THIN_SUMS (TILE_ROWS * TILE_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */
 
 typedef struct {
-    matrix rows; /* queries or sums, in whole vectors */
+    matrix rows; /* queries or sums, in whole vectors that match the keys': see last_vector */
     float *tile; /* a row of PANEL for each key, with a column for each of those rows */
     int row_count, key_count, width; /* none is 0 */
     row_list keys, next;             /* listed up to a multiple of LANES */
     ak_dtype dtype;
 } thin_product;
+
+/* The column of a key's last vector. It ends with the key, and so may overlap the one before. */
+INLINE int last_vector(int width) { return max_int(width - LANES, 0); }
+
+/* Where that vector is in a row of queries or sums. */
+INLINE int last_slot(int width) { return (width - 1) / LANES * LANES; }
+
+/* From a plain row of a query. The overlap must count only once. */
+INLINE void fit_to_keys(float *row, int width) {
+    const int overlap = last_slot(width) - last_vector(width);
+    vec last = vec_load(row + last_vector(width));
+    for (int lane = 0; lane < overlap; lane++) last[lane] = 0;
+    vec_store(row + last_slot(width), last);
+}
+
+/* To a plain row of sums. */
+INLINE void close_overlap(float *row, int width) {
+    vec_store(row + last_vector(width), vec_load(row + last_slot(width)));
+}
 
 INLINE void prefetch_line(const char *at) { __builtin_prefetch(at, 0, 2); }
 
@@ -37,9 +56,10 @@ INLINE void score_keys(const thin_product *m, ak_dtype dtype, int key, int keys,
     }
     int64_t column = 0;
     do {
+        const int64_t byte = min_i64(column, last_vector(m->width)) * bytes;
         UNROLL
         for (int i = 0; i < keys; i++) {
-            const vec k = load_elements(starts[i] + column * bytes, dtype);
+            const vec k = load_elements(starts[i] + byte, dtype);
             UNROLL
             for (int j = 0; j < rows; j++)
                 sums[i * rows + j] =
@@ -72,6 +92,8 @@ INLINE void sum_strip(const thin_product *m, ak_dtype dtype, const float *keep, 
     const int64_t step = LANES * (int64_t)dtype_bytes(dtype), start = column / LANES * step;
     const row_list own = {m->keys.starts, m->keys.shift + start};
     const row_list next = {m->next.starts, m->next.shift + start};
+    const int64_t last =
+        min_i64((vectors - 1) * step, last_vector(m->width) * (int64_t)dtype_bytes(dtype) - start);
     vec sums[THIN_SUMS];
     UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
@@ -80,7 +102,8 @@ INLINE void sum_strip(const thin_product *m, ak_dtype dtype, const float *keep, 
         const float *weights = tile_at(m, key, first);
         UNROLL
         for (int64_t i = 0; i < vectors; i++) {
-            const vec v = load_elements(own.starts[key] + own.shift + i * step, dtype);
+            const vec v = load_elements(
+                own.starts[key] + own.shift + (i + 1 < vectors ? i * step : last), dtype);
             if (i * step % CACHE_LINE == 0) prefetch_line(next.starts[key] + next.shift + i * step);
             UNROLL
             for (int j = 0; j < rows; j++)
