@@ -12,6 +12,9 @@
 /* Where tasks are cut decides how sums are grouped, so the thread count has no say in it. */
 #define BACKWARD_TASKS 32
 
+/* Passing on a task's share takes about as long as one panel's products. */
+#define LEAST_BACKWARD_ROWS 128
+
 /* The gradient of k or v. */
 typedef struct {
     view result;
@@ -25,6 +28,7 @@ typedef struct {
     schedule plan;
     key_gradient k, v;
     atomic_int *progress; /* for each task, the end of the keys that it has added */
+    team workers;
 } backward_job;
 
 typedef struct {
@@ -180,30 +184,42 @@ static key_gradient reserve_key_gradient(const backward_job *job, ak_call *call,
     return (key_gradient){result, sums, width};
 }
 
-static ak_status attention_backward(const attention_problem *p, const attention_gradients *grads,
-                                    ak_call *call) {
+static backward_job plan_backward(const attention_problem *p, const attention_gradients *grads,
+                                  ak_call *call) {
     arena per_panel = {0}, per_task = {0}, per_bias_task = {0};
     take_backward_panel(&(backward_panel){0}, &per_panel, p);
     const int64_t row_bytes = (int64_t)(per_panel.next / PANEL + sizeof(float) * p->head_size);
-    backward_job job = {p, grads, .plan = ak_reserve_schedule(p, call, row_bytes, BACKWARD_TASKS)};
+    backward_job job = {
+        p, grads,
+        .plan = ak_reserve_schedule(p, call, row_bytes, BACKWARD_TASKS, LEAST_BACKWARD_ROWS)};
     job.k = reserve_key_gradient(&job, call, grads->k, p->head_size);
     job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size);
     job.progress = ak_reserve(call, size_product(job.plan.most_tasks, sizeof(atomic_int)));
     take_backward_scratch(&(backward_scratch){0}, &per_task, p, job.plan.block_rows);
     per_task.next += per_panel.next * (job.plan.block_rows / PANEL);
     if (has(&grads->bias)) take_bias_scratch(&(bias_scratch){0}, &per_bias_task, p);
-    const team workers =
+    job.workers =
         ak_reserve_team(call, max_i64((int64_t)per_task.next, (int64_t)per_bias_task.next));
-    if (!ak_may_run(call)) return call->status;
+    return job;
+}
 
+static void run_backward(backward_job *job) {
+    const attention_problem *p = job->p;
+    const attention_gradients *grads = job->grads;
     ak_set_kernel("cpu_backward_" ISA);
-    ak_count_tasks(p, &job.plan);
-    for (int64_t task = 0; task < job.plan.tasks; task++) atomic_init(&job.progress[task], 0);
-    const double work = job.plan.work;
-    ak_run_tasks(&workers, backward_task, &job, job.plan.tasks, 2.5 * work);
+    ak_count_tasks(p, &job->plan);
+    for (int64_t task = 0; task < job->plan.tasks; task++) atomic_init(&job->progress[task], 0);
+    const double work = job->plan.work;
+    ak_run_tasks(&job->workers, backward_task, job, job->plan.tasks, 2.5 * work);
     const parameter_job parameters = {p, grads};
     if (has(&grads->bias))
-        ak_run_tasks(&workers, bias_task, &parameters, count_bias_tasks(grads), work);
-    if (has(&grads->sinks)) ak_run_tasks(&workers, sinks_task, &parameters, p->heads, work);
-    return AK_OK;
+        ak_run_tasks(&job->workers, bias_task, &parameters, count_bias_tasks(grads), work);
+    if (has(&grads->sinks)) ak_run_tasks(&job->workers, sinks_task, &parameters, p->heads, work);
+}
+
+static ak_status attention_backward(const attention_problem *p, const attention_gradients *grads,
+                                    ak_call *call) {
+    backward_job job = plan_backward(p, grads, call);
+    if (ak_may_run(call)) run_backward(&job);
+    return call->status;
 }

@@ -1,5 +1,7 @@
 #include "cpu/schedule.h"
 
+#include "cpu/threads.h"
+
 /* A longer block reads the keys fewer times, but must stay in the second-level cache. */
 #define MOST_BLOCK_ROWS 512
 #define MOST_BLOCK_BYTES (768 << 10)
@@ -8,15 +10,18 @@
 #define ROW_COST 8
 
 schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
-                             int wanted_tasks) {
+                             int wanted_tasks, int least_rows) {
     const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
-    const int64_t longest = (int64_t)p->queries.max_length * p->group;
+    const int64_t longest = max_i64((int64_t)p->queries.max_length * p->group, 1);
     int block = MOST_BLOCK_ROWS;
-    while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES || block / 2 >= longest ||
-                             rows / block < (size_t)wanted_tasks))
+    while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES ||
+                             (block > least_rows && rows / block < (size_t)wanted_tasks)))
         block /= 2;
+    /* Of one size, since the shortest block reads all the keys too. */
+    block = (int)round_up(divide_up(longest, divide_up(longest, block)), PANEL);
     const size_t sequences = sequence_count(p);
     return (schedule){.block_rows = block,
+                      .threads = ak_thread_count(),
                       .most_tasks = rows / block + sequences * p->kv_heads,
                       .first_block = ak_reserve(call, sizeof(int64_t) * sequences)};
 }
@@ -40,13 +45,20 @@ void ak_count_tasks(const attention_problem *p, schedule *plan) {
     plan->work = pairs * p->kv_heads * (p->head_size + p->v_head_size);
 }
 
+/* The rows of neighbouring heads may be neighbours in memory, and threads that write side by side
+ * take each other's cache lines. So tasks that run together get heads far apart. */
+static int spread_head(int turn, int heads, int threads) {
+    const int thread = turn % threads;
+    return thread * (heads / threads) + min_int(thread, heads % threads) + turn / threads;
+}
+
 void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
                    row_block *block) {
     const int64_t number = task / p->kv_heads;
     const int index = last_at_most(plan->first_block, sequence_count(p), number);
     find_sequence(p, p->samples, index, &block->s);
     const int64_t last = plan->first_block[index] + count_blocks(p, plan, block->s.q_length) - 1;
-    block->kv_head = (int)(task % p->kv_heads);
+    block->kv_head = spread_head((int)(task % p->kv_heads), p->kv_heads, plan->threads);
     block->first_row = (last - number) * plan->block_rows;
     block->rows =
         (int)min_i64(plan->block_rows, (int64_t)block->s.q_length * p->group - block->first_row);

@@ -12,7 +12,7 @@
 #define PANEL 32
 
 typedef struct {
-    int block_rows;
+    int block_rows, threads;
     size_t most_tasks; /* whatever the offsets hold */
 
     /* Set by ak_count_tasks. */
@@ -28,9 +28,10 @@ typedef struct {
     int rows; /* 0 in the one block of a sequence without queries */
 } row_block;
 
-/* Blocks are as long as the cache allows at `row_bytes` each, or shorter to make `wanted_tasks`. */
+/* Blocks are as long as the cache allows at `row_bytes` each. To make `wanted_tasks` they shrink,
+ * down to about `least_rows`. */
 schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
-                             int wanted_tasks);
+                             int wanted_tasks, int least_rows);
 
 void ak_count_tasks(const attention_problem *p, schedule *plan);
 

@@ -13,6 +13,7 @@
 #include "core/window.h"
 #include "cpu/softmax.h"
 #include "cpu/sweep.h"
+#include "cpu/wide_windows.h"
 
 enum {
     PATCH_SIDE = 4,
@@ -389,8 +390,14 @@ static ak_status window_attention(const window_problem *w, const attention_gradi
     arena per_task = {0};
     take_strip(&(strip){0}, &per_task, &job, true);
     const team workers = ak_reserve_team(call, per_task.next);
+    masked_backward masked;
+    const bool may_mask = grads && plan_masked(w, grads, call, &masked);
     if (!ak_may_run(call)) return call->status;
 
+    if (may_mask && has_wide_windows(w, PATCH_SIDE)) {
+        run_masked(w, &masked);
+        return AK_OK;
+    }
     ak_set_kernel(grads ? "cpu_window_backward_" ISA : "cpu_window_forward_" ISA);
     run_window_pass(job, grads ? WINDOW_Q : WINDOW_FORWARD, &workers);
     if (grads) run_window_pass(job, WINDOW_KV, &workers);
