@@ -78,8 +78,9 @@ DEVICE void advance(Turn *n) {
 
 DEVICE void await_slot(const Turn *n) { mbarrier_wait(&smem.ring.full[n->slot], n->lap); }
 
+// An arrival orders only its own thread's loads, so in both rings every lane arrives.
 DEVICE void release_slot(Turn *n) {
-    if (elect_one()) mbarrier_arrive(&smem.ring.empty[n->slot]);
+    mbarrier_arrive(&smem.ring.empty[n->slot]);
     advance(n);
 }
 
@@ -136,16 +137,14 @@ DEVICE void for_each_tile(const window_params *params, bool planner, Work work) 
             Plan *t = &smem.batches[batch % 2][lane_id() % BATCH];
             if (lane_id() < BATCH * GROUPS && t->kind == Tile::REAL)
                 plan_share(params, t, lane_id() / BATCH);
-            __syncwarp();
-            if (lane_id() == 0) mbarrier_arrive(full);
+            mbarrier_arrive(full);
         }
         await(&smem.batch_ring, batch);
         const Plan &t = smem.batches[batch % 2][i % BATCH];
         const int kind = uniform(t.kind);
         if (kind == Tile::END) return;
         if (kind == Tile::REAL) work(t);
-        __syncwarp();
-        if (i % BATCH == BATCH - 1) release(&smem.batch_ring, batch);
+        if (i % BATCH == BATCH - 1) mbarrier_arrive(&smem.batch_ring.empty[batch % 2]);
     }
 }
 
@@ -368,8 +367,8 @@ DEVICE void compute_tile(const window_params *params, const Plan &t, unsigned wa
 KERNEL(128 * (GROUPS + 1), 1)(const __grid_constant__ window_params params) {
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-        init_ring(&smem.ring, 128, 4 * GROUPS);
-        init_ring(&smem.batch_ring, 1, 4 * (GROUPS + 1));
+        init_ring(&smem.ring, 128, 128 * GROUPS);
+        init_ring(&smem.batch_ring, 32, 128 * (GROUPS + 1));
         smem.cursor = first_cursor();
     }
     __syncthreads();
