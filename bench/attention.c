@@ -17,30 +17,12 @@ static double visible_pairs(const settings *s, int queries, int keys) {
     return pairs;
 }
 
-/* The forward has one product over D and one over Dv. The backward has three and two. */
-double flops_per_pair(const settings *s) {
-    const int forward = s->pass == BACKWARD ? 0 : s->head_size + s->v_head_size;
-    const int backward = s->pass == FORWARD ? 0 : 3 * s->head_size + 2 * s->v_head_size;
-    return 2.0 * s->heads * (forward + backward);
-}
-
 static double work(const settings *s) {
     const int32_t *offsets = s->ragged ? ragged_offsets(s) : NULL;
     double pairs = offsets ? 0 : s->samples * visible_pairs(s, s->queries, s->keys);
     for (int b = 0; offsets && b < s->samples; b++)
         pairs += visible_pairs(s, offsets[b + 1] - offsets[b], offsets[b + 1] - offsets[b]);
     return pairs * flops_per_pair(s);
-}
-
-ak_tensor new_tokens(const settings *s, int64_t rows, int64_t heads, int64_t columns) {
-    const int64_t shape[] = {s->samples, rows, heads, columns};
-    const int packed = s->ragged != 0;
-    ak_tensor t = new_tensor(dtype_of(s->precision), 4 - packed, shape + packed);
-    if (s->heads_first) {
-        t.strides[t.rank - 3] = columns;
-        t.strides[t.rank - 2] = rows * columns;
-    }
-    return t;
 }
 
 static void add_options(const settings *s, ak_attention_args *args) {

@@ -100,6 +100,24 @@ ak_tensor randomised(ak_tensor t, int stream, double deviation) {
     return t;
 }
 
+ak_tensor new_tokens(const settings *s, int64_t rows, int64_t heads, int64_t columns) {
+    const int64_t shape[] = {s->samples, rows, heads, columns};
+    const int packed = s->ragged != 0;
+    ak_tensor t = new_tensor(dtype_of(s->precision), 4 - packed, shape + packed);
+    if (s->heads_first) {
+        t.strides[t.rank - 3] = columns;
+        t.strides[t.rank - 2] = rows * columns;
+    }
+    return t;
+}
+
+/* The forward has one product over D and one over Dv. The backward has three and two. */
+double flops_per_pair(const settings *s) {
+    const int forward = s->pass == BACKWARD ? 0 : s->head_size + s->v_head_size;
+    const int backward = s->pass == FORWARD ? 0 : 3 * s->head_size + 2 * s->v_head_size;
+    return 2.0 * s->heads * (forward + backward);
+}
+
 int32_t *ragged_offsets(const settings *s) {
     int32_t *offsets = scratch((s->samples + 1U) * sizeof *offsets);
     seed_random("lengths");

@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/chunk.cuh"
 #include "cuda/kernels/scores.cuh"
-#include "cuda/kernels/window_tiles.cuh"
+#include "cuda/kernels/window_patches.cuh"
 
 // ---- Who meets whom ----
 
