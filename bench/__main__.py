@@ -34,7 +34,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
-    add("--groups", nargs="+", help="such as dense, short, jagged, sll, decode, window or call")
+    add(
+        "--groups",
+        nargs="+",
+        help="such as dense, short, jagged, sll, decode, window, natten or call",
+    )
     add(
         "--sweep",
         type=int,
@@ -47,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--peers",
         nargs="*",
-        help="fa3 cudnn fa2 efficient sdpa flex packed fbgemm bucketed loop; default: all",
+        help="fa3 cudnn fa2 efficient sdpa flex packed natten fbgemm bucketed loop; default: all",
     )
     add("--json", type=Path, help="save the raw results, after each row")
     add("--load", type=Path, help="report saved results, and time nothing")

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
+from attnkit.natten import na2d
 
 from .row import OURS, Contender, Row
 
@@ -100,6 +101,32 @@ def row(shape: Shape, device: str, dtype: torch.dtype) -> Row:
     return Row("window", str(shape), dtype, make_inputs, found, passes)
 
 
+def natten_row(shape: Shape, dtype: torch.dtype) -> Row:
+    """NATTEN's windows shift at the border, so every query sees as many keys."""
+    samples, heads, side, size, radius = shape
+    width = 2 * radius + 1
+    calls: dict[str, Callable[..., Any]] = {OURS: na2d}
+    with contextlib.suppress(ModuleNotFoundError):
+        import natten
+
+        calls["natten"] = natten.na2d
+        # Its older kernels permute no tokens, which can win on small windows.
+        calls["cutlass-fna"] = partial(natten.na2d, backend="cutlass-fna")
+    found = {name: Contender(partial(call, kernel_size=width)) for name, call in calls.items()}
+
+    def make_inputs() -> list[Tensor]:
+        return [
+            torch.randn(samples, side, side, heads, size, device="cuda", dtype=dtype) for _ in "qkv"
+        ]
+
+    flops = 4 * samples * heads * (side * width) ** 2 * size
+    passes = {"forward": flops, "training": 3.5 * flops}
+    return Row("natten", str(shape), dtype, make_inputs, found, passes)
+
+
 def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
     for shape in SHAPES[device]:
         yield row(shape, device, dtype)
+    if device == "cuda":
+        for shape in SHAPES[device]:
+            yield natten_row(shape, dtype)

@@ -83,6 +83,23 @@ def test_na2d(device, sizes, dilations):
     )
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dilations"),
+    [((3, 3), (1, 1)), ((4, 7), (2, 1)), ((2, 5), (5, 2)), ((6, 3), (3, 7)), ((19, 24), (1, 1))],
+)
+def test_na2d_against_natten(gpu, sizes, dilations):
+    natten = pytest.importorskip("natten")
+    tensors = [torch.randn(2, 19, 26, h, 64, device=gpu, dtype=torch.bfloat16) for h in (4, 2, 2)]
+    options = {"kernel_size": sizes, "dilation": dilations, "scale": 0.1}
+    ours, theirs = (
+        [*results(partial(f, **options), tensors), f(*tensors, **options, return_lse=True)[1]]
+        for f in (na2d, natten.na2d)
+    )
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert actual.dtype == expected.dtype
+        assert_near(actual, expected)
+
+
 def test_every_way_to_give_a_grid(device):
     channels_first = randn(device, 2, 2, 16, 9, 12)
     tensors = [x.permute(0, 3, 4, 1, 2)[:, :, 1:11] for x in channels_first]
