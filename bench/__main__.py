@@ -16,6 +16,7 @@ import attnkit
 from . import (
     attention_rows,
     decode_rows,
+    growth,
     jagged_attention_rows,
     report,
     sll_rows,
@@ -46,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         help="time random rows instead, and list the worst first",
     )
     add("--count", type=int, default=40, help="of a sweep's rows")
+    add("--growth", action="store_true", help="time attnkit alone as its inputs grow tenfold")
     add("--rows", default="", metavar="REGEX", help="such as 'N2048.*causal'")
     add("--phases", nargs="+", choices=PHASES, default=PHASES, help="training adds the backward")
     add(
@@ -60,11 +62,16 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
+def start(args: argparse.Namespace) -> tuple[str, torch.dtype, str]:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = DTYPES[args.dtype or ("bf16" if device == "cuda" else "fp32")]
     machine = f"{use_device(device)}, torch {torch.__version__}, attnkit {attnkit.__version__}"
     print(machine)
+    return device, dtype, machine
+
+
+def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
+    device, dtype, machine = start(args)
     if args.sweep is None:
         rows = [row for operation in OPERATIONS for row in operation.rows(device, dtype)]
     else:
@@ -91,6 +98,10 @@ def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
 def main() -> int:
     args = parse_arguments()
     warnings.simplefilter("ignore", UserWarning)  # SDPA's, for each back end that declines a row
+    if args.growth:
+        device, dtype, _machine = start(args)
+        print(*growth.table(device, dtype, args.phases), sep="\n")
+        return 0
     if args.load:
         saved = json.loads(args.load.read_text())
         machine, results = saved["machine"], [Result(**fields) for fields in saved["results"]]

@@ -124,6 +124,18 @@ def _floor(row: Row, phase: str, footprint: int, device: str) -> float:
     return limits.floor(row.flops[phase], moved, device, row.dtype)
 
 
+def extra_bytes(row: Row, phase: str) -> int:
+    """The most GPU memory in use at once, beyond the inputs, the output and the gradients."""
+    ours, inputs = row.contenders[OURS], row.make_inputs()
+    out = ours.run(*inputs)
+    step = _step(ours, inputs, out if phase == "training" else None)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = (*step(), out) if phase == "training" else step()
+    peak: int = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return peak - sum(x.nbytes for x in results)
+
+
 def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     dtype = str(row.dtype).removeprefix("torch.")
     result = Result(

@@ -7,7 +7,7 @@ from .method import Result
 from .row import OURS
 
 
-def _time(seconds: float) -> str:
+def time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
 
 
@@ -29,7 +29,7 @@ def _ratio(ratio: float | None) -> str:
 def line(result: Result) -> str:
     parts = [f"{result.name:30} {result.phase:8} {_ratio(result.ratio()):>5}x {_rate(result):>12}"]
     parts += [f"{_share(result):>4} of the limit"]
-    parts += [f"{name} {_time(result.median(name))}" for name in result.seconds]
+    parts += [f"{name} {time(result.median(name))}" for name in result.seconds]
     parts += [f"[{result.kernel}]"]
     parts += [f"\n    {name} skipped: {why}" for name, why in result.failures.items()]
     parts += [f"\n    {x} DISAGREES by {result.differences[x]:.1e}" for x in result.disagreeing()]
@@ -48,17 +48,21 @@ def geomean(results: list[Result]) -> str:
     return _ratio(statistics.geometric_mean(ratios) if ratios else None)
 
 
+def table_row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(results: list[Result]) -> str:
     tables = []
     for title, group in grouped(results).items():
         names = list(dict.fromkeys(name for result in group for name in result.seconds))
         cells = [[title, *names, "of the limit", "ratio"], ["---", *["--:"] * (len(names) + 2)]]
         for result in group:
-            times = [_time(result.median(x)) if x in result.seconds else "-" for x in names]
+            times = [time(result.median(x)) if x in result.seconds else "-" for x in names]
             cells.append([result.name, *times, _share(result), _ratio(result.ratio())])
         if len(group) > 1:
             cells.append(["geometric mean", *[""] * (len(names) + 1), f"**{geomean(group)}**"])
-        tables.append("".join(f"| {' | '.join(row)} |\n" for row in cells))
+        tables.append("".join(f"{table_row(row)}\n" for row in cells))
     return "\n".join(tables)
 
 
