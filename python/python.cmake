@@ -6,7 +6,8 @@ execute_process(
   OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 set(package ${CMAKE_BINARY_DIR}/python/attnkit)
-add_library(attnkit_extension MODULE python/extension/binding.c python/extension/module.c)
+add_library(attnkit_extension MODULE
+  python/extension/binding.c python/extension/module.c python/extension/torch.c)
 target_compile_definitions(attnkit_extension PRIVATE
   Py_LIMITED_API=0x030A0000 NVCC_VERSION="${AK_NVCC_VERSION}")
 target_include_directories(attnkit_extension SYSTEM PRIVATE ${tvm_ffi}/include) # for dlpack.h

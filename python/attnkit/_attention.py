@@ -4,10 +4,11 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from . import _C
-from ._operator import Operator, Recorded, Values, cast, is_direct
+from ._operator import Operator, Recorded, Values, cast
 
 _ARGUMENTS = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
@@ -31,18 +32,20 @@ def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...
     return stacked.unbind(-3) if k is None else (q, *stacked.unbind(-3))
 
 
-def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
-    columns = v.shape[-1]
-    like_q = columns == q.shape[-1] and q.stride(-1) == 1
-    return torch.empty_like(q) if like_q else q.new_empty(*q.shape[:-1], columns)
-
-
-def allocate_results(q: Tensor, k: Tensor | None, v: Tensor | None, *_: Any) -> Values:
-    q, k, v = _unstack(q, k, v)
+def allocate_results(q: Tensor, v: Tensor, heads_first: bool) -> Values:
     if q.dim() < 3:
         raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets")
-    *batch, length, heads, _size = q.shape
-    return _allocate_out(q, v), q.new_empty(*batch, heads, length, dtype=torch.float32)
+    *batch, length, heads, size = q.shape
+    like_q = v.shape[-1] == size and q.stride(-1) == 1
+    out = torch.empty_like(q) if like_q else q.new_empty(*batch, length, heads, v.shape[-1])
+    if heads_first:
+        length, heads = heads, length
+    return out, q.new_empty(*batch, heads, length, dtype=torch.float32)
+
+
+def _allocate(*args: Any) -> Values:
+    q, _k, v = _unstack(*args[:3])
+    return allocate_results(q, v, args[-1])
 
 
 def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
@@ -74,40 +77,41 @@ def _allocate_gradients(*args: Any) -> Values:
 
 
 def _launch_backward(*args: Any) -> None:
-    grads, middle, inputs = args[:3], args[3:9], args[9:12]
-    *options, deterministic, _for_bias, _for_sinks = args[12:]
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    _C.attention_backward(*_unstack(*grads), *middle, *_unstack(*inputs), *options, deterministic)
+    grads, middle, inputs, options = args[:3], args[3:9], args[9:12], args[12:-2]
+    _C.attention_backward(*_unstack(*grads), *middle, *_unstack(*inputs), *options)
 
 
 _forward = Operator(
-    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
-    allocate_results,
+    f"attention({_ARGUMENTS}, bool heads_first=False) -> (Tensor, Tensor)",
+    _allocate,
     _launch,
     _derivative,
     _autocast,
 )
 _backward = Operator(
     "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"{_ARGUMENTS}, bool for_bias, bool for_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"{_ARGUMENTS}, bool heads_first, bool for_bias, bool for_sinks) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
     _launch_backward,
 )
 
 
-def _unnest(name: str, x: Any, offsets: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tensor, Tensor | None]:
     """A nested tensor's values and offsets. Others pass through."""
     if not x.is_nested:
         return x, offsets
-    if x.layout != torch.jagged or x._ragged_idx != 1 or x.lengths() is not None:
-        raise NotImplementedError(f"a nested {name} must be jagged along axis 1, without holes")
+    if x.layout != torch.jagged or x._ragged_idx != axis or x.lengths() is not None:
+        raise NotImplementedError(
+            f"a nested {name} must be jagged along axis {axis}, without holes"
+        )
     if offsets is not None:
         raise ValueError(f"{name} is nested, and so cannot have other offsets")
     return x.values(), x.offsets()
 
 
-def _unnest_like_keys(v: Tensor, k_offsets: Tensor | None) -> Tensor:
-    values, offsets = _unnest("v", v, None)
+def _unnest_like_keys(v: Tensor, k_offsets: Tensor | None, axis: int) -> Tensor:
+    values, offsets = _unnest("v", v, None, axis)
     if offsets is not k_offsets:
         raise ValueError("k and v must be nested alike, with the same tensor of offsets")
     return values
@@ -138,6 +142,7 @@ class Options(TypedDict, total=False):
     out_scale: float | None
     allow_tf32: bool
     deterministic: bool
+    heads_first: bool
 
 
 @overload
@@ -185,6 +190,7 @@ def attention(
     out_scale: float | None = None,
     allow_tf32: bool = False,
     deterministic: bool = False,
+    heads_first: bool = False,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention: out (B, Lq, H, Dv), and with `return_lse` also lse (B, H, Lq) in float32.
@@ -212,30 +218,32 @@ def attention(
         upper_triangle: drops the weights of j < p after the softmax. out_scale: 1 by default.
         allow_tf32: float32 products on a GPU may keep only 11 significant bits.
         deterministic: the backward gives the same bits on every run, as the forward always does.
+        heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
     nested = q.is_nested
     if nested or (k is not None and k.is_nested):
-        q, q_offsets = _unnest("q", q, q_offsets)
+        axis = 2 if heads_first else 1
+        q, q_offsets = _unnest("q", q, q_offsets, axis)
         if k is None:
             k_offsets = q_offsets
         else:
-            k, k_offsets = _unnest("k", k, k_offsets)
+            k, k_offsets = _unnest("k", k, k_offsets, axis)
         if v is not None:
-            v = _unnest_like_keys(v, k_offsets)
+            v = _unnest_like_keys(v, k_offsets, axis)
     if dropout and dropout_seed is None:
         dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
     args = (
         q, k, v, bias, sinks, alibi_slopes, mask, q_offsets, k_offsets, key_begin, key_end,
         diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
-        dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic,
+        dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic, heads_first,
     )  # fmt: skip
-    if v is not None and not (return_lse or nested) and is_direct(args):
-        out = _allocate_out(q, v)  # a small call would notice the cost of an unused lse
-        _C.attention(out, None, *args)
-        return out
+    if v is not None and not (return_lse or nested or is_dynamo_compiling()):
+        direct = _C.attention_direct(*args)
+        if direct is not None:
+            return direct
     out, lse = _forward(*args)
     if nested:
-        out = torch.nested.nested_tensor_from_jagged(out, q_offsets)
+        out = torch.nested.nested_tensor_from_jagged(out, q_offsets, jagged_dim=axis)
     return (out, lse) if return_lse else out
 
 

@@ -4,28 +4,29 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from . import _C
-from ._operator import Operator, Values, cast, is_direct
-
-
-def _allocate_out(q: Tensor, v_cache: Tensor) -> Tensor:
-    if q.dim() != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
-    return q.new_empty(*q.shape[:3], v_cache.shape[-1])
+from ._operator import Operator, Values, cast
 
 
 def _allocate(q: Tensor, _k_cache: Tensor, v_cache: Tensor, *_: Any) -> Values:
-    out = _allocate_out(q, v_cache)
+    if q.dim() != 4:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
     samples, length, heads, _size = q.shape
+    out = q.new_empty(samples, length, heads, v_cache.shape[-1])
     return out, q.new_empty(samples, heads, length, dtype=torch.float32)
 
 
-def _launch(out: Tensor, lse: Tensor | None, *args: Any) -> None:
-    _C.decode(out, lse, *args[:-1], args[-1] or torch.are_deterministic_algorithms_enabled())
+def _note_append(args: Values) -> None:
     if args[3] is not None:
         torch._C._increment_version(args[1:3])  # for autograd's check of what it has saved
+
+
+def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
+    _C.decode(out, lse, *args)
+    _note_append(args)
 
 
 def _autocast(
@@ -152,9 +153,10 @@ def decode(
         rotary_interleaved, rotary_same_queries, causal, window_left, window_right, scale, softcap,
         deterministic,
     )  # fmt: skip
-    if not return_lse and is_direct(args):
-        out = _allocate_out(q, v_cache)
-        _launch(out, None, *args)
-        return out
+    if not (return_lse or is_dynamo_compiling()):
+        direct = _C.decode_direct(*args)
+        if direct is not None:
+            _note_append(args)
+            return direct
     out, lse = _decode(*args)
     return (out, lse) if return_lse else out

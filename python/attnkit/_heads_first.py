@@ -5,16 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._attention import Options, attention
-
-
-def mask_or_bias(x: Tensor) -> Options:
-    return {"mask": x} if x.dtype == torch.bool else {"bias": x}
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-    return out.transpose(1, 2)
+from ._attention import attention
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
@@ -31,8 +22,13 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def _attend_broadcast(q: Tensor, k: Tensor, v: Tensor, gqa: bool, options: Options) -> Tensor:
-    """Folds any leading axes into one of samples, and gives k and v the same heads."""
+def _broadcast(
+    q: Tensor, k: Tensor, v: Tensor, pairs: Tensor | None, gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
+    """Folds any leading axes into one of samples, and gives k and v the same heads.
+
+    Last come the sizes that the result has before its length.
+    """
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise ValueError("query, key and value must each have at least 2 axes")
     rank = max(q.dim(), k.dim(), v.dim())
@@ -46,12 +42,10 @@ def _attend_broadcast(q: Tensor, k: Tensor, v: Tensor, gqa: bool, options: Optio
         q = _with_heads(q, max(counts))
     if counts[1] != counts[2]:
         k, v = (_with_heads(x, math.lcm(*counts[1:])) for x in (k, v))
-    pairs = options.get("mask", options.get("bias"))
     if pairs is not None and pairs.dim() > 3 and len(batch) > 1:
         shared = pairs.shape[:-3].numel() == 1
-        options.update(mask_or_bias(pairs.flatten(0, -4) if shared else _with_batch(pairs, batch)))
-    out = _attend(q, k, v, options)
-    return out.view((*batch, *out.shape[1:])[-rank:])
+        pairs = pairs.flatten(0, -4) if shared else _with_batch(pairs, batch)
+    return q, k, v, pairs, (*batch, *q.shape[1:])[-rank:-2]
 
 
 def scaled_dot_product_attention(
@@ -66,20 +60,33 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Replaces `torch.nn.functional.scaled_dot_product_attention`."""
-    options: Options = {"causal": is_causal, "top_left": True, "scale": scale, "dropout": dropout_p}
+    mask, bias, top_left = None, None, True
     if attn_mask is not None:
         if is_causal:
             raise ValueError("attn_mask and is_causal cannot both be given")
         if hasattr(attn_mask, "variant"):  # a CausalBias, whose module is slow to import
-            options["causal"] = True
-            options["top_left"] = attn_mask.variant.name == "UPPER_LEFT"
-        else:
-            options.update(mask_or_bias(attn_mask))
+            is_causal, top_left = True, attn_mask.variant.name == "UPPER_LEFT"
+            attn_mask = None
     q, k, v = query.shape, key.shape, value.shape
     usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
-    if usual and (enable_gqa or q[1] == k[1]):
-        return _attend(query, key, value, options)
-    return _attend_broadcast(query, key, value, enable_gqa, options)
+    leading = None
+    if not (usual and (enable_gqa or q[1] == k[1])):
+        query, key, value, attn_mask, leading = _broadcast(query, key, value, attn_mask, enable_gqa)
+    if attn_mask is not None:
+        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
+    out = attention(
+        query,
+        key,
+        value,
+        bias=bias,
+        mask=mask,
+        top_left=top_left,
+        causal=is_causal,
+        scale=scale,
+        dropout=dropout_p,
+        heads_first=True,
+    )
+    return out if leading is None else out.view(*leading, *out.shape[2:])
 
 
 def flash_attn_fwd(

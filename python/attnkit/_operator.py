@@ -5,38 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
+from torch._C import _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ._C import are_plain
+from . import _C
 
 Values = tuple[Any, ...]
 
 _library = torch.library.Library("attnkit", "DEF")
 
 
-def _is_plain(args: Values, grad_enabled: bool = False) -> bool:
-    """Whether these are ordinary values, and no mode, transform or tracer is watching."""
-    return not (
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ) and are_plain(args, grad_enabled)
-
-
 def is_direct(args: Values) -> bool:
     """Whether no part of torch needs to see a call, so that it may skip the dispatcher."""
-    return not (is_compiling() or _is_any_autocast_enabled()) and _is_plain(args, is_grad_enabled())
+    return not is_compiling() and _C.is_direct(*args)
 
 
 def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -63,8 +45,8 @@ class Operator:
     keep(args, outputs) gives both as the derivative is to see them: with None for the tensors that
         it does not need, and any notes after the arguments.
 
-    The schema has no defaults, and its tensors come first. If its only argument is a `Tensor[]`,
-    all of these take that list spread out.
+    All of these get every argument, and so must a call. The schema's tensors come first. If its
+    only argument is a `Tensor[]`, they take that list spread out.
     """
 
     def __init__(
@@ -82,12 +64,16 @@ class Operator:
         self.tensor_count = schema.partition("->")[0].count("Tensor")
         self.allocate, self.launch = allocate, launch
         self.derivative, self.autocast, self.keep = derivative, autocast, keep
-        self.function = _autograd_function(self)
-        # Function.apply spends tens of microseconds on default arguments and on functorch.
-        self.apply_plain = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
+        self.function, plain = _autograd_functions(self)
+        # Function.apply would spend microseconds on looking for functorch's wrappers.
+        self.apply_plain = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
+
+        defaults = [argument.default_value for argument in self.op._schema.arguments]
 
         def kernel(f: Callable[..., Values]) -> Callable[..., Any]:
-            return (lambda tensors: f(*tensors)) if self.takes_list else f
+            if self.takes_list:
+                return lambda tensors: f(*tensors)
+            return lambda *args: f(*args, *defaults[len(args) :])  # the dispatcher drops those
 
         _library.impl(self.name, kernel(self.run), "CPU")
         _library.impl(self.name, kernel(self.run), "CUDA")
@@ -102,7 +88,7 @@ class Operator:
             args = self.autocast(torch.get_autocast_dtype(device), *args)
         if is_compiling() or _is_tracing():
             return self.dispatch(args)
-        if _is_plain(args):
+        if _C.is_plain(*args):
             return self.apply_plain(*args)
         return self.function.apply(*args)  # functorch can transform it only outside the dispatcher
 
@@ -120,15 +106,23 @@ class Operator:
         return self.below_autograd(*args)
 
     def below_autograd(self, *args: Any) -> Values:
-        if _is_plain(args):
+        if _C.is_plain(*args):
             return self.run(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(self.dispatch(args))
 
 
-def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
-    def forward(*args: Any) -> Values:
-        return operator.below_autograd(*args)
+def _autograd_functions(operator: Operator) -> list[type[torch.autograd.Function]]:
+    """One for any call, and one for plain values.
+
+    Transforms need a separate `setup_context`, but with one torch inspects the forward's signature
+    at each call, which takes longer than a small kernel.
+    """
+
+    def plain_forward(ctx: Any, *args: Any) -> Values:
+        outputs = operator.run(*args)
+        setup_context(ctx, args, outputs)
+        return outputs
 
     def setup_context(ctx: Any, args: Values, outputs: Values) -> None:
         ctx.set_materialize_grads(False)
@@ -148,7 +142,12 @@ def _autograd_function(operator: Operator) -> type[torch.autograd.Function]:
         grads = tuple(operator.derivative(recorded, *grad_outputs))
         return grads + (None,) * (len(recorded.args) - len(grads))
 
-    methods: list[Callable[..., Any]] = [forward, setup_context, backward]
-    members = {f.__name__: staticmethod(f) for f in methods}
-    name = "Attnkit" + operator.name.title().replace("_", "")
-    return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+    def function(**methods: Callable[..., Any]) -> type[torch.autograd.Function]:
+        name = "Attnkit" + operator.name.title().replace("_", "")
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+
+    return [
+        function(forward=operator.below_autograd, setup_context=setup_context, backward=backward),
+        function(forward=plain_forward, backward=backward),
+    ]

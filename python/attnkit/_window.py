@@ -34,15 +34,15 @@ def _allocate_gradients(*args: Any) -> Values:
 
 
 _forward = Operator(
-    f"window_attention({_ARGUMENTS}) -> (Tensor, Tensor)",
-    allocate_results,
+    f"window_attention({_ARGUMENTS}, bool heads_first=False) -> (Tensor, Tensor)",
+    lambda q, _k, v, *rest: allocate_results(q, v, rest[-1]),
     _C.window_attention,
     _derivative,
     _autocast,
 )
 _backward = Operator(
     "window_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    f"{_ARGUMENTS}, bool heads_first) -> (Tensor, Tensor, Tensor)",
     _allocate_gradients,
     _C.window_attention_backward,
 )
@@ -117,7 +117,7 @@ def window_attention(
     steps = per_axis("dilation", dilation)
     if steps[0] < 1 or steps[1] < 1:
         raise ValueError(f"dilation is {dilation}, but must be at least 1")
-    rule = *per_axis("window", window), *steps, border == "shift", scale
+    rule = *per_axis("window", window), *steps, border == "shift", scale, False
     if isinstance(grid, Tensor):
         out, lse = _forward(q, k, v, grid, 0, 0, *rule)
     elif grid is not None:
@@ -148,5 +148,6 @@ def packed_window_attention(
     if q.dim() != 4 or k.shape != q.shape or v.shape != q.shape or dims.shape != (q.shape[0], 4):
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, dims))
         raise ValueError(f"q, k, v and dims have shapes {shapes}, but need (B, H, N, D) and (B, 4)")
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return window_attention(q, k, v, window=2 * r + 1, grid=dims.to(q.device)).transpose(1, 2)
+    rule = 2 * r + 1, 2 * r + 1, 1, 1, False, None
+    out: Tensor = _forward(q, k, v, dims.to(q.device), 0, 0, *rule, True)[0]
+    return out

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ._attention import Options, attention
-from ._decode import Options as DecodeOptions
+from ._attention import attention
 from ._decode import decode
 
 
 def _attend(
-    tensors: tuple[Tensor, ...],
+    tensors: tuple[Tensor, Tensor | None, Tensor | None],
     offsets: tuple[Tensor | None, Tensor | None],
     dropout_p: float,
     softmax_scale: float | None,
@@ -24,24 +23,26 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    left, right = window_size
-    options: Options = {
-        "q_offsets": offsets[0],
-        "k_offsets": offsets[1],
-        "dropout": dropout_p,
-        "scale": softmax_scale,
-        "causal": causal,
-        "window_left": left if left >= 0 else None,
-        "window_right": right if right >= 0 else None,
-        "softcap": softcap,
-        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
-        "deterministic": deterministic,
-    }
-    if not return_attn_probs:
-        return attention(*tensors, **options)
-    if dropout_p:
+    if return_attn_probs and dropout_p:
         raise NotImplementedError("return_attn_probs with dropout: S_dmask is never stored")
-    return *attention(*tensors, return_lse=True, **options), None
+    (q, k, v), (left, right) = tensors, window_size
+    results = attention(  # type: ignore[call-overload, misc]
+        q,
+        k,
+        v,
+        q_offsets=offsets[0],
+        k_offsets=offsets[1],
+        dropout=dropout_p,
+        scale=softmax_scale,
+        causal=causal,
+        window_left=left if left >= 0 else None,
+        window_right=right if right >= 0 else None,
+        softcap=softcap,
+        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+    )
+    return (*results, None) if return_attn_probs else results
 
 
 def flash_attn_func(
@@ -79,7 +80,7 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """kv is (B, Lk, 2, Hk, D)."""
     return _attend(
-        (q, kv), (None, None),
+        (q, kv, None), (None, None),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
@@ -98,7 +99,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is (B, L, 3, H, D)."""
     return _attend(
-        (qkv,), (None, None),
+        (qkv, None, None), (None, None),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
@@ -150,7 +151,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """kv is (total_k, 2, Hk, D)."""
     return _attend(
-        (q, kv), (cu_seqlens_q, cu_seqlens_k),
+        (q, kv, None), (cu_seqlens_q, cu_seqlens_k),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
@@ -171,7 +172,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """qkv is (total, 3, H, D)."""
     return _attend(
-        (qkv,), (cu_seqlens, cu_seqlens),
+        (qkv, None, None), (cu_seqlens, cu_seqlens),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
@@ -202,22 +203,25 @@ def flash_attn_with_kvcache(
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("give block_table or cache_batch_idx, not both")
     left, right = window_size
-    options: DecodeOptions = {
-        "lengths": cache_seqlens,
-        "page_table": cache_batch_idx if block_table is None else block_table,
-        "key_begin": cache_leftpad,
-        "rotary_cos": rotary_cos,
-        "rotary_sin": rotary_sin,
-        "rotary_interleaved": rotary_interleaved,
-        "rotary_same_queries": not causal and left < 0 and right < 0,
-        "causal": causal,
-        "window_left": left if left >= 0 else None,
-        "window_right": right if right >= 0 else None,
-        "scale": softmax_scale,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "deterministic": num_splits > 0,  # a fixed split is how its callers ask for the same bits
-    }
-    if return_softmax_lse:
-        return decode(q, k_cache, v_cache, k, v, return_lse=True, **options)
-    return decode(q, k_cache, v_cache, k, v, **options)
+    return decode(  # type: ignore[call-overload, misc]
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        lengths=cache_seqlens,
+        page_table=cache_batch_idx if block_table is None else block_table,
+        key_begin=cache_leftpad,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+        rotary_same_queries=not causal and left < 0 and right < 0,
+        causal=causal,
+        window_left=left if left >= 0 else None,
+        window_right=right if right >= 0 else None,
+        scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=num_splits > 0,  # a fixed split is how its callers ask for the same bits
+        return_lse=return_softmax_lse,
+    )

@@ -1,60 +1,6 @@
 #include "binding.h"
 
-/* Kept for the life of the process, as torch itself is. */
-static struct {
-    const DLPackExchangeAPI *exchange;
-    PyObject *tensor, *parameter, *is_neg, *requires_grad, *get_num_threads, *out_of_memory;
-} torch;
-
-static PyObject *import_from(const char *module_name, const char *name) {
-    PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule(module_name);
-    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return value;
-}
-
-bool import_torch(void) {
-    torch.requires_grad = PyUnicode_InternFromString("requires_grad");
-    torch.tensor = import_from("torch", "Tensor");
-    torch.parameter = import_from("torch.nn", "Parameter");
-    torch.get_num_threads = import_from("torch", "get_num_threads");
-    torch.out_of_memory = import_from("torch", "OutOfMemoryError");
-    if (PyErr_Occurred()) return false;
-    torch.is_neg = PyObject_GetAttrString(torch.tensor, "is_neg");
-    if (!torch.is_neg) return false;
-    PyObject *capsule = PyObject_GetAttrString(torch.tensor, "__dlpack_c_exchange_api__");
-    if (capsule) torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    Py_XDECREF(capsule);
-    if (torch.exchange && torch.exchange->header.version.major == DLPACK_MAJOR_VERSION) return true;
-    PyErr_SetString(PyExc_ImportError, "attnkit needs DLPack 1's C exchange API, from torch 2.10");
-    return false;
-}
-
 /* ---- Tensors ---- */
-
-static bool is_false(PyObject *result) {
-    const bool answer = result == Py_False;
-    Py_XDECREF(result);
-    return answer;
-}
-
-static bool is_supported(DLDevice device) {
-    return device.device_type == kDLCPU || device.device_type == kDLCUDA;
-}
-
-bool is_plain(PyObject *value, bool grad_enabled) {
-    PyObject *type = (PyObject *)Py_TYPE(value);
-    if (type != torch.tensor && type != torch.parameter)
-        return value == Py_None || PyLong_Check(value) || PyFloat_Check(value);
-    /* Meta tensors, lazy zeros and functorch's wrappers have no memory to show. */
-    DLTensor t;
-    const bool plain = torch.exchange->dltensor_from_py_object_no_sync(value, &t) == 0 && t.data &&
-                       is_supported(t.device) &&
-                       is_false(PyObject_CallFunctionObjArgs(torch.is_neg, value, NULL)) &&
-                       (!grad_enabled || is_false(PyObject_GetAttr(value, torch.requires_grad)));
-    if (!plain) PyErr_Clear();
-    return plain;
-}
 
 static ak_dtype dtype_of(DLDataType type) {
     switch (type.code) {
@@ -129,6 +75,22 @@ bool read_partials(python_call *call, const field *f, PyObject *value) {
     return true;
 }
 
+static void swap_with_next(int64_t *x) {
+    const int64_t first = x[0];
+    x[0] = x[1];
+    x[1] = first;
+}
+
+void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out) {
+    ak_tensor *const tensors[] = {q, k, v, out};
+    for (int i = 0; i < 4; i++) {
+        const int axis = tensors[i]->rank - 3;
+        if (axis < 0) continue; /* the library refuses it */
+        swap_with_next(tensors[i]->shape + axis);
+        swap_with_next(tensors[i]->strides + axis);
+    }
+}
+
 /* ---- Scalars ---- */
 
 bool read_bool(python_call *call, const field *f, PyObject *value) {
@@ -192,8 +154,41 @@ static bool find_context(python_call *call) {
     return threads != NULL;
 }
 
+/* Dense strides for t's shape, with its axes in the order of these. */
+static void order_like(ak_tensor *t, const int64_t *strides) {
+    for (int axis = 0; axis < t->rank; axis++) {
+        uint64_t stride = 1; /* may wrap: torch refuses such a shape */
+        for (int other = 0; other < t->rank; other++)
+            if (strides[other] < strides[axis] || (strides[other] == strides[axis] && other > axis))
+                stride *= (uint64_t)t->shape[other];
+        t->strides[axis] = (int64_t)stride;
+    }
+}
+
+/* Makes what the operator's own allocation would. It leaves to that a q whose order is unclear. */
+static bool add_result(python_call *call, PyObject *q_object) {
+    static const int64_t row_major[AK_MAX_RANK];
+    const ak_tensor *q = call->wanted.q, *v = call->wanted.v;
+    bool clear = q->rank >= 3 && v->rank >= 3;
+    for (int axis = 0; axis < q->rank; axis++) clear &= q->strides[axis] > 0;
+    if (!clear) return false;
+    ak_tensor layout = *q;
+    const int last = q->rank - 1;
+    layout.shape[last] = v->shape[v->rank - 1];
+    const bool like_q =
+        call->wanted.keeps_order && layout.shape[last] == q->shape[last] && q->strides[last] == 1;
+    order_like(&layout, like_q ? q->strides : row_major);
+    call->result = new_tensor(&layout, q_object, call->device);
+    if (call->result &&
+        read_tensor(call, &(field){"out", call->wanted.out, read_tensor}, call->result))
+        return true;
+    Py_CLEAR(call->result);
+    return false;
+}
+
 bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
                 Py_ssize_t count) {
+    if (call->wanted.out) fields += 2, field_count -= 2; /* out and lse */
     if ((size_t)count != field_count) {
         PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
         return false;
@@ -202,6 +197,7 @@ bool begin_call(python_call *call, const field *fields, size_t field_count, PyOb
     for (size_t i = 0; i < field_count; i++)
         if (values[i] != Py_None && !fields[i].read(call, &fields[i], values[i])) return false;
     if (!find_context(call)) return false;
+    if (call->wanted.out && !add_result(call, values[0])) return false;
     call->thread = PyEval_SaveThread();
     return true;
 }
@@ -213,7 +209,7 @@ static void raise_out_of_memory(void *unused, const char *kind, const char *mess
 
 bool add_workspace(python_call *call) {
     int64_t bytes = (int64_t)call->context.workspace_bytes;
-    if (bytes == 0) return false;
+    if (bytes == 0) return true;
     DLTensor like = {.device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &bytes};
     PyEval_RestoreThread(call->thread);
     const int failed = torch.exchange->managed_tensor_allocator(&like, &call->workspace, NULL,
@@ -229,5 +225,8 @@ PyObject *end_call(python_call *call, ak_status status) {
     PyEval_RestoreThread(call->thread);
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
-    return !PyErr_Occurred() && succeeded(status) ? Py_NewRef(Py_None) : NULL;
+    if (!PyErr_Occurred() && succeeded(status))
+        return call->result ? call->result : Py_NewRef(Py_None);
+    Py_XDECREF(call->result);
+    return NULL;
 }

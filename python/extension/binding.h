@@ -1,10 +1,7 @@
 /* Fills an argument struct from Python objects, and runs the call as torch expects. */
 #pragma once
 
-#include <Python.h>
-#include <dlpack/dlpack.h>
-
-#include "attnkit.h"
+#include "torch.h"
 
 /* One call from Python. It starts zeroed. */
 typedef struct {
@@ -12,6 +9,14 @@ typedef struct {
     DLDevice device; /* of the first tensor */
     DLManagedTensorVersioned *workspace;
     PyThreadState *thread;
+
+    /* A direct call's first argument is q, and it makes its own out, with v's head size. */
+    struct {
+        ak_tensor *out;
+        const ak_tensor *q, *v;
+        bool keeps_order; /* of q's axes in memory */
+    } wanted;
+    PyObject *result;
 } python_call;
 
 /* Where one positional argument goes. None leaves it absent. A reader that fails sets an error. */
@@ -44,17 +49,16 @@ bool read_optional_int(python_call *call, const field *f, PyObject *value);
 /* clang-format on */
 #define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 
-/* Reports any fault that an earlier GPU call left, reads the arguments and releases the GIL. */
+/* Reports any fault that an earlier GPU call left, reads the arguments, makes any wanted
+ * result and releases the GIL. If it cannot make that result, it fails with no error. */
 bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
                 Py_ssize_t count);
 
-/* Takes the bytes that the context asks for from torch's allocator. False if there are none. */
+/* From (..., H, L, D) to (..., L, H, D). torch would take a microsecond for each such view. */
+void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out);
+
+/* Takes the bytes that the context asks for from torch's allocator. False if that fails. */
 bool add_workspace(python_call *call);
 
-/* Takes the GIL back, frees the workspace, and returns None or raises. */
+/* Takes the GIL back, frees the workspace, and returns the result or None, or raises. */
 PyObject *end_call(python_call *call, ak_status status);
-
-/* Whether `value` is a scalar, or a tensor whose memory is all there is to it. */
-bool is_plain(PyObject *value, bool grad_enabled);
-
-bool import_torch(void);

@@ -8,55 +8,76 @@
 #define BEGIN(call, fields)                                                                        \
     begin_call(&(call), (fields), sizeof(fields) / sizeof *(fields), values, count)
 
-/* Measuring plans the whole call, and a small GPU call needs no workspace. So try without first:
- * a refused call has written nothing. */
+/* NAME_direct has no arguments for out and lse. It returns a new out, or None if the call has to go
+ * through the operator. Deciding and allocating in Python would take as long as the launch. */
+#define WITH_DIRECT_FORM(name)                                                                     \
+    OPERATION(name) { return run_##name(values, count, false); }                                   \
+    OPERATION(name##_direct) {                                                                     \
+        PyObject *out = are_direct(values, count) ? run_##name(values, count, true) : NULL;        \
+        return out || PyErr_Occurred() ? out : Py_NewRef(Py_None);                                 \
+    }
+
+/* Measuring plans the whole call, and a small GPU call needs no workspace. So a GPU tries without
+ * first: a refused call has written nothing. */
 #define RETURN_WITH_WORKSPACE(call, function, args)                                                \
-    ak_status status = function(&(args), &(call).context);                                         \
-    if (status == AK_INVALID &&                                                                    \
-        function##_workspace(&(args), &(call).context, &(call).context.workspace_bytes) ==         \
-            AK_OK &&                                                                               \
-        add_workspace(&(call)))                                                                    \
-        status = function(&(args), &(call).context);                                               \
+    ak_context *context = &(call).context;                                                         \
+    ak_status status = context->device == AK_CPU ? AK_INVALID : function(&(args), context);        \
+    if (status != AK_INVALID) return end_call(&(call), status);                                    \
+    status = function##_workspace(&(args), context, &context->workspace_bytes);                    \
+    if (status == AK_OK && add_workspace(&(call))) status = function(&(args), context);            \
     return end_call(&(call), status)
 
-#define ATTENTION_FIELDS(args, top_left, deterministic)                                            \
+/* Arguments that are no field of the struct. */
+typedef struct {
+    bool top_left, shift, deterministic, heads_first;
+} flags;
+
+#define ATTENTION_FIELDS(args, extras)                                                             \
     FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
         FIELD(args, bias), FIELD(args, sinks), FIELD(args, alibi_slopes), FIELD(args, mask),       \
         FIELD(args, q_offsets), FIELD(args, k_offsets), FIELD(args, key_begin),                    \
         FIELD(args, key_end), FIELD(args, diagonal), FIELD(args, dropout_seed),                    \
-        NAMED_FIELD("top_left", top_left), FIELD(args, causal), FIELD(args, window_left),          \
+        FIELD(extras, top_left), FIELD(args, causal), FIELD(args, window_left),                    \
         FIELD(args, window_right), FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), \
         FIELD(args, length_limit), FIELD(args, upper_triangle), FIELD(args, out_scale),            \
-        FIELD(args, allow_tf32), NAMED_FIELD("deterministic", deterministic)
+        FIELD(args, allow_tf32), FIELD(extras, deterministic), FIELD(extras, heads_first)
 
-OPERATION(attention) {
-    python_call call = {0};
+static PyObject *run_attention(PyObject *const *values, Py_ssize_t count, bool direct) {
     ak_attention_args args = {.size = sizeof args};
-    bool top_left = false, for_backward = false;
-    const field fields[] = {ATTENTION_FIELDS(args, top_left, for_backward)};
+    python_call call = {.wanted = {direct ? &args.out : NULL, &args.q, &args.v, true}};
+    flags extras = {0};
+    const field fields[] = {ATTENTION_FIELDS(args, extras)};
     if (!BEGIN(call, fields)) return NULL;
-    args.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    args.alignment = extras.top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    if (extras.heads_first) put_heads_last(&args.q, &args.k, &args.v, &args.out);
     RETURN_WITH_WORKSPACE(call, ak_attention, args);
 }
+
+WITH_DIRECT_FORM(attention)
 
 OPERATION(attention_backward) {
     python_call call = {0};
     ak_attention_args forward = {.size = sizeof forward};
     ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
-    bool top_left = false;
-    const field fields[] = {
-        FIELD(args, grad_q),     FIELD(args, grad_k),
-        FIELD(args, grad_v),     FIELD(args, grad_bias),
-        FIELD(args, grad_sinks), FIELD(args, grad_out),
-        FIELD(args, grad_lse),   ATTENTION_FIELDS(forward, top_left, args.deterministic)};
+    flags extras = {0};
+    const field fields[] = {FIELD(args, grad_q),     FIELD(args, grad_k),
+                            FIELD(args, grad_v),     FIELD(args, grad_bias),
+                            FIELD(args, grad_sinks), FIELD(args, grad_out),
+                            FIELD(args, grad_lse),   ATTENTION_FIELDS(forward, extras)};
+    args.deterministic = wants_determinism();
     if (!BEGIN(call, fields)) return NULL;
-    forward.alignment = top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    forward.alignment = extras.top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    args.deterministic |= extras.deterministic;
+    if (extras.heads_first) {
+        put_heads_last(&forward.q, &forward.k, &forward.v, &forward.out);
+        put_heads_last(&args.grad_q, &args.grad_k, &args.grad_v, &args.grad_out);
+    }
     RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
 
-OPERATION(decode) {
-    python_call call = {0};
+static PyObject *run_decode(PyObject *const *values, Py_ssize_t count, bool direct) {
     ak_decode_args args = {.size = sizeof args};
+    python_call call = {.wanted = {direct ? &args.out : NULL, &args.q, &args.v_cache, false}};
     const field fields[] = {FIELD(args, out),
                             FIELD(args, lse),
                             FIELD(args, q),
@@ -85,9 +106,13 @@ OPERATION(decode) {
                             FIELD(args, scale),
                             FIELD(args, softcap),
                             FIELD(args, deterministic)};
+    const bool always_deterministic = wants_determinism();
     if (!BEGIN(call, fields)) return NULL;
+    args.deterministic |= always_deterministic;
     RETURN_WITH_WORKSPACE(call, ak_decode, args);
 }
+
+WITH_DIRECT_FORM(decode)
 
 OPERATION(merge) {
     python_call call = {0};
@@ -113,19 +138,20 @@ OPERATION(merge_backward) {
     return end_call(&call, ak_merge_backward(&args, &call.context));
 }
 
-#define WINDOW_FIELDS(args, shift)                                                                 \
+#define WINDOW_FIELDS(args, extras)                                                                \
     FIELD(args, out), FIELD(args, lse), FIELD(args, q), FIELD(args, k), FIELD(args, v),            \
         FIELD(args, grids), FIELD(args, grid[0]), FIELD(args, grid[1]), FIELD(args, window[0]),    \
         FIELD(args, window[1]), FIELD(args, dilation[0]), FIELD(args, dilation[1]),                \
-        NAMED_FIELD("shift", shift), FIELD(args, scale)
+        FIELD(extras, shift), FIELD(args, scale), FIELD(extras, heads_first)
 
 OPERATION(window_attention) {
     python_call call = {0};
     ak_window_attention_args args = {.size = sizeof args};
-    bool shift = false;
-    const field fields[] = {WINDOW_FIELDS(args, shift)};
+    flags extras = {0};
+    const field fields[] = {WINDOW_FIELDS(args, extras)};
     if (!BEGIN(call, fields)) return NULL;
-    args.border = shift ? AK_SHIFT : AK_CLIP;
+    args.border = extras.shift ? AK_SHIFT : AK_CLIP;
+    if (extras.heads_first) put_heads_last(&args.q, &args.k, &args.v, &args.out);
     RETURN_WITH_WORKSPACE(call, ak_window_attention, args);
 }
 
@@ -133,12 +159,16 @@ OPERATION(window_attention_backward) {
     python_call call = {0};
     ak_window_attention_args forward = {.size = sizeof forward};
     ak_window_attention_backward_args args = {.size = sizeof args, .forward = &forward};
-    bool shift = false;
+    flags extras = {0};
     const field fields[] = {FIELD(args, grad_q),   FIELD(args, grad_k),
                             FIELD(args, grad_v),   FIELD(args, grad_out),
-                            FIELD(args, grad_lse), WINDOW_FIELDS(forward, shift)};
+                            FIELD(args, grad_lse), WINDOW_FIELDS(forward, extras)};
     if (!BEGIN(call, fields)) return NULL;
-    forward.border = shift ? AK_SHIFT : AK_CLIP;
+    forward.border = extras.shift ? AK_SHIFT : AK_CLIP;
+    if (extras.heads_first) {
+        put_heads_last(&forward.q, &forward.k, &forward.v, &forward.out);
+        put_heads_last(&args.grad_q, &args.grad_k, &args.grad_v, &args.grad_out);
+    }
     RETURN_WITH_WORKSPACE(call, ak_window_attention_backward, args);
 }
 
@@ -190,16 +220,8 @@ OPERATION(jagged_offsets) {
     return end_call(&call, ak_jagged_offsets(&args, &call.context));
 }
 
-/* are_plain(arguments: tuple, grad_enabled: bool) */
-OPERATION(are_plain) {
-    if (count != 2 || !PyTuple_Check(values[0]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple and a bool");
-    const Py_ssize_t size = PyTuple_Size(values[0]);
-    for (Py_ssize_t i = 0; i < size; i++)
-        if (!is_plain(PyTuple_GetItem(values[0], i), values[1] == Py_True))
-            return Py_NewRef(Py_False);
-    return Py_NewRef(Py_True);
-}
+OPERATION(is_plain) { return PyBool_FromLong(are_plain(values, count)); }
+OPERATION(is_direct) { return PyBool_FromLong(are_direct(values, count)); }
 
 static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no_arguments)) {
     return PyUnicode_FromString(ak_last_kernel());
@@ -210,8 +232,10 @@ static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 
 static PyMethodDef methods[] = {
     METHOD(attention),
+    METHOD(attention_direct),
     METHOD(attention_backward),
     METHOD(decode),
+    METHOD(decode_direct),
     METHOD(merge),
     METHOD(merge_backward),
     METHOD(window_attention),
@@ -220,7 +244,8 @@ static PyMethodDef methods[] = {
     METHOD(jagged_softmax),
     METHOD(jagged_map),
     METHOD(jagged_offsets),
-    METHOD(are_plain),
+    METHOD(is_plain),
+    METHOD(is_direct),
     {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
     {NULL, NULL, 0, NULL}};
 

@@ -4,6 +4,7 @@ import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,40 @@ def test_offsets(device, integer):
         partial(plain_packed, q_offsets=q_offsets, k_offsets=k_offsets),
         [x[0] for x in inputs(device, torch.bfloat16, lq=7, lk=11)],
     )
+
+
+def heads_first(attend):
+    return lambda *xs: attend(*(x.transpose(-3, -2) for x in xs)).transpose(-3, -2)
+
+
+def test_heads_first(device):
+    swapped = partial(attnkit.attention, heads_first=True)
+    assert_matches(heads_first(swapped), plain, inputs(device))
+    q, k, v = (x.transpose(1, 2).contiguous() for x in inputs(device))
+    out, lse = swapped(q, k, v[..., :40], return_lse=True)
+    expected = plain(*(x.transpose(1, 2) for x in (q, k, v[..., :40])), return_lse=True)
+    assert_near(out.transpose(1, 2), expected[0])
+    assert_near(lse, expected[1])
+    offsets = torch.tensor([0, 3, 7], device=device)
+    assert_matches(
+        heads_first(partial(swapped, q_offsets=offsets, k_offsets=offsets)),
+        partial(plain_packed, q_offsets=[0, 3, 7], k_offsets=[0, 3, 7]),
+        [x[0] for x in inputs(device, lq=7, lk=7)],
+    )
+
+
+@pytest.mark.parametrize("order", list(permutations(range(4))), ids=str)
+def test_direct_calls_lay_out_as_the_operator_does(device, order):
+    q, k, v = inputs(device)
+    back = [order.index(axis) for axis in range(4)]
+    dense = q.permute(order).contiguous().permute(back)
+    gapped = torch.cat([q, q], 2).permute(order).contiguous().permute(back)[:, :, :4]
+    for x in dense, gapped, dense[:1].expand_as(q), dense[:, :, :1].expand_as(q):
+        for values in v, v[..., :40]:
+            direct = attnkit.attention(x, k, values)
+            expected = attnkit.attention(x, k, values, return_lse=True)[0]
+            assert direct.stride() == expected.stride()
+            assert torch.equal(direct, expected)
 
 
 def test_empty_axes(device):

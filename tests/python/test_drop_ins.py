@@ -47,6 +47,18 @@ def test_sdpa_masks(device):
         assert_matches(ours, partial(torch_sdpa, attn_mask=meant), tensors)
 
 
+def test_sdpa_takes_nested_tensors(device):
+    offsets = torch.tensor([0, 3, 7], device=device)
+
+    def ours(*packed):
+        nested = (torch.nested.nested_tensor_from_jagged(x, offsets) for x in packed)
+        out = attnkit.scaled_dot_product_attention(*(x.transpose(1, 2) for x in nested))
+        return out.transpose(1, 2).values()
+
+    reference = partial(plain_packed, q_offsets=[0, 3, 7], k_offsets=[0, 3, 7])
+    assert_matches(ours, reference, [x[0] for x in inputs(device, lq=7, lk=7, kv_heads=4)])
+
+
 def test_sdpa_refuses_what_torch_does(device):
     q, k, v = (torch.randn(shape, device=device) for shape in USUAL)
     mask = torch.ones(5, 9, dtype=torch.int64, device=device)

@@ -4,11 +4,11 @@ import functools
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .._attention import Options, attention
-from .._heads_first import mask_or_bias
 from ._masks import MaskRule
 
 _PADDING = {"key_begin", "key_end", "mask"}
@@ -16,7 +16,7 @@ _PADDING = {"key_begin", "key_end", "mask"}
 
 def _visibility(mask: MaskRule | Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Options:
     if isinstance(mask, Tensor):
-        return mask_or_bias(mask)
+        return {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
     if mask is None:
         # As for sdpa, more keys than queries then means a cache that is not yet full.
         return {"causal": causal, "top_left": q.shape[1] > 1}

@@ -1,0 +1,33 @@
+/* What the extension asks of torch, which it reaches only through Python objects. */
+#pragma once
+
+#include <Python.h>
+#include <dlpack/dlpack.h>
+
+#include "attnkit.h"
+
+/* Kept for the life of the process, as torch itself is. */
+extern struct torch_parts {
+    const DLPackExchangeAPI *exchange;
+    PyObject *tensor, *get_num_threads, *out_of_memory;
+} torch;
+
+bool import_torch(void);
+
+static inline bool is_supported(DLDevice device) {
+    return device.device_type == kDLCPU || device.device_type == kDLCUDA;
+}
+
+/* Whether these are scalars, or tensors whose memory is all there is to them, and no mode,
+ * transform or tracer is watching. */
+bool are_plain(PyObject *const *values, Py_ssize_t count);
+
+/* Whether autograd and autocast have no interest in them either. */
+bool are_direct(PyObject *const *values, Py_ssize_t count);
+
+/* torch.are_deterministic_algorithms_enabled() */
+bool wants_determinism(void);
+
+/* A tensor with the shape and strides of `layout` and the dtype of `like`. NULL, with no error,
+ * if the device is not the current one. */
+PyObject *new_tensor(const ak_tensor *layout, PyObject *like, DLDevice device);
