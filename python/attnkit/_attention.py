@@ -110,11 +110,19 @@ def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tenso
     return x.values(), x.offsets()
 
 
-def _unnest_like_keys(v: Tensor, k_offsets: Tensor | None, axis: int) -> Tensor:
-    values, offsets = _unnest("v", v, None, axis)
-    if offsets is not k_offsets:
-        raise ValueError("k and v must be nested alike, with the same tensor of offsets")
-    return values
+def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> Values:
+    nested_out, axis = q.is_nested, 2 if rest[-1] else 1
+    q_offsets, k_offsets = rest[4:6]
+    q, q_offsets = _unnest("q", q, q_offsets, axis)
+    k, k_offsets = (None, q_offsets) if k is None else _unnest("k", k, k_offsets, axis)
+    if v is not None:
+        v, v_offsets = _unnest("v", v, None, axis)
+        if v_offsets is not k_offsets:
+            raise ValueError("k and v must be nested alike, with the same tensor of offsets")
+    out, lse = _forward(q, k, v, *rest[:4], q_offsets, k_offsets, *rest[6:])
+    if nested_out:
+        out = torch.nested.nested_tensor_from_jagged(out, q_offsets, jagged_dim=axis)
+    return out, lse
 
 
 class Options(TypedDict, total=False):
@@ -220,16 +228,6 @@ def attention(
         deterministic: the backward gives the same bits on every run, as the forward always does.
         heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
-    nested = q.is_nested
-    if nested or (k is not None and k.is_nested):
-        axis = 2 if heads_first else 1
-        q, q_offsets = _unnest("q", q, q_offsets, axis)
-        if k is None:
-            k_offsets = q_offsets
-        else:
-            k, k_offsets = _unnest("k", k, k_offsets, axis)
-        if v is not None:
-            v = _unnest_like_keys(v, k_offsets, axis)
     if dropout and dropout_seed is None:
         dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
     args = (
@@ -237,13 +235,12 @@ def attention(
         diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
         dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic, heads_first,
     )  # fmt: skip
-    if v is not None and not (return_lse or nested or is_dynamo_compiling()):
+    if v is not None and not (return_lse or is_dynamo_compiling()):
         direct = _C.attention_direct(*args)
         if direct is not None:
             return direct
-    out, lse = _forward(*args)
-    if nested:
-        out = torch.nested.nested_tensor_from_jagged(out, q_offsets, jagged_dim=axis)
+    nested = q.is_nested or (k is not None and k.is_nested)
+    out, lse = _forward_nested(*args) if nested else _forward(*args)
     return (out, lse) if return_lse else out
 
 

@@ -100,6 +100,7 @@ static PyObject *tuple_of(const int64_t *numbers, int count) {
 
 static bool is_current_gpu(int index) {
     static PyObject *current_device; /* which a torch without CUDA lacks */
+    if (ak_cuda_device_count() == 1) return true;
     if (!current_device) current_device = import_from("torch._C", "_cuda_getDevice");
     return equals(current_device ? PyObject_CallNoArgs(current_device) : NULL, index);
 }
