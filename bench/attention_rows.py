@@ -104,4 +104,11 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
         for shape in shapes:
             yield row(group, shape, device, torch.float32 if group == "fp32" else dtype)
     tiny = row("call", TINY, device, dtype, eager=True)
-    yield replace(tiny, flops={"forward": tiny.flops["forward"]})
+    tiny = replace(tiny, flops={"forward": tiny.flops["forward"]})
+    yield tiny
+    drop_ins = {
+        "sdpa": replace(_sdpa(TINY), run=attnkit.scaled_dot_product_attention),
+        "flash_attn": Contender(attnkit.flash_attn.flash_attn_func),
+    }
+    for name, ours in drop_ins.items():
+        yield replace(tiny, name=f"{TINY}, as {name}", contenders=tiny.contenders | {OURS: ours})
