@@ -41,6 +41,7 @@ typedef struct {
 
     /* How scores become weights: see score.h and dropout.h. */
     view mask, bias;   /* a row for each query and a column for each key of the sample */
+    view bias_squares; /* a copy that a GPU may make: see cuda/kernels/tile_bias.h */
     view alibi, sinks; /* one row and column */
     float scale, softcap;
     const int64_t *dropout_seed; /* NULL without dropout */
@@ -67,9 +68,13 @@ typedef struct {
     bool deterministic;
 } attention_gradients;
 
+INLINE bool has_options_besides_dropout(const attention_problem *p) {
+    return has(&p->mask) | has(&p->bias) | has(&p->alibi) | (p->softcap != 0) | p->upper_triangle;
+}
+
 /* Whether a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
  * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
 INLINE bool has_plain_scores(const attention_problem *p) {
-    return !has(&p->mask) && !has(&p->bias) && !has(&p->alibi) && p->softcap == 0 &&
-           !p->dropout_seed && !p->upper_triangle && p->scale > 0x1p-20F && p->scale < 0x1p20F;
+    return !has_options_besides_dropout(p) && !p->dropout_seed && p->scale > 0x1p-20F &&
+           p->scale < 0x1p20F;
 }

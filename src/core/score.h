@@ -62,7 +62,10 @@ INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse;
 
 /* The logarithm of a weight. Under a huge bias, a recomputed score may round to far above its lse.
  */
-INLINE float log_weight(float score, float lse) { return score > lse ? 0 : score - lse; }
+INLINE float log_weight(float score, float lse) {
+    const float difference = score - lse;
+    return difference > 0 ? 0 : difference;
+}
 
 /* The derivative of the softcap, from its result. */
 INLINE float softcap_slope(float capped, float inverse_cap) {

@@ -140,21 +140,21 @@ static void draw_dropout(const panel *n, range keys, matrix factors) {
     const uint32_t drop_below = n->p->drop_below;
     const float keep_scale = n->p->keep_scale;
     for (int lane = 0; lane < n->lanes; lane += LANES) {
-        uint32_t starts[LANES], salts[LANES];
-        dropout_key drawn = {0, 0};
+        uint32_t queries[LANES], first_keys[LANES];
+        dropout_stream stream = {0, 0};
         for (int i = 0; i < LANES; i++) {
             if (i == 0 || n->head[lane + i] != n->head[lane + i - 1])
-                drawn = dropout_key_of(*n->p->dropout_seed, n->s->sample, n->head[lane + i]);
-            starts[i] = dropout_counter(drawn, n->query[lane + i], 0);
-            salts[i] = drawn.salt;
+                stream = dropout_stream_of(*n->p->dropout_seed, n->s->sample, n->head[lane + i]);
+            queries[i] = dropout_stream_at(stream, n->query[lane + i], 0).query;
+            first_keys[i] = stream.key;
         }
         for (int key = keys.begin; key < keys.end; key++) {
             float *row = row_of(factors, key - keys.begin) + lane;
 #pragma omp simd
             for (int i = 0; i < LANES; i++) {
-                const uint32_t counter = dropout_counter((dropout_key){starts[i], 0}, 0, key);
-                row[i] =
-                    dropout_keeps((dropout_key){0, salts[i]}, counter, drop_below) ? keep_scale : 0;
+                const dropout_stream at =
+                    dropout_stream_at((dropout_stream){queries[i], first_keys[i]}, 0, key);
+                row[i] = dropout_keeps(at, drop_below) ? keep_scale : 0;
             }
         }
     }

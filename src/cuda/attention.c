@@ -28,9 +28,11 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
     TRY(ak_copy_staged(context, &plan->staged, READ));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->order, 1));
     if (plan->family == SHORT)
-        TRY(ak_launch_short(context, &plan->main, &plan->problem, NULL, &plan->order));
+        TRY(ak_launch_short(context, &plan->main, &plan->problem, NULL, &plan->order,
+                            plan->staged.gathered_columns));
     else
         TRY(plan->family == SM80 ? launch_sm80(context, plan) : launch_tma(context, plan));
+    if (plan->join.count) TRY(ak_join_key_parts(context, &plan->join));
     return ak_copy_staged(context, &plan->staged, WRITTEN);
 }
 
@@ -39,7 +41,7 @@ ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     attention_plan plan = {0};
     TRY(ak_find_target(call->context, &device));
     if (ak_suits_decode(p, &device)) return ak_attend_by_decode(p, &device, call);
-    TRY(ak_plan_attention(p, &device, call, &plan));
+    TRY(ak_plan_attention(p, false, &device, call, &plan));
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.main.kernel->name);
     return plan.main.ctas ? ak_on_gpu(call->context, ak_run_attention, &plan) : AK_OK;

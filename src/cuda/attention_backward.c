@@ -71,7 +71,7 @@ static ak_status launch_pass(const ak_context *context, const backward_plan *pla
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
     if (plan->family == SHORT)
-        return ak_launch_short(context, &pass->main, p, grads, &params.common.order);
+        return ak_launch_short(context, &pass->main, p, grads, &params.common.order, 0);
     const kernel *k = pass->main.kernel;
     const int block_rows = sm90_pass_shape_for(pass->pass, k->head_size, k->general).block_rows;
     const view *const inputs[2][2] = {{&p->q, &grads->out}, {&p->k, &p->v}};
@@ -101,7 +101,8 @@ static ak_status run(const ak_context *context, void *data) {
         if (!plan->passes[i].main.ctas || !has_work) continue;
         TRY(plan->fused ? launch_fused(context, plan) : launch_pass(context, plan, i));
     }
-    TRY(ak_launch(context, &plan->head_sum, &plan->head_params));
+    TRY(ak_launch(context, &plan->shares_sum.launch, &plan->shares_sum.params));
+    TRY(ak_launch(context, &plan->parts_sum.launch, &plan->parts_sum.params));
     plan->bias_params.common = params_for(plan, QUERY_ORDER);
     TRY(ak_launch(context, &plan->bias, &plan->bias_params));
     TRY(ak_launch(context, &plan->bias_sum.launch, &plan->bias_sum.params));

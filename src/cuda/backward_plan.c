@@ -1,12 +1,9 @@
 #include "cuda/backward_plan.h"
 
+#include "cuda/estimate.h"
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/backward.h"
 #include "cuda/short.h"
-
-/* Up to this many keys for each query, the fused kernel finishes grad_q itself. Beyond it, waiting
- * for the other tiles costs more than a pass over the sums. */
-#define FINISH_LIMIT 4096
 
 static const kernel_job pass_jobs[][4] = {
     [SM80] = {JOB_SM80_BACKWARD_Q, JOB_SM80_BACKWARD_KV, JOB_SM80_BACKWARD_K, JOB_SM80_BACKWARD_V},
@@ -59,17 +56,39 @@ static bool add_passes(backward_plan *plan, family f) {
  * or the fused kernel's sums for all the heads in flight would not stay in the L2. */
 static int shares_of_group(const backward_plan *plan, const gpu *device) {
     const attention_problem *p = &plan->common.problem;
-    const int64_t tiles = divide_up(all_rows(p, &p->keys), FUSED_TILE_KEYS) * p->kv_heads;
-    if (tiles == 0) return 1;
+    if (all_rows(p, &p->keys) == 0 || p->heads == 0) return 1;
+    if (plan->family == SHORT) return p->group;
     /* The few tiles of a short sequence start together, and so use a block at the same time. */
     const bool drifts = plan->fused && all_rows(p, &p->queries) > 1024L * p->samples;
     const int64_t member_bytes =
         8L * device->sms * FUSED_TILE_KEYS * plan->passes[0].main.kernel->head_size;
-    int shares = 1;
-    while (shares < p->group && (p->group % shares || tiles * shares < 4L * device->sms ||
-                                 (drifts && p->group / shares * member_bytes > device->l2_bytes)))
-        shares++;
-    return shares;
+    return ak_count_shares(p, drifts ? (int)(device->l2_bytes / member_bytes) : p->group,
+                           device->sms);
+}
+
+/* Points one or two gradients at the workspace, where each head has `terms` to be summed. */
+static planned_head_sum sum_from_terms(const attention_problem *p, const side *s, int heads,
+                                       int terms, view *first, view *second, ak_call *call) {
+    const int columns[] = {p->head_size, second ? p->v_head_size : 0};
+    const int chunk_columns = CHUNK_BYTES / dtype_bytes(p->q.dtype);
+    sum_heads_params sum = {.columns = {columns[0], columns[1]},
+                            .samples = s->offsets.data ? 1 : p->samples,
+                            .heads = heads,
+                            .rows = s->rows,
+                            .shares = terms,
+                            .row_chunks = max_int(columns[0], columns[1]) / chunk_columns};
+    view *const gradients[] = {first, second};
+    for (int i = 0; i < 2 && gradients[i]; i++) {
+        sum.totals[i] = *gradients[i];
+        sum.parts[i] = *gradients[i] =
+            ak_reserve_rows(p->q.dtype, sum.samples, heads * terms, sum.rows, columns[i], call);
+    }
+    const launch l = {.kernel =
+                          ak_find_kernel(JOB_SUM_HEADS, math_for(p->q.dtype, false), 0, false),
+                      .ctas = divide_up(all_rows(p, s) * heads * sum.row_chunks, SUM_HEADS_THREADS),
+                      .threads = SUM_HEADS_THREADS,
+                      .early = true};
+    return (planned_head_sum){l, sum};
 }
 
 static void share_groups(backward_plan *plan, const gpu *device, ak_call *call) {
@@ -77,26 +96,9 @@ static void share_groups(backward_plan *plan, const gpu *device, ak_call *call) 
     attention_gradients *grads = &plan->common.grads;
     const int shares = shares_of_group(plan, device);
     plan->common.members = p->group / shares;
-    if (shares == 1) return;
-
-    sum_heads_params *sum = &plan->head_params;
-    const int chunk_columns = CHUNK_BYTES / dtype_bytes(p->q.dtype);
-    *sum = (sum_heads_params){.totals = {grads->k, grads->v},
-                              .columns = {p->head_size, p->v_head_size},
-                              .samples = p->keys.offsets.data ? 1 : p->samples,
-                              .heads = p->kv_heads,
-                              .rows = p->keys.rows,
-                              .shares = shares,
-                              .row_chunks = max_int(p->head_size, p->v_head_size) / chunk_columns};
-    for (int i = 0; i < 2; i++)
-        sum->parts[i] = ak_reserve_rows(p->q.dtype, sum->samples, sum->heads * shares, sum->rows,
-                                        sum->columns[i], call);
-    grads->k = sum->parts[0];
-    grads->v = sum->parts[1];
-    plan->head_sum = (launch){
-        .kernel = ak_find_kernel(JOB_SUM_HEADS, math_for(p->q.dtype, false), 0, false),
-        .ctas = divide_up(all_rows(p, &p->keys) * p->kv_heads * sum->row_chunks, SUM_HEADS_THREADS),
-        .threads = SUM_HEADS_THREADS};
+    if (shares > 1)
+        plan->shares_sum =
+            sum_from_terms(p, &p->keys, p->kv_heads, shares, &grads->k, &grads->v, call);
 }
 
 static bool sees_every_key(const attention_problem *p) {
@@ -146,13 +148,34 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
         l->smem_bytes = shape.smem_bytes;
     }
     if (pass != PASS_Q) t.key_heads = p->heads / plan->common.members;
+    if (pass == PASS_Q)
+        l->rows = ak_count_key_parts(p, t.tile_rows, device->sms * (plan->family == SM80 ? 2 : 1));
+    if (l->rows > 1) {
+        plan->parts_sum =
+            sum_from_terms(p, &p->queries, p->heads, l->rows, &plan->common.grads.q, NULL, call);
+        t.dealing = BY_BLOCK_INDEX;
+    }
     TRY(ak_plan_tiles(p, &t, call, order));
     l->ctas = ctas_for(order, &t);
     l->early = plan->family == SM90;
     return AK_OK;
 }
 
-static void plan_query_sums(backward_plan *plan, ak_call *call) {
+/* To finish grad_q itself, the fused kernel waits for the other tiles of a sequence. That costs
+ * less than a pass over the sums only if they are few, and do not all start together. */
+static bool finishes_grad_q(const attention_problem *p, const schedule *order, int head_size,
+                            const gpu *device) {
+    const int64_t keys = all_rows(p, &p->keys), mean_keys = keys / max_int(p->samples, 1);
+    const bool slanted = p->window_right < NO_WINDOW;
+    if (keys >= 2 * all_rows(p, &p->queries) ||
+        (!slanted && order->tickets <= 3U * device->sms && mean_keys > 512))
+        return false;
+    /* Narrow heads have the least time to wait, under a causal mask or with options. */
+    const int most_keys = head_size == 64 && (slanted || !has_plain_scores(p)) ? 512 : 4096;
+    return min_i64(mean_keys, p->window_left + p->window_right) <= most_keys;
+}
+
+static void plan_query_sums(backward_plan *plan, const gpu *device, ak_call *call) {
     const attention_problem *p = &plan->common.problem;
     const int head_size = plan->passes[0].main.kernel->head_size;
     query_sums *sums = &plan->sums;
@@ -163,10 +186,7 @@ static void plan_query_sums(backward_plan *plan, ak_call *call) {
     sums->strips =
         ak_reserve(call, size_product(strips, slabs_for(head_size) * sizeof *sums->strips));
 
-    const int64_t mean_keys = all_rows(p, &p->keys) / max_int(p->samples, 1);
-    /* Narrow heads under a causal mask have the least time to wait. */
-    const int limit = FINISH_LIMIT / (head_size == 64 && p->window_right < NO_WINDOW ? 8 : 1);
-    plan->finish = min_i64(mean_keys, p->window_left + p->window_right) <= limit;
+    plan->finish = finishes_grad_q(p, &plan->orders[FIRST_PASS_ORDER], head_size, device);
 }
 
 ak_status ak_plan_backward(const attention_problem *p, const attention_gradients *grads,
@@ -174,6 +194,10 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     family newest;
     TRY(ak_choose_family(p, device, &newest));
     if (newest == SM100) newest = SM80; /* it has only a forward */
+    /* Wide heads have no short backward, and sm80's tiles are half as long as sm90's. */
+    const bool is_tiny =
+        max_i64(all_rows(p, &p->queries), all_rows(p, &p->keys)) <= 64L * p->samples;
+    if (!device->forced && is_tiny && max_int(p->head_size, p->v_head_size) > 128) newest = SM80;
     memset(plan, 0, sizeof *plan);
     plan->common =
         (backward_params){.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E};
@@ -186,6 +210,6 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     share_groups(plan, device, call);
     TRY(plan_prepare(plan, device, call));
     for (int i = 0; i < plan->pass_count; i++) TRY(plan_pass(plan, i, device, call));
-    if (plan->fused) plan_query_sums(plan, call);
+    if (plan->fused) plan_query_sums(plan, device, call);
     return ak_plan_summed_gradients(device, call, plan);
 }

@@ -15,6 +15,11 @@ typedef struct {
 } planned_sum;
 
 typedef struct {
+    launch launch;
+    sum_heads_params params;
+} planned_head_sum;
+
+typedef struct {
     backward_params common; /* after staging */
     staging staged;
     family family;
@@ -33,8 +38,7 @@ typedef struct {
     launch bias;
     bias_gradient_params bias_params; /* but for their `common` */
     planned_sum bias_sum, sink_sum;
-    launch head_sum;
-    sum_heads_params head_params;
+    planned_head_sum shares_sum, parts_sum;
 } backward_plan;
 
 enum { QUERY_ORDER, KEY_ORDER, FIRST_PASS_ORDER };

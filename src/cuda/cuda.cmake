@@ -93,9 +93,11 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/backward_plan.c
   src/cuda/decode.c
   src/cuda/driver.c
+  src/cuda/estimate.c
   src/cuda/faults.c
   src/cuda/jagged.c
   src/cuda/kernels.c
+  src/cuda/key_parts.c
   src/cuda/merge.c
   src/cuda/plan.c
   src/cuda/short.c

@@ -9,6 +9,7 @@
 
 #define APPEND_RUNS_PER_SM 48
 #define CLUSTER_ROUNDS 8
+#define LONG_SHARE_ROUNDS 8
 #define MOST_CTAS INT32_MAX
 
 typedef struct {
@@ -27,12 +28,14 @@ static bool is_in_chunks(const view *v, int64_t chunk_stride, int columns) {
     return address_bits % CHUNK_BYTES == 0 && v->column_stride == bytes;
 }
 
-/* An attention kernel takes as long for 128 queries of a head as the decode kernel does for 16, but
- * it does not split the keys. */
+/* An attention kernel takes as long for 128 queries of a head as the decode kernel does for 16, and
+ * has more trouble to divide the keys. */
 static bool has_few_queries(const attention_problem *p, const gpu *device) {
     const int64_t row_tiles = divide_up((int64_t)p->queries.rows * p->group, WARP_ROWS);
     const int64_t pairs = (int64_t)p->samples * p->kv_heads;
-    return row_tiles <= p->group || (p->queries.rows <= 64 && pairs <= device->sms / row_tiles);
+    if (row_tiles <= p->group) return true;
+    return p->queries.rows <= 64 && pairs <= device->sms / row_tiles &&
+           (row_tiles <= 2 || !ak_may_divide_keys(p));
 }
 
 static ak_status too_many_ctas(void) {
@@ -43,16 +46,23 @@ typedef struct {
     int shares, cluster;
 } sharing;
 
-/* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most
- * that a CTA would take for a sample. Samples of one length are cut in the same places, or not at
- * all, and if there is room a sample's pieces make whole clusters. */
+/* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most that a CTA
+ * would take for a sample. Samples of one length are cut in the same places, or not at all, unless
+ * they are long and that would load the SMs unevenly. If there is room, a sample's pieces make
+ * whole clusters. */
 static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, int part_bytes,
                          decode_shape shape, const gpu *device) {
     const int half_smem = device->smem_bytes / 2 - 1024;
     const bool wants_two = ctas_per_share * samples > device->sms;
     const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem ? 2 : 1);
     const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
-    if (most < samples) return (sharing){(int)divide_up(samples, divide_up(samples, most)), 1};
+    const int aligned = most < samples ? (int)divide_up(samples, divide_up(samples, most))
+                                       : most / samples * samples;
+    const int64_t used = aligned * ctas_per_share;
+    const bool lopsided = 100 * used < 85 * round_up(used, device->sms);
+    if (lopsided && most > aligned && rounds * samples >= (int64_t)LONG_SHARE_ROUNDS * most)
+        return (sharing){most, 1};
+    if (most < samples) return (sharing){aligned, 1};
     const int pieces = most / samples, cluster = min_int(pieces, MOST_CLUSTER_CTAS);
     /* Clusters land unevenly on the chip, which long pieces pay for. */
     const bool pays = rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
@@ -159,7 +169,7 @@ static ak_status plan_prefill(const decode_problem *d, const gpu *device, ak_cal
     if (run_length(&p.cache) == 1)
         p.k.row_stride = p.v.row_stride = CHUNK_BYTES; /* not a broadcast */
     plan->prefills = true;
-    TRY(ak_plan_attention(&p, device, call, &plan->attention));
+    TRY(ak_plan_attention(&p, d->deterministic, device, call, &plan->attention));
     /* The append records the true cause of a fault, so this record goes unread. */
     plan->attention.order.faults.word = ak_reserve(call, sizeof(uint64_t));
     return plan_append(d, device, plan);
@@ -197,13 +207,8 @@ static ak_status run(const ak_context *context, void *data) {
 
 static ak_status plan_and_run(const decode_problem *d, operation source, const gpu *device,
                               ak_call *call) {
-    decode_job job = {0};
+    decode_job job = {.source = source};
     decode_plan *plan = &job.plan;
-    job.source = source;
-    plan->append = plan->decode = (launch){0};
-    plan->for_append.rotated_q = (view){0};
-    plan->for_append.key_end = NULL;
-    plan->prefills = false;
     TRY(plan_step(d, device, call, plan));
     if (!ak_may_run(call)) return call->status;
     const launch *main = plan->prefills      ? &plan->attention.main

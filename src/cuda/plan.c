@@ -32,10 +32,6 @@ ak_status ak_choose_family(const attention_problem *p, const gpu *device, family
     return AK_OK;
 }
 
-bool ak_wants_short(const gpu *device, bool suits) {
-    return device->forced ? strcmp(device->forced, "short") == 0 : suits;
-}
-
 ak_status ak_no_kernel(void) {
     return FAIL(AK_UNSUPPORTED, "this build has no kernel for the problem");
 }
@@ -52,15 +48,16 @@ sm90_forward_shape ak_tma_forward_shape(const kernel *k) {
                                        : sm90_forward_shape_for(k->head_size, k->general);
 }
 
-ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
-                            attention_plan *plan) {
+ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
+                            ak_call *call, attention_plan *plan) {
     attention_problem *p = &plan->problem;
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
-    plan->staged.count = 0;
-    plan->main = (launch){.kernel = ak_short_forward_kernel(p, device)};
+    plan->main = (launch){.kernel = any_batch ? NULL : ak_short_forward_kernel(p, device)};
     if (plan->main.kernel) {
         plan->family = SHORT;
+        if (ak_short_gathers_queries(plan->main.kernel, p))
+            plan->staged.gathered_columns = p->head_size;
         ak_stage_problem(&plan->staged, p, WRITTEN, call);
         return ak_plan_short(p, device, call, &plan->main, &plan->order);
     }
@@ -85,6 +82,12 @@ ak_status ak_plan_attention(const attention_problem *given, const gpu *device, a
         t = ak_tiling_for(p, device, shape.tile_rows);
         plan->main =
             (launch){.kernel = k, .threads = 32 * shape.warps, .smem_bytes = shape.smem_bytes};
+    }
+    const int at_once = device->sms * (plan->family == SM80 ? 2 : 1);
+    plan->main.rows = any_batch ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
+    if (plan->main.rows > 1) {
+        plan->join = ak_reserve_key_parts(p, plan->main.rows, call);
+        t.dealing = BY_BLOCK_INDEX;
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->order));
     plan->main.ctas = ctas_for(&plan->order, &t);

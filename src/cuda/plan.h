@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/sm90/forward.h"
+#include "cuda/key_parts.h"
 #include "cuda/staging.h"
 #include "cuda/tiles.h"
 
@@ -15,9 +16,6 @@ ak_status ak_find_target(const ak_context *context, gpu *device);
 /* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
  * sm80 what it has no kernel for. */
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen);
-
-/* Before that comes the family for short sequences: if it suits, or if AK_KERNEL names it. */
-bool ak_wants_short(const gpu *device, bool suits);
 
 /* Only a build with AK_KERNEL_FILTER can lack a kernel. */
 ak_status ak_no_kernel(void);
@@ -34,10 +32,12 @@ typedef struct {
     family family;
     schedule order;
     launch main;
+    join_params join; /* if the keys are divided */
 } attention_plan;
 
-ak_status ak_plan_attention(const attention_problem *given, const gpu *device, ak_call *call,
-                            attention_plan *plan);
+/* With `any_batch`, a sample gets the same arithmetic however many there are. */
+ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
+                            ak_call *call, attention_plan *plan);
 
 /* `data` is the plan. Only within ak_on_gpu. */
 ak_status ak_run_attention(const ak_context *context, void *data);

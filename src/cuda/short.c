@@ -1,47 +1,41 @@
 #include "cuda/short.h"
 
 #include "core/cache.h"
+#include "cuda/estimate.h"
 #include "cuda/kernels/sm90/short.h"
 #include "cuda/plan.h"
 #include "cuda/tensor_map.h"
 
-/* The length that a typical row's sequence has. Longer sequences hold more of the rows, so uneven
- * lengths put it between the mean and the maximum. */
-static int64_t typical_length(const attention_problem *p, const side *s) {
-    if (!s->offsets.data) return s->rows;
-    return min_i64(s->max_length, 4L * s->rows / (3L * max_int(p->samples, 1)));
+static bool is_quicker(const attention_problem *p, bool backward, int sms) {
+    enum { SKIPPING_KEYS = 512 }; /* from here on, sm80 gains by the blocks that a mask hides */
+    if (p->q.dtype == AK_F32) return true; /* no other TF32 kernels have wgmma */
+    if (has(&p->mask) && p->mask.row_stride && p->keys.max_length > SKIPPING_KEYS) return false;
+    if (backward)
+        return ak_short_backward_time(p, sms) <
+               ak_backward_time(p, ak_count_shares(p, p->group, sms), sms);
+    const int size = max_int(max_int(p->head_size, p->v_head_size), 64);
+    const int tile_rows = sm90_forward_shape_for(size, !has_plain_scores(p)).tile_rows;
+    return ak_short_forward_time(p, sms) <
+           ak_forward_time(p, tile_rows, ak_count_key_parts(p, tile_rows, sms), sms);
 }
 
-/* Short kernels win while a tile streams few rows. For TF32 they are the only ones with wgmma. */
-static bool suits(const attention_problem *p, bool backward, int64_t length) {
-    static const int most_rows[2][2] = {{352, 255}, {512, 320}}; /* by pass; for heads over 64 */
-    if (p->q.dtype == AK_F32) return true;
-    const bool one_sided = p->window_left < NO_WINDOW || p->window_right < NO_WINDOW;
-    const int64_t streamed =
-        min_i64(length >> one_sided, p->window_left + p->window_right + SHORT_ROWS);
-    return streamed <= most_rows[backward][max_int(p->head_size, p->v_head_size) > 64];
-}
-
-static const kernel *short_kernel(kernel_job job, const attention_problem *p, const gpu *device,
-                                  int64_t length) {
-    if (device->arch != 90 ||
-        !ak_wants_short(device, suits(p, job == JOB_SM90_SHORT_BACKWARD, length)))
-        return NULL;
+static const kernel *short_kernel(kernel_job job, const attention_problem *p, const gpu *device) {
+    if (device->arch != 90 || (device->forced && strcmp(device->forced, "short") != 0)) return NULL;
     attention_problem rest = *p;
     rest.upper_triangle = false; /* plain variants take it too */
-    return ak_kernel_for(job, &rest);
+    const kernel *k = ak_kernel_for(job, &rest);
+    return k && (device->forced || is_quicker(p, job == JOB_SM90_SHORT_BACKWARD, device->sms))
+               ? k
+               : NULL;
 }
 
 const kernel *ak_short_forward_kernel(const attention_problem *p, const gpu *device) {
-    if (is_mapped(&p->cache)) return NULL;
-    return short_kernel(JOB_SM90_SHORT_FORWARD, p, device, typical_length(p, &p->keys));
+    return is_mapped(&p->cache) ? NULL : short_kernel(JOB_SM90_SHORT_FORWARD, p, device);
 }
 
+/* A tile loads whole blocks of keys from the first. */
 const kernel *ak_short_backward_kernel(const attention_problem *p, const gpu *device) {
-    /* A tile has the keys of one query head, and loads whole blocks of them from the first. */
-    if (p->group > 1 || p->key_begin.data) return NULL;
-    const int64_t length = max_i64(typical_length(p, &p->queries), typical_length(p, &p->keys));
-    return short_kernel(JOB_SM90_SHORT_BACKWARD, p, device, length);
+    return p->key_begin.data ? NULL : short_kernel(JOB_SM90_SHORT_BACKWARD, p, device);
 }
 
 static bool sees_all(const attention_problem *p) {
@@ -54,6 +48,10 @@ bool ak_short_makes_grad_bias(const attention_problem *p, const attention_gradie
                           grads->bias_rows == p->queries.rows && grads->bias_columns > 1;
     return has(&grads->bias) && unsummed && !p->queries.offsets.data && sees_all(p) &&
            p->softcap == 0;
+}
+
+bool ak_short_gathers_queries(const kernel *k, const attention_problem *p) {
+    return k->general && p->keys.rows && p->q.row_stride == dtype_bytes(p->q.dtype);
 }
 
 static int64_t most_tiles_of_side(const attention_problem *p, const side *s, int tile_rows) {
@@ -94,8 +92,10 @@ ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *
 }
 
 ak_status ak_launch_short(const ak_context *context, const launch *l, const attention_problem *p,
-                          const attention_gradients *grads, const schedule *order) {
-    short_params params = {.views = {p->k, p->v, p->q, p->out},
+                          const attention_gradients *grads, const schedule *order,
+                          int gathered_columns) {
+    short_params params = {.views = {p->k, p->v, gathered_columns ? p->out : p->q, p->out},
+                           .gathered_columns = gathered_columns,
                            .problem = *p,
                            .order = *order,
                            .heads = divisor_of(p->heads),

@@ -10,10 +10,14 @@ const kernel *ak_short_backward_kernel(const attention_problem *p, const gpu *de
 /* Whether the short backward writes the bias's gradient itself, as it has each element at hand. */
 bool ak_short_makes_grad_bias(const attention_problem *p, const attention_gradients *grads);
 
+/* Whether a short forward reads transposed queries itself, which spares a copy. */
+bool ak_short_gathers_queries(const kernel *k, const attention_problem *p);
+
 /* Fills in the rest of the launch of either, and its schedule. */
 ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *call, launch *l,
                         schedule *order);
 
 /* `grads` is NULL for the forward. Only within ak_on_gpu. */
 ak_status ak_launch_short(const ak_context *context, const launch *l, const attention_problem *p,
-                          const attention_gradients *grads, const schedule *order);
+                          const attention_gradients *grads, const schedule *order,
+                          int gathered_columns);

@@ -78,8 +78,33 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
     p->key_end = (integers){(char *)s->trim.ranges + sizeof(int32_t), stride, false};
 }
 
+/* The copy must be read often enough to pay for itself and its launch. */
+static void tile_bias(staging *s, attention_problem *p, ak_call *call) {
+    const view *bias = &p->bias;
+    s->squares = 0;
+    if (!has(bias) || bias->dtype == AK_F32 || !bias->row_stride || is_packed(p)) return;
+    const int samples = bias->sample_stride ? p->samples : 1,
+              heads = bias->head_stride ? p->heads : 1;
+    const int rows = (int)divide_up(p->queries.rows, WARP_ROWS),
+              columns = (int)divide_up(p->keys.rows, WARP_ROWS);
+    const double pairs = (double)p->samples * p->heads, squares = (double)rows * columns;
+    const bool pays =
+        pairs >= 3.0 * samples * heads && pairs * squares >= 8192 && p->window_left >= p->keys.rows;
+    if (!pays || !bias->column_stride || squares * samples * heads > INT32_MAX) return;
+    const int64_t row_bytes = columns * (int64_t)sizeof(bias_square), head_bytes = rows * row_bytes;
+    s->squares = (int64_t)squares * samples * heads;
+    p->bias_squares = (view){.data = ak_reserve(call, (size_t)s->squares * sizeof(bias_square)),
+                             .sample_stride = samples > 1 ? heads * head_bytes : 0,
+                             .head_stride = heads > 1 ? head_bytes : 0,
+                             .row_stride = row_bytes,
+                             .column_stride = sizeof(bias_square),
+                             .dtype = bias->dtype};
+    s->tiling = (tile_bias_params){*bias,           p->bias_squares, samples, heads,
+                                   p->queries.rows, p->keys.rows,    rows,    columns};
+}
+
 void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call *call) {
-    ak_stage_queries(s, p, &p->q, p->head_size, READ, call);
+    if (!s->gathered_columns) ak_stage_queries(s, p, &p->q, p->head_size, READ, call);
     ak_stage_keys(s, p, &p->k, p->head_size, READ, call);
     ak_stage_keys(s, p, &p->v, p->v_head_size, READ, call);
     ak_stage_queries(s, p, &p->out, p->v_head_size, out, call);
@@ -87,6 +112,7 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
     if (!p->q.data) p->q.data = p->out.data = p->k.data;
     trim_keys(s, p, call);
+    tile_bias(s, p, call);
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }
@@ -101,8 +127,16 @@ ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use
         params.end_ctas[count++] = (unsigned)l.ctas;
     }
     TRY(ak_launch(context, &l, &params));
-    if (use == WRITTEN || !s->trimmed_samples) return AK_OK;
-    const launch trim = {only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS,
-                         .early = true};
-    return ak_launch(context, &trim, &s->trim);
+    if (use == WRITTEN) return AK_OK;
+    if (s->trimmed_samples)
+        TRY(ak_launch(
+            context,
+            &(launch){only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS, .early = true},
+            &s->trim));
+    if (s->squares)
+        TRY(ak_launch(context,
+                      &(launch){only_kernel(JOB_TILE_BIAS), divide_up(s->squares, TILE_BIAS_WARPS),
+                                32 * TILE_BIAS_WARPS, .early = true},
+                      &s->tiling));
+    return AK_OK;
 }

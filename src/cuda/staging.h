@@ -1,17 +1,21 @@
 /* Kernels take rows of whole, aligned 16-byte chunks, at any outer strides. Other tensors go
- * through the workspace, and so do the key ranges that a padding mask implies. */
+ * through the workspace, and so do a shared bias and the key ranges that a padding mask implies. */
 #pragma once
 
 #include "core/call.h"
 #include "core/problem.h"
 #include "cuda/kernels/copy_rows.h"
+#include "cuda/kernels/tile_bias.h"
 #include "cuda/kernels/trim_keys.h"
 
 typedef struct {
     copy_params copies[MAX_COPIES];
     int count;
+    int gathered_columns; /* if not 0, the kernel reads this many of q where it is */
     trim_params trim;
     int trimmed_samples;
+    tile_bias_params tiling;
+    int64_t squares;
 } staging;
 
 typedef enum { READ, WRITTEN } tensor_use;

@@ -27,6 +27,8 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     const int64_t group = min_i64(fitting * order->heads_sharing, pairs);
     /* The SMs end together only if the last group has two tiles for each. */
     const int64_t last_pairs = uneven ? divide_up(2 * (int64_t)t->sms, ranks) : 1;
+    order->samples_first =
+        p->bias.row_stride && p->bias.head_stride && !p->bias.sample_stride && p->group == 1;
     order->ranks = (int)ranks;
     order->group = (unsigned)group;
     order->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
@@ -53,6 +55,19 @@ static int64_t most_tiles_of_both(const attention_problem *p, int tile_rows) {
     return is_packed(p) && !sides_are_alike(p) ? queries + keys : max_i64(queries, keys);
 }
 
+/* Sequence by sequence, the last one's long tiles start late, which shows if an SM gets only a few.
+ * But with all sequences in flight, the L2 must hold them or see each read by several SMs. */
+static bool should_interleave(const attention_problem *p, const tiling *t, const schedule *order,
+                              int64_t slots) {
+    const bool causal = p->window_right < NO_WINDOW && p->window_left == NO_WINDOW;
+    const bool few_long = slots <= LIST_THREADS && slots > 3L * p->samples + 2 &&
+                          order->tickets > (unsigned)t->sms && order->tickets <= 16U * t->sms;
+    const int64_t streams = order->heads / order->heads_sharing;
+    const bool cached =
+        streams * p->keys.rows <= 5L * order->cached_rows || 4 * streams * p->samples <= t->sms;
+    return t->dealing != BY_BLOCK_INDEX && causal && order->sides_alike && few_long && cached;
+}
+
 ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *call,
                         schedule *order) {
     const bool over_keys = t->key_heads > 0;
@@ -77,6 +92,7 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
     order->tickets = (unsigned)(slots * order->heads);
 
     if (is_packed(p)) {
+        order->interleaved = should_interleave(p, t, order, slots);
         order->list = ak_reserve(call, sizeof(tile_list) + (size_t)slots * sizeof(tile_slot));
         return AK_OK;
     }

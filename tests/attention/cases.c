@@ -125,6 +125,24 @@ static const attention_case cases[] = {
     {"hard21_deterministic", .h = 2, .hk = 1, PACKED(0, 700, 1000), .causal = true,
      .deterministic = true},
 
+    /* Too few tiles for a GPU, which divides the keys. */
+    {"parts_full", .b = 2, .h = 2, .hk = 1, .lq = 70, .lk = 2777, .d = 40, .dv = 33},
+    {"parts_causal", .h = 1, .lq = 300, .lk = 2500, .d = 128, .causal = true, .no_lse = true},
+    {"parts_empty", .b = 4, .h = 1, .lq = 66, .lk = 2600, .key_begin = LIST(0, 1301, 9, 700),
+     .key_end = LIST(70, 2600, 9, 2000), .diagonal = LIST(-9, 2500, 0, 1500), .causal = true},
+    {"parts_general", .h = 2, .lq = 70, .lk = 2400, .d = 160, .mask = "c", .alibi = "h",
+     .dropout = 0.2F, .out_scale = AK_SET(-2), .layout = TRANSPOSED},
+    {"parts_deterministic", .h = 2, .lq = 40, .lk = 2500, .causal = true, .deterministic = true},
+    {"parts_rising", .h = 1, .lq = 70, .lk = 2400, .edit = rise_steeply},
+
+    /* A bias that is shared widely enough for a GPU to copy it into squares. */
+    {"squares_by_head", .b = 24, .h = 2, .lq = 210, .lk = 201, .d = 16, .bias = "hrc",
+     .precisions = IN_BF16},
+    {"squares_by_sample", .b = 2, .h = 24, .hk = 3, .lq = 193, .lk = 290, .d = 72, .bias = "s1rc",
+     .key_begin = LIST(32, 5), .causal = true, .layout = TRANSPOSED, .precisions = IN_FP16},
+    {"squares_wide", .b = 13, .h = 8, .lq = 130, .d = 136, .bias = "rc", .deterministic = true,
+     .precisions = IN_BF16},
+
     /* More tiles than a persistent grid has blocks, several times over. */
     {"many_heads", .b = 7, .h = 80, .lq = 9, .lk = 12},
     {"many_heads_d128", .b = 5, .h = 88, .hk = 44, .lq = 5, .d = 128, .causal = true},
@@ -210,6 +228,8 @@ static const attention_case cases[] = {
     {"packed_key_bias", PACKED(2, 72, 72, 210), .bias = "s11c", .alibi = "sh", .dropout = 0.2F},
 
     {"self_one_long", .h = 1, SELF(0, 3, 9, 1109, 1110, 1110, 1140, 1157, 1230, 1233), .d = 32},
+    {"self_interleaved", .h = 12, .hk = 6, SELF(2, 530, 531, 1400), .lq = 1410, .lk = 1410, .d = 8,
+     .causal = true, .precisions = IN_BF16},
     {"self_spare_rows", SELF(70, 75, 220, 300), .lq = 450, .lk = 450, .causal = true, .wide = true},
     {"self_one_tile", SELF(1, 17, 17, 150, 214, 247), .lq = 250, .lk = 250, .limit = AK_SET(64)},
     {"self_thousands", .b = 5000, .h = 1, .q_offsets = RANDOM_LENGTHS(5), .self = true, .d = 8,
@@ -224,6 +244,8 @@ static const attention_case cases[] = {
     {"limit_keys_bias", .k_offsets = LIST(2, 70, 70, 400, 409), .lq = 64, .lk = 420, .d = 128,
      .limit = AK_SET(150), .bias = "shrc", .out_scale = AK_SET(0.5F), .dropout = 0.1F},
     {"limit_many", .b = 90, .hk = 1, RAGGED(40, 40), .limit = AK_SET(9), .d = 32},
+    {"transposed_queries", .k_offsets = LIST(3, 100), .lq = 25, .d = 100, .bias = "shrc",
+     .layout = TRANSPOSED},
     {"limit_keys", .k_offsets = LIST(0, 70, 70, 200, 209), .lq = 100, .limit = AK_SET(66),
      .bias = "shrc", .layout = TRANSPOSED},
 
@@ -319,6 +341,7 @@ static const attention_case bucket_cases[] = {
      .k_offsets = LIST(1, 198, 210, 340, 370, 370), .lk = 377, .causal = true},
     {"gqa", .b = 2, .h = 4, .hk = 2, .lq = 40, .lk = 150, .key_begin = LIST(0, 13),
      .key_end = LIST(131, 150), .sinks = true, .causal = true, .deterministic = true},
+    {"dropout", .hk = 1, .lq = 140, .lk = 150, .dropout = 0.3F, .causal = true},
     {"general", .hk = 1, .lq = 140, .lk = 170, .mask = "rc", .bias = "hrc", .alibi = "h",
      .softcap = 4, .sinks = true, .dropout = 0.2F, .left = AK_SET(100), .grad_lse = true},
 };

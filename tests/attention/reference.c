@@ -107,11 +107,12 @@ static void softmax(const head *h, int query, double other_lse) {
 static array with_dropout(const head *h, array pairs) {
     const double rate = h->in->dropout;
     if (rate == 0) return pairs;
-    const dropout_key key = dropout_key_of((int64_t)*h->in->dropout_seed.data, h->sample, h->head);
+    const dropout_stream stream =
+        dropout_stream_of((int64_t)*h->in->dropout_seed.data, h->sample, h->head);
     const array result = zeros_like(pairs);
     if (rate == 1) return result;
     FOR_EACH_CELL(pairs, i, j) {
-        if (dropout_keeps(key, dropout_counter(key, i, h->first_key + j),
+        if (dropout_keeps(dropout_stream_at(stream, i, h->first_key + j),
                           (uint32_t)(rate * 0x1p32)))
             *cell(&result, i, j) = rounded(*cell(&pairs, i, j) / (1 - rate), h->p);
     }

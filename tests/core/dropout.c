@@ -13,9 +13,9 @@ typedef struct {
 
 /* Has mean 0 and variance 1. */
 static double coin(position at, int query, int key_index, double rate) {
-    const dropout_key key = dropout_key_of(at.seed, at.sample, at.head);
-    const uint32_t counter = dropout_counter(key, at.query + query, at.key + key_index);
-    const bool kept = dropout_keeps(key, counter, (uint32_t)(rate * 0x1p32));
+    const dropout_stream stream = dropout_stream_of(at.seed, at.sample, at.head);
+    const bool kept = dropout_keeps(dropout_stream_at(stream, at.query + query, at.key + key_index),
+                                    (uint32_t)(rate * 0x1p32));
     return (kept - (1 - rate)) / sqrt(rate * (1 - rate));
 }
 
@@ -52,7 +52,7 @@ static void test_pairs(const test *t) {
         }
         expect_independent((position[]){{.sample = n}, {.head = n}}, 2, 0.5);
         expect_independent((position[]){{.seed = n}, {.head = n}}, 2, 0.5);
-        /* A counter that is linear in both indices would show in the corners of rectangles. */
+        /* A mask that is a sum over rows and columns would show in the corners of rectangles. */
         expect_independent((position[]){{0}, others[3], others[4], others[5]}, 4, 0.5);
     }
 }

@@ -39,6 +39,17 @@ DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
     return stat_of(*column_stats(strips + i / 8, which), i);
 }
 
+// Calls work(problem). The jumps over unused options miss the instruction cache, so dropout alone
+// gets a copy of the work in which the compiler knows the others to be absent.
+template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
+    if (!GENERAL || !p->dropout_seed || has_options_besides_dropout(p)) return work(p);
+    const attention_problem known = {.scale = p->scale,
+                                     .dropout_seed = p->dropout_seed,
+                                     .drop_below = p->drop_below,
+                                     .keep_scale = p->keep_scale};
+    work(&known);
+}
+
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
 // s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
@@ -48,31 +59,19 @@ template <int COUNT, bool TRANSPOSED, Wanted WANTED, bool AHEAD = true, typename
 DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float *s, float *dp,
                           bool hide_start, bool hide_end) {
     const attention_problem *p = at.p;
-    uint64_t dropped = 0;
+    const bool capped = GENERAL && WANTED == PRODUCT_GRADIENTS && p->softcap != 0;
     if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
-    if (GENERAL && p->dropout_seed) {
-        const Dropout dropout = dropout_at(at);
+    if (GENERAL && WANTED != WEIGHTS_ONLY) keep_triangle<COUNT, TRANSPOSED>(at, dp);
+    if (GENERAL) scale_scores<COUNT>(p, s);
+    if (capped) { // its slope needs the scores as they are now
+        const float inverse_cap = 1 / p->softcap;
+        drop<COUNT, TRANSPOSED>(at, dp);
         UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            const bool kept = keeps<TRANSPOSED>(dropout, i);
-            if (!kept) dropped |= 1ULL << i;
-            if (WANTED != WEIGHTS_ONLY) dp[i] = kept ? dp[i] * p->keep_scale : 0;
-        }
+        for (int i = 0; i < COUNT; i++)
+            dp[i] = fmaf(dp[i], p->keep_scale, -stat_of(stats, DELTA, i)) *
+                    softcap_slope(s[i], inverse_cap);
     }
-    if (WANTED != WEIGHTS_ONLY) {
-        if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, dp);
-        UNROLL
-        for (int i = 0; i < COUNT; i++) dp[i] -= stat_of(stats, DELTA, i);
-    }
-    if (GENERAL) {
-        scale_scores<COUNT>(p, s);
-        if (WANTED == PRODUCT_GRADIENTS && p->softcap != 0) {
-            const float inverse_cap = 1 / p->softcap;
-            UNROLL
-            for (int i = 0; i < COUNT; i++) dp[i] *= softcap_slope(s[i], inverse_cap);
-        }
-        bias_scores<COUNT, TRANSPOSED>(at, s);
-    }
+    if (GENERAL) bias_scores<COUNT, TRANSPOSED>(at, s);
     hide_scores<COUNT, TRANSPOSED>(at, s, hide_start, hide_end);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
@@ -81,12 +80,19 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
             s[i] = ex2(fmaf(s[i], scale_log2, -lse));
         else
             s[i] = ex2((GENERAL ? log_weight(s[i], lse) : fmaf(s[i], p->scale, -lse)) * LOG2_E);
-        if (WANTED != WEIGHTS_ONLY) dp[i] *= s[i];
     }
-    if (GENERAL && p->dropout_seed) {
+    if (WANTED == WEIGHTS_ONLY || capped) {
         UNROLL
-        for (int i = 0; i < COUNT; i++)
-            if (dropped >> i & 1) s[i] = 0;
+        for (int i = 0; i < COUNT && capped; i++) dp[i] *= s[i];
+        if (GENERAL) drop<COUNT, TRANSPOSED>(at, s);
+    } else if (GENERAL && p->dropout_seed) {
+        draw_dropout<COUNT, TRANSPOSED>(at, [&](int i, bool kept) {
+            dp[i] = s[i] * fmaf(kept ? dp[i] : 0, p->keep_scale, -stat_of(stats, DELTA, i));
+            s[i] = kept ? s[i] : 0;
+        });
+    } else {
+        UNROLL
+        for (int i = 0; i < COUNT; i++) dp[i] = s[i] * (dp[i] - stat_of(stats, DELTA, i));
     }
     if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }

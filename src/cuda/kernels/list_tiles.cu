@@ -128,6 +128,24 @@ DEVICE unsigned list_others(const attention_problem *p, const schedule *order, i
     return total;
 }
 
+// Under a causal mask, a tile is as long as the number of tiles from it to its sequence's last. A
+// sequence's tiles stay in order, which the fused backward needs.
+DEVICE void interleave(const schedule *order, unsigned slots) {
+    static_assert(LIST_THREADS < CLASSES * 32, "a count for each length");
+    __syncthreads();
+    ((uint2 *)counts)[threadIdx.x] = {};
+    const bool used = threadIdx.x < slots;
+    tile_slot slot = used ? slots_of(order->list)[threadIdx.x] : tile_slot{};
+    const sequence s = lengths_of(slot.queries, slot.queries);
+    const int rank = threadIdx.x - slot.first_slot;
+    unsigned *count = *counts + (used ? LIST_THREADS - (tiles_in(order, &s) - rank) : 0);
+    __syncthreads();
+    const unsigned place = used ? atomicAdd(count, 1) : 0;
+    start_classes();
+    slot.first_slot = *count + place - rank;
+    if (used) slots_of(order->list)[*count + place] = slot;
+}
+
 KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     const attention_problem *p = &params.problem;
     const schedule *order = &params.schedules[blockIdx.x];
@@ -144,6 +162,7 @@ KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
         slots = order->sides_alike ? list_samples<true>(p, order, base, slots)
                                    : list_samples<false>(p, order, base, slots);
     }
+    if (order->interleaved) interleave(order, slots);
     const int sound = first_unsound;
     const unsigned all =
         has_spare_rows || sound < p->samples ? list_others(p, order, sound, slots) : slots;

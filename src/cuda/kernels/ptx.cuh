@@ -107,17 +107,23 @@ DEVICE uint32_t transposed_8x8(uint32_t pair) {
 
 // 0 unless `exists`. Written in C, the compiler would wait for each load to select its result.
 template <int BYTES> DEVICE uint32_t load_if(const void *from, int exists) {
-    static_assert(BYTES == 2 || BYTES == 4);
     uint32_t word = 0;
-    if (BYTES == 2)
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
-                     : "+r"(word)
-                     : "l"(from), "r"(exists));
-    else
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
-                     : "+r"(word)
-                     : "l"(from), "r"(exists));
+#define LOAD_AS(type)                                                                              \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." type " %0, [%1];}"           \
+                 : "+r"(word)                                                                      \
+                 : "l"(from), "r"(exists))
+    if (BYTES == 1) LOAD_AS("u8");
+    if (BYTES == 2) LOAD_AS("u16");
+    if (BYTES == 4) LOAD_AS("u32");
+#undef LOAD_AS
     return word;
+}
+
+DEVICE void load_vector_if(uint32_t *words, const void *from, int exists) {
+    words[0] = words[1] = words[2] = words[3] = 0;
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(from), "r"(exists));
 }
 
 DEVICE void prefetch_to_l1(const void *line) {

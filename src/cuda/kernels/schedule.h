@@ -19,7 +19,7 @@ typedef struct __attribute__((aligned(16))) {
 /* The list is followed by one of these for each tile of one head. */
 typedef struct __attribute__((aligned(16))) {
     int sequence;
-    unsigned first_slot; /* of that sequence */
+    unsigned first_slot; /* this slot minus its rank in that sequence */
     range queries;       /* its rows, which spares short tiles a trip to the offsets */
 } tile_slot;
 
@@ -28,6 +28,8 @@ typedef struct {
     bool over_keys;   /* tiles hold keys and stream queries, instead of the reverse */
     bool both_sides;  /* tile i holds the i-th rows of both, and is as long as the other tiles */
     bool sides_alike; /* keys have the same rows as queries */
+    bool interleaved; /* the packed sequences' tiles go by their own lengths, with all heads
+                         together */
     bool unlisted;    /* each packed sample is one tile, so only the other sequences are listed */
     int heads;
     int heads_sharing; /* neighbouring heads that stream the same rows */
@@ -36,6 +38,7 @@ typedef struct {
     unsigned tickets;  /* if packed, an upper bound */
 
     /* For dense problems. A pair is a head of a sample. */
+    bool samples_first; /* neighbouring pairs share a head's bias, instead of a sample */
     int ranks;
     unsigned group, last_group; /* pairs in a group; first pair of the last, which may be larger */
 
@@ -91,7 +94,7 @@ INLINE unsigned place_ticket(unsigned ticket, unsigned pairs, unsigned group, un
 }
 
 INLINE unsigned heads_in_group(const schedule *order, const sequence *s) {
-    if (order->heads == order->heads_sharing) return (unsigned)order->heads_sharing;
+    if (order->interleaved || order->heads == order->heads_sharing) return (unsigned)order->heads;
     const int fitting = order->cached_rows / max_int(streamed_rows(order, s), 1);
     return (unsigned)(order->heads_sharing *
                       clamp_int(fitting, 1, order->heads / order->heads_sharing));
@@ -114,8 +117,9 @@ INLINE bool find_tile(const attention_problem *p, const schedule *order, unsigne
         t->ranks = order->ranks;
         const unsigned pair =
             place_ticket(ticket, (unsigned)p->samples * heads, order->group, order->last_group, t);
-        t->index = (int)(pair / heads);
-        t->head = (int)(pair % heads);
+        const unsigned inner = order->samples_first ? (unsigned)p->samples : heads;
+        t->index = (int)(order->samples_first ? pair % inner : pair / inner);
+        t->head = (int)(order->samples_first ? pair / inner : pair % inner);
     }
     const fault found = find_sequence(p, sound, t->index, &t->seq);
     if (found) record_fault(&order->faults, found, t->index);

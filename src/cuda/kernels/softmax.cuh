@@ -1,4 +1,4 @@
-// The online softmax of a warp's 16 rows, in the layout of scores.cuh.
+// The online softmax of a warp's 16 rows, in the layout of corner.cuh.
 #pragma once
 
 #include "cuda/kernels/scores.cuh"

@@ -1,4 +1,5 @@
-// Adds up the shares of grad_k and grad_v that came from parts of a group of query heads.
+// Adds up grad_k and grad_v over the shares of a group of query heads, or grad_q over the parts of
+// the keys.
 #include "cuda/kernels/backward.h"
 #include "cuda/kernels/chunk.cuh"
 
@@ -7,10 +8,12 @@ KERNEL(SUM_HEADS_THREADS, 4)(const __grid_constant__ sum_heads_params params) {
     const uint64_t line = id / params.row_chunks, token = line / params.heads;
     const int column = id % params.row_chunks * CHUNK_WIDTH, head = line % params.heads;
     const int row = token % params.rows, sample = token / params.rows;
+    follow_previous_kernel();
     UNROLL
     for (int which = 0; which < 2; which++) {
         if (sample >= params.samples || column >= params.columns[which]) continue;
         Chunk sum = {};
+#pragma unroll 4
         for (int part = head * params.shares; part < (head + 1) * params.shares; part++) {
             const Chunk term = unpack_chunk(
                 __ldcs((const uint4 *)view_at(&params.parts[which], sample, part, row, column)));

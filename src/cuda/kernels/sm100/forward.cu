@@ -10,7 +10,7 @@
 //     issuer      O += P V           arrives on `summed`
 //
 // The parts take turns at the softmax, so that one's products run beside the other's exponentials.
-// A consumer warp takes its 32 queries as two strips of 16, in the layout that scores.cuh expects.
+// A consumer warp takes its 32 queries as two strips of 16, in the layout of corner.cuh.
 #include "cuda/kernels/sm100/forward.h"
 
 #include "cuda/kernels/sm100/tcgen05.cuh"
@@ -214,7 +214,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, unsigned tiles, int 
         take_over(&bars->scored, c->block);
         release(&smem.kv_ring[K], c->slot);
         if (j > 0) release(&smem.kv_ring[V], c->slot - 1);
-        if (j == blocks - 1) release(&smem.q_ring, tiles);
+        if (j == blocks - 1) release_by_lane(&smem.q_ring, tiles);
         __syncwarp();
 
         wait_turn(c->part);

@@ -5,7 +5,11 @@
 //
 //     S = own[0] block[0]^T     dP = own[1] block[1]^T
 //     dQ or dK += dS block[0]   dV += P block[1]
+//
+// Wide float32 rows leave room for only two strips, so a pair of warps shares each. One makes S and
+// the other dP; they trade, and each sums half of the columns.
 #include "cuda/kernels/gradients.cuh"
+#include "cuda/kernels/key_parts.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/skip.cuh"
 
@@ -17,6 +21,8 @@ enum {
     BLOCK_ROWS = SHAPE.block_rows,
     STAGES = SHAPE.stages,
     SCORES = BLOCK_ROWS / 2,
+    PAIRED = SHAPE.paired,
+    SUMS = HEAD_SIZE / 2 >> PAIRED,
 };
 constexpr bool OVER_KEYS = PASS != PASS_Q, USES_DS = PASS != PASS_V;
 constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
@@ -25,9 +31,10 @@ struct Shared {
     Row own[1 + USES_DS][TILE_ROWS];
     Row block[STAGES][2][BLOCK_ROWS];
     strip_stats stats[STAGES][BLOCK_ROWS / WARP_ROWS];
+    float traded[PAIRED ? SCORES : 1][PAIRED ? THREADS / 2 : 1];
     sequence seq;
     pass_tile work;
-    int head;
+    int head; // of the gradients
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
@@ -42,9 +49,32 @@ DEVICE void describe_tile(const backward_params *params) {
     tile t;
     smem.work.own = {};
     if (!find_tile(&params->problem, &params->order, blockIdx.x, &t)) return;
+    if (!OVER_KEYS) t.seq.keys = own_keys(&t.seq);
     smem.work = pass_tile_of(params, &t, OVER_KEYS);
     smem.seq = OVER_KEYS ? narrowed(t.seq, smem.work.own) : t.seq;
-    smem.head = t.head;
+    smem.head = OVER_KEYS ? t.head : head_of_part(t.head);
+}
+
+DEVICE int half_of_pair() { return PAIRED ? threadIdx.x / 32 % 2 : 0; }
+
+// From the first column that this warp sums.
+DEVICE Row *own_columns(Row *rows) { return (Row *)(*rows + 32 * ELEMENT_BYTES * half_of_pair()); }
+
+// Both warps come with their product in s.
+DEVICE void trade(float *s, float *dp) {
+    const int thread = threadIdx.x / 64 * 32 + lane_id();
+    UNROLL
+    for (int i = 0; i < SCORES && half_of_pair() == 0; i++) smem.traded[i][thread] = s[i];
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SCORES && half_of_pair() == 1; i++) {
+        dp[i] = s[i];
+        s[i] = smem.traded[i][thread];
+        smem.traded[i][thread] = dp[i];
+    }
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SCORES; i++) dp[i] = smem.traded[i][thread];
 }
 
 KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
@@ -55,7 +85,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     const pass_tile &work = smem.work;
     const sequence &seq = smem.seq;
     if (is_empty(work.own)) return;
-    const int own = threadIdx.x / 32 * STRIPS * WARP_ROWS, first_row = work.own.begin + own;
+    const int own = (threadIdx.x / 32 >> PAIRED) * STRIPS * WARP_ROWS,
+              first_row = work.own.begin + own;
 
     const auto rows_of = [&](const view *v, bool keys, int head, int row, int end, int columns) {
         return rows_at(v, seq.sample, head, (keys ? seq.k_start : seq.q_start) + row, end - row,
@@ -94,7 +125,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         return at;
     };
 
-    float d_first[STRIPS][HEAD_SIZE / 2] = {}, d_values[STRIPS][HEAD_SIZE / 2] = {};
+    float d_first[STRIPS][SUMS] = {}, d_values[STRIPS][SUMS] = {};
     RowStats row_stats[STRIPS];
     Step step = skip_hidden({work.streamed.begin, work.first_head});
     if (step.row < work.streamed.end) {
@@ -103,7 +134,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         load_block(0, step);
         UNROLL
         for (int m = 0; m < STRIPS * !OVER_KEYS; m++)
-            row_stats[m] = load_row_stats(&params, &seq, smem.head, first_row + WARP_ROWS * m);
+            row_stats[m] =
+                load_row_stats(&params, &seq, work.first_head, first_row + WARP_ROWS * m);
     }
 
     NO_UNROLL
@@ -113,9 +145,15 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         if (STAGES == 2) load_block(stage ^ 1, next);
 
         float s[STRIPS][SCORES], dp[STRIPS][SCORES];
-        multiply_rows(s, smem.own[0] + own, smem.block[stage][0], p->head_size);
-        if (USES_DS)
-            multiply_rows(dp, smem.own[USES_DS] + own, smem.block[stage][1], p->v_head_size);
+        const auto multiply = [&](auto &product, int which) {
+            multiply_rows<OVER_KEYS>(product, smem.own[which] + own, smem.block[stage][which],
+                                     which ? p->v_head_size : p->head_size);
+        };
+        multiply(s, half_of_pair());
+        if (PAIRED)
+            trade(s[0], dp[0]);
+        else if (USES_DS)
+            multiply(dp, USES_DS);
         const range clear = clear_rows<OVER_KEYS>(&seq, first_row, first_row + STRIPS * WARP_ROWS);
         UNROLL
         for (int m = 0; m < STRIPS; m++) {
@@ -132,8 +170,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                                                      params.scale_log2, row_stats[m], s[m], dp[m],
                                                      hide_start, hide_end);
         }
-        if (MAKES_DV) add_weighted_rows(d_values, s, smem.block[stage][1], p->v_head_size);
-        if (USES_DS) add_weighted_rows(d_first, dp, smem.block[stage][0], p->head_size);
+        const int skipped = 32 * half_of_pair();
+        if (MAKES_DV)
+            add_weighted_rows(d_values, s, own_columns(smem.block[stage][1]),
+                              p->v_head_size - skipped);
+        if (USES_DS)
+            add_weighted_rows(d_first, dp, own_columns(smem.block[stage][0]),
+                              p->head_size - skipped);
 
         if (STAGES == 1) {
             __syncthreads();
@@ -146,9 +189,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     for (int m = 0; m < STRIPS; m++) {
         const auto store = [&](const float *sum, float factor, const view *to, int columns) {
             const float factors[] = {factor, factor};
-            store_sum(sum, factors, smem.own[0] + own + WARP_ROWS * m,
-                      rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m, work.own.end,
-                              columns));
+            Row *rows = smem.own[0] + own + WARP_ROWS * m;
+            write_sum<SUMS>(sum, factors, own_columns(rows));
+            if (PAIRED) __syncthreads();
+            if (half_of_pair() == 0)
+                store_strip(rows, rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
+                                          work.own.end, columns));
+            if (PAIRED) __syncthreads();
         };
         if (USES_DS)
             store(d_first[m], seq.faulty ? NAN : p->product_scale,

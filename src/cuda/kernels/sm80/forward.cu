@@ -2,6 +2,7 @@
 //
 // A CTA takes one tile of queries, and streams the keys that they see in blocks with the usual
 // online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
+#include "cuda/kernels/key_parts.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/skip.cuh"
 #include "cuda/kernels/softmax.cuh"
@@ -19,7 +20,7 @@ struct Shared {
     Row q[TILE_ROWS], k[BLOCK_KEYS], v[BLOCK_KEYS];
     tile t;
     range queries, seen;
-    int kv_head;
+    int q_start, kv_head;
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
@@ -29,6 +30,8 @@ DEVICE void describe_tile(const sm80_forward_params *params) {
     tile t;
     smem.queries = {};
     if (!find_tile(&params->problem, &params->order, blockIdx.x, &t)) return;
+    smem.q_start = t.seq.q_start;
+    t.seq = own_part(t.seq);
     smem.t = t;
     smem.queries = tile_rows(&params->order, &t);
     smem.seen = keys_seen_by_any(&t.seq, smem.queries.begin, smem.queries.end);
@@ -59,8 +62,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
             load_rows<THREADS>(to, rows_at(v, seq->sample, smem.kv_head, seq->k_start + key,
                                            seen.end - key, columns));
     };
-    const auto query_rows = [&](const view *v, int query, int columns) {
-        return rows_at(v, seq->sample, t.head, seq->q_start + query, queries.end - query, columns);
+    const auto query_rows = [&](const view *v, int start, int query, int columns) {
+        return rows_at(v, seq->sample, t.head, start + query, queries.end - query, columns);
     };
 
     float o[STRIPS][HEAD_SIZE / 2] = {};
@@ -70,7 +73,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
 
     int key = next_block(seen.begin);
     if (key < seen.end) {
-        load_rows<THREADS>(smem.q, query_rows(&p->q, queries.begin, p->head_size));
+        load_rows<THREADS>(smem.q, query_rows(&p->q, smem.q_start, queries.begin, p->head_size));
         load_keys(smem.k, &p->k, key, p->head_size);
     }
     NO_UNROLL
@@ -106,6 +109,6 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         float norm[2];
         close_rows(corner_at(p, seq, t.head, query, 0), rows[m].base, rows[m].sum, norm);
         store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
-                  query_rows(&p->out, query, p->v_head_size));
+                  query_rows(&p->out, seq->q_start, query, p->v_head_size));
     }
 }

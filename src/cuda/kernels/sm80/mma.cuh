@@ -169,10 +169,33 @@ CONSTEXPR int depth_for(int squares, int strips) {
     return MATH == MATH_F32 && squares % 2 == 0 && strips == 1 && HEAD_SIZE == 64 ? 2 : 1;
 }
 
-// Split products cost enough to skip the zeros that pad a head to its bucket, which is over half
-// full.
+// Split products cost enough to skip the zeros that pad a head to its bucket, which is at least
+// half full.
 DEVICE bool is_needed(int step, int columns) {
-    return MATH != MATH_F32 || HEAD_SIZE <= 64 || step <= STEPS / 2 || 16 * step < columns;
+    return MATH != MATH_F32 || (HEAD_SIZE <= 64 && !GENERAL) || step < STEPS / 2 ||
+           16 * step < columns;
+}
+
+// A sum has all the columns, or every other 32 of them. This is where its square i belongs.
+template <int SIZE> CONSTEXPR int step_of_square(int i) {
+    return SIZE == HEAD_SIZE / 2 ? i : i / 2 * 4 + i % 2;
+}
+
+template <bool TRANSPOSED, int DEPTH, int STRIPS, int COUNT>
+DEVICE void add_row_products(float (&s)[STRIPS][COUNT], Row *own, Row *block, int step) {
+    Square a[STRIPS][DEPTH], b[DEPTH];
+    UNROLL
+    for (int i = 0; i < STRIPS * DEPTH; i++)
+        a[i / DEPTH][i % DEPTH] =
+            left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
+    UNROLL
+    for (int n = 0; n < COUNT / 8; n++) {
+        UNROLL
+        for (int k = 0; k < DEPTH; k++)
+            b[k] = right_along_columns<TRANSPOSED>(block + 16 * n, step + k);
+        UNROLL
+        for (int m = 0; m < STRIPS; m++) multiply_add<DEPTH, TRANSPOSED>(s[m] + 8 * n, a[m], b);
+    }
 }
 
 // s = own block^T, for the warp's strips of 16 rows. TRANSPOSED rounds as block own^T would: a
@@ -180,33 +203,24 @@ DEVICE bool is_needed(int step, int columns) {
 template <bool TRANSPOSED = false, int STRIPS, int COUNT>
 DEVICE void multiply_rows(float (&s)[STRIPS][COUNT], Row *own, Row *block,
                           int columns = HEAD_SIZE) {
-    // Split products are so long that unrolling them only costs registers.
-    constexpr int DEPTH = depth_for(STEPS, STRIPS), UNROLLED = MATH == MATH_F32 ? 1 : STEPS;
+    // Split products are so long that unrolling them only costs registers. But each is a chain, and
+    // a block of one square has too few of those to keep the tensor core busy.
+    constexpr int DEPTH = depth_for(STEPS, STRIPS);
+    constexpr int AT_ONCE = MATH != MATH_F32 ? STEPS : COUNT == 8 ? 2 : DEPTH;
     UNROLL
     for (int i = 0; i < STRIPS * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
-#pragma unroll UNROLLED
-    for (int step = 0; step < STEPS && is_needed(step, columns); step += DEPTH) {
-        Square a[STRIPS][DEPTH], b[DEPTH];
+    NO_UNROLL
+    for (int first = 0; first < STEPS && is_needed(first, columns); first += AT_ONCE) {
         UNROLL
-        for (int i = 0; i < STRIPS * DEPTH; i++)
-            a[i / DEPTH][i % DEPTH] =
-                left_from_rows<TRANSPOSED>(own + WARP_ROWS * (i / DEPTH), step + i % DEPTH);
-        UNROLL
-        for (int n = 0; n < COUNT / 8; n++) {
-            UNROLL
-            for (int k = 0; k < DEPTH; k++)
-                b[k] = right_along_columns<TRANSPOSED>(block + 16 * n, step + k);
-            UNROLL
-            for (int m = 0; m < STRIPS; m++) multiply_add<DEPTH, TRANSPOSED>(s[m] + 8 * n, a[m], b);
-        }
+        for (int step = 0; step < AT_ONCE; step += DEPTH)
+            add_row_products<TRANSPOSED, DEPTH>(s, own, block, first + step);
     }
 }
 
 // sum += weights block.
-template <int STRIPS, int COUNT>
-DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
-                              const float (&weights)[STRIPS][COUNT], Row *block,
-                              int columns = HEAD_SIZE) {
+template <int STRIPS, int SIZE, int COUNT>
+DEVICE void add_weighted_rows(float (&sum)[STRIPS][SIZE], const float (&weights)[STRIPS][COUNT],
+                              Row *block, int columns = HEAD_SIZE) {
     constexpr int DEPTH = depth_for(COUNT / 8, STRIPS);
     UNROLL
     for (int n = 0; n < COUNT / 8; n += DEPTH) {
@@ -215,24 +229,30 @@ DEVICE void add_weighted_rows(float (&sum)[STRIPS][HEAD_SIZE / 2],
         for (int i = 0; i < STRIPS * DEPTH; i++)
             a[i / DEPTH][i % DEPTH] = left_from_scores(weights[i / DEPTH] + 8 * (n + i % DEPTH));
         UNROLL
-        for (int step = 0; step < STEPS; step++) {
+        for (int i = 0; i < SIZE / 8; i++) {
+            const int step = step_of_square<SIZE>(i);
             if (step % 2 == 0 && !is_needed(step, columns)) break;
             UNROLL
             for (int k = 0; k < DEPTH; k++) b[k] = right_down_rows(block + 16 * (n + k), step);
             UNROLL
-            for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * step, a[m], b);
+            for (int m = 0; m < STRIPS; m++) multiply_add(sum[m] + 8 * i, a[m], b);
         }
     }
 }
 
-// Stores a strip of such a sum, times a factor for each row, through the warp's own 16 rows.
-DEVICE void store_sum(const float *sum, const float *factor, Row *own, Rows to) {
+// Writes a strip of such a sum, times a factor for each row, to 16 rows.
+template <int SIZE> DEVICE void write_sum(const float *sum, const float *factor, Row *rows) {
     UNROLL
-    for (int step = 0; step < STEPS; step++) {
+    for (int square = 0; square < SIZE / 8; square++) {
         float x[8];
         UNROLL
-        for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
-        write_square(own, step, x);
+        for (int i = 0; i < 8; i++) x[i] = sum[8 * square + i] * factor[row_of(i)];
+        write_square(rows, step_of_square<SIZE>(square), x);
     }
+}
+
+// Stores it through the warp's own rows.
+DEVICE void store_sum(const float *sum, const float *factor, Row *own, Rows to) {
+    write_sum<HEAD_SIZE / 2>(sum, factor, own);
     store_strip(own, to);
 }

@@ -13,6 +13,7 @@ typedef struct {
     int tile_rows, block_rows;
     int stages;
     int smem_bytes;
+    bool paired; /* two warps share each strip */
 } sm80_shape;
 
 /* Rows are swizzled if they are whole multiples of 128 bytes, and padded otherwise. */
@@ -41,9 +42,10 @@ CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool general, int o
         block_rows /= 2;
     if (scores * tile_rows + stages * 2 * block_rows > rows) stages = 1;
     const int smem_rows = scores * tile_rows + stages * 2 * block_rows;
-    const sm80_shape shape = {
-        warps,      strips, tile_rows,
-        block_rows, stages, smem_rows * sm80_pitch(math, head_size) + SM80_EXTRA_BYTES};
+    const sm80_shape shape = {warps,     strips,
+                              tile_rows, block_rows,
+                              stages,    smem_rows * sm80_pitch(math, head_size) + SM80_EXTRA_BYTES,
+                              false};
     return shape;
 }
 
@@ -53,16 +55,22 @@ CONSTEXPR sm80_shape sm80_forward_shape(int math, int head_size, bool general) {
 
 CONSTEXPR sm80_shape sm80_backward_shape(backward_pass pass, int math, int head_size,
                                          bool general) {
-    return sm80_shape_for(math, head_size, general, pass == PASS_KV ? 2 : 1, pass == PASS_V ? 1 : 2,
-                          2);
+    sm80_shape shape = sm80_shape_for(math, head_size, general, pass == PASS_KV ? 2 : 1,
+                                      pass == PASS_V ? 1 : 2, 2);
+    if (shape.warps < 4) { /* too few to hide their waits */
+        shape.paired = true;
+        shape.warps *= 2;
+        shape.smem_bytes = SM80_SMEM_LIMIT;
+    }
+    return shape;
 }
 
 /* The bias's gradient accumulates only a block of scores, so shared memory is its one limit. */
 CONSTEXPR sm80_shape sm80_bias_shape(int math, int head_size) {
     const int pitch = sm80_pitch(math, head_size), rows = SM80_SMEM_LIMIT / pitch / 2;
     const int tile_rows = rows >= 96 ? 64 : 32, keys = rows >= 128 ? 64 : rows >= 96 ? 32 : 16;
-    const sm80_shape shape = {tile_rows / WARP_ROWS,         1, tile_rows, keys, 1,
-                              2 * (tile_rows + keys) * pitch};
+    const sm80_shape shape = {tile_rows / WARP_ROWS,          1,    tile_rows, keys, 1,
+                              2 * (tile_rows + keys) * pitch, false};
     return shape;
 }
 

@@ -12,6 +12,7 @@
 #include "cuda/kernels/sm90/backward.h"
 
 #include "cuda/kernels/gradients.cuh"
+#include "cuda/kernels/key_parts.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
 #include "cuda/kernels/sm90/tickets.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
@@ -72,7 +73,8 @@ DEVICE void load_own(const Params *params, const tile *found, const pass_tile *w
         work->own.begin,
         work->streamed.begin,
         steps,
-        {run_of(OVER_KEYS ? &grads->k : &grads->q, s, OVER_KEYS, found->head, work->own),
+        {run_of(OVER_KEYS ? &grads->k : &grads->q, s, OVER_KEYS,
+                OVER_KEYS ? found->head : head_of_part(found->head), work->own),
          run_of(&grads->v, s, OVER_KEYS, found->head, work->own)}};
     if (GENERAL && is_empty(work->streamed)) forget_keys(&smem.tiles[n % OWN_SLOTS].seq);
     mbarrier_arrive_expect_tx(full, sizeof smem.own[0]);
@@ -110,6 +112,7 @@ DEVICE void produce(const Params *params) {
     for (unsigned round = 0;
          find_tile(&common->problem, &common->order, next_ticket(&common->order, round), &found);
          round++) {
+        if (!OVER_KEYS) found.seq.keys = own_keys(&found.seq);
         pass_tile work = pass_tile_of(common, &found, OVER_KEYS);
         if (is_empty(work.own)) continue;
         // Queries that see no keys get one block, which is all zeros and hidden.
@@ -174,13 +177,12 @@ template <int PENDING> DEVICE void await_sums(Consumer *c) {
     wgmma_wait<PENDING>();
     if (USES_DS) pin<HEAD_SIZE / 2>(c->d_first);
     if (MAKES_DV) pin<HEAD_SIZE / 2>(c->d_values);
-    if (USES_DS) release(&smem.block_ring[0], c->slot - 1);
+    if (USES_DS) release_by_lane(&smem.block_ring[0], c->slot - 1);
     if (MAKES_DV) release(&smem.block_ring[1], c->slot - 1);
 }
 
 DEVICE void differentiate_block(const Params *params, Consumer *c) {
     constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
-    const attention_problem *p = &params->common.problem;
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     if (USES_DS) pin<SCORES>(c->dp);
@@ -189,14 +191,16 @@ DEVICE void differentiate_block(const Params *params, Consumer *c) {
     const Tile *t = tile_of(c);
     const int own = t->first_row + WARP_ROWS * consumer_warp(), head = t->first_head + c->member;
     const bool hide_start = c->row < c->clear.begin, hide_end = c->clear.end < c->row + BLOCK_ROWS;
-    if (OVER_KEYS)
-        differentiate<SCORES, true, WANTED>(
-            corner_at<true>(p, &t->seq, head, c->row, own), params->common.scale_log2,
-            &smem.stats[c->slot % BLOCK_SLOTS][0], c->s, c->dp, hide_start, hide_end);
-    else
-        differentiate<SCORES, false, WANTED>(corner_at(p, &t->seq, head, own, c->row),
-                                             params->common.scale_log2, c->row_stats, c->s, c->dp,
-                                             hide_start, hide_end);
+    with_known_options(&params->common.problem, [&](const attention_problem *p) {
+        if (OVER_KEYS)
+            differentiate<SCORES, true, WANTED>(
+                corner_at<true>(p, &t->seq, head, c->row, own), params->common.scale_log2,
+                &smem.stats[c->slot % BLOCK_SLOTS][0], c->s, c->dp, hide_start, hide_end);
+        else
+            differentiate<SCORES, false, WANTED>(corner_at(p, &t->seq, head, own, c->row),
+                                                 params->common.scale_log2, c->row_stats, c->s,
+                                                 c->dp, hide_start, hide_end);
+    });
     if (USES_DS) {
         pack_operand<SCORES>(c->ds, c->dp);
         pin<SCORES / 2>(c->ds);
@@ -205,10 +209,7 @@ DEVICE void differentiate_block(const Params *params, Consumer *c) {
         pack_operand<SCORES>(c->p, c->s);
         pin<SCORES / 2>(c->p);
     }
-    if (!USES_DS) {
-        __syncwarp();
-        release(&smem.block_ring[0], c->slot);
-    }
+    if (!USES_DS) release_by_lane(&smem.block_ring[0], c->slot);
     c->slot++;
     if (!OVER_KEYS || ++c->member == params->common.members) {
         c->member = 0;
@@ -229,8 +230,7 @@ DEVICE void store_gradients(const Params *params, const Consumer *c) {
     if (USES_DS) store(c->d_first, t->seq.faulty ? NAN : p->product_scale, 0);
     if (MAKES_DV) store(c->d_values, p->value_scale, 1);
     bulk_wait_read();
-    __syncwarp();
-    release(&smem.own_ring, c->tiles);
+    release_by_lane(&smem.own_ring, c->tiles);
 }
 
 DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
@@ -283,8 +283,8 @@ DEVICE void consume(const Params *params, int warpgroup) {
 
 KERNEL(SM90_PASS_THREADS, 1)(const __grid_constant__ Params params) {
     if (threadIdx.x == 0) {
-        init_ring(&smem.own_ring, 1, CONSUMER_WARPS);
-        init_ring(&smem.block_ring[0], 1, CONSUMER_WARPS);
+        init_ring(&smem.own_ring, 1, 32 * CONSUMER_WARPS);
+        init_ring(&smem.block_ring[0], 1, 32 * CONSUMER_WARPS);
         init_ring(&smem.block_ring[1], 1, CONSUMER_WARPS);
         fence_mbarrier_init();
     }

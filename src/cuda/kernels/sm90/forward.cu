@@ -16,6 +16,7 @@ constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !GENER
 
 enum {
     STEPS = HEAD_SIZE / 16,
+    HALF_KEYS = BLOCK_KEYS / 32 * 16,
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
@@ -59,12 +60,17 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
     c->o_started = true;
 }
 
+enum Hiding { CLEAR, MAY_HIDE };
+
 // Leaves the block's finished scores in s.
-template <int KEYS, int PENDING> DEVICE void await_scores(const Params *params, Consumer *c) {
+template <int KEYS, int PENDING, Hiding HIDING = MAY_HIDE>
+DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
     release(&smem.kv_ring[K], c->slot);
-    if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key) release(&smem.q_ring, c->tiles);
+    if (HIDING == CLEAR) return;
+    if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key)
+        release_by_lane(&smem.q_ring, c->tiles);
     finish_scores<KEYS / 2>(corner_of(params, c), c->s, c->key < c->clear.begin,
                             c->clear.end < c->key + KEYS);
 }
@@ -111,22 +117,24 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     end_block(c);
 }
 
-template <int KEYS> DEVICE void later_block(const Params *params, Consumer *c) {
+template <int KEYS, Hiding HIDING = MAY_HIDE>
+DEVICE void later_block(const Params *params, Consumer *c) {
     await(&smem.kv_ring[K], c->slot);
     wait_turn(c->warpgroup);
     issue_qk<KEYS>(c);
     issue_pv<BLOCK_KEYS>(c);
     pass_turn(c->warpgroup);
-    await_scores<KEYS, 1>(params, c);
+    await_scores<KEYS, 1, HIDING>(params, c);
 
+    constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
     float w[KEYS / 2], sum[2];
-    weigh<0, EARLY_WEIGHTS, FUSED>(params, c->s, c->base, w, sum);
+    weigh<0, EARLY, FUSED>(params, c->s, c->base, w, sum);
     // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
     // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
     if (too_large(sum)) wgmma_wait<0>();
     await_pv(c);
     pin<KEYS / 2>(c->s);
-    weigh<EARLY_WEIGHTS, KEYS / 2, FUSED>(params, c->s, c->base, w, sum);
+    weigh<EARLY, KEYS / 2, FUSED>(params, c->s, c->base, w, sum);
     if (!GENERAL) pack_weights<KEYS>(params, c, w);
     if (too_large(sum)) {
         rebase<KEYS>(params, c);
@@ -171,8 +179,8 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     c->last_key = c->key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
     const bool half =
-        BLOCK_KEYS == 128 && !GENERAL && blocks > 1 &&
-        uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + BLOCK_KEYS / 2;
+        !GENERAL && blocks > 1 &&
+        uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + HALF_KEYS;
     const int end = c->last_key + !half;
     if (Q_IN_REGISTERS) {
         UNROLL
@@ -181,14 +189,41 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     }
 
     first_block(params, c);
+    // Even when skipped, the code for hiding delays the softmax. So most blocks have a loop
+    // without.
+    const int last_clear = min_int(c->clear.end, c->last_key) - BLOCK_KEYS;
     NO_UNROLL
-    while (c->key < end) later_block<BLOCK_KEYS>(params, c);
+    while (c->key < end) {
+        NO_UNROLL
+        while (!GENERAL && c->key >= c->clear.begin && c->key <= last_clear)
+            later_block<BLOCK_KEYS, CLEAR>(params, c);
+        if (c->key < end) later_block<BLOCK_KEYS>(params, c);
+    }
     if (half) {
-        later_block<64>(params, c);
-        end_tile<64>(params, c);
+        later_block<HALF_KEYS>(params, c);
+        end_tile<HALF_KEYS>(params, c);
     } else {
         end_tile<BLOCK_KEYS>(params, c);
     }
+}
+
+// A warpgroup whose rows are past the last query only passes on its turns and its slots.
+DEVICE void sit_out_tile(Consumer *c, int blocks) {
+    NO_UNROLL
+    for (int j = 0; j < blocks; j++, c->slot++) {
+        await(&smem.kv_ring[K], c->slot);
+        wait_turn(c->warpgroup);
+        pass_turn(c->warpgroup);
+        if (j == 0 && c->tiles > 0) return_out_slots(c->slot - 1);
+        if (j == 0) release_by_lane(&smem.q_ring, c->tiles);
+        release(&smem.kv_ring[K], c->slot);
+        await(&smem.kv_ring[V], c->slot);
+        release(&smem.kv_ring[V], c->slot);
+    }
+    await(&smem.kv_ring[K], c->slot);
+    await(&smem.kv_ring[V], c->slot);
+    c->slot++;
+    c->tiles++;
 }
 
 DEVICE void consume(const Params *params, int warpgroup) {
@@ -200,7 +235,10 @@ DEVICE void consume(const Params *params, int warpgroup) {
         await(&smem.q_ring, c->tiles);
         const int blocks = uniform(tile_of(c)->blocks);
         if (blocks == 0) break;
-        consume_tile(params, c, blocks);
+        if (uniform(tile_of(c)->row + 64 * warpgroup < tile_of(c)->seq.q_length))
+            consume_tile(params, c, blocks);
+        else
+            sit_out_tile(c, blocks);
     }
     bulk_wait_read();
 }

@@ -30,7 +30,10 @@ CONSTEXPR sm90_forward_shape ring_shape(int head_size, int consumers, int consum
 CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool general) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. */
     const int consumers = head_size == 64 && !general ? 3 : 2;
-    const int block_keys = head_size <= 128 ? 128 : head_size <= 192 ? 112 : general ? 64 : 80;
+    const int block_keys = head_size <= 128   ? 128
+                           : head_size <= 192 ? (general ? 96 : 112)
+                           : general          ? 64
+                                              : 80;
     const int q_slots = head_size == 64 ? 2 : 1;
     const int kv_slots = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;
     return ring_shape(head_size, consumers, 64, block_keys, q_slots, kv_slots);

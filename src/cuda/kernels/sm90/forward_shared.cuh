@@ -5,6 +5,7 @@
 // K ring and one of the V ring.
 #pragma once
 
+#include "cuda/kernels/key_parts.cuh"
 #include "cuda/kernels/scores.cuh"
 #include "cuda/kernels/sm90/forward.h"
 #include "cuda/kernels/sm90/matrix.cuh"
@@ -49,8 +50,8 @@ extern __shared__ __align__(1024) char dynamic_smem[];
 DEVICE void set_up(const Params *params) {
     let_next_kernel_start();
     if (threadIdx.x == 0) {
-        init_ring(&smem.q_ring, 1, 4 * CONSUMERS);
-        mbarrier_init(&smem.pages_issued, 2);
+        init_ring(&smem.q_ring, 1, 128 * CONSUMERS);
+        mbarrier_init(&smem.pages_issued, 2 * 32);
         init_ring(&smem.kv_ring[K], 1, 4 * CONSUMERS);
         init_ring(&smem.kv_ring[V], 1, 4 * CONSUMERS);
         fence_mbarrier_init();
@@ -79,7 +80,7 @@ DEVICE void lend_slot(int which, unsigned n) {
 // Returns the number of blocks. A tile that sees no keys has one, which is all zeros and hidden.
 DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned slot) {
     const attention_problem *p = &params->problem;
-    const sequence *s = &found->seq;
+    const sequence part = own_part(found->seq), *s = &part;
     const range queries = tile_rows(&params->order, found);
     range keys = keys_seen_by_any(s, queries.begin, queries.end);
     if (is_empty(keys)) keys = {s->keys.begin, s->keys.begin};
@@ -91,7 +92,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
         keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
     if (GENERAL && is_empty(keys)) forget_keys(&smem.tiles[tiles % TILE_SLOTS].seq);
     const int kv_head = (unsigned)found->head / p->group;
-    const row_run q = query_run(&p->q, s, found->head, queries);
+    const row_run q = query_run(&p->q, &found->seq, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
     if (Q_SLOTS == 1 && !Q_IN_REGISTERS && tiles > 0) {
         // The tile before holds the slot until its last block, which leaves no time for a miss.
@@ -173,7 +174,7 @@ DEVICE void load_pages(const Params *params, int which) {
                 }
             }
         }
-        if (elect_one()) mbarrier_arrive(&smem.pages_issued);
+        mbarrier_arrive(&smem.pages_issued);
     }
 }
 

@@ -151,21 +151,26 @@ DEVICE void pack_strip(float *dp, const float *ds, const float *w) {
 // These two await S and dP, and pack every strip.
 DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned slot, bool hide_start,
                                   bool hide_end) {
+
     enum { PIECE = 16 }; // what registers allow at once
     prefetch_bias<SCORES, true>(corner_of(params, c, slot), -BLOCK_ROWS);
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     pin<SCORES>(c->dp);
-    UNROLL
-    for (int first = 0; first < SCORES; first += PIECE) {
-        Corner at = corner_of(params, c, slot);
-        at.query += column_of(first);
-        differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
-            at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
-            c->dp + first, hide_start, hide_end);
+    with_known_options(&params->common.problem, [&](const attention_problem *p) {
         UNROLL
-        for (int i = first; i < first + PIECE; i += 8) pack_strip(c->dp + i, c->dp + i, c->s + i);
-    }
+        for (int first = 0; first < SCORES; first += PIECE) {
+            Corner at = corner_of(params, c, slot);
+            at.p = p;
+            at.query += column_of(first);
+            differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
+                at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
+                c->dp + first, hide_start, hide_end);
+            UNROLL
+            for (int i = first; i < first + PIECE; i += 8)
+                pack_strip(c->dp + i, c->dp + i, c->s + i);
+        }
+    });
     __syncwarp();
 }
 
@@ -218,7 +223,7 @@ DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot,
     }
     pin<SCORES / 2>(c->p);
     pin<SCORES / 2>(c->ds);
-    if (STATS_RING) warp_arrive(&smem.stats_ring.empty[c->steps % 2]);
+    if (STATS_RING) mbarrier_arrive(&smem.stats_ring.empty[c->steps % 2]);
 }
 
 // NULL for a strip past the sequence's end.
@@ -264,8 +269,7 @@ DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) 
     if (!from_sum) return;
     if (const strip_sum *sum = announced_sum(c))
         discard_line(vector_at(sum, 128 * fresh_lane_id()));
-    __syncwarp();
-    warp_arrive(&smem.sum_ring.empty[c->sums++ % 2]);
+    mbarrier_arrive(&smem.sum_ring.empty[c->sums++ % 2]);
 }
 
 DEVICE void publish(uint64_t *full) {
@@ -304,11 +308,9 @@ DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_
 }
 
 DEVICE void end_step(Consumer *c, unsigned slot, bool wrote_dq) {
+    mbarrier_arrive(&smem.stage_ring.empty[slot]);
     __syncwarp();
-    if (elect_one()) {
-        mbarrier_arrive(&smem.stage_ring.empty[slot]);
-        if (wrote_dq) mbarrier_arrive(dq_full(c));
-    }
+    if (wrote_dq) warp_arrive(dq_full(c));
     c->steps++;
 }
 
@@ -323,7 +325,7 @@ DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool f
     wgmma_wait<0>();
     pin<32>(c->dq);
     warp_arrive(smem.k_ring.empty);
-    warp_arrive(&smem.tile_ring.empty[c->tiles % 2]);
+    mbarrier_arrive(&smem.tile_ring.empty[c->tiles % 2]);
     write_gradient(c, next_stage(c), c->dk, params->common.problem.product_scale,
                    &smem.gradient_full[1]);
     wait_dq_buffer(c);

@@ -244,7 +244,7 @@ DEVICE void run_finisher(const Params *params) {
                           t->runs[FUSED_GRAD_V + i], 0, slab);
             bulk_commit();
             bulk_wait_read();
-            mbarrier_arrive_many(&smem.stage_ring.empty[slot], CONSUMER_WARPS);
+            mbarrier_arrive_many(&smem.stage_ring.empty[slot], 32 * CONSUMER_WARPS);
         }
     });
 }

@@ -81,12 +81,12 @@ extern __shared__ __align__(1024) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
 DEVICE void init_barriers() {
-    init_ring(&smem.tile_ring, 1, CONSUMER_WARPS + 3);
+    init_ring(&smem.tile_ring, 1, 32 * CONSUMER_WARPS + 3);
     init_ring(&smem.k_ring, 1, CONSUMER_WARPS);
     init_ring(&smem.v_ring, 1, CONSUMER_WARPS);
-    init_ring(&smem.stage_ring, 1, CONSUMER_WARPS);
-    init_ring(&smem.stats_ring, 1, CONSUMER_WARPS);
-    init_ring(&smem.sum_ring, 1, CONSUMER_WARPS);
+    init_ring(&smem.stage_ring, 1, 32 * CONSUMER_WARPS);
+    init_ring(&smem.stats_ring, 1, 32 * CONSUMER_WARPS);
+    init_ring(&smem.sum_ring, 1, 32 * CONSUMER_WARPS);
     for (int i = 0; i < 2; i++) {
         init_ring(&smem.dq_ring[i], 4, 1);
         mbarrier_init(&smem.gradient_full[i], CONSUMER_WARPS);

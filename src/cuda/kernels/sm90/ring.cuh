@@ -23,7 +23,13 @@ template <int SLOTS> DEVICE void await(Ring<SLOTS> *ring, unsigned n) {
     mbarrier_wait(&ring->full[n % SLOTS], n / SLOTS & 1);
 }
 
-// A whole warp counts as one reader.
+// For a slot that only wgmma or TMA reads. A whole warp counts as one reader.
 template <int SLOTS> DEVICE void release(Ring<SLOTS> *ring, unsigned n) {
     if (lane_id() == 0) mbarrier_arrive(&ring->empty[n % SLOTS]);
+}
+
+// For a slot that lanes read themselves: an arrival orders only its own thread's loads, so each
+// lane counts as a reader.
+template <int SLOTS> DEVICE void release_by_lane(Ring<SLOTS> *ring, unsigned n) {
+    mbarrier_arrive(&ring->empty[n % SLOTS]);
 }

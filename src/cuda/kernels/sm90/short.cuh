@@ -156,7 +156,7 @@ DEVICE void start_cta(const Params *params, uint64_t (&barriers)[COUNT], int map
 // threads take the ends of each of its lines.
 DEVICE void prefetch_block_bias(const attention_problem *p, const sequence *s, int head, int query,
                                 int key) {
-    if (!GENERAL || !has(&p->bias)) return;
+    if (!GENERAL || !has(&p->bias) || has(&p->bias_squares)) return;
     const int line = threadIdx.x % 128 / 2, along = threadIdx.x % 2 * (SHORT_ROWS - 1);
     const bool transposed = p->bias.row_stride < p->bias.column_stride;
     query = min_int(query + (transposed ? along : line), s->q_length - 1);
@@ -167,15 +167,21 @@ DEVICE void prefetch_block_bias(const attention_problem *p, const sequence *s, i
 
 // ---- Products ----
 
+DEVICE uint32_t rounded_to_tf32(float x) {
+    uint32_t bits;
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
 template <int N> struct Width {
     enum { ROWS = N };
 };
 
 // Calls step(Width) with the narrowest product that covers a block's rows.
 template <typename Step> DEVICE void at_width(int rows, Step step) {
-    if (GENERAL || rows > 32)
+    if (rows > 32)
         step(Width<SHORT_ROWS>{});
-    else if (rows > 16 || WIDE)
+    else if (rows > 16 || WIDE || GENERAL)
         step(Width<32>{});
     else
         step(Width<16>{});
@@ -201,8 +207,7 @@ DEVICE void add_weighted_rows(float *sum, const float *weights, Block &block, bo
     for (int k = 0; k < ROWS / 8; k++) {
         uint32_t a[4];
         UNROLL
-        for (int i = 0; i < 4; i++)
-            asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(a[i]) : "f"(weights[4 * k + i % 2 * 2 + i / 2]));
+        for (int i = 0; i < 4; i++) a[i] = rounded_to_tf32(weights[4 * k + i % 2 * 2 + i / 2]);
         UNROLL
         for (int n = 0; n < HEAD_SIZE / 8; n++) {
             uint32_t b[2];

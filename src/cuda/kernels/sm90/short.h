@@ -50,6 +50,8 @@ typedef struct {
     view grad_lse;
     view grad_bias; /* only if each element is one score's, and queries are dense */
     int bias_columns;
+    int gathered_columns; /* of q, if it is transposed and so has no map; only in a general forward
+                           */
     divisor heads, group, ranks;
     bool sees_all; /* no window, key range or diagonal */
     float scale_log2, inverse_out_scale;

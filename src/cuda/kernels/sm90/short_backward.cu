@@ -184,6 +184,7 @@ DEVICE void start_dq(float *dq) {
 #if MATH == MATH_TF32
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) dq[i] = 0;
+    __syncthreads(); // every warp has read Q, whose rows will take dQ
 #else
     const auto ds = operand<DOWN_ROWS>(smem.out), k = operand<DOWN_ROWS>(smem.own_keys[0]);
     __syncthreads();

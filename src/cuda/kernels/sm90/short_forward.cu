@@ -11,7 +11,10 @@ enum {
     TILE_ROWS = GROUPS * SHORT_ROWS,
     SLOTS = SHAPE.blocks - GROUPS, // which hold blocks of K and V in turn: the items
     BY_MEMORY = 228 * 1024 / (2 * SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes),
-    CTAS_PER_SM = GENERAL                    ? min_int(BY_MEMORY, HEAD_SIZE == 128 ? 3 : 4)
+    BY_REGISTERS = HEAD_SIZE == 64    ? 4
+                   : HEAD_SIZE == 128 ? 3
+                                      : 2, // of a general variant
+    CTAS_PER_SM = GENERAL                    ? min_int(BY_MEMORY, BY_REGISTERS)
                   : HEAD_SIZE == 32 && !WIDE ? 6
                                              : BY_MEMORY,
 };
@@ -64,6 +67,7 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
         for (int i = 0; i < SLOTS / 2; i++)
             if (i < blocks) load_item(params, map, run, 2 * i + map - MAP_K, 2 * blocks);
     } else if (map == MAP_Q) {
+        if (GENERAL && params->gathered_columns) return;
         mbarrier_arrive_expect_tx(&smem.full[SLOTS], groups_in(queries) * sizeof(Block));
         UNROLL
         for (int i = 0; i < GROUPS; i++)
@@ -75,6 +79,42 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
                      2 * blocks};
     }
     smem.runs[map] = run;
+}
+
+// TMA cannot transpose, so the threads load queries that lie along memory. Each takes a row of
+// every strip, and 16 bytes of every slab.
+DEVICE void gather_queries(const Params *params) {
+    enum { BYTES = WIDE ? 4 : 2, WIDTH = 16 / BYTES, STRIPS = SHORT_ROWS / WARP_ROWS };
+    const Tile *t = &smem.tile;
+    const view *q = &params->problem.q;
+    const int row = threadIdx.x % WARP_ROWS, chunk = threadIdx.x / WARP_ROWS;
+    const int rows = t->queries.end - t->queries.begin;
+    const char *first =
+        view_at(q, t->seq.sample, t->head, t->seq.q_start + t->queries.begin + row, 0);
+#pragma unroll 2
+    for (int slab = 0; slab < slabs_for(ROW_HALVES); slab++) {
+        uint32_t x[STRIPS][WIDTH];
+        UNROLL
+        for (int i = 0; i < STRIPS * WIDTH; i++) {
+            const int column = (8 * slab + chunk) * WIDTH + i / STRIPS,
+                      down = i % STRIPS * WARP_ROWS;
+            x[i % STRIPS][i / STRIPS] =
+                load_if<BYTES>(first + column * q->column_stride + down * BYTES,
+                               column < params->gathered_columns && row + down < rows);
+        }
+        UNROLL
+        for (int strip = 0; strip < STRIPS; strip++) {
+            uint32_t words[4];
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                words[i] = WIDE ? rounded_to_tf32(__uint_as_float(x[strip][i]))
+                                : x[strip][2 * i % WIDTH] | x[strip][(2 * i + 1) % WIDTH] << 16;
+            *(uint4 *)&smem.q[0][slab][WARP_ROWS * strip + row][(chunk ^ row % 8) * 16] = {
+                words[0], words[1], words[2], words[3]};
+        }
+    }
+    fence_proxy_async();
+    __syncthreads();
 }
 
 struct Worker {
@@ -161,7 +201,10 @@ KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
         w->key -= SHORT_ROWS;
     }
     prefetch_own_bias(&params, w, w->key);
-    mbarrier_wait(&smem.full[SLOTS], 0);
+    if (GENERAL && params.gathered_columns)
+        gather_queries(&params);
+    else
+        mbarrier_wait(&smem.full[SLOTS], 0);
     at_width(end - w->key, [&](auto width) { step<width.ROWS, true>(&params, w); });
     NO_UNROLL
     while (w->item < w->items) step<SHORT_ROWS, false>(&params, w);

@@ -83,7 +83,8 @@ DEVICE void start_tile(const Params *params, const tile *found, int warp) {
     t.queries = tour_of(queries_seeing_any(s, t.row, t.row + SHORT_ROWS), t.row, s->q_length);
     const bool loads = t.queries.steps > 0;
     const auto start = [&](int map, bool of_keys, int length) {
-        return smem.tensors[map].run = rows_from(&params->views[map], s->sample, t.head,
+        const int head = map <= MAP_V ? quotient(t.head, params->group) : t.head;
+        return smem.tensors[map].run = rows_from(&params->views[map], s->sample, head,
                                                  of_keys ? s->k_start : s->q_start, length);
     };
     if (!elect_one()) return;

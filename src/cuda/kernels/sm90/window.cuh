@@ -144,7 +144,7 @@ DEVICE void for_each_tile(const window_params *params, bool planner, Work work) 
         const int kind = uniform(t.kind);
         if (kind == Tile::END) return;
         if (kind == Tile::REAL) work(t);
-        if (i % BATCH == BATCH - 1) mbarrier_arrive(&smem.batch_ring.empty[batch % 2]);
+        if (i % BATCH == BATCH - 1) release_by_lane(&smem.batch_ring, batch);
     }
 }
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/merge.h"
+
+#define JOIN_THREADS 128
+#define MOST_KEY_PARTS 16
+
+/* Part i of a row lies i * rows after part 0. All rows are whole, aligned chunks. */
+typedef struct {
+    partial_result parts, joined;
+    int count;
+    int samples, heads, rows, row_chunks;
+} join_params;
