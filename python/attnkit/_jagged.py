@@ -35,6 +35,12 @@ def _padded(shape: Values) -> Values:
     return (*shape, None, None)[:3]
 
 
+def check_rank(rank: int, **tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if x.dim() != rank:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {rank} axes")
+
+
 def checked_size(name: str, size: int) -> int:
     if not isinstance(size, int) or size < 0:  # the check is slow, but also informs a tracer
         torch._check_value(size >= 0, lambda: f"{name} is {size}, but must not be negative")
@@ -150,25 +156,13 @@ def mapped(
     return result
 
 
-def _keep_shapes(args: Values, _outputs: Values) -> tuple[Values, Values]:
-    a, b, *rest = args
-    like_b = None if b is None else (b.shape, b.dtype)
-    return (None, b if args[11] == MULTIPLY else None, *rest, a.shape, like_b), (None,)
-
-
 def _map_derivative(call: Recorded, grad: Tensor | None) -> Values:
     if grad is None:
         return ()
     (a, b, out), kind, max_length = _layouts(call.args), call.args[11], call.args[14]
-    a_shape, like_b = call.args[-2:]
-    if kind == SUBTRACT or (kind == MULTIPLY and call.needs_grad[1]):
+    if kind == SUBTRACT or call.needs_grad[1]:
         raise NotImplementedError("differences, and the factor of block_multiply, have no gradient")
-    grads: list[Tensor | None] = [None, None]
-    if call.needs_grad[0]:
-        grads[0] = mapped(a_shape, a, (grad, out), (call.args[1], b), kind, max_length)
-    if call.needs_grad[1]:
-        grads[1] = mapped(like_b[0], b, (grad, out), max_length=max_length).to(like_b[1])
-    return tuple(grads)
+    return (mapped(call.args[-1], a, (grad, out), (call.args[1], b), kind, max_length),)
 
 
 _map = Operator(
@@ -177,7 +171,41 @@ _map = Operator(
     _allocate,
     lambda *args: _C.jagged_map(*args[:-3]),
     _map_derivative,
-    keep=_keep_shapes,
+    keep=lambda args, _: ((None, *args[1:], args[0].shape), (None,)),
+)
+
+
+def add(x: Tensor, dense: Tensor, offsets: Tensor, passes_grad: bool) -> Tensor:
+    """With `passes_grad`, x gets the result's gradient itself, even in the rows of no sequence."""
+    check_rank(2, x=x)
+    if dense.dim() != 3 or dense.shape[2] != x.shape[1]:
+        raise ValueError(f"dense has shape {tuple(dense.shape)}, not (B, N, {x.shape[1]})")
+    result: Tensor = _add(x, dense, offsets, passes_grad)[0]
+    return result
+
+
+def _launch_add(out: Tensor, x: Tensor, dense: Tensor, offsets: Tensor, _: bool) -> None:
+    rows = Layout(offsets)
+    _C.jagged_map(out, x, dense, *rows, *DENSE, *rows, ADD, False, 0, None, 0.0)
+
+
+def _add_derivative(call: Recorded, grad: Tensor | None) -> Values:
+    if grad is None:
+        return ()
+    offsets, passes_grad, shape, dtype = call.args[2:]
+    rows = Layout(offsets)
+    return (
+        mapped(grad.shape, rows, (grad, rows)) if call.needs_grad[0] and not passes_grad else grad,
+        mapped(shape, DENSE, (grad, rows)).to(dtype) if call.needs_grad[1] else None,
+    )
+
+
+_add = Operator(
+    "jagged_add(Tensor x, Tensor dense, Tensor offsets, bool passes_grad) -> Tensor[]",
+    _allocate_like,
+    _launch_add,
+    _add_derivative,
+    keep=lambda args, _: ((None, None, *args[2:], args[1].shape, args[1].dtype), (None,)),
 )
 
 

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from . import _jagged
-from ._jagged import DENSE, MULTIPLY, SUBTRACT, Layout, checked_size, last_offset, mapped, product
+from ._jagged import (
+    DENSE,
+    MULTIPLY,
+    SUBTRACT,
+    Layout,
+    check_rank,
+    checked_size,
+    last_offset,
+    mapped,
+    product,
+)
 from ._operator import is_direct
 
 __all__ = [
@@ -29,12 +39,6 @@ __all__ = [
     "transposed_bmm",
     "unpad",
 ]
-
-
-def _check_rank(rank: int, **tensors: Tensor) -> None:
-    for name, x in tensors.items():
-        if x.dim() != rank:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {rank} axes")
 
 
 def _as_columns(name: str, x: Tensor, leading: int) -> Tensor:
@@ -94,11 +98,7 @@ def prepend(
 
 def add(x: Tensor, dense: Tensor, offsets: Tensor) -> Tensor:
     """(L, D) + (B, N, D) -> (L, D). Rows past N keep x."""
-    _check_rank(2, x=x)
-    if dense.dim() != 3 or dense.shape[2] != x.shape[1]:
-        raise ValueError(f"dense has shape {tuple(dense.shape)}, not (B, N, {x.shape[1]})")
-    rows = Layout(offsets)
-    return mapped(x.shape, rows, (x, rows), (dense, DENSE))
+    return _jagged.add(x, dense, offsets, passes_grad=False)
 
 
 def softmax(x: Tensor, offsets: Tensor, *, max_length: int | None = None) -> Tensor:
@@ -115,8 +115,8 @@ def bmm(
     allow_tf32: bool = False,
 ) -> Tensor:
     """x_b dense[b]: (L, D), (B, D, T) -> (L, T)."""
-    _check_rank(2, x=x)
-    _check_rank(3, dense=dense)
+    check_rank(2, x=x)
+    check_rank(3, dense=dense)
     shape, rows = (x.shape[0], dense.shape[2]), Layout(offsets)
     return product(shape, rows, (x, rows, False), (dense, DENSE, False), max_length, allow_tf32)
 
@@ -130,7 +130,7 @@ def transposed_bmm(
     allow_tf32: bool = False,
 ) -> Tensor:
     """x_b' y_b: (L, D), (L, T) -> (B, D, T)."""
-    _check_rank(2, x=x, y=y)
+    check_rank(2, x=x, y=y)
     shape, rows = (_samples(offsets), x.shape[1], y.shape[1]), Layout(offsets)
     return product(shape, DENSE, (x, rows, True), (y, rows, False), max_length, allow_tf32)
 
@@ -163,7 +163,7 @@ def block_bmm(
     allow_tf32: bool = False,
 ) -> Tensor:
     """blocks_b y_b: square blocks, (L, D) -> (L, D)."""
-    _check_rank(2, y=y)
+    check_rank(2, y=y)
     rows = Layout(offsets)
     factors = (blocks, Layout(offsets, None, block_offsets), False), (y, rows, False)
     return product(y.shape, rows, *factors, max_length, allow_tf32)
@@ -178,8 +178,8 @@ def block_softmax(
 
 def block_multiply(blocks: Tensor, factor: Tensor, block_offsets: Tensor) -> Tensor:
     """Each square block times the top left of one (N, N) matrix, float or bool; 0 beyond it."""
-    _check_rank(1, blocks=blocks)
-    _check_rank(2, factor=factor)
+    check_rank(1, blocks=blocks)
+    check_rank(2, factor=factor)
     layout = Layout(block_offsets=block_offsets)
     return mapped(blocks.shape, layout, (blocks, layout), (factor, DENSE), MULTIPLY)
 
@@ -199,7 +199,7 @@ def differences(
     max_length: int | None = None,
 ) -> Tensor:
     """(L) -> blocks of side n - 1 that hold values_b[i] - values_b[j + 1]."""
-    _check_rank(1, values=values)
+    check_rank(1, values=values)
     width = values.shape[0] if max_length is None else checked_size("max_length", max_length)
     repeated = values.unsqueeze(1).expand(-1, torch.sym_min(width, 10**9)), Layout(offsets)
     shape = _block_shape(total, block_offsets)

@@ -9,7 +9,7 @@ from torch.nested import nested_tensor_from_jagged
 from torch.nn.utils.rnn import pad_sequence
 
 import attnkit
-from attnkit import jagged
+from attnkit import jagged, sll
 from reference import assert_matches, plain_packed, results
 
 LENGTHS, BOUNDS = [3, 0, 9, 1], [0, 3, 3, 12, 13]
@@ -44,6 +44,21 @@ def test_pad_and_unpad(device, offsets, trailing):
         assert_matches(lambda x: jagged.unpad(x, offsets, total), plain_unpad, [plain_pad(values)])  # noqa: B023
     ids = torch.randint(1 << 62, values.shape, device=device)
     assert torch.equal(jagged.pad(ids, offsets, 6, -2), plain_pad(ids))
+
+
+def test_gradient_of_add_outside_the_sequences(device, offsets):
+    """FBGEMM's operator hands the gradient on as it is."""
+    x, grad = torch.randn(2, 15, 8, device=device)
+    dense = torch.randn(4, 6, 8, device=device)
+    inputs = x.requires_grad_(), dense.requires_grad_()
+    own = torch.autograd.grad(jagged.add(x, dense, offsets), inputs, grad)
+    handed = torch.autograd.grad(
+        sll.jagged_dense_elementwise_add(x, offsets, dense, 6), inputs, grad
+    )
+    assert torch.equal(own[0], torch.cat([grad[:13], torch.zeros_like(grad[13:])]))
+    assert torch.equal(handed[0], grad)
+    assert torch.equal(own[1], jagged.pad(grad, offsets, 6))
+    assert torch.equal(handed[1], own[1])
 
 
 def test_dots_of_unequal_sides(device, offsets):

@@ -3,12 +3,7 @@
 from torch import Tensor
 
 from .._attention import attention
-
-
-def _check_rank(rank: int, **tensors: Tensor) -> None:
-    for name, x in tensors.items():
-        if x.dim() != rank:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {rank} axes")
+from .._jagged import check_rank
 
 
 def _self_attention(
@@ -42,8 +37,8 @@ def jagged_dense_flash_attention(
 
     The names mislead: the T columns of k are the queries, and the rows of q are the keys.
     """
-    _check_rank(2, q_weights=q_weights, v_weights=v_weights)
-    _check_rank(3, k_weights=k_weights, attn_bias=attn_bias)
+    check_rank(2, q_weights=q_weights, v_weights=v_weights)
+    check_rank(3, k_weights=k_weights, attn_bias=attn_bias)
     return attention(
         k_weights.mT.unsqueeze(2),
         q_weights.unsqueeze(1),
@@ -69,7 +64,7 @@ def jagged_flash_attention_basic(
 
     The mask keeps the upper triangle of the weights, after they are normalised.
     """
-    _check_rank(2, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
+    check_rank(2, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
     qkv = [x.unsqueeze(1) for x in (q_weights, k_weights, v_weights)]
     return _self_attention(qkv, offsets, max_seq_len, use_mask, allow_tf32).squeeze(1)
 
@@ -83,6 +78,6 @@ def multi_head_jagged_flash_attention(
     allow_tf32: bool = True,
 ) -> Tensor:
     """All (H, L, D): `jagged_flash_attention_basic` on each head. The result has q's layout."""
-    _check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
+    check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
     qkv = [x.transpose(0, 1) for x in (q_weights, k_weights, v_weights)]
     return _self_attention(qkv, offsets, max_seq_len, False, allow_tf32).transpose(0, 1)

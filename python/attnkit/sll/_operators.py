@@ -108,7 +108,7 @@ def jagged_dense_elementwise_add(
     x: Tensor, x_offsets: Tensor, y: Tensor, max_seq_len: int, use_fbgemm_kernel: bool = True
 ) -> Tensor:
     """x (L, D) + y (B, N, D). The limit is y's own N, and rows past it keep x."""
-    return jagged.add(x, y, x_offsets)
+    return _jagged.add(x, y, x_offsets, passes_grad=True)
 
 
 def jagged_self_substraction_jagged_out(
