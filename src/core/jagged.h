@@ -173,63 +173,6 @@ INLINE fault find_matrices(const jagged_problem *p, int sample, sample_matrix *m
     return lengths_fault(p, sample, m);
 }
 
-/* ---- Dividing the work ----
- *
- * A sample costs `each` units, and more in proportion to its part of one operand. The cost before a
- * sample then follows from its offset alone. So workers take equal runs of units and find their
- * samples by a search, and nothing has to count tiles first. */
-
-#define COST_RATE_BITS 24
-
-typedef struct {
-    int role; /* of the operand */
-    int each;
-    int64_t rate; /* units for each step of its offsets, in fixed point */
-} cost_rule;
-
-/* A unit is `elements` of the operand, and a sample costs `extra` units whatever its size. */
-INLINE cost_rule cost_rule_for(const jagged_problem *p, int role, int64_t elements, int extra) {
-    const jagged *t = &p->operands[role];
-    const cost_rule rule = {
-        role, clamp_int((int64_t)t->rows * t->columns / elements + extra, 1, AK_MAX_LENGTH),
-        divide_up((int64_t)t->columns << COST_RATE_BITS, elements)};
-    return rule;
-}
-
-/* For samples -1 to B + 1. A dense operand has no spare samples. Reads no offset for the last. */
-INLINE int64_t cost_before(const jagged_problem *p, cost_rule rule, int sample) {
-    const jagged *t = &p->operands[rule.role];
-    if (is_dense(t)) return (int64_t)rule.each * min_int(max_int(sample, 0), p->samples);
-    int64_t offset = sample < 0 ? 0 : t->limit;
-    if (sample >= 0 && sample <= p->samples)
-        offset = within(integer_at(&t->starts, sample), offset);
-    return (offset * rule.rate >> COST_RATE_BITS) + (int64_t)rule.each * (sample + 1);
-}
-
-INLINE int64_t total_cost(const jagged_problem *p, cost_rule rule) {
-    return cost_before(p, rule, p->samples + 1);
-}
-
-/* A worker's part of one sample. */
-typedef struct {
-    sample_matrix m[OPERANDS];
-    float from, to; /* 0 to 1 */
-} work_share;
-
-/* How far `unit` is through a sample's units. Two workers get the same value for their border. */
-INLINE float fraction_at(int64_t unit, int64_t first, int64_t end) {
-    return unit <= first ? 0
-           : unit >= end ? 1
-                         : fminf((float)(unit - first) / (float)(end - first), 1);
-}
-
-/* The share's part of `count` things. */
-INLINE offset_pair share_of(const work_share *s, int64_t count) {
-    const offset_pair part = {(int64_t)((double)count * s->from + 0.5),
-                              (int64_t)((double)count * s->to + 0.5)};
-    return part;
-}
-
 /* ---- Offsets from lengths ---- */
 
 typedef struct {

@@ -96,6 +96,9 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/estimate.c
   src/cuda/faults.c
   src/cuda/jagged.c
+  src/cuda/jagged_map.c
+  src/cuda/jagged_plan.c
+  src/cuda/jagged_product.c
   src/cuda/kernels.c
   src/cuda/key_parts.c
   src/cuda/merge.c

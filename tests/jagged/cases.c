@@ -38,6 +38,8 @@ static const jagged_case uses[] = {
     {"unpad_blocks", MAP, {N, N}, {W, W}},
     {"add", MAP, {N, D}, {N, D}, {W, D}},
     {"add_float32", MAP, {N, D}, {N, D}, {W, D, .dtype = AK_F32}},
+    {"multiply_rows", MAP, {N, D}, {N, D}, {W, D}, AK_MULTIPLY, .fill = 3},
+    {"add_to_padded", MAP, {W, D}, {N, D}, {2, D}},
     {"multiply", MAP, {N, N}, {N, N}, {W, W, .shared = true}, AK_MULTIPLY},
     {"multiply_bool", MAP, {N, N}, {N, N}, {W, W, ACROSS, .dtype = AK_BOOL}, AK_MULTIPLY},
     {"differences",
@@ -73,6 +75,20 @@ typedef struct {
 static const batch batches[] = {
     {"typical", 128, 64, 96, {.samples = 7, .longest = 150}},
     {"odd", 25, 7, 21, {.samples = 40, .longest = 40, .narrow_offsets = true, .spare = 3}},
+    {"one_list", 128, 64, 96, {.samples = 7, .longest = 150, .one_list = true}},
+    {"odd_one_list", 25, 7, 21, {.samples = 40, .longest = 40, .spare = 3, .one_list = true}},
+    {"cut_one_list",
+     40,
+     72,
+     33,
+     {.samples = 9, .longest = 70, .max_length = 20, .spare = 700, .one_list = true}},
+    {"long_one_list",
+     32,
+     25,
+     64,
+     {.samples = 5, .longest = 900, .outlier = 3000, .one_list = true},
+     true},
+    {"many_one_list", 8, 8, 2, {.samples = 5000, .longest = 3, .outlier = 200, .one_list = true}},
     {"one_column", 1, 1, 9, {.samples = 20, .longest = 20}},
     {"truncated", 40, 72, 33, {.samples = 9, .longest = 70, .max_length = 33, .spare = 300}},
     {"wide", 300, 136, 16, {.samples = 3, .longest = 20, .outlier = 131}},
@@ -133,6 +149,7 @@ static jagged_trial draw_trial(precision p) {
     if (one_in(4)) b.c.max_length = random_length(1, b.c.longest + 1);
     if (one_in(3)) b.c.spare = random_length(1, 70);
     b.c.narrow_offsets = one_in(2);
+    b.c.one_list = one_in(2);
     b.c.layout = random_layout();
     return new_jagged_trial(case_of(use, &b), p == TF32 && use->primitive != PRODUCT ? FP32 : p);
 }

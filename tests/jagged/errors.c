@@ -5,6 +5,8 @@
 #define BATCH .samples = 6, .longest = 40, .outlier = 9
 
 static const jagged_case bmm = {"bmm", PRODUCT, {N, 8}, {N, 16}, {16, 8}, BATCH};
+static const jagged_case plain = {"plain", PRODUCT, {N, 8},          {N, 16},
+                                  {16, 8}, BATCH,   .one_list = true};
 static const jagged_case dots = {
     "dots", PRODUCT, {N, N, .sides = true}, {N, 16}, {N, 16, .transposed = true}, BATCH};
 static const jagged_case outer = {"outer", PRODUCT, {16, 8}, {N, 16, .transposed = true},
@@ -67,7 +69,8 @@ static void expect_fault(const jagged_trial *made, const backend *on, const char
 /* Spoils each list of offsets in turn, in each way. */
 static void refuse_bad_offsets(const test *t) {
     const jagged_trial made = new_jagged_trial(t->data, t->precision);
-    const bool reads_out = made.c->primitive != SOFTMAX && made.c->map != AK_PREPEND;
+    const bool reads_out =
+        made.c->primitive != SOFTMAX && made.c->map != AK_PREPEND && !made.c->one_list;
     const array lists[] = {made.a.offsets, made.a.block_offsets, made.b.offsets,
                            reads_out ? made.out.offsets : (array){0},
                            reads_out ? made.out.block_offsets : (array){0}};
@@ -147,8 +150,8 @@ static void sum_lengths(const test *t) {
 }
 
 void add_jagged_error_tests(void) {
-    static const jagged_case *const spoilt[] = {&bmm, &dots,    &outer, &softmax,
-                                                &pad, &prepend, &cat};
+    static const jagged_case *const spoilt[] = {&bmm,     &plain, &dots,    &outer,
+                                                &softmax, &pad,   &prepend, &cat};
     static const int counts[] = {0, 1, 4097, 70000};
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "jagged/bad_arguments");
     add_test((test){refuse_misfits, .precisions = IN_FP16}, "jagged/bad_lengths");

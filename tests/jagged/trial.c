@@ -222,11 +222,21 @@ static ak_jagged stage_operand(stage *s, const jagged_trial *t, const operand *o
     return staged;
 }
 
+static void share_offsets(const jagged_case *c, ak_jagged *x, form own, const ak_jagged *y,
+                          form other) {
+    if (c->one_list && !is_blocks(own) && !is_blocks(other) && own.rows < 0 &&
+        own.rows == other.rows)
+        x->offsets = y->offsets;
+}
+
 jagged_call stage_jagged(stage *s, const jagged_trial *t) {
     const jagged_case *c = t->c;
-    const ak_jagged a = stage_operand(s, t, &t->a), b = stage_operand(s, t, &t->b);
+    const ak_jagged a = stage_operand(s, t, &t->a);
+    ak_jagged b = stage_operand(s, t, &t->b);
     const ak_optional_int limit = {c->max_length, c->max_length != 0};
     jagged_call call = {.out = stage_operand(s, t, &t->out)};
+    share_offsets(c, &b, c->b, &a, c->a);
+    if (c->map != AK_PREPEND) share_offsets(c, &call.out, c->out, &a, c->a);
     if (c->primitive == PRODUCT) {
         call.op = (operation){call_product, measure_product};
         call.args.product = (ak_jagged_product_args){

@@ -33,6 +33,7 @@ typedef struct {
     int max_length;       /* 0 is none */
     int spare;            /* rows or elements before the first sample and after the last */
     bool narrow_offsets;
+    bool one_list; /* operands with the same rows have one tensor of offsets, and not a copy each */
     double spread; /* of a's values; 0 is 1 */
     bool special;  /* a has some NaN and -inf */
     layout layout;

@@ -5,7 +5,7 @@
 #include "cpu/jagged/product.h"
 #include "cpu/jagged/softmax.h"
 
-enum { UNIT_ELEMENTS = 256, TASK_UNITS = 128 };
+enum { TASK_UNITS = 128 };
 
 typedef struct {
     const jagged_problem *problem;
@@ -63,7 +63,7 @@ static ak_status run_jagged(const jagged_problem *p, ak_call *call) {
     const jagged *out = &p->operands[OPERAND_OUT];
     for (int sample = 0; p->new_offsets.data && sample <= p->samples; sample++)
         store_integer(&p->new_offsets, sample, sample_start(out, sample));
-    const jagged_job job = {p, cost_rule_for(p, OPERAND_OUT, UNIT_ELEMENTS, 1)};
+    const jagged_job job = {p, cost_rule_for(p)};
     double elements = 0;
     for (int i = 0; i < OPERANDS; i++) elements += element_count(p, i);
     ak_set_kernel(names[p->kind]);

@@ -1,7 +1,7 @@
 /* Parts of a sample's matrices, to and from rows of floats. */
 #pragma once
 
-#include "core/jagged.h"
+#include "cpu/jagged/share.h"
 #include "cpu/rows.h"
 
 INLINE view view_of_matrix(const sample_matrix *m, ak_dtype dtype) {

@@ -2,9 +2,7 @@
 // However the rows start, all but their ends then move in aligned 16-byte granules.
 #pragma once
 
-#include "cuda/kernels/jagged/share.cuh"
-
-enum { ELEMENT = sizeof(Element) };
+#include "cuda/kernels/jagged/piece.cuh"
 
 struct Mirror {
     char *first;
@@ -21,13 +19,6 @@ DEVICE int mirror_pitch(int columns, int64_t row_stride) {
 // `place` is aligned, and has a granule more than the rows need.
 DEVICE Mirror mirror_of(const sample_matrix *tile, char *place) {
     return {place + phase_of(tile->data), mirror_pitch(tile->columns, tile->row_stride)};
-}
-
-// Zeros follow the first `bytes`.
-DEVICE void cp_async_bytes(void *to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from),
-                 "r"(bytes)
-                 : "memory");
 }
 
 // The runs of bytes that a tile is made of.

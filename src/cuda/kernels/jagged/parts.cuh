@@ -1,7 +1,7 @@
 // The long samples of a dense product: see params.h.
 #pragma once
 
-#include "cuda/kernels/jagged/share.cuh"
+#include "cuda/kernels/jagged/piece.cuh"
 
 struct LongSample {
     sample_matrix m[OPERANDS];
@@ -10,11 +10,10 @@ struct LongSample {
 
 // Whether the sample that has this row of b is a long one. By whole warps.
 DEVICE bool find_long_sample(const jagged_problem *p, int row, LongSample *s) {
-    let_next_kernel_start();
-    await_previous_kernel();
+    follow_previous_kernel();
     const jagged *b = &p->operands[OPERAND_B];
     if (row >= b->limit) return false;
-    const int sample = find_sample(p, {OPERAND_B, 0, 1 << COST_RATE_BITS}, row);
+    const int sample = find_sample(b, p->samples, row);
     if (find_matrix(p, OPERAND_B, sample, &s->m[OPERAND_B]) ||
         s->m[OPERAND_B].used_rows <= LONG_ROWS)
         return false;

@@ -1,20 +1,19 @@
 // Puts one element before each sequence of single elements. That is too little work to pay for a
 // map's planning, so a thread just makes one element of out. A warp's 32 then hold at most 32
 // starts of samples, since none is empty.
-#include "cuda/kernels/jagged/share.cuh"
+#include "cuda/kernels/jagged/piece.cuh"
 
-template <typename Bits> DEVICE void prepend(const jagged_params *params) {
+template <typename Bits> DEVICE void prepend(const jagged_params *params, int checkers) {
     const jagged_problem *p = &params->problem;
     const jagged *out = &p->operands[OPERAND_OUT];
     const view *a = &p->operands[OPERAND_A].values, *b = &p->operands[OPERAND_B].values;
-    const int row = (blockIdx.x - params->checkers) * JAGGED_THREADS + threadIdx.x;
+    const int row = (blockIdx.x - checkers) * JAGGED_THREADS + threadIdx.x;
     const int rows = out->limit + p->samples, lane = lane_id(), top = row - lane;
     if (top >= rows) return;
     if (row < out->limit) prefetch_to_l2(b->data + row * b->row_stride);
     if (row < p->samples) prefetch_to_l2(a->data + row * a->sample_stride);
 
-    // Under the rule, row r is unit r + 1.
-    const int earliest = find_sample(p, params->rule, top + 1);
+    const int earliest = find_sample(out, p->samples, top);
     const int first = sample_start(out, max(earliest, 0));
     const int later = earliest + 1 + lane;
     const unsigned ahead = later <= p->samples ? sample_start(out, later) - top : 32;
@@ -30,11 +29,24 @@ template <typename Bits> DEVICE void prepend(const jagged_params *params) {
     if (row < rows) *(Bits *)(out->values.data + row * out->values.row_stride) = bits;
 }
 
+// The first CTAs have a thread for each offset.
+DEVICE void write_offsets(const jagged_params *params) {
+    const jagged_problem *p = &params->problem;
+    const int sample = blockIdx.x * JAGGED_THREADS + threadIdx.x;
+    if (sample > p->samples) return;
+    store_integer(&p->new_offsets, sample, sample_start(&p->operands[OPERAND_OUT], sample));
+    sample_matrix m;
+    const fault kind = find_matrix(p, OPERAND_B, sample, &m);
+    if (kind) record_fault(&params->faults, kind, sample);
+}
+
 KERNEL(JAGGED_THREADS, 4)(const __grid_constant__ jagged_params params) {
-    if (!begin_kernel(&params)) return;
+    const int checkers = params.problem.samples / JAGGED_THREADS + 1;
+    follow_previous_kernel();
+    if (blockIdx.x < checkers) return write_offsets(&params);
     switch (dtype_bytes(params.problem.operands[OPERAND_OUT].values.dtype)) {
-    case 2: prepend<uint16_t>(&params); break;
-    case 4: prepend<uint32_t>(&params); break;
-    default: prepend<uint64_t>(&params);
+    case 2: prepend<uint16_t>(&params, checkers); break;
+    case 4: prepend<uint32_t>(&params, checkers); break;
+    default: prepend<uint64_t>(&params, checkers);
     }
 }

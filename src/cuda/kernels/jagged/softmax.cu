@@ -109,7 +109,7 @@ DEVICE Tiling choose_tiling(const sample_matrix *out, bool down, int lines, int 
 }
 
 template <bool BACKWARD, bool DOWN>
-DEVICE void softmax(const jagged_params *params, const work_share *own) {
+DEVICE void softmax(const jagged_params *params, const Piece *own) {
     const sample_matrix *out = &own->m[OPERAND_OUT];
     const int lines = DOWN ? out->used_columns : out->used_rows;
     const int length = DOWN ? out->used_rows : out->used_columns;
@@ -169,11 +169,11 @@ DEVICE void softmax(const jagged_params *params, const work_share *own) {
 }
 
 KERNEL(JAGGED_THREADS, 3)(const __grid_constant__ jagged_params params) {
-    for_each_share<Element>(&params, [&](const work_share *own) {
-        const bool down = params.problem.down_columns;
-        if (has(&params.problem.operands[OPERAND_B].values))
-            down ? softmax<true, true>(&params, own) : softmax<true, false>(&params, own);
-        else
-            down ? softmax<false, true>(&params, own) : softmax<false, false>(&params, own);
-    });
+    if (!find_window<Element>(&params)) return;
+    const Piece *own = own_piece();
+    const bool down = params.problem.down_columns;
+    if (has(&params.problem.operands[OPERAND_B].values))
+        down ? softmax<true, true>(&params, own) : softmax<true, false>(&params, own);
+    else
+        down ? softmax<false, true>(&params, own) : softmax<false, false>(&params, own);
 }

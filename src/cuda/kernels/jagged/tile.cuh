@@ -1,8 +1,7 @@
 // One tile of a product, of up to 128 x TILE_COLUMNS, on 4 x 2 warps.
 //
-// Both factors are seen as lines of `depth` elements: a's rows and b's columns. A step takes DEPTH
-// elements of each line into rows of 128 bytes, which run along the lines or across them, as memory
-// does. Squares of 16 x 16 are dealt to the warps in turn, and those past the edge are skipped.
+// A step takes DEPTH elements of each line (see factor_layout) into rows of 128 bytes. Squares of
+// 16 x 16 are dealt to the warps in turn, and those past the edge are skipped.
 #pragma once
 
 #include "cuda/kernels/jagged/mirror.cuh"

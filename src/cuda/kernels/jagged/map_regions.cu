@@ -1,61 +1,12 @@
 // A map, region by region. Wherever a row starts, a thread makes aligned granules of it; the few
 // elements at its ends are made singly, and so are layouts that granules do not suit.
-#include "core/jagged_map.h"
-#include "cuda/kernels/jagged/share.cuh"
+#include "cuda/kernels/jagged/combine.cuh"
 
 struct Regions {
     sample_matrix m[MAP_REGIONS][OPERANDS];
     unsigned in_use; // a bit for each
 };
 static_assert(sizeof(Regions) <= MAP_SMEM_BYTES, "the host's size");
-
-// ---- Arithmetic on `Bits`, which is as wide as an element of out ----
-
-#if MATH == MATH_ANY // integers, which are their own values
-
-template <typename Bits> DEVICE Bits value_at(const char *at, ak_dtype) {
-    return __ldg((const Bits *)at);
-}
-template <typename Bits> DEVICE Bits bits_of(Bits value) { return value; }
-
-template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
-    Bits x[GRANULE / sizeof(Bits)], y[GRANULE / sizeof(Bits)];
-    memcpy(x, &a, GRANULE), memcpy(y, &b, GRANULE);
-    UNROLL
-    for (int i = 0; i < COUNT_OF(x); i++) x[i] = MAPPED(map, x[i], y[i]);
-    memcpy(&a, x, GRANULE);
-    return a;
-}
-
-#else
-
-template <typename Bits> DEVICE float value_at(const char *at, ak_dtype dtype) {
-    if (dtype == math_dtype(MATH)) return float_of(__ldg((const Bits *)at));
-    return dtype == AK_BOOL ? __ldg(at) != 0 : load_float(at, dtype);
-}
-
-DEVICE Element bits_of(float value) { return element_from(value); }
-
-// Rounds once. For halves, that gives the same bits as rounding to float32 first.
-DEVICE uint32_t fma_word(uint32_t a, uint32_t b, uint32_t c) {
-    if (MATH == MATH_F32)
-        return bits_of_float(fmaf(float_of_bits(a), float_of_bits(b), float_of_bits(c)));
-    asm("fma.rn." HALF_PTX "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-}
-
-template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
-    const auto word = [](float x) {
-        return MATH == MATH_F32 ? bits_of_float(x) : pack_halves(x, x);
-    };
-    const uint32_t sign = word(map == AK_SUBTRACT ? -1 : 1), nothing = word(-0.0F);
-    const auto one = [=](uint32_t x, uint32_t y) {
-        return fma_word(y, map == AK_MULTIPLY ? x : sign, map == AK_MULTIPLY ? nothing : x);
-    };
-    return {one(a.x, b.x), one(a.y, b.y), one(a.z, b.z), one(a.w, b.w)};
-}
-
-#endif
 
 // ---- Reading ----
 
@@ -102,7 +53,7 @@ template <typename Bits> DEVICE uint4 fetched(const Fetch &f) {
 }
 
 // While the regions are found, asks the L2 for the share's part of an input without gaps.
-template <typename Bits> DEVICE void prefetch_input(const work_share *own, int role) {
+template <typename Bits> DEVICE void prefetch_input(const Piece *own, int role) {
     enum { LINE = 128 };
     const sample_matrix *in = &own->m[role], *out = &own->m[OPERAND_OUT];
     const int64_t row_bytes = min(in->used_columns, out->used_columns) * sizeof(Bits);
@@ -117,7 +68,7 @@ template <typename Bits> DEVICE void prefetch_input(const work_share *own, int r
 
 // Calls visit(row, column) for the share's part of a grid.
 template <typename Visit>
-DEVICE void for_each_cell(const work_share *own, int rows, unsigned columns, Visit visit) {
+DEVICE void for_each_cell(const Piece *own, int rows, unsigned columns, Visit visit) {
     const offset_pair part = share_of(own, (int64_t)rows * columns);
     const uint64_t first = part.begin + threadIdx.x;
     int left = part.end - first;
@@ -138,7 +89,7 @@ template <typename Bits> DEVICE int head_of(const char *row) {
 }
 
 template <typename Bits, typename Make>
-DEVICE void write_granules(const work_share *own, const sample_matrix *out, Make make) {
+DEVICE void write_granules(const Piece *own, const sample_matrix *out, Make make) {
     enum { WIDTH = GRANULE / sizeof(Bits) };
     char *data = out->data;
     const int row_stride = out->row_stride, columns = out->columns;
@@ -151,7 +102,7 @@ DEVICE void write_granules(const work_share *own, const sample_matrix *out, Make
 
 // All of a region, or the `ends` of its rows, where a thread has an element of each end.
 template <typename Bits>
-DEVICE void write_elements(const jagged_problem *p, const work_share *own, const sample_matrix *m,
+DEVICE void write_elements(const jagged_problem *p, const Piece *own, const sample_matrix *m,
                            bool ends) {
     enum { WIDTH = GRANULE / sizeof(Bits) };
     const sample_matrix *out = &m[OPERAND_OUT], *a = &m[OPERAND_A], *b = &m[OPERAND_B];
@@ -185,7 +136,7 @@ DEVICE void write_elements(const jagged_problem *p, const work_share *own, const
 }
 
 template <typename Bits>
-DEVICE void map_region(const jagged_params *params, const work_share *own, const sample_matrix *m) {
+DEVICE void map_region(const jagged_params *params, const Piece *own, const sample_matrix *m) {
     const jagged_problem *p = &params->problem;
     const sample_matrix *out = &m[OPERAND_OUT];
     const bool in_a = m[OPERAND_A].used_rows, in_b = m[OPERAND_B].used_rows;
@@ -219,29 +170,21 @@ DEVICE void map_region(const jagged_params *params, const work_share *own, const
 
 template <typename Bits> DEVICE void map(const jagged_params *params) {
     Regions *regions = (Regions *)room();
-    for_each_share<Bits>(params, [&](const work_share *own) {
-        __syncthreads();
-        NO_UNROLL
-        for (int role = OPERAND_A; role < OPERANDS; role++) prefetch_input<Bits>(own, role);
-        if (threadIdx.x < 32) {
-            const bool used =
-                threadIdx.x < MAP_REGIONS &&
-                find_region(&params->problem, own->m, threadIdx.x, regions->m[threadIdx.x]);
-            regions->in_use = __ballot_sync(ALL_LANES, used);
-        }
-        __syncthreads();
-        for (unsigned left = regions->in_use; left; left &= left - 1)
-            map_region<Bits>(params, own, regions->m[__ffs(left) - 1]);
-    });
+    if (!find_window<Bits>(params)) return;
+    const Piece *own = own_piece();
+    NO_UNROLL
+    for (int role = OPERAND_A; role < OPERANDS; role++) prefetch_input<Bits>(own, role);
+    if (threadIdx.x < 32) {
+        const bool used =
+            threadIdx.x < MAP_REGIONS &&
+            find_region(&params->problem, own->m, threadIdx.x, regions->m[threadIdx.x]);
+        regions->in_use = __ballot_sync(ALL_LANES, used);
+    }
+    __syncthreads();
+    for (unsigned left = regions->in_use; left; left &= left - 1)
+        map_region<Bits>(params, own, regions->m[__ffs(left) - 1]);
 }
 
 KERNEL(JAGGED_THREADS, MATH == MATH_ANY ? 4 : 5)(const __grid_constant__ jagged_params params) {
-#if MATH != MATH_ANY
-    map<Element>(&params);
-#else
-    if (params.problem.operands[OPERAND_OUT].values.dtype == AK_I64)
-        map<uint64_t>(&params);
-    else
-        map<uint32_t>(&params);
-#endif
+    map_own_dtype(&params);
 }

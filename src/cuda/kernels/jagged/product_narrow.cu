@@ -1,2 +1,0 @@
-enum { TILE_COLUMNS = 64 };
-#include "cuda/kernels/jagged/product.cuh"
