@@ -11,10 +11,10 @@ TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
 
 .PHONY: demo test install-venv lint test-sanitized test-neon test-blackwell clean
 
-# Needs only a C compiler and CMake. GPU kernels are compiled only if there is a GPU to run them.
+# Needs a C compiler and CMake. GPU kernels take minutes, and are compiled only with nvcc and a GPU.
 demo:
 	@cmake -B build/demo -DAK_CUDA=$$(nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF) | grep attnkit:
-	@cmake --build build/demo --target attnkit_demo >/dev/null
+	@cmake --build build/demo --target attnkit_demo
 	@build/demo/attnkit_demo
 
 test: install-venv

@@ -68,13 +68,13 @@ typedef struct {
     bool deterministic;
 } attention_gradients;
 
-INLINE bool has_options_besides_dropout(const attention_problem *p) {
-    return has(&p->mask) | has(&p->bias) | has(&p->alibi) | (p->softcap != 0) | p->upper_triangle;
+INLINE bool has_rare_options(const attention_problem *p) {
+    return has(&p->mask) | has(&p->alibi) | (p->softcap != 0) | p->upper_triangle;
 }
 
 /* Whether a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
  * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
 INLINE bool has_plain_scores(const attention_problem *p) {
-    return !has_options_besides_dropout(p) && !p->dropout_seed && p->scale > 0x1p-20F &&
+    return !has_rare_options(p) && !has(&p->bias) && !p->dropout_seed && p->scale > 0x1p-20F &&
            p->scale < 0x1p20F;
 }

@@ -74,33 +74,39 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
     s->trim = (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows,
                             ak_reserve(call, s->trimmed_samples * sizeof *s->trim.ranges)};
     const int64_t stride = p->mask.sample_stride ? sizeof *s->trim.ranges : 0;
-    p->key_begin = (integers){(char *)s->trim.ranges, stride, false};
+    if (!has(&p->bias_squares)) p->key_begin = (integers){(char *)s->trim.ranges, stride, false};
     p->key_end = (integers){(char *)s->trim.ranges + sizeof(int32_t), stride, false};
 }
 
-/* The copy must be read often enough to pay for itself and its launch. */
-static void tile_bias(staging *s, attention_problem *p, ak_call *call) {
-    const view *bias = &p->bias;
-    s->squares = 0;
-    if (!has(bias) || bias->dtype == AK_F32 || !bias->row_stride || is_packed(p)) return;
-    const int samples = bias->sample_stride ? p->samples : 1,
-              heads = bias->head_stride ? p->heads : 1;
+/* The copy must be read often enough to pay for itself and its launch, by blocks that start where
+ * its squares do. The backward gains more from each reading. */
+static bool suits_squares(const attention_problem *p, double copies, bool forward) {
+    const double pairs = (double)p->samples * p->heads,
+                 scores = pairs * p->queries.rows * p->keys.rows;
+    if (p->bias.dtype == AK_F32 || !p->bias.row_stride || !p->bias.column_stride) return false;
+    if (is_packed(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
+    return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
+           scores / pairs * copies <= INT32_MAX;
+}
+
+static void tile_bias(staging *s, attention_problem *p, bool forward, ak_call *call) {
+    const int samples = p->bias.sample_stride ? p->samples : 1,
+              heads = p->bias.head_stride ? p->heads : 1;
+    s->tiling_ctas = 0;
+    if (!has(&p->bias) || !suits_squares(p, (double)samples * heads, forward)) return;
     const int rows = (int)divide_up(p->queries.rows, WARP_ROWS),
               columns = (int)divide_up(p->keys.rows, WARP_ROWS);
-    const double pairs = (double)p->samples * p->heads, squares = (double)rows * columns;
-    const bool pays =
-        pairs >= 3.0 * samples * heads && pairs * squares >= 8192 && p->window_left >= p->keys.rows;
-    if (!pays || !bias->column_stride || squares * samples * heads > INT32_MAX) return;
+    const int runs = (int)divide_up(columns, TILE_BIAS_WARPS);
     const int64_t row_bytes = columns * (int64_t)sizeof(bias_square), head_bytes = rows * row_bytes;
-    s->squares = (int64_t)squares * samples * heads;
-    p->bias_squares = (view){.data = ak_reserve(call, (size_t)s->squares * sizeof(bias_square)),
+    p->bias_squares = (view){.data = ak_reserve(call, (size_t)(head_bytes * heads * samples)),
                              .sample_stride = samples > 1 ? heads * head_bytes : 0,
                              .head_stride = heads > 1 ? head_bytes : 0,
                              .row_stride = row_bytes,
                              .column_stride = sizeof(bias_square),
-                             .dtype = bias->dtype};
-    s->tiling = (tile_bias_params){*bias,           p->bias_squares, samples, heads,
-                                   p->queries.rows, p->keys.rows,    rows,    columns};
+                             .dtype = p->bias.dtype};
+    s->tiling = (tile_bias_params){
+        p->bias, p->bias_squares, heads, p->queries.rows, p->keys.rows, rows, runs};
+    s->tiling_ctas = (int64_t)samples * heads * rows * runs;
 }
 
 void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call *call) {
@@ -111,8 +117,8 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     /* TMA faults if a map's base is not device memory, even when it only fills in zeros. */
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
     if (!p->q.data) p->q.data = p->out.data = p->k.data;
+    tile_bias(s, p, out == WRITTEN, call);
     trim_keys(s, p, call);
-    tile_bias(s, p, call);
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }
@@ -127,16 +133,11 @@ ak_status ak_copy_staged(const ak_context *context, const staging *s, tensor_use
         params.end_ctas[count++] = (unsigned)l.ctas;
     }
     TRY(ak_launch(context, &l, &params));
-    if (use == WRITTEN) return AK_OK;
-    if (s->trimmed_samples)
-        TRY(ak_launch(
-            context,
-            &(launch){only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS, .early = true},
-            &s->trim));
-    if (s->squares)
-        TRY(ak_launch(context,
-                      &(launch){only_kernel(JOB_TILE_BIAS), divide_up(s->squares, TILE_BIAS_WARPS),
-                                32 * TILE_BIAS_WARPS, .early = true},
-                      &s->tiling));
-    return AK_OK;
+    if (use == WRITTEN || !(s->trimmed_samples || s->tiling_ctas)) return AK_OK;
+    const launch trim = {only_kernel(JOB_TRIM_KEYS), s->trimmed_samples, TRIM_THREADS,
+                         .early = true};
+    const launch tile = {only_kernel(JOB_TILE_BIAS), s->tiling_ctas, 32 * TILE_BIAS_WARPS,
+                         .early = true};
+    TRY(ak_launch(context, &trim, &s->trim));
+    return ak_launch(context, &tile, &s->tiling);
 }

@@ -15,7 +15,7 @@ typedef struct {
     trim_params trim;
     int trimmed_samples;
     tile_bias_params tiling;
-    int64_t squares;
+    int64_t tiling_ctas;
 } staging;
 
 typedef enum { READ, WRITTEN } tensor_use;

@@ -139,7 +139,9 @@ static const attention_case cases[] = {
     {"squares_by_head", .b = 24, .h = 2, .lq = 210, .lk = 201, .d = 16, .bias = "hrc",
      .precisions = IN_BF16},
     {"squares_by_sample", .b = 2, .h = 24, .hk = 3, .lq = 193, .lk = 290, .d = 72, .bias = "s1rc",
-     .key_begin = LIST(32, 5), .causal = true, .layout = TRANSPOSED, .precisions = IN_FP16},
+     .key_end = LIST(290, 133), .causal = true, .layout = TRANSPOSED, .precisions = IN_FP16},
+    {"squares_padded", .b = 4, .h = 6, .hk = 2, .lq = 230, .lk = 400, .d = 8, .bias = "hrc",
+     .mask = "s11c", .dropout = 0.1F, .edit = pad_samples, .precisions = IN_BF16},
     {"squares_wide", .b = 13, .h = 8, .lq = 130, .d = 136, .bias = "rc", .deterministic = true,
      .precisions = IN_BF16},
 

@@ -40,14 +40,23 @@ DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
 }
 
 // Calls work(problem). The jumps over unused options miss the instruction cache, so dropout alone
-// gets a copy of the work in which the compiler knows the others to be absent.
+// and a shared bias alone each get a copy of the work, in which the compiler knows the others to be
+// absent.
 template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
-    if (!GENERAL || !p->dropout_seed || has_options_besides_dropout(p)) return work(p);
-    const attention_problem known = {.scale = p->scale,
-                                     .dropout_seed = p->dropout_seed,
-                                     .drop_below = p->drop_below,
-                                     .keep_scale = p->keep_scale};
-    work(&known);
+    const bool usual = GENERAL && !has_rare_options(p);
+    attention_problem known = {.scale = p->scale};
+    if (usual && has(&p->bias_squares) && !p->dropout_seed) {
+        known.bias_squares = p->bias_squares;
+        known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH);
+        work(&known);
+    } else if (usual && p->dropout_seed && !has(&p->bias)) {
+        known.dropout_seed = p->dropout_seed;
+        known.drop_below = p->drop_below;
+        known.keep_scale = p->keep_scale;
+        work(&known);
+    } else {
+        work(p);
+    }
 }
 
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };

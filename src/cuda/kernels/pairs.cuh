@@ -64,24 +64,16 @@ DEVICE void read_pairs(Corner at, const view *pairs, Use use) {
         for_each_pair<COUNT, TRANSPOSED, Element>(at, pairs, use);
 }
 
-DEVICE bool meets_squares(Corner warp) {
-    return has(&warp.p->bias_squares) && (warp.query | warp.key) % WARP_ROWS == 0;
-}
-
-DEVICE const bias_square *square_at(Corner warp) {
-    return (const bias_square *)view_at(&warp.p->bias_squares, warp.seq->sample, warp.head,
-                                        (unsigned)warp.query / WARP_ROWS, 0) +
-           (unsigned)warp.key / WARP_ROWS;
-}
-
-// Quickest, from the bias's squares. Returns false if it has none, or the block cuts across them.
+// Quickest, for a bias that has squares.
 template <int COUNT, bool TRANSPOSED, typename Use>
-DEVICE bool for_each_square(Corner thread, Use use) {
-    const Corner warp = warp_corner<TRANSPOSED>(thread);
-    if (!uniform(meets_squares(warp))) return false;
-    const char *first = (const char *)square_at(warp)->lanes[lane_id()];
-    const int64_t step = TRANSPOSED ? warp.p->bias_squares.row_stride : sizeof(bias_square);
-    const int queries = warp.seq->q_length - warp.query, keys = warp.seq->k_length - warp.key;
+DEVICE void for_each_square(Corner thread, Use use) {
+    const Corner at = warp_corner<TRANSPOSED>(thread);
+    const view *squares = &at.p->bias_squares;
+    const char *row = view_at(squares, at.seq->sample, at.head, (unsigned)at.query / WARP_ROWS, 0);
+    const char *first =
+        (const char *)((const bias_square *)row)[(unsigned)at.key / WARP_ROWS].lanes[lane_id()];
+    const int64_t step = TRANSPOSED ? squares->row_stride : sizeof(bias_square);
+    const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
     const int columns = (TRANSPOSED ? keys : queries) <= 0 ? 0 : TRANSPOSED ? queries : keys;
 
     uint32_t twos[COUNT / 2];
@@ -97,11 +89,9 @@ DEVICE bool for_each_square(Corner thread, Use use) {
         use(2 * i, (uint16_t)two);
         use(2 * i + 1, (uint16_t)(two >> 16));
     }
-    return true;
 }
 
-// Brings the bias of the block that is `ahead` columns on to the L2, unless it is shared and so
-// mostly there already.
+// Brings the bias of the block that is `ahead` columns on to the L2. Squares gain nothing by it.
 template <int COUNT, bool TRANSPOSED = false> DEVICE void prefetch_bias(Corner thread, int ahead) {
     if (!GENERAL || !has(&thread.p->bias) || has(&thread.p->bias_squares)) return;
     const Corner at = warp_corner<TRANSPOSED>(thread);

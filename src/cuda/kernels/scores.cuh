@@ -62,11 +62,12 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(Corner at,
                               distance + (query_of<TRANSPOSED>(i) - key_of<TRANSPOSED>(i)));
     }
     const auto add_half = [&](int i, uint16_t x) { s[i] += load_float(&x, math_dtype(MATH)); };
-    if (p->bias.dtype == AK_F32)
+    if (math_dtype(MATH) != AK_F32 && has(&p->bias_squares))
+        for_each_square<COUNT, TRANSPOSED>(at, add_half);
+    else if (p->bias.dtype == AK_F32)
         for_each_pair<COUNT, TRANSPOSED, uint32_t>(
             at, &p->bias, [&](int i, uint32_t x) { s[i] += __uint_as_float(x); });
-    else if (math_dtype(MATH) != AK_F32 && has(&p->bias) &&
-             !for_each_square<COUNT, TRANSPOSED>(at, add_half))
+    else if (math_dtype(MATH) != AK_F32 && has(&p->bias))
         read_pairs<COUNT, TRANSPOSED, uint16_t>(at, &p->bias, add_half);
     if (has(&p->mask) && !p->mask.row_stride)
         hide_padding<COUNT, TRANSPOSED>(at, s);

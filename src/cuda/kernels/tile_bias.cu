@@ -1,23 +1,36 @@
-// Copies a bias into squares, one for each warp.
+// Copies a bias into squares. A CTA reads 16 rows along their keys, and each warp writes a square.
 #include "cuda/kernels/tile_bias.h"
 
-#include "cuda/kernels/corner.cuh"
+#include "cuda/kernels/ptx.cuh"
 
-KERNEL(32 * TILE_BIAS_WARPS, 8)(const __grid_constant__ tile_bias_params params) {
-    unsigned sample = blockIdx.x * TILE_BIAS_WARPS + threadIdx.x / 32;
-    const int column = take_digit(&sample, params.columns), row = take_digit(&sample, params.rows);
+enum {
+    KEYS = TILE_BIAS_WARPS * WARP_ROWS,
+    THREADS = 32 * TILE_BIAS_WARPS,
+    PASS_ROWS = THREADS / KEYS
+};
+
+KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
+    __shared__ __align__(16) uint16_t strip[WARP_ROWS][KEYS + 8]; // padded against bank conflicts
+    unsigned sample = blockIdx.x;
+    const int run = take_digit(&sample, params.runs), row = take_digit(&sample, params.rows);
     const int head = take_digit(&sample, params.heads);
+    const int key = KEYS * run + threadIdx.x % KEYS, own_row = threadIdx.x / KEYS;
     follow_previous_kernel();
-    if (sample >= params.samples) return;
-    const Corner at = corner_at(nullptr, nullptr, head, WARP_ROWS * row, WARP_ROWS * column);
-    uint32_t x[8];
+
+    uint32_t x[WARP_ROWS / PASS_ROWS];
     UNROLL
-    for (int i = 0; i < 8; i++) {
-        const int query = at.query + query_of<false>(i), key = at.key + key_of<false>(i);
+    for (int i = 0; i < COUNT_OF(x); i++) {
+        const int query = WARP_ROWS * row + own_row + PASS_ROWS * i;
         x[i] = load_if<2>(view_at(&params.bias, sample, head, query, key),
                           query < params.queries && key < params.keys);
     }
+    UNROLL
+    for (int i = 0; i < COUNT_OF(x); i++) strip[own_row + PASS_ROWS * i][threadIdx.x % KEYS] = x[i];
+    __syncthreads();
+
+    const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
+    if (WARP_ROWS * column >= params.keys) return;
+    ldmatrix_x4(x, &strip[lane_id() % 16][WARP_ROWS * warp + lane_id() / 16 * 8]);
     bias_square *to = (bias_square *)view_at(&params.squares, sample, head, row, column);
-    *(uint4 *)to->lanes[lane_id()] = {x[0] | x[1] << 16, x[2] | x[3] << 16, x[4] | x[5] << 16,
-                                      x[6] | x[7] << 16};
+    *(uint4 *)to->lanes[lane_id()] = {x[0], x[1], x[2], x[3]};
 }

@@ -16,6 +16,6 @@ typedef struct __attribute__((aligned(16))) {
 typedef struct {
     view bias;
     view squares; /* a row for each 16 queries, and a column for each 16 keys */
-    int samples, heads, queries, keys;
-    int rows, columns;
+    int heads, queries, keys;
+    int rows, runs; /* a CTA makes a run of TILE_BIAS_WARPS squares */
 } tile_bias_params;

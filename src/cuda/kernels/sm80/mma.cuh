@@ -242,6 +242,7 @@ DEVICE void add_weighted_rows(float (&sum)[STRIPS][SIZE], const float (&weights)
 
 // Writes a strip of such a sum, times a factor for each row, to 16 rows.
 template <int SIZE> DEVICE void write_sum(const float *sum, const float *factor, Row *rows) {
+    __syncwarp();
     UNROLL
     for (int square = 0; square < SIZE / 8; square++) {
         float x[8];

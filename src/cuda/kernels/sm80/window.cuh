@@ -66,14 +66,7 @@ DEVICE void load_block(const window_params *params, const Tile &t, int stage, Bl
 // Through the warp's own 16 rows.
 DEVICE void store_result(const window_params *params, const Tile &t, int which, const float *sum,
                          const float *factor, Row *rows, Position strip) {
-    __syncwarp();
-    UNROLL
-    for (int step = 0; step < STEPS; step++) {
-        float x[8];
-        UNROLL
-        for (int i = 0; i < 8; i++) x[i] = sum[8 * step + i] * factor[row_of(i)];
-        write_square(rows, step, x);
-    }
+    write_sum<HEAD_SIZE / 2>(sum, factor, rows);
     __syncwarp();
     for_each_patch_chunk<WARP_ROWS, 32, ROW_CHUNKS>(
         head_of(result_of(params, which), t, t.head, columns_of(params, which)),
