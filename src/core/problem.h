@@ -69,7 +69,7 @@ typedef struct {
 } attention_gradients;
 
 INLINE bool has_rare_options(const attention_problem *p) {
-    return has(&p->mask) | has(&p->alibi) | (p->softcap != 0) | p->upper_triangle;
+    return has(&p->mask) || has(&p->alibi) || p->softcap != 0 || p->upper_triangle;
 }
 
 /* Whether a weight is just e^(scale * q.k - lse), with the largest product the largest score. The

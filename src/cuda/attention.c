@@ -3,6 +3,7 @@
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/forward.h"
 #include "cuda/plan.h"
+#include "cuda/pool.h"
 #include "cuda/short.h"
 #include "cuda/tensor_map.h"
 
@@ -27,7 +28,10 @@ ak_status ak_run_attention(const ak_context *context, void *data) {
     attention_plan *plan = data;
     TRY(ak_copy_staged(context, &plan->staged, READ));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->order, 1));
-    if (plan->family == SHORT)
+    if (plan->family == POOL)
+        TRY(ak_launch_pool(context, &plan->main, &plan->problem, &plan->order,
+                           plan->staged.gathered_columns));
+    else if (plan->family == SHORT)
         TRY(ak_launch_short(context, &plan->main, &plan->problem, NULL, &plan->order,
                             plan->staged.gathered_columns));
     else

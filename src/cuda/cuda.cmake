@@ -103,6 +103,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/key_parts.c
   src/cuda/merge.c
   src/cuda/plan.c
+  src/cuda/pool.c
   src/cuda/short.c
   src/cuda/staging.c
   src/cuda/summed_gradients.c

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/sm100/forward.h"
 #include "cuda/kernels/sm80/shape.h"
+#include "cuda/pool.h"
 #include "cuda/short.h"
 
 ak_status ak_find_target(const ak_context *context, gpu *device) {
@@ -53,6 +54,13 @@ ak_status ak_plan_attention(const attention_problem *given, bool any_batch, cons
     attention_problem *p = &plan->problem;
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
+    plan->main = (launch){.kernel = ak_pool_kernel(p, device)};
+    if (plan->main.kernel) {
+        plan->family = POOL;
+        plan->staged.gathered_columns = p->head_size;
+        ak_stage_problem(&plan->staged, p, WRITTEN, call);
+        return ak_plan_pool(p, device, call, &plan->main, &plan->order);
+    }
     plan->main = (launch){.kernel = any_batch ? NULL : ak_short_forward_kernel(p, device)};
     if (plan->main.kernel) {
         plan->family = SHORT;

@@ -8,7 +8,7 @@
 #include "cuda/tiles.h"
 
 /* SM100 has not run on its hardware, so only AK_KERNEL chooses it. */
-typedef enum { SM80, SM90, SM100, SHORT } family;
+typedef enum { SM80, SM90, SM100, SHORT, POOL } family;
 
 /* ak_find_gpu, for an operation that has families. */
 ak_status ak_find_target(const ak_context *context, gpu *device);

@@ -170,6 +170,9 @@ static const attention_case packed = {"",        PACKED(2, 70, 210, 215), .lq = 
 static const attention_case limited = {"", PACKED(0, 90, 210, 215), .limit = AK_SET(70)};
 static const attention_case one_tile = {"", SELF(0, 90, 110, 115), .limit = AK_SET(40)};
 static const attention_case packed_keys = {"", .k_offsets = LIST(0, 70, 210, 215), .lq = 9};
+static const attention_case pooled = {
+    "",           .k_offsets = LIST(0, 70, 210, 215), .lq = 9,
+    .bias = "rc", .key_begin = LIST(0, 0, 0),         .forward_only = true};
 static const attention_case padded = {"",
                                       .b = 3,
                                       .lq = 140,
@@ -184,6 +187,8 @@ static const bad_value bad_values[] = {
     {"negative_offset", &packed_keys, IN(k_offsets), 0, -1, 0, 2, "k_offsets must not"},
     {"decreasing_q_offsets", &packed, IN(q_offsets), 2, 69, 1, 2, "q_offsets must not"},
     {"decreasing_k_offsets", &packed_keys, IN(k_offsets), 2, -5, 1, 2, "k_offsets must not"},
+    {"decreasing_in_pool", &pooled, IN(k_offsets), 1, -5, 0, 2, "k_offsets must not"},
+    {"key_range_in_pool", &pooled, IN(key_begin), 1, 141, 1, 1, "key_begin <= key_end"},
     {"offset_past_the_end", &packed, IN(k_offsets), 3, 221, 2, 2, "k_offsets must not"},
     {"offset_past_32_bits", &packed, IN(q_offsets), 2, 0x1p32 + 210, 1, 2, "q_offsets must not"},
     {"decreasing_under_limit", &limited, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
@@ -245,7 +250,7 @@ static void use_bad_value(const test *t) {
         clear(&s, args.lse);
         if (run_spoilt(&s, bad, attention_forward, &args))
             expect_right(&made, read_forward(&s, &args));
-        if (t->forward_only) continue;
+        if (t->forward_only || bad->sound->forward_only) continue;
 
         s = new_stage(on);
         const ak_attention_backward_args grads = stage_backward(&s, &made, *exact, &args);

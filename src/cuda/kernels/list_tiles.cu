@@ -149,6 +149,7 @@ DEVICE void interleave(const schedule *order, unsigned slots) {
 KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     const attention_problem *p = &params.problem;
     const schedule *order = &params.schedules[blockIdx.x];
+    if (order->checked_beside) await_previous_kernel();
     let_next_kernel_start();
     first_unsound = p->samples;
     has_spare_rows = p->samples == 0;

@@ -24,7 +24,7 @@ DEVICE void for_each_pair(Corner at, const view *pairs, Use use) {
                                                query < queries && key < keys);
         }
         UNROLL
-        for (int i = 0; i < PIECE; i++) use(begin + i, (Element)bits[i]);
+        for (int i = 0; i < PIECE; i++) use(begin + i, bits[i]);
     }
 }
 

@@ -31,6 +31,7 @@ typedef struct {
     bool interleaved; /* the packed sequences' tiles go by their own lengths, with all heads
                          together */
     bool unlisted;    /* each packed sample is one tile, so only the other sequences are listed */
+    bool checked_beside; /* the kernel starts once list_tiles.cu has, and awaits only `sound` */
     int heads;
     int heads_sharing; /* neighbouring heads that stream the same rows */
     int cached_rows;   /* how many streamed rows a group may have */
