@@ -125,7 +125,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q is (total_q, H, D); k and v are (total_k, Hk, D)."""
     if block_table is not None:
-        raise NotImplementedError("block_table: paged keys are not offered")
+        raise NotImplementedError("block_table: for paged keys, use flash_attn_with_kvcache")
     return _attend(
         (q, k, v), (cu_seqlens_q, cu_seqlens_k),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,

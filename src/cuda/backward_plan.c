@@ -149,10 +149,10 @@ static ak_status plan_pass(backward_plan *plan, int index, const gpu *device, ak
     }
     if (pass != PASS_Q) t.key_heads = p->heads / plan->common.members;
     if (pass == PASS_Q)
-        l->rows = ak_count_key_parts(p, t.tile_rows, device->sms * (plan->family == SM80 ? 2 : 1));
-    if (l->rows > 1) {
+        l->parts = ak_count_key_parts(p, t.tile_rows, device->sms * (plan->family == SM80 ? 2 : 1));
+    if (l->parts > 1) {
         plan->parts_sum =
-            sum_from_terms(p, &p->queries, p->heads, l->rows, &plan->common.grads.q, NULL, call);
+            sum_from_terms(p, &p->queries, p->heads, l->parts, &plan->common.grads.q, NULL, call);
         t.dealing = BY_BLOCK_INDEX;
     }
     TRY(ak_plan_tiles(p, &t, call, order));

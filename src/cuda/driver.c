@@ -179,7 +179,7 @@ ak_status ak_launch(const ak_context *context, const launch *l, const void *para
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                 .value.clusterDim = {(unsigned)l->cluster, 1, 1}};
-    config.gridDimY = (unsigned)max_int(l->rows, 1);
+    config.gridDimY = (unsigned)max_int(l->parts, 1);
     config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     return DRIVER(cuLaunchKernelEx, &config, l->kernel->state->handle, (void *[]){(void *)params},
                   NULL);

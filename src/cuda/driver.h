@@ -56,7 +56,7 @@ typedef struct {
     int threads, smem_bytes;
     bool early;  /* may start before the previous kernel ends, and waits for it itself */
     int cluster; /* CTAs in each, if more than 1; sm90 on */
-    int rows;    /* of the grid, if more than 1; each has `ctas` */
+    int parts;   /* rows of the grid, if more than 1; each has `ctas` */
 } launch;
 
 /* Only within ak_on_gpu. Every kernel takes one struct by value. */

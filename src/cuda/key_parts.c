@@ -3,7 +3,8 @@
 #include "cuda/estimate.h"
 #include "cuda/staging.h"
 
-/* Sinks would count in every part, and an lse forgets its keys under a huge bias. */
+/* Sinks would count in every part, an lse forgets its keys under a huge bias, and parts would cut
+ * across a bias's squares. */
 bool ak_may_divide_keys(const attention_problem *p) {
     return !is_packed(p) && !has(&p->sinks) && !has(&p->bias) && p->window_left >= p->keys.rows &&
            p->queries.rows <= AK_MAX_LENGTH / MOST_KEY_PARTS;

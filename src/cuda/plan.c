@@ -92,9 +92,9 @@ ak_status ak_plan_attention(const attention_problem *given, bool any_batch, cons
             (launch){.kernel = k, .threads = 32 * shape.warps, .smem_bytes = shape.smem_bytes};
     }
     const int at_once = device->sms * (plan->family == SM80 ? 2 : 1);
-    plan->main.rows = any_batch ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
-    if (plan->main.rows > 1) {
-        plan->join = ak_reserve_key_parts(p, plan->main.rows, call);
+    plan->main.parts = any_batch ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
+    if (plan->main.parts > 1) {
+        plan->join = ak_reserve_key_parts(p, plan->main.parts, call);
         t.dealing = BY_BLOCK_INDEX;
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->order));

@@ -18,7 +18,9 @@ ak_status ak_plan_pool(const attention_problem *p, const gpu *device, ak_call *c
     TRY(ak_plan_tiles(p, &t, call, order));
     order->unlisted = order->checked_beside = true;
     l->ctas = order->tickets;
-    l->threads = 32 * (int)divide_up(p->queries.rows, WARP_ROWS);
+    /* If there is room, warps without queries help to load. */
+    const int rows = order->tickets <= 3U * device->sms ? POOL_QUERIES : p->queries.rows;
+    l->threads = 32 * (int)divide_up(rows, WARP_ROWS);
     l->smem_bytes = stages * pool_stage_bytes(l->kernel->math, l->kernel->head_size);
     l->early = true;
     return AK_OK;

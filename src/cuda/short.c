@@ -8,7 +8,10 @@
 
 static bool is_quicker(const attention_problem *p, bool backward, int sms) {
     enum { SKIPPING_KEYS = 512 }; /* from here on, sm80 gains by the blocks that a mask hides */
-    if (p->q.dtype == AK_F32) return true; /* no other TF32 kernels have wgmma */
+    /* No other TF32 kernels have wgmma. But each query head of a group has its own grad_k and
+     * grad_v. */
+    if (p->q.dtype == AK_F32)
+        return !backward || p->keys.rows <= (int64_t)p->queries.rows * 2 || p->group == 1;
     if (has(&p->mask) && p->mask.row_stride && p->keys.max_length > SKIPPING_KEYS) return false;
     if (backward)
         return ak_short_backward_time(p, sms) <
@@ -33,7 +36,8 @@ const kernel *ak_short_forward_kernel(const attention_problem *p, const gpu *dev
     return is_mapped(&p->cache) ? NULL : short_kernel(JOB_SM90_SHORT_FORWARD, p, device);
 }
 
-/* A tile loads whole blocks of keys from the first. */
+/* A tile loads whole blocks of keys from the first. That suits a trimmed mask, whose keys are
+ * finite. */
 const kernel *ak_short_backward_kernel(const attention_problem *p, const gpu *device) {
     return p->key_begin.data ? NULL : short_kernel(JOB_SM90_SHORT_BACKWARD, p, device);
 }

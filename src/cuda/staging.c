@@ -1,5 +1,7 @@
 #include "cuda/staging.h"
 
+#include <stdlib.h>
+
 #include "cuda/driver.h"
 
 #define MAX_ROW_STRIDE ((int64_t)1 << 40) /* of a tensor map */
@@ -74,6 +76,7 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
     s->trim = (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows,
                             ak_reserve(call, s->trimmed_samples * sizeof *s->trim.ranges)};
     const int64_t stride = p->mask.sample_stride ? sizeof *s->trim.ranges : 0;
+    /* Blocks must start where the squares of a bias do. */
     if (!has(&p->bias_squares)) p->key_begin = (integers){(char *)s->trim.ranges, stride, false};
     p->key_end = (integers){(char *)s->trim.ranges + sizeof(int32_t), stride, false};
 }
@@ -83,7 +86,11 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
 static bool suits_squares(const attention_problem *p, double copies, bool forward) {
     const double pairs = (double)p->samples * p->heads,
                  scores = pairs * p->queries.rows * p->keys.rows;
-    if (p->bias.dtype == AK_F32 || !p->bias.row_stride || !p->bias.column_stride) return false;
+    const int64_t down = llabs(p->bias.row_stride), across = llabs(p->bias.column_stride);
+    const bool is_whole =
+        down && across && (down >= across * p->keys.rows || across >= down * p->queries.rows);
+    if (p->bias.dtype == AK_F32 || !is_whole)
+        return false; /* a copy would outgrow rows that overlap */
     if (is_packed(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
     return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
            scores / pairs * copies <= INT32_MAX;
@@ -118,7 +125,7 @@ void ak_stage_problem(staging *s, attention_problem *p, tensor_use out, ak_call 
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
     if (!p->q.data) p->q.data = p->out.data = p->k.data;
     tile_bias(s, p, out == WRITTEN, call);
-    trim_keys(s, p, call);
+    trim_keys(s, p, call); /* which looks for squares */
     p->head_size = padded(p->head_size, p->q.dtype);
     p->v_head_size = padded(p->v_head_size, p->q.dtype);
 }

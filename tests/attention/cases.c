@@ -250,7 +250,7 @@ static const attention_case cases[] = {
      .layout = TRANSPOSED},
     {"pool", .k_offsets = LIST(2, 70, 70, 400, 409, 441), .lq = 64, .lk = 450, .d = 128,
      .limit = AK_SET(150), .bias = "shrc", .out_scale = AK_SET(0.5F), .sinks = true},
-    {"pool_one_block", .b = 300, .h = 1, .k_offsets = RANDOM_LENGTHS(40), .lq = 16, .d = 32,
+    {"pool_one_block", .b = 500, .h = 1, .k_offsets = RANDOM_LENGTHS(40), .lq = 16, .d = 32,
      .limit = AK_SET(32), .bias = "shrc", .layout = TRANSPOSED},
     {"pool_ranges", .h = 4, .hk = 2, .k_offsets = LIST(0, 170, 171, 300), .lq = 37, .d = 50, .dv = 20,
      .key_begin = LIST(33, 1, 5), .causal = true, .left = AK_SET(60), .bias = "h1c"},

@@ -11,6 +11,8 @@ static const jagged_case dots = {
     "dots", PRODUCT, {N, N, .sides = true}, {N, 16}, {N, 16, .transposed = true}, BATCH};
 static const jagged_case outer = {"outer", PRODUCT, {16, 8}, {N, 16, .transposed = true},
                                   {N, 8},  BATCH};
+static const jagged_case plain_outer = {
+    "plain_outer", PRODUCT, {16, 8}, {N, 16, .transposed = true}, {N, 8}, BATCH, .one_list = true};
 static const jagged_case softmax = {"softmax", SOFTMAX, .a = {N, N}, BATCH};
 static const jagged_case pad = {"pad", MAP, {5, 8}, {N, 8}, BATCH};
 static const jagged_case prepend = {"prepend", MAP, {N, 8}, {1, 8}, {N, 8}, AK_PREPEND, BATCH};
@@ -107,6 +109,22 @@ static void refuse_misfits(const test *t) {
     }
 }
 
+static void spoil_one_sample(const test *t) {
+    const jagged_trial made = new_jagged_trial(t->data, t->precision);
+    made.a.offsets.data[2] = made.a.offsets.data[1] - 1;
+    FOR_EACH_BACKEND(on) {
+        expect_fault(&made, on, "sample");
+        if (on->device != AK_CUDA) continue;
+        stage s = new_stage(on);
+        const jagged_call call = stage_jagged(&s, &made);
+        stage_write(&s, call.out.values, "src", zeros(1, 1, 1, 1)); /* the poison is NaN too */
+        stage_try(&s, call.op, &call.args);
+        const array out = read_jagged(&s, call.out.values), bad = slice(out, SAMPLES, 1, 2);
+        EXPECT(isfinite(*at(&out, 0, 0, 0, 0)));
+        FOR_EACH(bad, b, h, r, c) EXPECT(isnan(*at(&bad, b, h, r, c)));
+    }
+}
+
 static ak_status call_offsets(const void *args, const ak_context *context) {
     return ak_jagged_offsets(args, context);
 }
@@ -152,12 +170,16 @@ static void sum_lengths(const test *t) {
 void add_jagged_error_tests(void) {
     static const jagged_case *const spoilt[] = {&bmm,     &plain, &dots,    &outer,
                                                 &softmax, &pad,   &prepend, &cat};
+    static const jagged_case *const dense[] = {&outer, &plain_outer, &pad};
     static const int counts[] = {0, 1, 4097, 70000};
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "jagged/bad_arguments");
     add_test((test){refuse_misfits, .precisions = IN_FP16}, "jagged/bad_lengths");
     for (int i = 0; i < LENGTH(spoilt); i++)
         add_test((test){refuse_bad_offsets, spoilt[i], .precisions = IN_BF16},
                  "jagged/bad_offsets/%s", spoilt[i]->name);
+    for (int i = 0; i < LENGTH(dense); i++)
+        add_test((test){spoil_one_sample, dense[i], .precisions = IN_FP32 | IN_BF16},
+                 "jagged/bad_sample/%s", dense[i]->name);
     for (int i = 0; i < LENGTH(counts); i++)
         add_test((test){sum_lengths, &counts[i], .precisions = IN_FP32}, "jagged/offsets/%d",
                  counts[i]);

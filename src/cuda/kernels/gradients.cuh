@@ -47,7 +47,7 @@ template <typename Work> DEVICE void with_known_options(const attention_problem 
     attention_problem known = {.scale = p->scale};
     if (usual && has(&p->bias_squares) && !p->dropout_seed) {
         known.bias_squares = p->bias_squares;
-        known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH);
+        known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH); // both are present
         work(&known);
     } else if (usual && p->dropout_seed && !has(&p->bias)) {
         known.dropout_seed = p->dropout_seed;

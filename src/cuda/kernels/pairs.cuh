@@ -64,7 +64,8 @@ DEVICE void read_pairs(Corner at, const view *pairs, Use use) {
         for_each_pair<COUNT, TRANSPOSED, Element>(at, pairs, use);
 }
 
-// Quickest, for a bias that has squares.
+// Quickest, for a bias that has squares. It has them only if every warp starts at a multiple of 16
+// queries and keys.
 template <int COUNT, bool TRANSPOSED, typename Use>
 DEVICE void for_each_square(Corner thread, Use use) {
     const Corner at = warp_corner<TRANSPOSED>(thread);

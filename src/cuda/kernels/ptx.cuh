@@ -25,10 +25,10 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 // Inclusive.
-DEVICE unsigned warp_prefix_sum(unsigned x) {
+template <typename Count> DEVICE Count warp_prefix_sum(Count x) {
     UNROLL
     for (int step = 1; step < 32; step *= 2) {
-        const unsigned before = __shfl_up_sync(ALL_LANES, x, step);
+        const Count before = __shfl_up_sync(ALL_LANES, x, step);
         if (lane_id() >= step) x += before;
     }
     return x;

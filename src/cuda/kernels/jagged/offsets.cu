@@ -4,15 +4,6 @@
 
 enum { OWN = 4, WARPS = OFFSETS_THREADS / 32 };
 
-DEVICE uint64_t prefix_sum(uint64_t x) {
-    UNROLL
-    for (int step = 1; step < 32; step *= 2) {
-        const uint64_t before = __shfl_up_sync(ALL_LANES, x, step);
-        if (lane_id() >= step) x += before;
-    }
-    return x;
-}
-
 KERNEL(OFFSETS_THREADS, 1)(const __grid_constant__ offsets_params params) {
     const offsets_problem *p = &params.problem;
     __shared__ uint64_t warp_sums[WARPS];
@@ -27,11 +18,11 @@ KERNEL(OFFSETS_THREADS, 1)(const __grid_constant__ offsets_params params) {
             sizes[i] = first + i < p->samples ? sample_size(p, first + i) : 0;
             own += max_i64(sizes[i], 0);
         }
-        const uint64_t through = prefix_sum(own);
+        const uint64_t through = warp_prefix_sum(own);
         __syncthreads();
         if (lane_id() == 31) warp_sums[threadIdx.x / 32] = through;
         __syncthreads();
-        const uint64_t of_warp = warp_sums[lane_id()], warps = prefix_sum(of_warp);
+        const uint64_t of_warp = warp_sums[lane_id()], warps = warp_prefix_sum(of_warp);
         uint64_t sum =
             total + __shfl_sync(ALL_LANES, warps - of_warp, threadIdx.x / 32) + through - own;
         total += __shfl_sync(ALL_LANES, warps, WARPS - 1);

@@ -8,6 +8,19 @@ struct PlainSample {
     int begin, rows, used_rows;
 };
 
+// All ones are NaN in every dtype.
+DEVICE void spoil_dense_sample(const jagged_params *params, int sample) {
+    const jagged *given = &params->problem.operands[OPERAND_OUT];
+    const plain_operand &out = params->plain.operands[OPERAND_OUT];
+    const int64_t bytes = (int64_t)given->columns * dtype_bytes(given->values.dtype);
+    char *row = moved(out.data, sample, out.sample_stride);
+    NO_UNROLL
+    for (int i = 0; i < out.rows; i++, row += out.pitch) {
+        NO_UNROLL
+        for (int64_t byte = lane_id(); byte < bytes; byte += 32) row[byte] = -1;
+    }
+}
+
 // False if the piece has nothing to do.
 DEVICE bool find_plain_sample(const jagged_params *params, unsigned piece, PlainSample *s) {
     const jagged_problem *p = &params->problem;
@@ -25,6 +38,8 @@ DEVICE bool find_plain_sample(const jagged_params *params, unsigned piece, Plain
     s->used_rows = has_begin & has_end ? min(s->rows, p->max_length) : 0;
     if ((high == 0) & (begin <= end) & (end <= params->plain.limit)) return true;
     if (has_begin & has_end) record_fault(&params->faults, BAD_OFFSETS, sample);
+    if (!params->plain.operands[OPERAND_OUT].jagged && s->at.part == 0)
+        spoil_dense_sample(params, sample);
     return false;
 }
 

@@ -218,6 +218,7 @@ DEVICE void sit_out_tile(Consumer *c, int blocks) {
         if (j == 0) release_by_lane(&smem.q_ring, c->tiles);
         release(&smem.kv_ring[K], c->slot);
         await(&smem.kv_ring[V], c->slot);
+        __syncwarp();
         release(&smem.kv_ring[V], c->slot);
     }
     await(&smem.kv_ring[K], c->slot);
