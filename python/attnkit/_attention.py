@@ -126,7 +126,7 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -
 
 
 class Options(TypedDict, total=False):
-    """The options of `attention`."""
+    """The options of `attention`. Each is None, False or 0 by default."""
 
     bias: Tensor | None
     sinks: Tensor | None
@@ -153,6 +153,20 @@ class Options(TypedDict, total=False):
     heads_first: bool
 
 
+# Filling in as many keyword defaults would take a tenth of a small call.
+_DEFAULTS = {
+    name: False if kind is bool else 0.0 if kind is float else None
+    for name, kind in Options.__annotations__.items()
+}
+
+
+def _in_order(function: str, options: Options) -> Values:
+    for name in options:
+        if name not in _DEFAULTS:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    return tuple({**_DEFAULTS, **options}.values())
+
+
 @overload
 def attention(
     q: Tensor,
@@ -176,30 +190,8 @@ def attention(
     k: Tensor | None = None,
     v: Tensor | None = None,
     *,
-    bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    mask: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    k_offsets: Tensor | None = None,
-    key_begin: Tensor | None = None,
-    key_end: Tensor | None = None,
-    diagonal: Tensor | None = None,
-    dropout_seed: Tensor | None = None,
-    top_left: bool = False,
-    causal: bool = False,
-    window_left: int | None = None,
-    window_right: int | None = None,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    dropout: float = 0.0,
-    length_limit: int | None = None,
-    upper_triangle: bool = False,
-    out_scale: float | None = None,
-    allow_tf32: bool = False,
-    deterministic: bool = False,
-    heads_first: bool = False,
     return_lse: bool = False,
+    **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention: out (B, Lq, H, Dv), and with `return_lse` also lse (B, H, Lq) in float32.
 
@@ -228,23 +220,16 @@ def attention(
         deterministic: the backward gives the same bits on every run, as the forward always does.
         heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
-    if dropout and dropout_seed is None:
-        dropout_seed = torch.randint(1 << 62, (1,), device=q.device)
-    args = (
-        q, k, v, bias, sinks, alibi_slopes, mask, q_offsets, k_offsets, key_begin, key_end,
-        diagonal, dropout_seed, top_left, causal, window_left, window_right, scale, softcap,
-        dropout, length_limit, upper_triangle, out_scale, allow_tf32, deterministic, heads_first,
-    )  # fmt: skip
+    if options.get("dropout") and options.get("dropout_seed") is None:
+        options["dropout_seed"] = torch.randint(1 << 62, (1,), device=q.device)
     if v is not None and not (return_lse or is_dynamo_compiling()):
-        direct = _C.attention_direct(*args)
+        direct = _C.attention_direct(q, k, v, options)
         if direct is not None:
             return direct
+    args = q, k, v, *_in_order("attention", options)
     nested = q.is_nested or (k is not None and k.is_nested)
     out, lse = _forward_nested(*args) if nested else _forward(*args)
     return (out, lse) if return_lse else out
-
-
-_DEFAULTS = {name: (attention.__kwdefaults__ or {})[name] for name in Options.__annotations__}
 
 
 def attention_backward(
@@ -263,9 +248,6 @@ def attention_backward(
     out and lse may be merged results over more keys, which gives these keys' share of the
     gradients. Dropout needs the forward's `dropout_seed`.
     """
-    for name in options:
-        if name not in _DEFAULTS:
-            raise TypeError(f"attention_backward() got an unexpected keyword argument {name!r}")
-    values = {**_DEFAULTS, **options}.values()
+    values = _in_order("attention_backward", options)
     grads: Values = _backward(grad_out, grad_lse, out, lse, q, k, v, *values, True, True)
     return tuple(grads)

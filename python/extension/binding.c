@@ -186,9 +186,35 @@ static bool add_result(python_call *call, PyObject *q_object) {
     return false;
 }
 
+/* Lays out the arguments, of which the last is a dict of the rest. False if it has an unknown name.
+ */
+static bool spread_keywords(const field *fields, size_t field_count, PyObject *const *values,
+                            size_t positional, PyObject **spread) {
+    for (size_t i = 0; i < field_count; i++) spread[i] = i < positional ? values[i] : Py_None;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(values[positional], &at, &key, &value);) {
+        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
+        size_t i = name ? positional : field_count;
+        while (i < field_count && (*fields[i].name != *name || strcmp(fields[i].name, name) != 0))
+            i++;
+        if (i >= field_count) return false;
+        spread[i] = value;
+    }
+    return true;
+}
+
 bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
                 Py_ssize_t count) {
-    if (call->wanted.out) fields += 2, field_count -= 2; /* out and lse */
+    PyObject *spread[MOST_FIELDS];
+    if (call->wanted.out) {
+        fields += 2, field_count -= 2; /* out and lse */
+        if (count > 0 && PyDict_CheckExact(values[count - 1])) {
+            if (!spread_keywords(fields, field_count, values, (size_t)count - 1, spread))
+                return false;
+            values = spread, count = (Py_ssize_t)field_count;
+        }
+        if (!are_direct(values, count)) return false;
+    }
     if ((size_t)count != field_count) {
         PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
         return false;

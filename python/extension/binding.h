@@ -19,6 +19,8 @@ typedef struct {
     PyObject *result;
 } python_call;
 
+#define MOST_FIELDS 32 /* of a direct call */
+
 /* Where one positional argument goes. None leaves it absent. A reader that fails sets an error. */
 typedef struct field {
     const char *name;
@@ -50,7 +52,8 @@ bool read_optional_int(python_call *call, const field *f, PyObject *value);
 #define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 
 /* Reports any fault that an earlier GPU call left, reads the arguments, makes any wanted
- * result and releases the GIL. If it cannot make that result, it fails with no error. */
+ * result and releases the GIL. A direct call's last argument may be a dict of the rest. If the call
+ * cannot be direct, this fails with no error. */
 bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
                 Py_ssize_t count);
 

@@ -13,7 +13,7 @@
 #define WITH_DIRECT_FORM(name)                                                                     \
     OPERATION(name) { return run_##name(values, count, false); }                                   \
     OPERATION(name##_direct) {                                                                     \
-        PyObject *out = are_direct(values, count) ? run_##name(values, count, true) : NULL;        \
+        PyObject *out = run_##name(values, count, true);                                           \
         return out || PyErr_Occurred() ? out : Py_NewRef(Py_None);                                 \
     }
 
