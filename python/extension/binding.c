@@ -38,7 +38,8 @@ bool read_tensor(python_call *call, const field *f, PyObject *value) {
         return refuse(PyExc_TypeError, "%s is a %S, but must be a tensor", f, value, "__class__");
     DLTensor given;
     if (torch.exchange->dltensor_from_py_object_no_sync(value, &given) != 0) return false;
-    if (!check_device(call, f, value, given.device)) return false;
+    if (!check_device(call, f, value, given.device) || (call->wanted.out && !given.data))
+        return false;
     ak_tensor *t = f->target;
     t->dtype = dtype_of(given.dtype);
     if (t->dtype == AK_ABSENT)
@@ -220,8 +221,12 @@ bool begin_call(python_call *call, const field *fields, size_t field_count, PyOb
         return false;
     }
     if (!succeeded(ak_check_faults())) return false;
-    for (size_t i = 0; i < field_count; i++)
-        if (values[i] != Py_None && !fields[i].read(call, &fields[i], values[i])) return false;
+    for (size_t i = 0; i < field_count; i++) {
+        if (values[i] == Py_None || fields[i].read(call, &fields[i], values[i])) continue;
+        if (call->wanted.out)
+            PyErr_Clear(); /* the operator may know such a tensor, or else raises */
+        return false;
+    }
     if (!find_context(call)) return false;
     if (call->wanted.out && !add_result(call, values[0])) return false;
     call->thread = PyEval_SaveThread();

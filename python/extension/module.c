@@ -220,8 +220,12 @@ OPERATION(jagged_offsets) {
     return end_call(&call, ak_jagged_offsets(&args, &call.context));
 }
 
-OPERATION(is_plain) { return PyBool_FromLong(are_plain(values, count)); }
-OPERATION(is_direct) { return PyBool_FromLong(are_direct(values, count)); }
+OPERATION(is_plain) {
+    return PyBool_FromLong(are_plain(values, count) && have_memory(values, count));
+}
+OPERATION(is_direct) {
+    return PyBool_FromLong(are_direct(values, count) && have_memory(values, count));
+}
 
 static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no_arguments)) {
     return PyUnicode_FromString(ak_last_kernel());

@@ -60,14 +60,19 @@ static bool is_plain(PyObject *value, bool grad_enabled) {
     if (type != torch.tensor && type != parameter)
         return value == Py_None || PyLong_Check(value) || PyFloat_Check(value);
     if (grad_enabled && !equals(PyObject_GetAttr(value, names.requires_grad), false)) return false;
-    /* Meta tensors, lazy zeros and functorch's wrappers have no memory to show. */
-    DLTensor t;
-    if (torch.exchange->dltensor_from_py_object_no_sync(value, &t) != 0) {
-        PyErr_Clear();
-        return false;
+    return equals(PyObject_CallFunctionObjArgs(is_neg, value, NULL), false);
+}
+
+/* Meta tensors, lazy zeros and functorch's wrappers have no memory to show. */
+bool have_memory(PyObject *const *values, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        DLTensor t;
+        if (!PyObject_TypeCheck(values[i], (PyTypeObject *)torch.tensor)) continue;
+        const bool shown = torch.exchange->dltensor_from_py_object_no_sync(values[i], &t) == 0;
+        if (!shown) PyErr_Clear();
+        if (!shown || !t.data || !is_supported(t.device)) return false;
     }
-    return t.data && is_supported(t.device) &&
-           equals(PyObject_CallFunctionObjArgs(is_neg, value, NULL), false);
+    return true;
 }
 
 static bool are_unwatched(PyObject *const *values, Py_ssize_t count, bool grad_enabled) {

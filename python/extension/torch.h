@@ -25,6 +25,9 @@ bool are_plain(PyObject *const *values, Py_ssize_t count);
 /* Whether autograd and autocast have no interest in them either. */
 bool are_direct(PyObject *const *values, Py_ssize_t count);
 
+/* Those two leave it to this, or to reading the tensors, to find any that C cannot reach. */
+bool have_memory(PyObject *const *values, Py_ssize_t count);
+
 /* torch.are_deterministic_algorithms_enabled() */
 bool wants_determinism(void);
 

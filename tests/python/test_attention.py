@@ -1,6 +1,5 @@
 """attnkit.attention: each argument reaches the C interface, and each error comes back."""
 
-import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -43,7 +42,8 @@ def test_options(device, dtype, name):
 def test_options_are_listed_in_the_operators_order():
     schema = [a.name for a in torch.ops.attnkit.attention.default._schema.arguments]
     assert schema == ["q", "k", "v", *Options.__annotations__]
-    assert [*schema, "return_lse"] == list(inspect.signature(attnkit.attention).parameters)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'casual'"):
+        attnkit.attention(*torch.ones(3, 1, 2, 1, 8), casual=True)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 19, 23), (4, 1, 23), (19, 23)], ids=str)

@@ -39,26 +39,6 @@ DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
     return stat_of(*column_stats(strips + i / 8, which), i);
 }
 
-// Calls work(problem). The jumps over unused options miss the instruction cache, so dropout alone
-// and a shared bias alone each get a copy of the work, in which the compiler knows the others to be
-// absent.
-template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
-    const bool usual = GENERAL && !has_rare_options(p);
-    attention_problem known = {.scale = p->scale};
-    if (usual && has(&p->bias_squares) && !p->dropout_seed) {
-        known.bias_squares = p->bias_squares;
-        known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH); // both are present
-        work(&known);
-    } else if (usual && p->dropout_seed && !has(&p->bias)) {
-        known.dropout_seed = p->dropout_seed;
-        known.drop_below = p->drop_below;
-        known.keep_scale = p->keep_scale;
-        work(&known);
-    } else {
-        work(p);
-    }
-}
-
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
 // s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,

@@ -71,8 +71,11 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     if (HIDING == CLEAR) return;
     if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key)
         release_by_lane(&smem.q_ring, c->tiles);
-    finish_scores<KEYS / 2>(corner_of(params, c), c->s, c->key < c->clear.begin,
-                            c->clear.end < c->key + KEYS);
+    with_known_options(&params->problem, [&](const attention_problem *p) {
+        Corner at = corner_of(params, c);
+        at.p = p;
+        finish_scores<KEYS / 2>(at, c->s, c->key < c->clear.begin, c->clear.end < c->key + KEYS);
+    });
 }
 
 DEVICE void await_pv(Consumer *c) {
