@@ -49,26 +49,8 @@ sm90_forward_shape ak_tma_forward_shape(const kernel *k) {
                                        : sm90_forward_shape_for(k->head_size, k->general);
 }
 
-ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
-                            ak_call *call, attention_plan *plan) {
+static ak_status plan_long(bool any_batch, const gpu *device, ak_call *call, attention_plan *plan) {
     attention_problem *p = &plan->problem;
-    *p = *given;
-    TRY(ak_choose_family(p, device, &plan->family));
-    plan->main = (launch){.kernel = ak_pool_kernel(p, device)};
-    if (plan->main.kernel) {
-        plan->family = POOL;
-        plan->staged.gathered_columns = p->head_size;
-        ak_stage_problem(&plan->staged, p, WRITTEN, call);
-        return ak_plan_pool(p, device, call, &plan->main, &plan->order);
-    }
-    plan->main = (launch){.kernel = any_batch ? NULL : ak_short_forward_kernel(p, device)};
-    if (plan->main.kernel) {
-        plan->family = SHORT;
-        if (ak_short_gathers_queries(plan->main.kernel, p))
-            plan->staged.gathered_columns = p->head_size;
-        ak_stage_problem(&plan->staged, p, WRITTEN, call);
-        return ak_plan_short(p, device, call, &plan->main, &plan->order);
-    }
     const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
     if (plan->family == SM100 && !is_mapped(&p->cache)) k = ak_kernel_for(JOB_SM100_FORWARD, p);
     if (!k || !sm90_box_keys(p, ak_tma_forward_shape(k).block_keys)) {
@@ -101,4 +83,19 @@ ak_status ak_plan_attention(const attention_problem *given, bool any_batch, cons
     plan->main.ctas = ctas_for(&plan->order, &t);
     plan->main.early = plan->family != SM80;
     return AK_OK;
+}
+
+ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
+                            ak_call *call, attention_plan *plan) {
+    attention_problem *p = &plan->problem;
+    *p = *given;
+    TRY(ak_choose_family(p, device, &plan->family));
+    const kernel *pool = ak_pool_kernel(p, device);
+    const kernel *k = pool || any_batch ? pool : ak_short_forward_kernel(p, device);
+    if (!k) return plan_long(any_batch, device, call, plan);
+    plan->family = pool ? POOL : SHORT;
+    plan->main = (launch){.kernel = k};
+    if (pool || ak_short_gathers_queries(k, p)) plan->staged.gathered_columns = p->head_size;
+    ak_stage_problem(&plan->staged, p, WRITTEN, call);
+    return (pool ? ak_plan_pool : ak_plan_short)(p, device, call, &plan->main, &plan->order);
 }

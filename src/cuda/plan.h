@@ -35,7 +35,8 @@ typedef struct {
     join_params join; /* if the keys are divided */
 } attention_plan;
 
-/* With `any_batch`, a sample gets the same arithmetic however many there are. */
+/* The plan starts zeroed. With `any_batch`, a sample gets the same arithmetic however many there
+ * are. */
 ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
                             ak_call *call, attention_plan *plan);
 
