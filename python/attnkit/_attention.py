@@ -226,7 +226,7 @@ def attention(
         direct = _C.attention_direct(q, k, v, options)
         if direct is not None:
             return direct
-    args = q, k, v, *_in_order("attention", options)
+    args: Values = (q, k, v, *_in_order("attention", options))
     nested = q.is_nested or (k is not None and k.is_nested)
     out, lse = _forward_nested(*args) if nested else _forward(*args)
     return (out, lse) if return_lse else out
