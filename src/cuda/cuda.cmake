@@ -28,8 +28,10 @@ function(compile_variant table name path folder job math head_size general)
   string(TOUPPER "JOB_${job}" job)
   string(TOUPPER "MATH_${math}" math)
   set(image ${kernel_dir}/${name}.fatbin)
-  # A precise division is a real call, which makes ptxas serialise every wgmma.
+  # A precise division is a real call, which makes ptxas serialise every wgmma. Under _GNU_SOURCE,
+  # which g++ defines, glibc 2.42 declares an rsqrt that clashes with CUDA's.
   set(command ${AK_NVCC} -fatbin ${targets_${folder}} --compress-mode=size -prec-div=false
+      -U_GNU_SOURCE -D_DEFAULT_SOURCE
       -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -DKERNEL_NAME=${name}
       -DMATH=${math} -DHEAD_SIZE=${head_size} -DGENERAL=${general} ${extra_flags}
       -MD -MF ${image}.d -o ${image} ${path})
