@@ -60,6 +60,33 @@ INLINE row_result finish_row(float base, float sum, float sink) {
  * +inf gives each of its hidden scores the weight 0 instead of NaN. */
 INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse; }
 
+/* An lse is the row maximum plus the logarithm of a sum. From this size on, its float32 keeps too
+ * little of that logarithm to recompute weights that are as accurate as the dtype. */
+INLINE bool is_coarse_lse(float lse, ak_dtype dtype) {
+    return fabsf(lse) >= (dtype == AK_BF16 ? 0x1p14F : 0x1p10F) && fabsf(lse) < INFINITY;
+}
+
+/* So the backward finds such a row's two terms again, by the arithmetic of its own scores. A weight
+ * is then e^((score - row_max) * unit - log_sum), where `unit` is the scale if the scores are
+ * unscaled products, and otherwise 1. */
+typedef struct {
+    float row_max, log_sum;
+} lse_terms;
+
+/* A sink's score, less the row maximum. */
+INLINE float shifted_sink(float sink, float row_max, float unit) {
+    return fmaf(-row_max, unit, sink);
+}
+
+/* `sum` is that of e^((score - row_max) * unit) over the call's keys, for a finite row_max. An lse
+ * that is clearly larger than they explain was merged over more keys, and stays whole. */
+INLINE lse_terms split_lse(float lse, float row_max, float sum, float sink, float unit) {
+    const float own_sink = sink == -INFINITY ? sink : shifted_sink(sink, row_max, unit);
+    const lse_terms own = {row_max, finish_row(0, sum, own_sink).lse}, whole = {0, lse};
+    const float unexplained = fmaf(-row_max, unit, lse) - own.log_sum;
+    return sum > 0 && unexplained <= fabsf(lse) * 0x1p-21F ? own : whole;
+}
+
 /* The logarithm of a weight. Under a huge bias, a recomputed score may round to far above its lse.
  */
 INLINE float log_weight(float score, float lse) {
