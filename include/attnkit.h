@@ -1,7 +1,8 @@
 /* attnkit: exact attention on CPUs and NVIDIA GPUs.
  *
- * The caller owns every buffer and the stream. A call allocates nothing, never synchronises the
- * device and can be captured in a CUDA graph. All functions are thread-safe.
+ * The caller owns every buffer and the stream, and a call can be captured in a CUDA graph. A
+ * kernel's first use on a device loads it, which allocates and may wait for the GPU. Later calls do
+ * neither. All functions are thread-safe.
  *
  * Shapes use B samples, Lq queries, Lk keys, H query heads, Hk key heads, and head sizes D and Dv.
  */
@@ -40,8 +41,9 @@ AK_API const char *ak_last_error(void);
 AK_API const char *ak_last_kernel(void);
 
 /* Offsets, lengths and pages that live on a GPU are checked by the kernels, which stay in bounds,
- * give the affected rows NaN, leave their cache alone and make a record. This reads and clears that
- * record, without waiting for the GPU, and returns AK_INVALID if there was one. */
+ * give the affected rows NaN, leave their cache alone and make a record. This clears the records of
+ * this thread's calls on every stream, of any graph's replays, and of threads that have ended. It
+ * returns AK_INVALID if there was one. It does not wait for the GPU, so synchronise first. */
 AK_API ak_status ak_check_faults(void);
 
 /* The version of the loaded library. */

@@ -33,6 +33,7 @@ add_executable(attnkit_tests
   decode/errors.c
   decode/random.c
   decode/runtime.c
+  faults/runtime.c
   jagged/cases.c
   jagged/errors.c
   merge/merge.c
@@ -42,6 +43,7 @@ add_executable(attnkit_tests
   window/runtime.c)
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 if(AK_HAS_CUDA)
+  target_sources(attnkit_tests PRIVATE faults/callers.c)
   include(cards/cards.cmake)
 endif()
 

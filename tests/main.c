@@ -11,6 +11,7 @@ static void add_tests(void) {
     add_decode_runtime_tests();
     add_decode_error_tests();
     add_decode_random_tests();
+    add_fault_runtime_tests();
     add_jagged_cases();
     add_jagged_error_tests();
     add_merge_tests();
@@ -21,6 +22,7 @@ static void add_tests(void) {
     add_dropout_tests();
     add_element_tests();
 #if BUILT_WITH_CUDA
+    add_fault_caller_tests();
     add_plan_tests();
     add_stand_in_tests();
 #endif

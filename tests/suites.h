@@ -10,6 +10,8 @@ void add_decode_cases(void);
 void add_decode_runtime_tests(void);
 void add_decode_error_tests(void);
 void add_decode_random_tests(void);
+void add_fault_caller_tests(void);
+void add_fault_runtime_tests(void);
 void add_jagged_cases(void);
 void add_jagged_error_tests(void);
 void add_merge_tests(void);

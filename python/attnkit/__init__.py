@@ -5,16 +5,19 @@ import torch  # noqa: F401
 
 from . import _C, distributed, flash_attn, ft_attention, jagged, natten, sll, transformers
 from ._attention import attention, attention_backward
-from ._C import last_kernel
+from ._C import FaultError, last_kernel
 from ._decode import decode
+from ._faults import check_faults
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
 from ._merge import merge
 from ._window import packed_window_attention, window_attention
 
 __version__ = _C.version
 __all__ = [
+    "FaultError",
     "attention",
     "attention_backward",
+    "check_faults",
     "decode",
     "distributed",
     "flash_attn",

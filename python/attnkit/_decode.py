@@ -25,7 +25,11 @@ def _note_append(args: Values) -> None:
 
 
 def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
-    _C.decode(out, lse, *args)
+    try:
+        _C.decode(out, lse, *args)
+    except _C.FaultError:  # an earlier call's: this one has appended
+        _note_append(args)
+        raise
     _note_append(args)
 
 
@@ -154,7 +158,11 @@ def decode(
         deterministic,
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
-        direct = _C.decode_direct(*args)
+        try:
+            direct = _C.decode_direct(*args)
+        except _C.FaultError:
+            _note_append(args)
+            raise
         if direct is not None:
             _note_append(args)
             return direct

@@ -1,5 +1,7 @@
 #include "binding.h"
 
+#include "cuda/faults.h"
+
 /* ---- Tensors ---- */
 
 static ak_dtype dtype_of(DLDataType type) {
@@ -131,6 +133,28 @@ bool read_optional_int(python_call *call, const field *f, PyObject *value) {
     return !PyErr_Occurred();
 }
 
+/* ---- Faults ---- */
+
+PyObject *fault_error;
+
+static _Thread_local bool thread_is_watched;
+
+static void end_thread(PyObject *Py_UNUSED(capsule)) {
+    thread_is_watched = false;
+    ak_disown_faults();
+}
+
+/* Thread.join returns before the library sees the thread end, but after Python clears its state. */
+static bool watch_thread(void) {
+    if (thread_is_watched) return true;
+    PyObject *state = PyThreadState_GetDict();
+    if (!state) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(&thread_is_watched, NULL, end_thread);
+    thread_is_watched = capsule && PyDict_SetItemString(state, "attnkit", capsule) == 0;
+    Py_XDECREF(capsule);
+    return thread_is_watched;
+}
+
 /* ---- The call ---- */
 
 static bool succeeded(ak_status status) {
@@ -142,12 +166,24 @@ static bool succeeded(ak_status status) {
     return false;
 }
 
+/* Autograd's threads serve every user, so no call within a backward raises an earlier fault. */
+static bool raises_earlier_fault(const python_call *call) {
+    if (!call->earlier_fault || is_within_backward()) return false;
+    const ak_status status = ak_collect_fault(&call->context, call->earlier_fault);
+    if (status != AK_INVALID) return !succeeded(status);
+    PyErr_SetString(fault_error, ak_last_error());
+    return true;
+}
+
 static bool find_context(python_call *call) {
     if (call->device.device_type == kDLCUDA) {
         call->context.device = AK_CUDA;
         call->context.device_index = call->device.device_id;
-        return torch.exchange->current_work_stream(kDLCUDA, call->device.device_id,
-                                                   &call->context.stream) == 0;
+        if (torch.exchange->current_work_stream(kDLCUDA, call->device.device_id,
+                                                &call->context.stream) != 0)
+            return false;
+        call->earlier_fault = ak_peek_fault(&call->context); /* before this call can add its own */
+        return watch_thread();
     }
     /* OpenMP's thread count is per thread, and torch sets a new thread's when first asked. */
     PyObject *threads = PyObject_CallNoArgs(torch.get_num_threads);
@@ -220,7 +256,6 @@ bool begin_call(python_call *call, const field *fields, size_t field_count, PyOb
         PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
         return false;
     }
-    if (!succeeded(ak_check_faults())) return false;
     for (size_t i = 0; i < field_count; i++) {
         if (values[i] == Py_None || fields[i].read(call, &fields[i], values[i])) continue;
         if (call->wanted.out)
@@ -256,7 +291,7 @@ PyObject *end_call(python_call *call, ak_status status) {
     PyEval_RestoreThread(call->thread);
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
-    if (!PyErr_Occurred() && succeeded(status))
+    if (!PyErr_Occurred() && succeeded(status) && !raises_earlier_fault(call))
         return call->result ? call->result : Py_NewRef(Py_None);
     Py_XDECREF(call->result);
     return NULL;

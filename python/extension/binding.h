@@ -9,6 +9,7 @@ typedef struct {
     DLDevice device; /* of the first tensor */
     DLManagedTensorVersioned *workspace;
     PyThreadState *thread;
+    uint64_t earlier_fault; /* of this thread and stream */
 
     /* A direct call's first argument is q, and it makes its own out, with v's head size. */
     struct {
@@ -51,9 +52,11 @@ bool read_optional_int(python_call *call, const field *f, PyObject *value);
 /* clang-format on */
 #define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 
-/* Reports any fault that an earlier GPU call left, reads the arguments, makes any wanted
- * result and releases the GIL. A direct call's last argument may be a dict of the rest. If the call
- * cannot be direct, this fails with no error. */
+/* attnkit.FaultError */
+extern PyObject *fault_error;
+
+/* Reads the arguments, makes any wanted result and releases the GIL. A direct call's last argument
+ * may be a dict of the rest. If the call cannot be direct, this fails with no error. */
 bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
                 Py_ssize_t count);
 
@@ -63,5 +66,6 @@ void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out);
 /* Takes the bytes that the context asks for from torch's allocator. False if that fails. */
 bool add_workspace(python_call *call);
 
-/* Takes the GIL back, frees the workspace, and returns the result or None, or raises. */
+/* Takes the GIL back, frees the workspace, and returns the result or None. Or it raises: the
+ * call's own error, or else an earlier call's fault. */
 PyObject *end_call(python_call *call, ak_status status);

@@ -231,6 +231,12 @@ static PyObject *last_kernel(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     return PyUnicode_FromString(ak_last_kernel());
 }
 
+static PyObject *check_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no_arguments)) {
+    if (ak_check_faults() == AK_OK) Py_RETURN_NONE;
+    PyErr_SetString(fault_error, ak_last_error());
+    return NULL;
+}
+
 #define METHOD(name)                                                                               \
     { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 
@@ -250,14 +256,19 @@ static PyMethodDef methods[] = {
     METHOD(jagged_offsets),
     METHOD(is_plain),
     METHOD(is_direct),
+    {"check_faults", check_faults, METH_NOARGS, NULL},
     {"last_kernel", last_kernel, METH_NOARGS, "The main kernel of this thread's last operation."},
     {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__C(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "attnkit._C", .m_size = -1,
                                      .m_methods = methods};
-    PyObject *module = import_torch() ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddStringConstant(module, "version", ak_version()) != 0 ||
+    fault_error = PyErr_NewExceptionWithDoc(
+        "attnkit.FaultError", "A kernel of an earlier call found a bad value in GPU memory.",
+        PyExc_ValueError, NULL);
+    PyObject *module = fault_error && import_torch() ? PyModule_Create(&definition) : NULL;
+    if (module && (PyModule_AddObjectRef(module, "FaultError", fault_error) != 0 ||
+                   PyModule_AddStringConstant(module, "version", ak_version()) != 0 ||
                    PyModule_AddStringConstant(module, "cuda_version", NVCC_VERSION) != 0))
         Py_CLEAR(module);
     return module;

@@ -5,7 +5,7 @@ enum { WATCHERS = 4 };
 struct torch_parts torch;
 
 static PyObject *parameter, *is_neg, *is_grad_enabled, *is_autocast_enabled, *forward_ad;
-static PyObject *is_deterministic;
+static PyObject *is_deterministic, *graph_task;
 static PyObject *watchers[WATCHERS]; /* each answers False or 0 while nothing of its kind is on */
 static PyObject *empty_on_cpu, *empty_on_gpu;
 static struct { PyObject *requires_grad, *dtype, *current_level; } names;
@@ -29,6 +29,7 @@ bool import_torch(void) {
     is_grad_enabled = import_from("torch", "is_grad_enabled");
     is_autocast_enabled = import_from("torch._C", "_is_any_autocast_enabled");
     is_deterministic = import_from("torch._C", "_get_deterministic_algorithms");
+    graph_task = import_from("torch._C", "_current_graph_task_id");
     watchers[0] = import_from("torch._C", "_len_torch_dispatch_stack");
     watchers[1] = import_from("torch._C", "_is_torch_function_mode_enabled");
     watchers[2] = import_from("torch._C", "_are_functorch_transforms_active");
@@ -93,6 +94,8 @@ bool are_direct(PyObject *const *values, Py_ssize_t count) {
 }
 
 bool wants_determinism(void) { return !equals(PyObject_CallNoArgs(is_deterministic), false); }
+
+bool is_within_backward(void) { return !equals(PyObject_CallNoArgs(graph_task), -1); }
 
 static PyObject *tuple_of(const int64_t *numbers, int count) {
     PyObject *tuple = PyTuple_New(count);

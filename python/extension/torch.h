@@ -31,6 +31,9 @@ bool have_memory(PyObject *const *values, Py_ssize_t count);
 /* torch.are_deterministic_algorithms_enabled() */
 bool wants_determinism(void);
 
+/* Whether autograd's engine is running this thread. */
+bool is_within_backward(void);
+
 /* A tensor with the shape and strides of `layout` and the dtype of `like`. NULL, with no error,
  * if the device is not the current one. */
 PyObject *new_tensor(const ak_tensor *layout, PyObject *like, DLDevice device);

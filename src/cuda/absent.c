@@ -1,5 +1,6 @@
 /* Takes the CUDA back end's place in a CPU-only build. */
 #include "cuda/cuda_backend.h"
+#include "cuda/faults.h"
 
 static ak_status refuse(void) {
     return FAIL(AK_UNSUPPORTED, "this build of attnkit is CPU-only; to use a GPU, build it again "
@@ -8,6 +9,17 @@ static ak_status refuse(void) {
 
 int ak_cuda_device_count(void) { return 0; }
 ak_status ak_check_faults(void) { return AK_OK; }
+void ak_disown_faults(void) {}
+
+uint64_t ak_peek_fault(const ak_context *context) {
+    (void)context;
+    return 0;
+}
+
+ak_status ak_collect_fault(const ak_context *context, uint64_t found) {
+    (void)context, (void)found;
+    return AK_OK;
+}
 
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     (void)p, (void)call;

@@ -94,7 +94,7 @@ static ak_status run(const ak_context *context, void *data) {
         TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->orders,
                           orders));
     for (int i = 0; i < orders; i++)
-        TRY(ak_open_fault_record(OP_ATTENTION_BACKWARD, &plan->orders[i].faults));
+        TRY(ak_open_fault_record(context, OP_ATTENTION_BACKWARD, &plan->orders[i].faults));
     TRY(launch_prepare(context, plan));
     for (int i = 0; i < plan->pass_count; i++) {
         const bool has_work = plan->family == SHORT || plan->orders[QUERY_ORDER].tickets;

@@ -198,7 +198,7 @@ typedef struct {
 static ak_status run(const ak_context *context, void *data) {
     decode_job *job = data;
     decode_plan *plan = &job->plan;
-    TRY(ak_open_fault_record(job->source, &plan->for_append.faults));
+    TRY(ak_open_fault_record(context, job->source, &plan->for_append.faults));
     plan->for_decode.faults = plan->for_append.faults;
     TRY(ak_launch(context, &plan->append, &plan->for_append));
     return plan->prefills ? ak_run_attention(context, &plan->attention)

@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#define MAX_DEVICES 64
 #define OLDEST_ARCH 80
 
 /* Kernels run on any driver of their compiler's major version, but their compression needs 12.4. */
@@ -117,7 +116,6 @@ ak_status ak_set_up(ak_status (*work)(void *), void *data) {
 static ak_status retain_primary(void *data) {
     device *d = data;
     CUcontext primary;
-    if (d->primary) return AK_OK;
     TRY(DRIVER(cuDevicePrimaryCtxRetain, &primary, d->handle));
     d->primary = primary;
     return AK_OK;
@@ -129,7 +127,11 @@ ak_status ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_contex
     CUdevice current;
     if (ak_driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == d->handle)
         return work(context, data);
-    if (!d->primary) TRY(ak_set_up(retain_primary, d));
+    /* A reset leaves the primary context inactive until it is retained again. */
+    unsigned flags;
+    int active;
+    TRY(DRIVER(cuDevicePrimaryCtxGetState, d->handle, &flags, &active));
+    if (!active || !d->primary) TRY(ak_set_up(retain_primary, d));
     TRY(DRIVER(cuCtxPushCurrent, d->primary));
     const ak_status status = work(context, data);
     CUcontext popped;

@@ -6,13 +6,17 @@
 #include "core/status.h"
 #include "cuda/kernels.h"
 
+#define MAX_DEVICES 64
+
 #define DRIVER_FUNCTIONS(X)                                                                        \
     X(cuCtxGetDevice, 2000)                                                                        \
+    X(cuCtxGetId, 12000)                                                                           \
     X(cuCtxPopCurrent, 4000)                                                                       \
     X(cuCtxPushCurrent, 4000)                                                                      \
     X(cuDeviceGet, 2000)                                                                           \
     X(cuDeviceGetAttribute, 2000)                                                                  \
     X(cuDeviceGetCount, 2000)                                                                      \
+    X(cuDevicePrimaryCtxGetState, 7000)                                                            \
     X(cuDevicePrimaryCtxRetain, 7000)                                                              \
     X(cuGetErrorString, 6000)                                                                      \
     X(cuInit, 2000)                                                                                \
@@ -20,7 +24,9 @@
     X(cuLaunchKernelEx, 11060)                                                                     \
     X(cuLibraryGetKernel, 12000)                                                                   \
     X(cuLibraryLoadData, 12000)                                                                    \
-    X(cuMemHostAlloc, 2020)                                                                        \
+    X(cuMemHostGetDevicePointer, 3020)                                                             \
+    X(cuMemHostRegister, 6050)                                                                     \
+    X(cuStreamIsCapturing, 10000)                                                                  \
     X(cuTensorMapEncodeTiled, 12000)                                                               \
     X(cuThreadExchangeStreamCaptureMode, 10010)
 
@@ -47,7 +53,7 @@ ak_status ak_find_gpu(const ak_context *context, const gpu **found);
 ak_status ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_context *, void *),
                     void *data);
 
-/* Runs one-time set-up under a lock, in a way that a graph capture in progress allows. */
+/* Runs set-up under a lock, in a way that a graph capture in progress allows. */
 ak_status ak_set_up(ak_status (*work)(void *), void *data);
 
 typedef struct {

@@ -5,7 +5,7 @@
 
 static ak_status run(const ak_context *context, void *data) {
     jagged_plan *plan = data;
-    TRY(ak_open_fault_record(OP_JAGGED, &plan->params.faults));
+    TRY(ak_open_fault_record(context, OP_JAGGED, &plan->params.faults));
     ak_set_kernel(plan->main.kernel->name);
     TRY(ak_launch(context, &plan->main, &plan->params));
     TRY(ak_launch(context, &plan->multiply, &plan->multiplied));
@@ -71,7 +71,7 @@ ak_status ak_cuda_jagged(const jagged_problem *p, ak_call *call) {
 static ak_status run_offsets(const ak_context *context, void *data) {
     offsets_params *params = data;
     const launch one = {only_kernel(JOB_JAGGED_OFFSETS), .ctas = 1, .threads = OFFSETS_THREADS};
-    TRY(ak_open_fault_record(OP_JAGGED, &params->faults));
+    TRY(ak_open_fault_record(context, OP_JAGGED, &params->faults));
     ak_set_kernel(one.kernel->name);
     return ak_launch(context, &one, params);
 }

@@ -66,7 +66,8 @@ typedef struct {
     struct kernel_state *state;
 } kernel;
 
-/* What the driver has been told of a kernel so far. */
+/* What the driver has been told of a kernel so far. It belongs to no context, and so outlasts a
+ * device reset. */
 struct kernel_state {
     void *_Atomic handle;
     _Atomic uint64_t ready_devices;

@@ -109,7 +109,7 @@ ak_status ak_list_tiles(const ak_context *context, const attention_problem *p, o
                 .threads = is_packed(p) ? LIST_THREADS : 32,
                 .early = true};
     for (int i = 0; i < count; i++) {
-        if (!orders[i].faults.word) TRY(ak_open_fault_record(source, &orders[i].faults));
+        if (!orders[i].faults.word) TRY(ak_open_fault_record(context, source, &orders[i].faults));
         if (orders[i].list) params.schedules[l.ctas++] = orders[i];
     }
     if (l.ctas) params.problem = *p;

@@ -81,7 +81,7 @@ static bool has_short_strides(const window_params *params) {
 static ak_status run(const ak_context *context, void *data) {
     window_plan *plan = data;
     if (plan->params.problem.sizes[0].data)
-        TRY(ak_open_fault_record(plan->source, &plan->params.faults));
+        TRY(ak_open_fault_record(context, plan->source, &plan->params.faults));
     TRY(ak_copy_staged(context, &plan->staged, READ));
     for (int i = 0; i < plan->pass_count; i++)
         TRY(ak_launch(context, &plan->passes[i], &plan->params));

@@ -142,7 +142,8 @@ ak_status __wrap_ak_on_gpu(const ak_context *context, ak_status (*work)(const ak
     return rehearsed ? work(context, data) : __real_ak_on_gpu(context, work, data);
 }
 
-ak_status __wrap_ak_open_fault_record(operation source, fault_record *record) {
-    return rehearsed ? AK_OK : __real_ak_open_fault_record(source, record);
+ak_status __wrap_ak_open_fault_record(const ak_context *context, operation source,
+                                      fault_record *record) {
+    return rehearsed ? AK_OK : __real_ak_open_fault_record(context, source, record);
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

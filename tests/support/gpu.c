@@ -22,6 +22,7 @@ enum {
     X(cuDeviceGetName, char *, int, int)                                                           \
     X(cuDeviceGetAttribute, int *, int, int)                                                       \
     X(cuDevicePrimaryCtxRetain, void **, int)                                                      \
+    X(cuDevicePrimaryCtxReset_v2, int)                                                             \
     X(cuCtxSetCurrent, void *)                                                                     \
     X(cuCtxGetCurrent, void **)                                                                    \
     X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
@@ -90,6 +91,12 @@ bool gpu_open(void) {
     gpu_attach();
     (void)signal(SIGALRM, on_alarm);
     return true;
+}
+
+void gpu_reset(void) {
+    CALL(cuDevicePrimaryCtxReset_v2, device);
+    CALL(cuDevicePrimaryCtxRetain, &context, device);
+    gpu_attach();
 }
 
 void gpu_attach(void) { CALL(cuCtxSetCurrent, context); }

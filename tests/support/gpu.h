@@ -8,6 +8,9 @@
 /* False without a driver or a GPU. It may be called again. */
 bool gpu_open(void);
 
+/* Destroys every allocation, stream and graph. */
+void gpu_reset(void);
+
 /* Each thread but the one that opened the GPU calls this before the functions below. */
 void gpu_attach(void);
 bool gpu_is_attached(void);

@@ -63,6 +63,12 @@ stage new_stage(const backend *on) {
     return s;
 }
 
+void stage_reset_gpu(void) {
+    gpu_reset();
+    kept.blocks[AK_CUDA] = kept.workspaces[AK_CUDA] = (buffer){0};
+    kept.stream = NULL;
+}
+
 /* AXES for a '1'. */
 static int axis_named(char letter) { return (int)strcspn("shrc", (char[]){letter, 0}); }
 

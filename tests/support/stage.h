@@ -49,6 +49,9 @@ typedef struct {
 
 stage new_stage(const backend *on);
 
+/* Only in a test that runs alone. It ends the current stage. */
+void stage_reset_gpu(void);
+
 /* `axes` names the tensor's axes in order, as letters of "shrc"; a '1' adds an axis of size 1.
  * An absent array gives an absent tensor. An input keeps the array's broadcast axes. */
 ak_tensor stage_input(stage *s, array values, ak_dtype dtype, const char *axes, layout order);

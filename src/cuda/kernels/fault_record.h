@@ -16,13 +16,19 @@ typedef enum {
 
 typedef struct {
     volatile uint64_t *word;
-    operation source;
+    uint32_t origin; /* from fault_origin */
 } fault_record;
 
+/* The tag tells apart the callers that have held one word: see cuda/faults.c. */
+INLINE uint32_t fault_origin(uint16_t tag, operation source) {
+    return (uint32_t)tag << 16 | (uint32_t)source << 8;
+}
+
 INLINE void record_fault(const fault_record *record, fault kind, int sample) {
-    *record->word = (uint64_t)sample << 32 | (uint64_t)record->source << 16 | kind;
+    *record->word = (uint64_t)sample << 32 | record->origin | kind;
 }
 
 INLINE int recorded_sample(uint64_t word) { return (int)(word >> 32); }
-INLINE operation recorded_operation(uint64_t word) { return (operation)(word >> 16 & 0xffff); }
-INLINE fault recorded_fault(uint64_t word) { return (fault)(word & 0xffff); }
+INLINE uint16_t recorded_tag(uint64_t word) { return (uint16_t)(word >> 16); }
+INLINE operation recorded_operation(uint64_t word) { return (operation)(word >> 8 & 0xff); }
+INLINE fault recorded_fault(uint64_t word) { return (fault)(word & 0xff); }
