@@ -12,7 +12,7 @@ def check_faults(*, wait: bool = True) -> None:
     ended. It first waits for every GPU that the process uses. Without `wait` it takes microseconds,
     but knows only of the kernels that have run.
     """
-    if wait and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if wait and torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
             if torch._C._cuda_hasPrimaryContext(index):
                 torch.cuda.synchronize(index)
