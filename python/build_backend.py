@@ -1,4 +1,4 @@
-"""scikit-build-core, which also gets NVIDIA's compiler from its wheels if there is no toolkit."""
+"""scikit-build-core, which also gets NVIDIA's compiler from its wheels if no toolkit will do."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from scikit_build_core.build import *  # noqa: F403
 
 # One release, since the parts of a compiler must match. The runtime's wheel has cuda.h.
 _COMPILER_WHEELS = ["cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2"]
-_OLDEST_TOOLKIT = (12, 8)
+_OLDEST_TOOLKIT = (12, 9)  # 12.8 serialises the Hopper kernels' wgmma
 
 
 def _has_toolkit() -> bool:

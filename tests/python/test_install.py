@@ -92,17 +92,30 @@ def test_self_check(tmp_path):
     assert re.search(r"attention +\S*portable\S* .* ok", report)
 
 
+def write_nvcc(folder, release):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "nvcc").write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}")
+    (folder / "nvcc").chmod(0o755)
+
+
+def test_cmake_refuses_an_old_nvcc_in_cuda_home(tmp_path):
+    write_nvcc(tmp_path / "home/bin", "12.8")
+    write_nvcc(tmp_path / "other/bin", "13.0")
+    places = {"CUDA_HOME": tmp_path / "home", "CMAKE_PREFIX_PATH": tmp_path / "other"}
+    with pytest.raises(AssertionError, match=r"12\.8,\s+but\s+attnkit\s+needs\s+12\.9"):
+        run("cmake", "-P", ROOT / "src/cuda/toolkit.cmake", **places)
+
+
 @pytest.mark.parametrize(
     ("release", "switch", "fetches"),
-    [("12.8", "ON", False), ("12.6", "ON", True), (None, "ON", True), (None, "OFF", False)],
+    [("12.9", "ON", False), ("12.8", "ON", True), (None, "ON", True), (None, "OFF", False)],
 )
 def test_compiler_wheels_only_when_needed(release, switch, fetches, tmp_path, monkeypatch):
     build = pytest.importorskip("scikit_build_core.build")
     monkeypatch.setattr(build, "get_requires_for_build_wheel", lambda _: [])
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), "AK_CUDA": switch})
     if release:
-        (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}")
-        (tmp_path / "nvcc").chmod(0o755)
+        write_nvcc(tmp_path, release)
     spec = importlib.util.spec_from_file_location("backend", ROOT / "python/build_backend.py")
     backend = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(backend)
