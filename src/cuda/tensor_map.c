@@ -1,5 +1,9 @@
 #include "cuda/tensor_map.h"
 
+/* The driver sets bit 85 of a map that declares 128 KiB or more, as all of these do. Blackwell may
+ * then probe that far past the base, however small the tensor is. Hopper does not use the bit. */
+static void forbid_probing(CUtensorMap *map) { map->opaque[1] &= ~(1ULL << 21); }
+
 static ak_status map_as(CUtensorMapDataType type, CUtensorMap *map, const view *v, int columns,
                         int box_rows) {
     const cuuint64_t sizes[] = {(cuuint64_t)columns, MAP_ROWS, MAP_ROWS, MAP_ROWS};
@@ -8,9 +12,11 @@ static ak_status map_as(CUtensorMapDataType type, CUtensorMap *map, const view *
     const cuuint32_t box[] = {SLAB_ROW_BYTES / (cuuint32_t)dtype_bytes(v->dtype),
                               (cuuint32_t)box_rows, 1, 1},
                      steps[] = {1, 1, 1, 1};
-    return DRIVER(cuTensorMapEncodeTiled, map, type, 4, v->data, sizes, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    TRY(DRIVER(cuTensorMapEncodeTiled, map, type, 4, v->data, sizes, strides, box, steps,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    forbid_probing(map);
+    return AK_OK;
 }
 
 ak_status ak_map_rows(CUtensorMap *map, const view *v, int columns, int box_rows) {

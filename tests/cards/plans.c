@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cards/pose.h"
+#include "cuda/tensor_map.h"
 #include "suites.h"
 #include "support/runner.h"
 
@@ -152,7 +153,7 @@ static void plan_windows(const test *t) {
     rehearse_on(&cards[s->card]);
     force(s->forced);
     for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
-        for (int side = 3; side < 64; side += 14) {
+        for (int width = 3; width < 64; width += 14) {
             const ak_attention_args like_it = problem(t->precision, 4096, 4096, size, CAUSAL);
             const ak_window_attention_args a = {.size = sizeof a,
                                                 .q = like_it.q,
@@ -161,7 +162,7 @@ static void plan_windows(const test *t) {
                                                 .out = like_it.out,
                                                 .lse = like_it.lse,
                                                 .grid = {64, 64},
-                                                .window = {side, side}};
+                                                .window = {width, width}};
             const ak_window_attention_backward_args b = {.size = sizeof b,
                                                          .forward = &a,
                                                          .grad_out = like(a.out),
@@ -170,7 +171,7 @@ static void plan_windows(const test *t) {
                                                          .grad_v = like(a.v)};
             if (!launched(ak_window_attention(&a, &context), "window") ||
                 !launched(ak_window_attention_backward(&b, &context), "window"))
-                fail("at head size %d and window %d", size, side);
+                fail("at head size %d and window %d", size, width);
         }
     rehearse_on(NULL);
 }
@@ -221,6 +222,19 @@ static void force_wrongly(const test *t) {
     rehearse_on(NULL);
 }
 
+/* With bit 85, a B200 may fault on an access that the map clips. */
+static void clear_probing_bit(const test *t) {
+    const view v = {.row_stride = 256, .dtype = dtype_of(t->precision)};
+    CUtensorMap maps[2];
+    rehearse_on(&cards[B200]);
+    EXPECT(ak_map_rows(&maps[0], &v, 64, 64) == AK_OK &&
+           ak_map_operand(&maps[1], &v, 64, 64) == AK_OK);
+    rehearse_on(NULL);
+    for (const CUtensorMap *map = maps; map < maps + LENGTH(maps); map++)
+        for (int bit = 0; bit < 8 * (int)sizeof *map; bit++)
+            EXPECT((map->opaque[bit / 64] >> bit % 64 & 1) == (bit != 85));
+}
+
 void add_plan_tests(void) {
     static const setting settings[] = {{A100, ""}, {RTX4090, ""},   {H100, ""},   {H100, "sm80"},
                                        {B200, ""}, {B200, "sm100"}, {RTX5090, ""}};
@@ -237,4 +251,5 @@ void add_plan_tests(void) {
                      operations[i].name, cards[s->card].name, *s->forced ? "_" : "", s->forced);
     add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true},
              "cards/plan_wrong_family");
+    add_test((test){clear_probing_bit, .alone = true}, "cards/tensor_map_bit_85");
 }

@@ -20,20 +20,21 @@ const card cards[CARDS] = {
 static const card *rehearsed;
 static int launches;
 
-static CUresult encode_nothing(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
-                               void *data, const cuuint64_t *sizes, const cuuint64_t *strides,
-                               const cuuint32_t *box, const cuuint32_t *steps,
-                               CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
-                               CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-    (void)map, (void)type, (void)rank, (void)data, (void)sizes, (void)strides, (void)box;
+static CUresult encode_ones(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+                            const cuuint64_t *sizes, const cuuint64_t *strides,
+                            const cuuint32_t *box, const cuuint32_t *steps,
+                            CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                            CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    (void)type, (void)rank, (void)data, (void)sizes, (void)strides, (void)box;
     (void)steps, (void)interleave, (void)swizzle, (void)promotion, (void)fill;
+    memset(map, 0xff, sizeof *map);
     return CUDA_SUCCESS;
 }
 
 void rehearse_on(const card *c) {
     static PFN_cuTensorMapEncodeTiled_v12000 encode;
     if (!rehearsed) encode = ak_driver.cuTensorMapEncodeTiled;
-    ak_driver.cuTensorMapEncodeTiled = c ? encode_nothing : encode;
+    ak_driver.cuTensorMapEncodeTiled = c ? encode_ones : encode;
     rehearsed = c;
 }
 

@@ -19,7 +19,7 @@ extern const card cards[CARDS];
 const card *posed_card(void);
 
 /* Until a call with NULL, launches are checked against this card but not made, so calls need
- * neither a GPU nor memory. */
+ * neither a GPU nor memory. The driver then sets every bit of a tensor map. */
 void rehearse_on(const card *c);
 
 /* How many launches were checked so far. */
