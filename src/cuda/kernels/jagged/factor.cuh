@@ -28,7 +28,7 @@ template <bool ALONG> struct Loader {
     uint32_t shared; // likewise
     unsigned stride;
     int row, byte, lines;
-    bool aligned;
+    bool aligned; // every row, at both ends
 };
 
 template <bool ALONG> DEVICE Loader<ALONG> new_loader(const factor_layout &s) {
@@ -40,7 +40,8 @@ template <bool ALONG> DEVICE Loader<ALONG> new_loader(const factor_layout &s) {
 
 template <bool ALONG> DEVICE void aim(Loader<ALONG> *l, Strided from, int lines, int depth) {
     l->global = from.data + (unsigned)l->byte, l->stride = from.stride, l->lines = lines;
-    l->aligned = (phase_of(from.data) | from.stride | ALONG * depth * ELEMENT) % GRANULE == 0;
+    l->aligned =
+        (phase_of(from.data) | from.stride | (ALONG ? depth : lines) * ELEMENT) % GRANULE == 0;
 }
 
 DEVICE void cp_async_if(bool wanted, uint32_t to, const char *from, int bytes) {

@@ -3,8 +3,8 @@
 
 #include "cuda/kernels/ptx.cuh"
 
-// The aligned bytes that one access moves. A load may take in bytes just outside its tensor, which
-// share a granule, and so a page, with an element.
+// The aligned bytes that one access moves. A load may take in what precedes a row in its first
+// granule, but nothing past its tensor's end, where the allocation may end too.
 enum { GRANULE = 16 };
 
 DEVICE int phase_of(const void *at) { return (uintptr_t)at % GRANULE; }
@@ -25,6 +25,13 @@ DEVICE char *moved(const char *at, unsigned steps, unsigned stride) {
 DEVICE void cp_async_bytes(void *to, const void *from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from),
                  "r"(bytes)
+                 : "memory");
+}
+
+// The same, and asks the L2 for the granule's whole line.
+DEVICE void cp_async_bytes_of_line(void *to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem_address(to)),
+                 "l"(from), "r"(bytes)
                  : "memory");
 }
 

@@ -13,6 +13,7 @@ static_assert(sizeof(Regions) <= MAP_SMEM_BYTES, "the host's size");
 // An input of a region whose strides fit an int.
 struct Input {
     const char *data;
+    const char *last_granule; // a fetch from any later address would pass the tensor's end
     int row_stride, stride;
     bool is_bool;
 };
@@ -25,7 +26,7 @@ struct Fetch {
 
 template <typename Bits> DEVICE Fetch start_fetch(const Input &in, int row, int column) {
     const char *at = in.data + (int64_t)row * in.row_stride + (int64_t)column * in.stride;
-    if (in.stride == sizeof(Bits) && !in.is_bool) {
+    if (in.stride == sizeof(Bits) && !in.is_bool && at <= in.last_granule) {
         const uint4 *granule = (const uint4 *)(at - phase_of(at));
         return {__ldg(granule), __ldg(granule + (phase_of(at) > 0)), phase_of(at)};
     }
@@ -141,8 +142,8 @@ DEVICE void map_region(const jagged_params *params, const Piece *own, const samp
     const sample_matrix *out = &m[OPERAND_OUT];
     const bool in_a = m[OPERAND_A].used_rows, in_b = m[OPERAND_B].used_rows;
     const auto input = [&](int role) {
-        return Input{m[role].data, (int)m[role].row_stride, (int)m[role].column_stride,
-                     p->operands[role].values.dtype == AK_BOOL};
+        return Input{m[role].data, params->last_granules[role], (int)m[role].row_stride,
+                     (int)m[role].column_stride, p->operands[role].values.dtype == AK_BOOL};
     };
     if (!params->by_granules) {
     } else if (in_a && in_b) {

@@ -43,7 +43,8 @@ DEVICE int log2_up(int x) { return 32 - __clz(x - 1); }
 
 // Deals `cells` of each run to the CTA. place(cell, the run's phase) gives a cell's first byte, or
 // at least the run's length if there is no such cell. A thread's runs are a multiple of 8 apart and
-// so have one phase. It calls move(shared address, global address) for each.
+// so have one phase. It calls move(shared address, global address, bytes to the run's end) for
+// each.
 template <typename Place, typename Move>
 DEVICE void for_each_cell(const sample_matrix *tile, Mirror m, Runs runs, int cells, Place place,
                           Move move) {
@@ -58,7 +59,7 @@ DEVICE void for_each_cell(const sample_matrix *tile, Mirror m, Runs runs, int ce
         if (at >= runs.bytes) continue;
         char *shared = m.first + first * m.pitch + at, *global = run + at * stride;
         _Pragma("unroll 2") for (int left = runs.count - first; left > 0; left -= step) {
-            move(shared, global);
+            move(shared, global, runs.bytes - at);
             shared += step * m.pitch, global += step * tile->row_stride;
         }
     }
@@ -71,11 +72,11 @@ DEVICE void load_mirror(Mirror m, const sample_matrix *tile) {
     const Runs runs = runs_of(tile, m);
     if (!runs.granular)
         return for_each_cell(tile, m, runs, tile->columns, place_element,
-                             [](char *to, char *from) { *(Element *)to = *(Element *)from; });
+                             [](char *to, char *from, int) { *(Element *)to = *(Element *)from; });
     for_each_cell(
         tile, m, runs, (runs.bytes + (runs.aligned ? 0 : 2 * GRANULE - 1 - ELEMENT)) / GRANULE,
         [](int cell, int phase) { return cell * GRANULE - phase; },
-        [](char *to, char *from) { cp_async_bytes(to, from, GRANULE); });
+        [](char *to, char *from, int bytes) { cp_async_bytes(to, from, min(bytes, GRANULE)); });
 }
 
 DEVICE void store_mirror(const sample_matrix *tile, Mirror m) {
@@ -88,7 +89,7 @@ DEVICE void store_mirror(const sample_matrix *tile, Mirror m) {
                 const int at = head_of(phase) + cell * GRANULE;
                 return at + GRANULE <= runs.bytes ? at : runs.bytes;
             },
-            [](char *from, char *to) { store_global(to, *(uint4 *)from); });
+            [](char *from, char *to, int) { store_global(to, *(uint4 *)from); });
     if (runs.granular && runs.aligned) return;
     for_each_cell(
         tile, m, runs, runs.granular ? 2 * GRANULE / ELEMENT : tile->columns,
@@ -96,5 +97,5 @@ DEVICE void store_mirror(const sample_matrix *tile, Mirror m) {
             const int at = cell * ELEMENT, head = head_of(phase);
             return runs.granular && at >= head ? at + (runs.bytes - head & -GRANULE) : at;
         },
-        [](char *from, char *to) { store_global(to, *(Element *)from); });
+        [](char *from, char *to, int) { store_global(to, *(Element *)from); });
 }

@@ -72,7 +72,8 @@ typedef struct {
     division division;
     plain_problem plain;
     patch_tiling tiling;
-    int piece_size;   /* of a map: its elements, or by runs its granules */
+    const char *last_granules[OPERANDS]; /* of a map by regions: each tensor's last whole one */
+    int piece_size;                      /* of a map: its elements, or by runs its granules */
     bool by_granules; /* of a map: out's rows are contiguous, strides fit an int, and b needs no
                          rounding */
     int smem_bytes;   /* after PIECE_BYTES */

@@ -70,8 +70,10 @@ DEVICE void load_granule(void *to, const Loader<ROWS, ALONG> &l, int64_t row_str
                            min(max(min(left, DEPTH) * ELEMENT - at, 0), GRANULE));
     } else {
         const int down = row % DEPTH, across = row / DEPTH * PITCH + at;
-        if (across < l.lines * ELEMENT)
-            cp_async(to, l.row + across + down * row_stride, own_depth() + down < left);
+        const int bytes = min(l.lines * ELEMENT - across, GRANULE);
+        if (bytes > 0)
+            cp_async_bytes_of_line(to, l.row + across + down * row_stride,
+                                   own_depth() + down < left ? bytes : 0);
     }
 }
 
