@@ -66,15 +66,22 @@ static bool run_far(spread *f, operation op, const void *args) {
     return true;
 }
 
+/* It is copied whole, so no tensor may be apart. */
+static stage new_block(const backend *on) {
+    stage s = new_stage(on);
+    s.apart = false;
+    return s;
+}
+
 static void run_trial(spread f, const trial *t, const backend *on) {
-    f.s = new_stage(on);
+    f.s = new_block(on);
     ak_attention_args near = stage_forward(&f.s, t), far = moved_far(&f, near);
     if (!run_far(&f, attention_forward, &far)) return;
     const attention_results saved = read_forward(&f.s, &near);
     expect_right(t, saved);
     if (!t->in.grad_out.data) return;
 
-    f.s = new_stage(on);
+    f.s = new_block(on);
     const ak_attention_backward_args near_grads = stage_backward(&f.s, t, saved, &near);
     ak_attention_backward_args grads = near_grads;
     far = moved_far(&f, near);

@@ -23,7 +23,7 @@ static const backend known_backends[] = {
 /* The selections are lists with commas, or NULL for all. */
 static struct {
     const char *names, *excluded, *devices, *families, *dtypes;
-    bool forward_only, list;
+    bool forward_only, list, apart;
     long max_lines, patience;
     seed_range seeds;
 } options = {.max_lines = 40, .seeds.count = 48};
@@ -71,6 +71,8 @@ static bool suits(const test *t, const backend *on) {
 }
 
 seed_range random_seeds(void) { return options.seeds; }
+
+bool tensors_apart(void) { return options.apart; }
 
 void add_test(test t, const char *name_format, ...) {
     va_list values;
@@ -238,13 +240,19 @@ static bool select_backends(void) {
 }
 
 static bool parse_options(int argc, char **argv) {
-    static const struct option known[] = {
-        {"name", required_argument, NULL, 'n'},     {"exclude", required_argument, NULL, 'x'},
-        {"device", required_argument, NULL, 'd'},   {"family", required_argument, NULL, 'f'},
-        {"dtype", required_argument, NULL, 't'},    {"max-lines", required_argument, NULL, 'm'},
-        {"patience", required_argument, NULL, 'p'}, {"random", required_argument, NULL, 'r'},
-        {"seed", required_argument, NULL, 's'},     {"forward-only", no_argument, NULL, 'o'},
-        {"list", no_argument, NULL, 'l'},           {NULL, 0, NULL, 0}};
+    static const struct option known[] = {{"name", required_argument, NULL, 'n'},
+                                          {"exclude", required_argument, NULL, 'x'},
+                                          {"device", required_argument, NULL, 'd'},
+                                          {"family", required_argument, NULL, 'f'},
+                                          {"dtype", required_argument, NULL, 't'},
+                                          {"max-lines", required_argument, NULL, 'm'},
+                                          {"patience", required_argument, NULL, 'p'},
+                                          {"random", required_argument, NULL, 'r'},
+                                          {"seed", required_argument, NULL, 's'},
+                                          {"forward-only", no_argument, NULL, 'o'},
+                                          {"list", no_argument, NULL, 'l'},
+                                          {"apart", no_argument, NULL, 'a'},
+                                          {NULL, 0, NULL, 0}};
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         switch (option) {
         case 'n': options.names = optarg; break;
@@ -257,6 +265,7 @@ static bool parse_options(int argc, char **argv) {
         case 'r': options.seeds.count = strtol(optarg, NULL, 10); break;
         case 's': options.seeds.first = strtol(optarg, NULL, 10); break;
         case 'o': options.forward_only = true; break;
+        case 'a': options.apart = true; break;
         case 'l': options.list = true; break;
         default: return false;
         }
@@ -288,6 +297,7 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --random N      problems for each operation's property tests\n"
              "  --seed N        of the first; a test's name ends in its seed\n"
              "  --forward-only\n"
+             "  --apart         each tensor in an allocation that ends with it, for memcheck\n"
              "  --max-lines N   failures to print\n"
              "  --patience N    seconds after which a call on the GPU counts as hung\n"
              "  --list");

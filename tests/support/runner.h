@@ -39,6 +39,9 @@ typedef struct {
 
 seed_range random_seeds(void);
 
+/* Whether the command line asks for each tensor to have its own allocation. */
+bool tensors_apart(void);
+
 /* Returns the program's exit status. */
 int run_tests(int argc, char **argv, void (*add_tests)(void));
 

@@ -124,7 +124,7 @@ static bool has_work(const victim *v) {
 static verdict other_integer(const victim *v, ak_tensor *t, int axis) {
     (void)axis;
     if ((t->dtype != AK_I32 && t->dtype != AK_I64) || v->chosen->traits & WRITTEN) return UNCHANGED;
-    char *element = v->s->sent + ((char *)t->data - v->s->memory) + random_element(t);
+    char *element = v->s->sent + stage_offset(v->s, t->data) + random_element(t);
     const double now = t->dtype == AK_I64 ? (double)*(int64_t *)element : *(int32_t *)element;
     const double near[] = {-1, 0, now - 1, now + 1, now - 70, now + 70, 70000, AK_MAX_LENGTH};
     const double far[] = {INT32_MIN, INT32_MAX, now + 0x1p32, -0x1p63, 0x1p63 - 1024};
@@ -148,7 +148,7 @@ static const struct {
 static void forget_writes(stage *s, const ak_tensor *t) {
     const int bytes = element_bytes(t->dtype);
     for (int64_t element = 0, beyond = 0; !beyond; element++) {
-        ptrdiff_t offset = (char *)t->data - s->memory;
+        ptrdiff_t offset = stage_offset(s, t->data);
         beyond = element;
         for (int axis = t->rank - 1; axis >= 0; axis--) {
             offset += beyond % t->shape[axis] * t->strides[axis] * bytes;

@@ -7,7 +7,7 @@
 #include "support/scratch.h"
 
 #define CAPACITY ((size_t)128 << 20)
-enum { POISON = 0xff, GUARD_BYTES = 4096, MOST_TENSORS = 256 };
+enum { POISON = 0xff, GUARD_BYTES = 4096, MOST_TENSORS = 256, ALIGNMENT = 256 };
 
 typedef struct {
     char *data;
@@ -18,7 +18,8 @@ typedef struct {
 static _Thread_local struct {
     buffer blocks[2], workspaces[2]; /* for each device */
     buffer sent, received;
-    buffer spans[MOST_TENSORS]; /* from each tensor's lowest element to its highest */
+    buffer spans[MOST_TENSORS];    /* from each tensor's lowest element to its highest */
+    buffer homes[2][MOST_TENSORS]; /* of tensors that are apart; each ends with its span */
     void *stream;
 } kept;
 
@@ -29,28 +30,31 @@ const char *layout_name(layout order) {
     return names[order];
 }
 
-static char *at_least(buffer *b, size_t bytes, ak_device device) {
-    if (bytes <= b->bytes) return b->data;
-    b->bytes = bytes > CAPACITY ? bytes : CAPACITY;
+static char *exactly(buffer *b, size_t bytes, ak_device device) {
+    if (bytes == b->bytes) return b->data;
+    b->bytes = bytes;
     if (device == AK_CUDA) {
         gpu_free(b->data);
-        return b->data = gpu_allocate(b->bytes);
+        return b->data = gpu_allocate(bytes);
     }
     free(b->data);
-    b->data = aligned_alloc(GUARD_BYTES, (b->bytes / GUARD_BYTES + 1) * GUARD_BYTES);
-    if (!b->data) abort();
+    if (posix_memalign((void **)&b->data, GUARD_BYTES, bytes) != 0) abort();
     return b->data;
 }
 
+static char *at_least(buffer *b, size_t bytes, ak_device device) {
+    return bytes <= b->bytes ? b->data : exactly(b, bytes > CAPACITY ? bytes : CAPACITY, device);
+}
+
 static void extend(stage *s, size_t bytes) {
-    bytes = (bytes + 255) / 256 * 256;
+    bytes = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     if (s->bytes + bytes > CAPACITY) abort();
     memset(s->sent + s->bytes, POISON, bytes);
     s->bytes += bytes;
 }
 
 stage new_stage(const backend *on) {
-    stage s = {.on = on, .context.device = on->device};
+    stage s = {.on = on, .context.device = on->device, .apart = tensors_apart()};
     if (on->device == AK_CUDA) {
         gpu_attach();
         if (!kept.stream) kept.stream = gpu_new_stream();
@@ -66,6 +70,7 @@ stage new_stage(const backend *on) {
 void stage_reset_gpu(void) {
     gpu_reset();
     kept.blocks[AK_CUDA] = kept.workspaces[AK_CUDA] = (buffer){0};
+    memset(kept.homes[AK_CUDA], 0, sizeof kept.homes[AK_CUDA]);
     kept.stream = NULL;
 }
 
@@ -90,6 +95,30 @@ static buffer span_of(ak_tensor t) {
     return span;
 }
 
+/* Where the kernels have a tensor's span, or NULL if that is in the block. */
+static char *span_apart(const stage *s, int tensor) {
+    const buffer home = kept.homes[s->on->device][tensor], span = kept.spans[tensor];
+    return s->apart && span.bytes ? home.data + home.bytes - span.bytes : NULL;
+}
+
+/* The last tensor keeps its alignment. */
+static void set_apart(const stage *s, ak_tensor *t) {
+    const int last = s->tensors - 1;
+    const buffer span = kept.spans[last];
+    if (!span.bytes) return;
+    exactly(&kept.homes[s->on->device][last], (uintptr_t)span.data % ALIGNMENT + span.bytes,
+            s->on->device);
+    t->data = span_apart(s, last) + ((char *)t->data - span.data);
+}
+
+ptrdiff_t stage_offset(const stage *s, const void *address) {
+    for (int i = 0; i < s->tensors; i++) {
+        const uintptr_t start = (uintptr_t)span_apart(s, i), within = (uintptr_t)address - start;
+        if (start && within < kept.spans[i].bytes) return kept.spans[i].data + within - s->memory;
+    }
+    return (const char *)address - s->memory;
+}
+
 static ak_tensor place(stage *s, array a, ak_dtype dtype, const char *axes, layout order,
                        bool broadcasts) {
     if (!a.data) return (ak_tensor){0};
@@ -110,6 +139,7 @@ static ak_tensor place(stage *s, array a, ak_dtype dtype, const char *axes, layo
     extend(s, (size_t)(span + 3) * element_bytes(dtype) + GUARD_BYTES);
     if (s->tensors == MOST_TENSORS) abort();
     kept.spans[s->tensors++] = span_of(t);
+    if (s->apart) set_apart(s, &t);
     return t;
 }
 
@@ -120,7 +150,7 @@ typedef struct {
 } footprint;
 
 static footprint footprint_of(const stage *s, ak_tensor t, const char *axes) {
-    footprint f = {{1, 1, 1, 1}, (char *)t.data - s->memory, {0}};
+    footprint f = {{1, 1, 1, 1}, stage_offset(s, t.data), {0}};
     for (int axis = 0; axis < t.rank; axis++) {
         f.shape[axis_named(axes[axis])] = (int)t.shape[axis];
         f.steps[axis_named(axes[axis])] = t.strides[axis] * element_bytes(t.dtype);
@@ -180,11 +210,19 @@ static void download(const stage *s, char *to, const char *from, size_t bytes) {
         memcpy(to, from, bytes);
 }
 
-void stage_send(const stage *s) {
+static void upload(const stage *s, char *to, const char *from, size_t bytes) {
     if (s->on->device == AK_CUDA)
-        gpu_upload(s->memory, s->sent, s->bytes, s->context.stream);
+        gpu_upload(to, from, bytes, s->context.stream);
     else
-        memcpy(s->memory, s->sent, s->bytes);
+        memcpy(to, from, bytes);
+}
+
+void stage_send(const stage *s) {
+    upload(s, s->memory, s->sent, s->bytes);
+    for (int i = 0; i < s->tensors; i++) {
+        char *span = span_apart(s, i);
+        if (span) upload(s, span, s->sent + stage_offset(s, span), kept.spans[i].bytes);
+    }
 }
 
 ak_status stage_workspace(stage *s, operation op, const void *args) {
@@ -211,6 +249,10 @@ static bool holds_poison(const stage *s, const char *guard) {
 void stage_receive(stage *s) {
     const char *workspace = s->context.workspace;
     download(s, s->received, s->memory, s->bytes);
+    for (int i = 0; i < s->tensors; i++) {
+        const char *span = span_apart(s, i);
+        if (span) download(s, s->received + stage_offset(s, span), span, kept.spans[i].bytes);
+    }
     if (!workspace) return;
     if (!holds_poison(s, workspace - GUARD_BYTES)) fail("wrote before the workspace");
     if (!holds_poison(s, workspace + s->context.workspace_bytes)) fail("wrote past the workspace");

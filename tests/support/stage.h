@@ -1,5 +1,8 @@
 /* The memory of one call. All its tensors lie in one block, and every other byte of that block is
- * poison: NaN in each float type. A stray read then spoils a result, and a stray write is seen. */
+ * poison: NaN in each float type. A stray read then spoils a result, and a stray write is seen.
+ *
+ * Tensors that are `apart` are copied from there to allocations that end where they do, so that
+ * compute-sanitizer sees any access past one. */
 #pragma once
 
 #include "support/array.h"
@@ -44,6 +47,7 @@ typedef struct {
     char *sent, *received; /* its images before and after the call */
     size_t bytes;
     int tensors;
+    bool apart;
     bool faulted; /* the last call was launched, and the GPU then found a bad value */
 } stage;
 
@@ -57,6 +61,9 @@ void stage_reset_gpu(void);
 ak_tensor stage_input(stage *s, array values, ak_dtype dtype, const char *axes, layout order);
 ak_tensor stage_output(stage *s, array like, ak_dtype dtype, const char *axes, layout order);
 void stage_write(stage *s, ak_tensor t, const char *axes, array values);
+
+/* Where a tensor's byte is in the block and its images. */
+ptrdiff_t stage_offset(const stage *s, const void *address);
 
 /* Sends the block, calls with a poisoned workspace of the exact size at an odd address, and
  * receives the block. Returns false, having failed the test, unless the call succeeded. */
