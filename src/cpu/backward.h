@@ -20,6 +20,7 @@ typedef struct {
     view result;
     view sums; /* floats that pass along a chain; the result itself if that is fp32 */
     int width;
+    float scale; /* of the result */
 } key_gradient;
 
 typedef struct {
@@ -81,7 +82,7 @@ static void run_panels(const backward_job *job, backward_scratch *w, int rows) {
         backward_panel *b = &w->panels[row / PANEL];
         const matrix grad_q = rows_from(w->grad_q, row);
         if (w->walk.first) {
-            start_backward(b, grads);
+            if (!is_empty(b->n.seen_by_any)) start_backward(b, grads, &w->tiles);
             clear_rows(grad_q, b->n.rows);
         }
         if (w->walk.first && row + PANEL < rows) {
@@ -119,8 +120,9 @@ static void pass_on(const key_gradient *g, const sweep *walk, chain others, matr
             load_row(sum, &g->sums, key_row(walk, &g->sums, key), g->width, 1);
             add_row(row, sum, g->width);
         }
-        const view *to = contains(others.after, key) ? &g->sums : &g->result;
-        store_row(to, key_row(walk, to, key), row, g->width, 1);
+        const bool is_last = !contains(others.after, key);
+        const view *to = is_last ? &g->result : &g->sums;
+        store_row(to, key_row(walk, to, key), row, g->width, is_last ? g->scale : 1);
     }
 }
 
@@ -168,10 +170,10 @@ static void backward_task(const void *untyped_job, int64_t task, arena scratch) 
 }
 
 static key_gradient reserve_key_gradient(const backward_job *job, ak_call *call, view result,
-                                         int width) {
+                                         int width, float scale) {
     const attention_problem *p = job->p;
     const bool chained = (int64_t)p->queries.max_length * p->group > job->plan.block_rows;
-    if (!chained || result.dtype == AK_F32) return (key_gradient){result, result, width};
+    if (!chained || result.dtype == AK_F32) return (key_gradient){result, result, width, scale};
     const size_t row_bytes = sizeof(float) * width;
     const size_t head_bytes = size_product(total_rows(p, &p->keys), row_bytes);
     const view sums = {.data = ak_reserve(call, size_product(head_bytes, p->kv_heads)),
@@ -181,7 +183,7 @@ static key_gradient reserve_key_gradient(const backward_job *job, ak_call *call,
                        .row_stride = (int64_t)row_bytes,
                        .column_stride = sizeof(float),
                        .dtype = AK_F32};
-    return (key_gradient){result, sums, width};
+    return (key_gradient){result, sums, width, scale};
 }
 
 static backward_job plan_backward(const attention_problem *p, const attention_gradients *grads,
@@ -192,8 +194,8 @@ static backward_job plan_backward(const attention_problem *p, const attention_gr
     backward_job job = {
         p, grads,
         .plan = ak_reserve_schedule(p, call, row_bytes, BACKWARD_TASKS, LEAST_BACKWARD_ROWS)};
-    job.k = reserve_key_gradient(&job, call, grads->k, p->head_size);
-    job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size);
+    job.k = reserve_key_gradient(&job, call, grads->k, p->head_size, p->scale);
+    job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size, 1);
     job.progress = ak_reserve(call, size_product(job.plan.most_tasks, sizeof(atomic_int)));
     take_backward_scratch(&(backward_scratch){0}, &per_task, p, job.plan.block_rows);
     per_task.next += per_panel.next * (job.plan.block_rows / PANEL);

@@ -148,6 +148,16 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
     }
 }
 
+static void scale_products(const panel *n, matrix tile, int count) {
+    const float scale = n->p->scale;
+    for (int lane = 0; lane < n->lanes; lane += LANES) {
+        for (int key = 0; key < count; key++) {
+            float *at = row_of(tile, key) + lane;
+            vec_store(at, vec_load(at) * scale);
+        }
+    }
+}
+
 static void attend_to_piece(few_task *t, range keys) {
     const panel *n = &t->n;
     const attention_problem *p = n->p;
@@ -156,8 +166,7 @@ static void attend_to_piece(few_task *t, range keys) {
     if (is_empty(keys)) return;
     clear_rows(t->scores, THIN_BLOCK);
     for (int row = 0; row < n->rows; row++) {
-        load_row(row_of(t->q, row), t->job->q, panel_row(n, t->job->q, row), p->head_size,
-                 p->scale);
+        load_row(row_of(t->q, row), t->job->q, panel_row(n, t->job->q, row), p->head_size, 1);
         fit_to_keys(row_of(t->q, row), p->head_size);
     }
 
@@ -169,6 +178,7 @@ static void attend_to_piece(few_task *t, range keys) {
         float keep[PANEL];
         list_rows(t, key + THIN_BLOCK, keys.end, &k[now ^ 1], &v[now ^ 1]);
         multiply_heads(t, &k[now], &v[now], count, NULL);
+        scale_products(n, t->scores, count);
         finish_scores(n, &block, t->scores, NULL);
         for (int lane = 0; lane < n->lanes; lane += LANES)
             vec_store(keep + lane, softmax_step(&t->part.state[lane / LANES],

@@ -50,7 +50,7 @@ static void start_forward(forward_panel *f) {
     const attention_problem *p = f->n.p;
     for (int i = 0; i < PANEL / LANES; i++) f->state[i] = softmax_start();
     clear_rows(f->out, f->n.rows);
-    if (!is_empty(f->n.seen_by_any)) load_operand(&f->n, &f->q, &p->q, p->scale);
+    if (!is_empty(f->n.seen_by_any)) load_operand(&f->n, &f->q, &p->q, 1);
 }
 
 static void step_forward(forward_panel *f, forward_scratch *w) {

@@ -74,13 +74,16 @@ static void load_operand(const panel *n, const operand *to, const view *v, float
     if (!suits_dots(n->rows, to->width)) transpose(to->columns, to->rows, n->rows, to->width);
 }
 
-/* tile[key][lane] = keys[key] . x[lane]. Unless `dots` suits, the keys are fp32. */
-static void multiply_keys(const panel *n, matrix tile, source keys, int count, const operand *x) {
+/* tile[key][lane] = keys[key] . x[lane], times `scale` if given. Unless `dots` suits, the keys are
+ * fp32. */
+static void multiply_keys(const panel *n, matrix tile, source keys, int count, const operand *x,
+                          const float *scale) {
     if (suits_dots(n->rows, x->width))
-        dots(&(matmul){tile, x->rows, keys, count, n->rows, x->width, .wishes = n->wishes});
+        dots(&(matmul){tile, x->rows, keys, count, n->rows, x->width, .scale = scale,
+                       .wishes = n->wishes});
     else
         multiply(&(matmul){tile, matrix_of(keys), source_of(x->columns), count, n->rows,
-                           .depth = x->width, .wishes = n->wishes});
+                           .depth = x->width, .scale = scale, .wishes = n->wishes});
 }
 
 /* sums[lane] = keep[lane] * sums[lane] + the sum of tile[key][lane] * keys[key] */

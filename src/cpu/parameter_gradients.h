@@ -9,26 +9,27 @@ typedef struct {
     const attention_gradients *grads;
 } parameter_job;
 
-/* A task is a head. */
+/* A task is a head. Its scratch is less than that of a task of the main pass. */
 static void sinks_task(const void *untyped_job, int64_t task, arena scratch) {
-    (void)scratch;
     const parameter_job *job = untyped_job;
     const attention_problem *p = job->p;
     const attention_gradients *grads = job->grads;
     const int head = (int)task;
+    backward_panel b;
+    take_backward_panel(&b, &scratch, p);
+    backward_tiles tiles = take_backward_tiles(&scratch, p);
     double sum = 0;
     for (int sample = 0; sample < p->samples; sample++) {
         sequence s;
         find_sequence(p, p->samples, sample, &s);
         for (int query = 0; query < s.q_length; query += PANEL) {
-            panel n;
-            place_panel(&n, p, &s, head, 1, query, s.q_length - query);
-            for (int row = 0; row < n.rows; row++) {
-                _Alignas(vec) float grad_out[AK_MAX_HEAD_SIZE];
-                load_row(grad_out, &grads->out, panel_row(&n, &grads->out, row), p->v_head_size,
-                         p->out_scale);
-                sum += sink_gradient(sink_score(p, &s, head), lse_of(&n, row),
-                                     delta_of(&n, grads, row, grad_out));
+            place_panel(&b.n, p, &s, head, 1, query, s.q_length - query);
+            start_backward(&b, grads, &tiles);
+            for (int row = 0; row < b.n.rows; row++) {
+                const lane_stats *of = &b.stats[row / LANES];
+                const int lane = row % LANES;
+                sum += sink_gradient(shifted_sink(sink_score(p, &s, head), of->row_max[lane], 1),
+                                     of->log_sum[lane], of->delta[lane]);
             }
         }
     }
@@ -73,7 +74,7 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
     const range keys =
         overlap_of(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
     if (is_empty(keys)) return;
-    start_backward(&w->panel, grads);
+    start_backward(&w->panel, grads, &w->tiles);
     for (start_sweep(&w->walk, n->s, n->head[0] / n->p->group, keys, n->rows);
          next_block(&w->walk);) {
         span part;

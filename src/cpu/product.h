@@ -9,10 +9,11 @@ typedef struct {
     matrix c, a;
     source b;
     int rows, width, depth;
-    bool a_transposed; /* `a` holds the transpose of A */
-    bool accumulate;   /* add to C */
-    const float *keep; /* optional, with accumulate: what to multiply each row of C by first */
-    wish_list *wishes; /* optional */
+    bool a_transposed;  /* `a` holds the transpose of A */
+    bool accumulate;    /* add to C */
+    const float *keep;  /* optional, with accumulate: what to multiply each row of C by first */
+    const float *scale; /* optional, without accumulate: what to multiply the product by */
+    wish_list *wishes;  /* optional */
 } matmul;
 
 /* Each sum starts at 0 and meets C last, so rounding errors grow with the depth of one call. */
@@ -50,6 +51,12 @@ INLINE void multiply_tile(const matmul *m, ak_dtype dtype, int row, int column, 
             UNROLL
             for (int64_t j = 0; j < vectors; j++)
                 sums[i][j] = vec_fma(vec_load(row_of(c, i) + j * LANES), keep, sums[i][j]);
+        }
+    } else if (m->scale) {
+        UNROLL
+        for (int i = 0; i < rows; i++) {
+            UNROLL
+            for (int j = 0; j < vectors; j++) sums[i][j] *= *m->scale;
         }
     }
     UNROLL
@@ -117,7 +124,7 @@ INLINE void dots_strip(const matmul *m, ak_dtype dtype, int column, int columns)
             }
         }
         float totals[LANES];
-        vec_store(totals, vec_sums(sums));
+        vec_store(totals, vec_sums(sums) * (m->scale ? *m->scale : 1));
         for (int64_t i = 0; i < count; i++)
             memcpy(row_of(m->c, row + i) + column, totals + i * columns, sizeof(float) * columns);
     }

@@ -7,7 +7,7 @@
 #include "cpu/softmax.h"
 
 typedef struct {
-    float lse[PANEL], delta[PANEL];
+    lane_stats stats[PANEL / LANES];
     panel n;
     operand q, grad_out;
 } backward_panel;
@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     matrix weights, grads;
     matrix dropout, cap_slopes; /* only with those options */
+    sweep rescan;               /* for a panel with a coarse lse */
 } backward_tiles;
 
 INLINE operand take_operand(arena *from, int width) {
@@ -32,6 +33,7 @@ INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *
     t.grads = take_tile(from, KEY_BLOCK);
     t.dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
     t.cap_slopes = take_tile(from, p->softcap != 0 ? KEY_BLOCK : 0);
+    take_sweep(&t.rescan, from, p);
     return t;
 }
 
@@ -47,15 +49,41 @@ static float delta_of(const panel *n, const attention_gradients *grads, int row,
            (has(&grads->lse) ? *(float *)panel_row(n, &grads->lse, row) : 0);
 }
 
-static void start_backward(backward_panel *b, const attention_gradients *grads) {
+static bool has_coarse_lse(const panel *n) {
+    bool found = false;
+    for (int row = 0; row < n->rows; row++) found |= is_coarse_lse(lse_of(n, row), n->p->q.dtype);
+    return found;
+}
+
+/* The forward's softmax again, from the very scores that find_score_gradients will see. */
+static void redo_softmax(panel n, const operand *q, backward_tiles *t, softmax *states) {
+    n.wishes = t->rescan.wishes;
+    for (start_sweep(&t->rescan, n.s, n.head[0] / n.p->group, n.seen_by_any, n.rows);
+         next_block(&t->rescan);) {
+        span part;
+        if (!find_span(&n, &t->rescan, &part)) continue;
+        score(&n, &part, q, t->weights, NULL);
+        for (int lane = 0; lane < n.lanes; lane += LANES)
+            softmax_step(&states[lane / LANES], lanes_from(t->weights, lane), part.count);
+    }
+}
+
+/* Loads the placed panel's operands and finds its rows' statistics. */
+static void start_backward(backward_panel *b, const attention_gradients *grads, backward_tiles *t) {
     const panel *n = &b->n;
-    if (is_empty(n->seen_by_any)) return;
-    load_operand(n, &b->q, &n->p->q, n->p->scale);
-    load_operand(n, &b->grad_out, &grads->out, n->p->out_scale);
+    const attention_problem *p = n->p;
+    softmax own[PANEL / LANES];
+    for (int i = 0; i < PANEL / LANES; i++) own[i] = softmax_start();
+    load_operand(n, &b->q, &p->q, 1);
+    load_operand(n, &b->grad_out, &grads->out, p->out_scale);
+    if (has_coarse_lse(n)) redo_softmax(*n, &b->q, t, own);
     for (int lane = 0; lane < n->lanes; lane++) {
         const bool used = lane < n->rows;
-        b->lse[lane] = used ? backward_lse(lse_of(n, lane)) : INFINITY;
-        b->delta[lane] = used ? delta_of(n, grads, lane, row_of(b->grad_out.rows, lane)) : 0;
+        lane_stats *stats = &b->stats[lane / LANES];
+        set_lse(stats, lane % LANES, used ? lse_of(n, lane) : -INFINITY, p->q.dtype,
+                &own[lane / LANES], sink_score(p, n->s, n->head[lane]));
+        stats->delta[lane % LANES] =
+            used ? delta_of(n, grads, lane, row_of(b->grad_out.rows, lane)) : 0;
     }
 }
 
@@ -64,7 +92,7 @@ static void find_score_gradients(const backward_panel *b, const span *part,
                                  const backward_tiles *t) {
     const panel *n = &b->n;
     score(n, part, &b->q, t->weights, &t->cap_slopes);
-    multiply_keys(n, t->grads, part->v, part->count, &b->grad_out);
+    multiply_keys(n, t->grads, part->v, part->count, &b->grad_out, NULL);
     if (n->p->dropout_seed) {
         draw_dropout(n, part->keys, t->dropout);
         scale_tile(n, t->grads, t->dropout, part->count);
@@ -72,5 +100,5 @@ static void find_score_gradients(const backward_panel *b, const span *part,
     keep_triangle(n, t->grads, part->keys);
     for (int lane = 0; lane < n->lanes; lane += LANES)
         softmax_backward(lanes_from(t->weights, lane), lanes_from(t->grads, lane), part->count,
-                         vec_load(b->lse + lane), vec_load(b->delta + lane));
+                         b->stats[lane / LANES]);
 }

@@ -127,11 +127,12 @@ static void finish_scores(const panel *n, const span *part, matrix tile, const m
     }
 }
 
-/* `q` is already scaled. */
+/* The scale comes after the product. Scaling q first would round it, and then huge scores that are
+ * equal could come out far apart, depending on the order of their sums. */
 static void score(const panel *n, const span *part, const operand *q, matrix tile,
                   const matrix *cap_slopes) {
     if (has(&n->p->bias)) wish_for_rows(n, &n->p->bias, 0, part->keys.begin, part->count);
-    multiply_keys(n, tile, part->k, part->count, q);
+    multiply_keys(n, tile, part->k, part->count, q, &n->p->scale);
     finish_scores(n, part, tile, cap_slopes);
 }
 

@@ -30,11 +30,27 @@ static vec softmax_step(softmax *state, matrix scores, int keys) {
     return keep;
 }
 
+/* What the backward knows of LANES queries: see score.h. */
+typedef struct {
+    vec row_max, log_sum, delta;
+} lane_stats;
+
+/* Sets one query's terms from its lse. `own`, the softmax over this call's keys, is read only if
+ * that lse is coarse. */
+INLINE void set_lse(lane_stats *stats, int lane, float lse, ak_dtype dtype, const softmax *own,
+                    float sink) {
+    const lse_terms terms = is_coarse_lse(lse, dtype)
+                                ? split_lse(lse, own->base[lane], own->sum[lane], sink, 1)
+                                : (lse_terms){0, backward_lse(lse)};
+    stats->row_max[lane] = terms.row_max;
+    stats->log_sum[lane] = terms.log_sum;
+}
+
 /* Turns scores into weights, and the weights' gradients into the scores'. */
-static void softmax_backward(matrix scores, matrix grads, int keys, vec lse, vec delta) {
+INLINE void softmax_backward(matrix scores, matrix grads, int keys, lane_stats of) {
     for (int key = 0; key < keys; key++) {
-        const vec weight = vec_exp(vec_load(row_of(scores, key)) - lse);
+        const vec weight = vec_exp((vec_load(row_of(scores, key)) - of.row_max) - of.log_sum);
         vec_store(row_of(scores, key), weight);
-        vec_store(row_of(grads, key), weight * (vec_load(row_of(grads, key)) - delta));
+        vec_store(row_of(grads, key), weight * (vec_load(row_of(grads, key)) - of.delta));
     }
 }

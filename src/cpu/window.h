@@ -23,6 +23,11 @@ enum {
     WINDOW_BLOCK = 80, /* tokens at most */
 };
 
+/* One lane of lane_stats, which the pass over queries leaves for that over keys. */
+typedef struct {
+    float row_max, log_sum, delta;
+} token_stats;
+
 typedef struct {
     const window_problem *w;
     const attention_gradients *grads;
@@ -31,14 +36,14 @@ typedef struct {
     int widths[2];
     int heads;           /* of its own side */
     int64_t *first_task; /* of each sample: one to fill each head's padding, then the tiles */
-    query_stats *stats;
+    token_stats *stats;
 } window_job;
 
 typedef struct {
     /* For each lane. Those outside the grid repeat a token within. */
     int met_begin[GRID_AXES][PATCH], met_end[GRID_AXES][PATCH];
     int tokens[PATCH];
-    float lse[PATCH], delta[PATCH];
+    lane_stats stats[PATCH / LANES];
     softmax state[PATCH / LANES];
     matrix own[2]; /* transposed */
     matrix sums[2];
@@ -55,7 +60,7 @@ typedef struct {
     patch *patches;
     matrix rows[2]; /* a patch's, on their way in */
     matrix staged[2], scores[2];
-    query_stats *stats;
+    token_stats *stats;
     wish_list *wishes;
 } strip;
 
@@ -65,7 +70,7 @@ INLINE matrix take_patch_lanes(arena *from, int rows) {
 
 INLINE void take_strip(strip *s, arena *from, const window_job *job, bool only_measure) {
     s->patches = take(from, sizeof(patch) * STRIP_PATCHES);
-    s->stats = take(from, sizeof(query_stats) * WINDOW_BLOCK);
+    s->stats = take(from, sizeof(token_stats) * WINDOW_BLOCK);
     s->wishes = take(from, sizeof(wish_list));
     for (int i = 0; i < 2; i++) {
         s->rows[i] = take_rows(from, PATCH, job->widths[i]);
@@ -136,14 +141,16 @@ static void wish_for_patch(const strip *s, const view *const pair[2], range rows
 static void find_patch_stats(const strip *s, patch *own) {
     const attention_problem *p = &s->job->w->attention;
     const view *grad_lse = &s->job->grads->lse;
-    query_stats *stats = s->job->stats + first_stats(p, s->tile.sample, s->tile.head);
+    token_stats *stats = s->job->stats + first_stats(p, s->tile.sample, s->tile.head);
     for (int lane = 0; lane < PATCH; lane++) {
-        const int token = own->tokens[lane];
-        own->lse[lane] = backward_lse(*(float *)own_row(s, &p->lse, token));
-        own->delta[lane] = dot_with_row(row_of(s->rows[1], lane), &p->out,
-                                        own_row(s, &p->out, token), p->v_head_size) -
-                           (has(grad_lse) ? *(float *)own_row(s, grad_lse, token) : 0);
-        stats[token] = (query_stats){own->lse[lane], own->delta[lane]};
+        const int token = own->tokens[lane], i = lane % LANES;
+        lane_stats *of = &own->stats[lane / LANES];
+        set_lse(of, i, *(float *)own_row(s, &p->lse, token), p->q.dtype, &own->state[lane / LANES],
+                -INFINITY);
+        of->delta[i] = dot_with_row(row_of(s->rows[1], lane), &p->out, own_row(s, &p->out, token),
+                                    p->v_head_size) -
+                       (has(grad_lse) ? *(float *)own_row(s, grad_lse, token) : 0);
+        stats[token] = (token_stats){of->row_max[i], of->log_sum[i], of->delta[i]};
     }
 }
 
@@ -164,11 +171,11 @@ static void start_patch(const strip *s, patch *own, range rows) {
         if (!job->own[i]) continue;
         for (int lane = 0; lane < PATCH; lane++)
             load_row(row_of(s->rows[i], lane), job->own[i],
-                     own_row(s, job->own[i], own->tokens[lane]), job->widths[i],
-                     i ? 1 : job->w->attention.scale);
+                     own_row(s, job->own[i], own->tokens[lane]), job->widths[i], 1);
         transpose(own->own[i], s->rows[i], PATCH, job->widths[i]);
     }
-    for (int i = 0; i < PATCH / LANES; i++) own->state[i] = softmax_start();
+    for (int i = 0; i < PATCH / LANES && job->pass == WINDOW_FORWARD; i++)
+        own->state[i] = softmax_start();
     if (job->pass == WINDOW_Q) find_patch_stats(s, own);
 }
 
@@ -178,7 +185,7 @@ static void finish_patch(const strip *s, const patch *own, range rows) {
     for (int lane = 0; lane < length_of(rows) * PATCH_SIDE; lane++) {
         if (lane % PATCH_SIDE >= length_of(s->columns)) continue;
         float factors[] = {p->scale, 1};
-        if (job->pass == WINDOW_FORWARD) {
+        if (!job->grads) {
             const softmax *state = &own->state[lane / LANES];
             const row_result row =
                 finish_row(state->base[lane % LANES], state->sum[lane % LANES], -INFINITY);
@@ -220,7 +227,8 @@ static void meet_run(const strip *s, patch *own, range run) {
     const int count = length_of(run), skipped = run.begin - s->block.begin;
     for (int i = 0; i < 2 && job->own[i]; i++)
         multiply(&(matmul){s->scores[i], rows_from(s->staged[i], skipped), source_of(own->own[i]),
-                           count, PATCH, job->widths[i], .wishes = s->wishes});
+                           count, PATCH, job->widths[i],
+                           .scale = i ? NULL : &job->w->attention.scale, .wishes = s->wishes});
     hide_unmet(s, own, run);
     float keep[PATCH];
     for (int lane = 0; lane < PATCH; lane += LANES) {
@@ -228,13 +236,13 @@ static void meet_run(const strip *s, patch *own, range run) {
                      grads = lanes_from(s->scores[1], lane);
         if (job->pass == WINDOW_FORWARD)
             vec_store(keep + lane, softmax_step(&own->state[lane / LANES], scores, count));
-        if (job->pass == WINDOW_Q)
-            softmax_backward(scores, grads, count, vec_load(own->lse + lane),
-                             vec_load(own->delta + lane));
-        for (int i = 0; i < count && job->pass == WINDOW_KV; i++)
-            softmax_backward(rows_from(scores, i), rows_from(grads, i), 1,
-                             vec_of(s->stats[skipped + i].lse),
-                             vec_of(s->stats[skipped + i].delta));
+        if (job->pass == WINDOW_Q) softmax_backward(scores, grads, count, own->stats[lane / LANES]);
+        for (int i = 0; i < count && job->pass == WINDOW_KV; i++) {
+            const token_stats of = s->stats[skipped + i];
+            softmax_backward(
+                rows_from(scores, i), rows_from(grads, i), 1,
+                (lane_stats){vec_of(of.row_max), vec_of(of.log_sum), vec_of(of.delta)});
+        }
     }
     for (int i = 0; i < 2; i++)
         if (job->results[i])
@@ -318,6 +326,25 @@ static void run_strip(strip *s) {
     }
 }
 
+static bool strip_has_coarse_lse(const strip *s) {
+    const attention_problem *p = &s->job->w->attention;
+    bool found = false;
+    for (int y = s->tile.own[AXIS_Y].begin; y < s->tile.own[AXIS_Y].end; y++)
+        for (int x = s->columns.begin; x < s->columns.end; x++)
+            found |= is_coarse_lse(*(float *)own_row(s, &p->lse, token_at(&s->tile.on, y, x)),
+                                   p->q.dtype);
+    return found;
+}
+
+/* A forward without results, which leaves each patch its softmax for the pass over queries. */
+static void redo_strip_softmax(strip s) {
+    window_job forward = *s.job;
+    forward.pass = WINDOW_FORWARD;
+    forward.own[1] = forward.results[0] = NULL;
+    s.job = &forward;
+    run_strip(&s);
+}
+
 /* ---- Tasks ---- */
 
 static void fill_padding(const window_job *job, grid g, int sample, int head) {
@@ -353,6 +380,7 @@ static void window_task(const void *untyped_job, int64_t task, arena scratch) {
         const range columns = s.tile.own[AXIS_X];
         for (int x = columns.begin; x < columns.end; x += PATCH_SIDE) {
             s.columns = (range){x, min_int(x + PATCH_SIDE, columns.end)};
+            if (job->pass == WINDOW_Q && strip_has_coarse_lse(&s)) redo_strip_softmax(s);
             run_strip(&s);
         }
     }
