@@ -2,6 +2,7 @@
 add_library(test_support STATIC
   attention/reference.c
   attention/trial.c
+  attention/values.c
   decode/trial.c
   jagged/trial.c
   support/accuracy.c
@@ -25,6 +26,7 @@ add_executable(attnkit_tests
   attention/cases.c
   attention/errors.c
   attention/far.c
+  attention/numerics.c
   attention/random.c
   attention/runtime.c
   core/dropout.c

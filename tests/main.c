@@ -4,6 +4,7 @@
 static void add_tests(void) {
     add_attention_runtime_tests();
     add_attention_cases();
+    add_attention_numerics_tests();
     add_attention_far_tests();
     add_attention_error_tests();
     add_attention_random_tests();

@@ -1,6 +1,4 @@
 /* The table of cases. Each runs forward and backward, in each precision, on each back end. */
-#include <float.h>
-
 #include "attention/trial.h"
 #include "suites.h"
 #include "support/scratch.h"
@@ -68,14 +66,25 @@ static void pad_samples(attention_inputs *in) {
     fill(slice(in->mask, SAMPLES, 2, 3), 0);
 }
 
-static void bias_at(attention_inputs *in, double lowest) {
-    fill(slice(in->bias, ROWS, 3, 4), lowest);
-    fill(slice(in->bias, COLUMNS, 0, 5), lowest);
-    fill(slice(in->grad_out, ROWS, 3, 4), 0);
+/* Every huge row of a head has the same top score, and so has the head's sink. */
+static void tie_sinks(attention_inputs *in) {
+    const array q = slice(in->q, COLUMNS, 0, PATTERN_COLUMNS);
+    FOR_EACH(q, s, h, i, c) {
+        if (*at(&q, s, h, i, c)) *at(&q, s, h, i, c) = c ? 0 : h % 2 ? -96 : 160;
+    }
+    for (int h = 0; h < q.shape[HEADS]; h++)
+        in->sinks.data[h] =
+            in->scale * (h % 2 ? -96 * *cell(&in->k, 0, 0) : 160 * *cell(&in->k, 1, 0));
 }
 
-static void bias_at_lowest_fp32(attention_inputs *in) { bias_at(in, -FLT_MAX); }
-static void bias_at_lowest_bf16(attention_inputs *in) { bias_at(in, -0x1.fep127); }
+/* The lse is coarse, and the call's own keys do not explain it. */
+static void raise_merged_scores(attention_inputs *in) {
+    const double rise = 2048;
+    fill(slice(in->q, COLUMNS, 0, 1), 128);
+    fill(slice(in->k, COLUMNS, 0, 1), rise / (128 * in->scale));
+    FOR_EACH(in->other_lse, s, h, i, c) * at(&in->other_lse, s, h, i, c) += rise;
+    in->fp32_scores = true;
+}
 
 static void spread_sinks(attention_inputs *in) {
     const double sinks[] = {-INFINITY, -200, 0, 60};
@@ -290,8 +299,14 @@ static const attention_case cases[] = {
      .forward_only = true},
     {"hard11_above", .lq = 1, .lk = 2, .scale = AK_SET(1), .edit = tie_far_above_zero,
      .forward_only = true},
-    {"hard23_fp32", .lq = 70, .bias = "rc", .edit = bias_at_lowest_fp32, .precisions = IN_FP32},
-    {"hard23_bf16", .lq = 70, .bias = "rc", .edit = bias_at_lowest_bf16, .precisions = IN_BF16},
+    {"hard23", .lq = 70, .bias = "rc", .finite_mask = -INFINITY},
+    {"hard23_1e9", .lq = 70, .bias = "rc", .finite_mask = -1e9, .wide = true},
+    {"huge_scores_tied_sinks", .lq = 70, .lk = 40, .values = HUGE_SCORES, .sinks = true, .wide = true,
+     .edit = tie_sinks, .grad_lse = true},
+    {"huge_scores_tied_sinks_general", .lq = 140, .lk = 300, .values = HUGE_SCORES, .sinks = true,
+     .wide = true, .edit = tie_sinks, .bias = "hrc", .causal = true},
+    {"huge_scores_merged", .lq = 70, .lk = 200, .merged = true, .edit = raise_merged_scores,
+     .precisions = IN_FP16},
 
     {"softcap", .lq = 140, .softcap = 50, .causal = true},
     {"softcap_saturated", .lq = 140, .softcap = 2, .scale = AK_SET(1)},
@@ -354,6 +369,39 @@ static const attention_case bucket_cases[] = {
      .softcap = 4, .sinks = true, .dropout = 0.2F, .left = AK_SET(100), .grad_lse = true},
 };
 
+/* These run with each kind of values. Between them they have every bucket of head sizes. */
+static const attention_case value_cases[] = {
+    {"full", .h = 1, .lq = 70, .lk = 700},
+    {"causal", .h = 1, .lq = 530, .d = 128, .causal = true, .precisions = IN_BF16 | IN_FP16},
+    {"short", .b = 2, .hk = 1, .lq = 50, .d = 32, .causal = true, .grad_lse = true},
+    {"short_d128", .h = 1, .lq = 120, .d = 128},
+    {"varlen", .h = 1, SELF(1, 30, 30, 330), .d = 96, .causal = true, .sinks = true},
+    {"split_kv", .h = 1, .lq = 66, .lk = 2100, .d = 32, .precisions = IN_BF16 | IN_FP32},
+    {"few_queries", .h = 4, .hk = 2, .lq = 2, .lk = 700, .d = 128, .causal = true},
+    {"deterministic", .hk = 1, .lq = 40, .lk = 400, .deterministic = true},
+    {"d192", .h = 1, .lq = 70, .lk = 300, .d = 192, .causal = true},
+    {"d256", .h = 1, .lq = 40, .lk = 300, .d = 256},
+    {"bias", .hk = 1, .lq = 70, .lk = 400, .d = 128, .bias = "rc", .causal = true},
+    {"general", .h = 1, .lq = 70, .lk = 400, .mask = "rc", .bias = "c", .dropout = 0.1F,
+     .sinks = true},
+    {"pool", .h = 1, .k_offsets = LIST(0, 150, 190), .lq = 16, .d = 32, .bias = "shrc"},
+};
+
+/* These run under each finite mask. */
+static const struct {
+    const char *name;
+    double value;
+} finite_masks[] = {{"least", -INFINITY}, {"1e9", -1e9}, {"1e4", -1e4}};
+static const attention_case finite_mask_cases[] = {
+    {"causal", .h = 1, .lq = 300, .d = 128, .bias = "rc", .causal = true},
+    {"padding", .b = 2, .hk = 1, .lq = 70, .d = 32, .bias = "s11c", .causal = true, .wide = true},
+    {"long_keys", .h = 1, .lq = 35, .lk = 1100, .bias = "hrc", .grad_lse = true, .wide = true},
+    {"varlen", PACKED(2, 72, 140), .d = 192, .bias = "shrc", .dropout = 0.1F, .deterministic = true},
+    {"sinks", .lq = 70, .d = 96, .bias = "r1", .sinks = true},
+    {"shared", .b = 24, .h = 1, .lq = 200, .d = 16, .bias = "rc", .precisions = IN_BF16},
+    {"pool", .h = 1, .k_offsets = LIST(0, 150, 190), .lq = 16, .d = 32, .bias = "shrc"},
+};
+
 static const int head_sizes[][2] = {
     {1, 1}, {7, 7}, {8, 8}, {40, 40}, {80, 80}, {100, 100}, {160, 160}, {200, 200}, {255, 255},
     {192, 128}, {64, 128}, {128, 64}, {256, 32}, {24, 256}, {33, 5}};
@@ -407,6 +455,14 @@ void add_attention_cases(void) {
     FOR_EACH_VARIANT(bucket_cases, c, LENGTH(bucket_sizes), i) {
         c.d = bucket_sizes[i];
         add_test(test_of(c), "attention/bucket_d%d_%s", c.d, c.name);
+    }
+    FOR_EACH_VARIANT(value_cases, c, VALUE_KINDS - 1, i) {
+        c.values = (value_kind)(i + 1);
+        add_test(test_of(c), "attention/%s_%s", value_kind_name(c.values), c.name);
+    }
+    FOR_EACH_VARIANT(finite_mask_cases, c, LENGTH(finite_masks), i) {
+        c.finite_mask = finite_masks[i].value;
+        add_test(test_of(c), "attention/finite_mask_%s_%s", finite_masks[i].name, c.name);
     }
     FOR_EACH_VARIANT(head_size_cases, c, LENGTH(head_sizes), i) {
         c.d = head_sizes[i][0];

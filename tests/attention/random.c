@@ -51,6 +51,14 @@ static void draw_scoring(attention_case *c) {
     c->upper_triangle = one_in(6);
 }
 
+/* ALiBi would round huge scores, and another scale could push a product out from under a mask. */
+static void draw_values(attention_case *c) {
+    static const double masks[] = {-INFINITY, -1e9, -1e4};
+    if (c->scale.set || c->alibi) return;
+    c->values = random_value_kind(c->d);
+    if (c->values == NOISE && c->bias && one_in(2)) c->finite_mask = ONE_OF(masks);
+}
+
 /* Long problems have few heads and samples. */
 static attention_case draw_case(void) {
     const int breadth = random_length(1, 6),
@@ -80,6 +88,7 @@ static attention_case draw_case(void) {
     c.no_lse = !c.merged && one_in(10);
     c.grad_lse = one_in(4);
     c.deterministic = one_in(4);
+    draw_values(&c);
     return c;
 }
 

@@ -31,7 +31,7 @@ interval keys_in_use(const attention_inputs *in, int sample) {
 /* One head of one sample. Its matrices have a column for each key in use. */
 typedef struct {
     const attention_inputs *in;
-    precision p;
+    precision p, of_scores;
     int sample, head, kv_head;
     interval queries, keys; /* rows of q and k */
     int first_key, diagonal;
@@ -40,6 +40,7 @@ typedef struct {
     array weights;  /* before dropout */
     array dropped;  /* after it */
     array out, lse;
+    array sink_weights, other_weights; /* of each row's sink, and of the keys to merge with */
 } head;
 
 static array of_queries(const head *h, array a) {
@@ -62,6 +63,7 @@ static double of_head(const head *h, array a, double otherwise) {
 static head find_head(const attention_inputs *in, precision p, int sample, int index) {
     const interval rows = key_rows(in, sample), used = keys_in_use(in, sample);
     head h = {.in = in, .p = p, .sample = sample, .head = index, .first_key = used.begin};
+    h.of_scores = in->fp32_scores && (p == FP16 || p == BF16) ? FP32 : p;
     h.kv_head = index / (in->q.shape[HEADS] / in->k.shape[HEADS]);
     h.queries = query_rows(in, sample);
     h.keys = (interval){rows.begin + used.begin, rows.begin + used.end};
@@ -73,6 +75,15 @@ static head find_head(const attention_inputs *in, precision p, int sample, int i
     return h;
 }
 
+/* Scores are float32 by contract, so a finite mask of this size swallows the product, and leaves a
+ * row that is wholly under it uniform. */
+#define SWALLOWING_BIAS 0x1p28
+
+static double with_bias(const head *h, double score, double bias) {
+    const bool swallows = h->of_scores == FP64 && fabs(bias) >= SWALLOWING_BIAS;
+    return rounded(score + bias, swallows ? FP32 : h->of_scores);
+}
+
 static double score(const head *h, int query, int column) {
     const attention_inputs *in = h->in;
     const int key = h->first_key + column;
@@ -82,9 +93,9 @@ static double score(const head *h, int query, int column) {
         (in->mask.data && !*at(&in->mask, h->sample, h->head, query, key)))
         return -INFINITY;
     double s = *cell(&h->products, query, column);
-    if (in->bias.data) s = rounded(s + *at(&in->bias, h->sample, h->head, query, key), h->p);
+    if (in->bias.data) s = with_bias(h, s, *at(&in->bias, h->sample, h->head, query, key));
     if (in->alibi_slopes.data)
-        s = rounded(s - of_head(h, in->alibi_slopes, 0) * fabs((double)ahead), h->p);
+        s = rounded(s - of_head(h, in->alibi_slopes, 0) * fabs((double)ahead), h->of_scores);
     return s;
 }
 
@@ -102,6 +113,8 @@ static void softmax(const head *h, int query, double other_lse) {
     for (int j = 0; j < keys; j++) sum += row[j] = row[j] == -INFINITY ? 0 : exp(row[j] - top);
     for (int j = 0; j < keys && sum != 0; j++) row[j] = rounded(row[j] / sum, h->p);
     *cell(&h->lse, query, 0) = rounded(top + log(sum), h->p == FP64 ? FP64 : FP32);
+    if (sink != -INFINITY) *cell(&h->sink_weights, query, 0) = exp(sink - top) / sum;
+    if (other_lse != -INFINITY) *cell(&h->other_weights, query, 0) = exp(other_lse - top) / sum;
 }
 
 static array with_dropout(const head *h, array pairs) {
@@ -114,7 +127,7 @@ static array with_dropout(const head *h, array pairs) {
     FOR_EACH_CELL(pairs, i, j) {
         if (dropout_keeps(dropout_stream_at(stream, i, h->first_key + j),
                           (uint32_t)(rate * 0x1p32)))
-            *cell(&result, i, j) = rounded(*cell(&pairs, i, j) / (1 - rate), h->p);
+            *cell(&result, i, j) = *cell(&pairs, i, j) / (1 - rate);
     }
     return result;
 }
@@ -129,23 +142,21 @@ static array after_softmax(const head *h, array pairs) {
     return result;
 }
 
-/* The weight of a sink or of the other keys. */
-static double share(const head *h, int query, double lse) {
-    return lse == -INFINITY ? 0 : exp(lse - *cell(&h->lse, query, 0));
-}
-
 static void forward(head *h, const attention_results *results) {
     const attention_inputs *in = h->in;
     const array other_out = of_queries(h, in->other_out), other_lse = of_queries(h, in->other_lse);
-    h->products = product(h->q, transposed(h->k), h->p);
+    h->products = product(h->q, transposed(h->k), h->of_scores);
     FOR_EACH_CELL(h->products, i, j) {
         double *s = cell(&h->products, i, j);
-        *s = rounded(*s * in->scale, h->p);
+        const precision p = h->of_scores;
+        *s = rounded(*s * in->scale, p);
         if (in->softcap)
-            *s = rounded(in->softcap * rounded(tanh(rounded(*s / in->softcap, h->p)), h->p), h->p);
+            *s = rounded(in->softcap * rounded(tanh(rounded(*s / in->softcap, p)), p), p);
     }
     h->weights = zeros_like(h->products);
     h->lse = of_queries(h, results->lse);
+    h->sink_weights = zeros_like(h->lse);
+    h->other_weights = zeros_like(h->lse);
     for (int i = 0; i < h->q.shape[ROWS]; i++)
         softmax(h, i, other_lse.data ? *cell(&other_lse, i, 0) : -INFINITY);
     h->dropped = after_softmax(h, h->weights);
@@ -153,7 +164,7 @@ static void forward(head *h, const attention_results *results) {
     accumulate(h->out, product(h->dropped, h->v, h->p));
     if (!other_out.data) return;
     FOR_EACH_CELL(h->out, i, c) {
-        *cell(&h->out, i, c) += share(h, i, *cell(&other_lse, i, 0)) * *cell(&other_out, i, c);
+        *cell(&h->out, i, c) += *cell(&h->other_weights, i, 0) * *cell(&other_out, i, c);
     }
 }
 
@@ -161,14 +172,14 @@ static void forward(head *h, const attention_results *results) {
 static array deltas(const head *h, array grad_weights) {
     const attention_inputs *in = h->in;
     const array delta = zeros_like(h->lse), grad_out = of_queries(h, in->grad_out);
-    const array other_out = of_queries(h, in->other_out), other_lse = of_queries(h, in->other_lse);
+    const array other_out = of_queries(h, in->other_out);
     const array grad_lse = of_queries(h, in->grad_lse);
     FOR_EACH_CELL(grad_weights, i, j) {
         *cell(&delta, i, 0) += *cell(&h->weights, i, j) * *cell(&grad_weights, i, j);
     }
     if (other_out.data) FOR_EACH_CELL(other_out, i, c) {
-            *cell(&delta, i, 0) += share(h, i, *cell(&other_lse, i, 0)) * *cell(&other_out, i, c) *
-                                   *cell(&grad_out, i, c);
+            *cell(&delta, i, 0) +=
+                *cell(&h->other_weights, i, 0) * *cell(&other_out, i, c) * *cell(&grad_out, i, c);
         }
     if (grad_lse.data) FOR_EACH_CELL(delta, i, c) * cell(&delta, i, c) -= *cell(&grad_lse, i, c);
     return delta;
@@ -187,7 +198,7 @@ static array backward(const head *h, const attention_results *results) {
     if (in->bias.data) accumulate(of_pairs(h, results->grad_bias), grads);
     if (in->sinks.data) FOR_EACH_CELL(delta, i, c) {
             *at(&results->grad_sinks, 0, h->head, 0, 0) -=
-                rounded(share(h, i, of_head(h, in->sinks, 0)) * *cell(&delta, i, c), h->p);
+                rounded(*cell(&h->sink_weights, i, 0) * *cell(&delta, i, c), h->p);
         }
     FOR_EACH_CELL(grads, i, j) {
         const double tanh_x = in->softcap ? *cell(&h->products, i, j) / in->softcap : 0;
@@ -206,16 +217,14 @@ static double square(double x) { return x * x; }
 
 static void forward_terms(const head *h, const attention_results *terms) {
     const array lse = of_queries(h, terms->lse);
-    const double sink = of_head(h, h->in->sinks, -INFINITY);
     accumulate(of_queries(h, terms->out), product(squared(h->dropped), squared(h->v), FP64));
     accumulate(lse, squared(h->weights));
-    FOR_EACH_CELL(lse, i, c) * cell(&lse, i, c) += square(share(h, i, sink));
+    accumulate(lse, squared(h->sink_weights));
 }
 
 static void backward_terms(const head *h, array delta, const attention_results *terms) {
     const array grad_out = squared(of_queries(h, h->in->grad_out)), dropped = squared(h->dropped);
     const array grads = product(grad_out, transposed(squared(h->v)), FP64);
-    const double sink = of_head(h, h->in->sinks, -INFINITY);
     delta = squared(delta);
     FOR_EACH_CELL(grad_out, i, c) {
         *cell(&delta, i, 0) += *cell(&grad_out, i, c) * square(*cell(&h->out, i, c));
@@ -227,7 +236,7 @@ static void backward_terms(const head *h, array delta, const attention_results *
     if (h->in->bias.data) accumulate(of_pairs(h, terms->grad_bias), grads);
     for (int i = 0; i < h->q.shape[ROWS] && h->in->sinks.data; i++)
         *at(&terms->grad_sinks, 0, h->head, 0, 0) +=
-            square(share(h, i, sink)) * *cell(&delta, i, 0);
+            square(*cell(&h->sink_weights, i, 0)) * *cell(&delta, i, 0);
     FOR_EACH_CELL(grads, i, j) * cell(&grads, i, j) *= square(h->in->scale);
     accumulate(of_queries(h, terms->grad_q), product(grads, squared(h->k), FP64));
     accumulate(of_keys(h, terms->grad_k), product(transposed(grads), squared(h->q), FP64));

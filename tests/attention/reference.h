@@ -15,6 +15,7 @@ typedef struct {
     double scale, softcap, dropout, out_scale;
     bool upper_triangle;
     array dropout_seed;
+    bool fp32_scores; /* even in plain attention, whose errors would otherwise hide any other */
 
     array other_out, other_lse; /* attention over other keys, to be merged with */
     array grad_out, grad_lse;   /* without grad_out, there is no backward */

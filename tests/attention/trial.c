@@ -1,6 +1,6 @@
 #include "attention/trial.h"
 
-#include "support/accuracy.h"
+#include <float.h>
 
 /* ---- Inputs ---- */
 
@@ -82,6 +82,24 @@ static attention_inputs draw_inputs(const attention_case *c, bool backward) {
     return in;
 }
 
+/* As left padding does to a causal batch. */
+static void apply_finite_mask(array bias, double value, precision p) {
+    const double least = p == FP16 ? -65504 : p == BF16 ? -0x1.fep127 : -FLT_MAX;
+    FOR_EACH(bias, s, h, i, j) {
+        if (i % 7 == 3 || (j < 5 && bias.shape[COLUMNS] > 1))
+            *at(&bias, s, h, i, j) = fmax(value, least);
+    }
+}
+
+static void shape_values(attention_inputs *in, const attention_case *c, precision p) {
+    const int sequences = in->k_offsets.data && in->samples ? in->samples : 1;
+    shape_queries(c->values, in->q, p);
+    shape_keys(c->values, in->k, in->v, in->k.shape[ROWS] / sequences, p);
+    if (c->values == HUGE_SCORES) fill(in->bias, 0); /* any other would round them */
+    if (c->finite_mask) apply_finite_mask(in->bias, c->finite_mask, c->wide ? FP32 : p);
+    in->fp32_scores = c->values != NOISE || c->finite_mask;
+}
+
 static void poison_outside(array a, int axis, interval used) {
     if (!a.data || (axis == COLUMNS && a.shape[axis] == 1)) return;
     fill(slice(a, axis, 0, used.begin), NAN);
@@ -117,11 +135,12 @@ static void poison_unused(const attention_inputs *in) {
     }
 }
 
-trial new_trial(const attention_case *c, const test *t) {
+trial draw_trial(const attention_case *c, const test *t) {
     const bool backward = c->merged || !(t->forward_only || c->forward_only || c->no_lse);
     const precision p = t->precision, of_options = c->wide ? FP32 : p;
-    trial made = {.c = c, .precision = p, .in = draw_inputs(c, backward)};
+    trial made = {.c = c, .precision = p, .in = draw_inputs(c, backward), .values = c->values};
     attention_inputs *in = &made.in;
+    shape_values(in, c, p);
     if (c->edit) c->edit(in);
     const array tokens[] = {in->q, in->k, in->v, in->grad_out};
     const array options[] = {in->bias, in->alibi_slopes, in->sinks};
@@ -129,9 +148,33 @@ trial new_trial(const attention_case *c, const test *t) {
     for (int i = 0; i < LENGTH(options); i++) round_array(options[i], of_options);
     round_array(in->grad_lse, FP32);
     poison_unused(in);
-    made.exact = reference_attention(in, FP64, &made.terms);
-    made.plain = reference_attention(in, p, NULL);
     return made;
+}
+
+trial new_trial(const attention_case *c, const test *t) {
+    trial made = draw_trial(c, t);
+    made.exact = reference_attention(&made.in, FP64, &made.terms);
+    made.plain = reference_attention(&made.in, made.precision, NULL);
+    return made;
+}
+
+static array with_rows(array a, array from, array rows) {
+    FOR_EACH(a, s, h, r, c) {
+        if (*cell(&rows, r, 0)) *at(&a, s, h, r, c) = *at(&from, s, h, r, c);
+    }
+    return a;
+}
+
+attention_inputs with_intruders(attention_inputs in, int intruder, array kept, array kept_keys,
+                                precision p) {
+    static const double deviations[INTRUDERS] = {4, 30, 3000};
+    array *const tokens[] = {&in.q, &in.k, &in.v};
+    for (int i = 0; i < LENGTH(tokens); i++) {
+        const array others = normal(zeros_like(*tokens[i]), deviations[intruder]);
+        round_array(others, p);
+        *tokens[i] = with_rows(others, *tokens[i], i ? kept_keys : kept);
+    }
+    return in;
 }
 
 /* ---- Calls ---- */
@@ -210,8 +253,9 @@ static ak_attention_args stage_inputs(stage *s, const trial *t) {
 
 ak_attention_args stage_forward(stage *s, const trial *t) {
     ak_attention_args args = stage_inputs(s, t);
-    args.out = output(s, t, t->exact.out, args.q.dtype, token_axes(args.q_offsets));
-    if (!t->c->no_lse) args.lse = output(s, t, t->exact.lse, AK_F32, lse_axes(args.q_offsets));
+    const array out = slice(t->in.q, COLUMNS, 0, t->in.v.shape[COLUMNS]); /* only for its shape */
+    args.out = output(s, t, out, args.q.dtype, token_axes(args.q_offsets));
+    if (!t->c->no_lse) args.lse = output(s, t, out, AK_F32, lse_axes(args.q_offsets));
     return args;
 }
 
@@ -278,29 +322,64 @@ attention_results run_backward(const trial *t, attention_results saved, const ba
 
 /* ---- Verdicts ---- */
 
-/* Each result's name, kind, and whether it is stored in fp32 whatever q's dtype. */
+/* Each result's name, kind, whether it is stored in fp32 whatever q's dtype, and whether it has the
+ * columns of q and k. */
 #define RESULTS(X)                                                                                 \
-    X(out, RESULT, false)                                                                          \
-    X(lse, RESULT, true)                                                                           \
-    X(grad_q, GRADIENT, false)                                                                     \
-    X(grad_k, GRADIENT, false)                                                                     \
-    X(grad_v, GRADIENT, false)                                                                     \
-    X(grad_bias, GRADIENT, t->c->wide)                                                             \
-    X(grad_sinks, GRADIENT, t->c->wide)
+    X(out, RESULT, false, false)                                                                   \
+    X(lse, RESULT, true, false)                                                                    \
+    X(grad_q, GRADIENT, false, true)                                                               \
+    X(grad_k, GRADIENT, false, true)                                                               \
+    X(grad_v, GRADIENT, false, false)                                                              \
+    X(grad_bias, GRADIENT, t->c->wide, false)                                                      \
+    X(grad_sinks, GRADIENT, t->c->wide, false)
+
+static expectation columns_of(expectation e, int begin, int end) {
+    return (expectation){slice(e.exact, COLUMNS, begin, end), slice(e.plain, COLUMNS, begin, end),
+                         slice(e.terms, COLUMNS, begin, end)};
+}
+
+/* A pattern's columns are judged apart, or their large errors would excuse all others. */
+static void expect_result(const trial *t, const char *name, array got, expectation want,
+                          result_kind kind, bool in_fp32, bool has_pattern) {
+    const int edges[] = {0, has_pattern && t->values != NOISE ? PATTERN_COLUMNS : 0,
+                         got.shape[COLUMNS]};
+    for (int i = 0; i < 2; i++)
+        expect_accurate(name, slice(got, COLUMNS, edges[i], edges[i + 1]),
+                        columns_of(want, edges[i], edges[i + 1]), kind, t->precision,
+                        in_fp32 ? AK_F32 : dtype_of(t->precision));
+}
+
+void expect_one_hot_exact(array out, array exact, array weight_squares, precision p) {
+    if (p != FP16 && p != BF16) return;
+    long wrong = 0;
+    FOR_EACH(out, s, h, i, c) {
+        const double value = *at(&exact, s, h, i, c), slack = 1e-6 * fabs(value);
+        /* A small output may be what a sink has left, and an output scale may need rounding. */
+        if (*at(&weight_squares, s, h, i, 0) > 1 - 1e-9 && fabs(value) > 1e-3 &&
+            fabs(rounded(value, p) - value) < slack)
+            wrong += fabs(*at(&out, s, h, i, c) - value) > slack;
+    }
+    if (wrong) fail("out: %ld elements of one-hot rows are not their key's value", wrong);
+}
 
 void expect_right(const trial *t, attention_results got) {
-#define EXPECT_RIGHT(name, kind, in_fp32)                                                          \
+#define EXPECT_RIGHT(name, kind, in_fp32, has_pattern)                                             \
     if (got.name.data)                                                                             \
-        expect_accurate(#name, got.name,                                                           \
-                        (expectation){t->exact.name, t->plain.name, t->terms.name}, kind,          \
-                        t->precision, (in_fp32) ? AK_F32 : dtype_of(t->precision));
+        expect_result(t, #name, got.name, EXPECTATION(*t, name), kind, in_fp32, has_pattern);
     RESULTS(EXPECT_RIGHT)
+    expect_one_hot_exact(got.out, t->exact.out, t->terms.lse, t->precision);
 }
 
 void expect_same_results(attention_results got, attention_results want) {
-#define EXPECT_SAME(name, kind, in_fp32)                                                           \
+#define EXPECT_SAME(name, ...)                                                                     \
     if (got.name.data && want.name.data) expect_same_bits(#name " again", got.name, want.name);
     RESULTS(EXPECT_SAME)
+}
+
+void expect_same_rows(attention_results got, attention_results want, array rows) {
+    if (!got.out.data || !want.out.data) return;
+    expect_same_bits("out", got.out, with_rows(copy_of(got.out), want.out, rows));
+    expect_same_bits("lse", got.lse, with_rows(copy_of(got.lse), want.lse, rows));
 }
 
 void expect_case(const attention_case *c, const test *t) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "attention/reference.h"
+#include "attention/values.h"
+#include "support/accuracy.h"
 #include "support/case.h"
 #include "support/stage.h"
 
@@ -33,6 +35,10 @@ typedef struct {
     layout layout;      /* of every tensor */
     bool mixed_layouts; /* or of the first, with the next layout for each next one */
     bool fused;         /* q, k and v are slices of one projection, and so are their gradients */
+
+    value_kind values;
+    double
+        finite_mask; /* the bias of the first keys and of some whole rows, or its dtype's least */
     void (*edit)(attention_inputs *in); /* changes the random inputs */
 
     bool no_lse, forward_only, grad_lse, deterministic;
@@ -45,9 +51,20 @@ typedef struct {
     precision precision;
     attention_inputs in; /* NaN wherever it must not be read */
     attention_results exact, plain, terms;
+    value_kind values;
 } trial;
 
+#define EXPECTATION(t, name) ((expectation){(t).exact.name, (t).plain.name, (t).terms.name})
+
+/* The first has no reference, so it serves only for calls. */
+trial draw_trial(const attention_case *c, const test *t);
 trial new_trial(const attention_case *c, const test *t);
+
+/* A copy with other queries, keys and values, except in the rows that `kept` and `kept_keys` mark.
+ * Each intruder would upset any row that it could reach. */
+enum { INTRUDERS = 3 };
+attention_inputs with_intruders(attention_inputs in, int intruder, array kept, array kept_keys,
+                                precision p);
 
 extern const operation attention_forward, attention_backward;
 
@@ -67,6 +84,11 @@ attention_results run_backward(const trial *t, attention_results saved, const ba
 /* Of the results that are present. */
 void expect_right(const trial *t, attention_results got);
 void expect_same_results(attention_results got, attention_results want);
+void expect_same_rows(attention_results got, attention_results want, array rows); /* forward */
+
+/* In 16 bits, a row that gives one key all its weight has that key's value, bit for bit.
+ * `weight_squares` is the sum of the squares of each row's weights. */
+void expect_one_hot_exact(array out, array exact, array weight_squares, precision p);
 
 /* Forward and backward, on each back end. */
 void expect_case(const attention_case *c, const test *t);

@@ -13,12 +13,20 @@ static void flat_scores(decode_trial *t) {
 
 static void wide_scores(decode_trial *t) { normal(t->q, 30); }
 
+/* Every score is about 1e8, from products that are exact in float32. */
+static void tie_all_keys(decode_trial *t) {
+    fill(t->q, 3008);
+    fill(t->old_k, 3008);
+    FOR_EACH(t->old_v, s, h, j, c) * at(&t->old_v, s, h, j, c) = floor(j / 128.0);
+}
+
 static void spoil_first_values(decode_trial *t) { fill(slice(t->v, ROWS, 0, 2), NAN); }
 
 /* clang-format off */
 #define GROUPED .h = 8, .hk = 2
 #define LONG .lengths = LIST(1500, 0, 37, 700), .slots = 1536
 #define STEPWISE GROUPED, .d = 32, .lengths = LIST(0, 5), .causal = true, .rotary = 32
+#define TIED_KEYS .h = 1, .d = 128, .ln = NONE, .slots = 2048, .edit = tie_all_keys, .precisions = IN_BF16
 #define PREFILL .h = 4, .hk = 2, .lq = 150, .lengths = LIST(0, 333), .slots = 512, .causal = true
 
 static const decode_case cases[] = {
@@ -85,6 +93,17 @@ static const decode_case cases[] = {
     {"hard10_int32", .lengths = LIST(3, 4), .slots = 5},
     {"hard10_int64", .lengths = LIST(3, 4), .slots = 5, .wide = true},
     {"hard12_long_sum", .h = 1, .d = 16, .lengths = LIST(39999), .slots = 40000, .edit = flat_scores, .precisions = IN_FP16},
+    {"hard25", TIED_KEYS, .lengths = LIST(2048)},
+    {"hard25_packed_k", TIED_KEYS, .lengths = LIST(2040), .packed_k = true, .cache_layout = HEADS_FIRST},
+};
+
+/* These run with each kind of values. */
+static const decode_case value_cases[] = {
+    {"split_kv", .h = 5, .hk = 1, .d = 128, .lengths = LIST(2999), .slots = 3000},
+    {"paged", .h = 5, .hk = 1, .lengths = LIST(700, 0, 37), .slots = 704, .page_size = 16, .sinks = true},
+    {"packed_k", .h = 5, .d = 96, .lengths = LIST(300), .slots = 301, .packed_k = true, .cache_layout = HEADS_FIRST},
+    {"tokens_5", .hk = 1, .d = 256, .lq = 5, .lengths = LIST(500, 9), .slots = 505, .causal = true, .deterministic = true},
+    {"prefill", .h = 1, .d = 32, .lq = 150, .lengths = LIST(0, 333), .slots = 512, .page_size = 64, .causal = true},
 };
 /* clang-format on */
 
@@ -102,6 +121,9 @@ static test test_of(decode_case c) {
 void add_decode_cases(void) {
     static const int head_sizes[] = {1, 7, 40, 80, 100};
     for (int i = 0; i < LENGTH(cases); i++) add_test(test_of(cases[i]), "decode/%s", cases[i].name);
+    for (int i = 0; i < LENGTH(value_cases); i++)
+        for (decode_case c = value_cases[i]; ++c.values < VALUE_KINDS;)
+            add_test(test_of(c), "decode/%s_%s", value_kind_name(c.values), c.name);
     for (int i = 0; i < LENGTH(head_sizes); i++) {
         const int d = head_sizes[i];
         const decode_case c = {"", .d = d, .lengths = LIST(36), .slots = 37, .rotary = d / 2 * 2};

@@ -64,6 +64,7 @@ static decode_case draw_case(precision p, int steps) {
     c.deterministic = one_in(4);
     c.wide = one_in(2);
     c.layout = random_layout();
+    if (!c.rotary && !c.alibi) c.values = random_value_kind(c.d);
     return c;
 }
 

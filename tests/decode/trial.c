@@ -90,6 +90,16 @@ static void draw_inputs(decode_trial *t) {
     }
 }
 
+/* A sample's pattern spans its cached keys. The new keys have one of their own. */
+static void shape_values(const decode_trial *t) {
+    shape_queries(t->c.values, t->q, t->precision);
+    shape_keys(t->c.values, t->k, t->v, 2 * new_tokens(&t->c) + 2, t->precision);
+    for (int b = 0; b < t->c.b; b++)
+        shape_keys(t->c.values, slice(t->old_k, SAMPLES, b, b + 1),
+                   slice(t->old_v, SAMPLES, b, b + 1), length_of(t, b) - oldest(t, b),
+                   t->precision);
+}
+
 static void fill_cache(decode_trial *t) {
     const decode_case *c = &t->c;
     const int pages = draw_pages(t);
@@ -160,7 +170,8 @@ static attention_results attend(const decode_trial *t, array q, array k, precisi
                            .sinks = t->sinks,
                            .scale = 1 / sqrt(c->d),
                            .softcap = c->softcap,
-                           .out_scale = 1};
+                           .out_scale = 1,
+                           .fp32_scores = c->values != NOISE};
     if (c->ring && !c->left.set) in.window_left = (ak_optional_int)AK_SET(c->slots - 1);
     for (int b = 0; b < c->b; b++) {
         in.key_begin.data[b] = fmax(0, entry(t->key_begin, b, 0) - oldest(t, b));
@@ -218,6 +229,7 @@ static void find_expected(decode_trial *t) {
 decode_trial new_decode_trial(const decode_case *c, const test *t) {
     decode_trial made = {.c = with_defaults(*c), .precision = t->precision};
     draw_inputs(&made);
+    shape_values(&made);
     if (c->edit) c->edit(&made);
     const array tokens[] = {made.q, made.k, made.v, made.old_k, made.old_v};
     const array options[] = {made.cos, made.sin, made.slopes, made.sinks};
@@ -362,6 +374,7 @@ void expect_decoded(const decode_trial *t, decode_results got) {
     if (!got.out.data) return;
     const ak_dtype dtype = dtype_of(t->precision);
     expect_accurate("out", got.out, t->out, RESULT, t->precision, dtype);
+    expect_one_hot_exact(got.out, t->out.exact, t->lse.terms, t->precision);
     expect_accurate("lse", got.lse, t->lse, RESULT, t->precision, AK_F32);
     expect_same_bits("v_cache", got.v_cache, t->v_after);
     if (t->c.rotary)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "attention/trial.h"
-#include "support/accuracy.h"
 
 typedef enum { FROM_BASE, BY_POSITION, BY_TOKEN } rotary_source;
 
@@ -38,6 +37,7 @@ typedef struct {
 
     bool wide;                      /* int64 for integers, and fp32 for tables, slopes and sinks */
     layout layout, cache_layout;    /* of the other tensors; of the caches */
+    value_kind values;              /* not with rotation, which would blur them */
     void (*edit)(decode_trial *t);  /* changes the random inputs */
     void (*spoil)(decode_trial *t); /* makes sample 1 faulty, once the others' results are known */
     const char *fault;              /* words of the message */

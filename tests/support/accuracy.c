@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "support/runner.h"
+#include "support/scratch.h"
 
 /* The plain formula is sometimes exact, as with one key, where a fused kernel is not. On its
  * longest path a kernel rounds four times: the forward's output, the weight, the score's gradient
@@ -52,6 +53,65 @@ double largest_error(array got, array exact) {
     return largest;
 }
 
+/* ---- Bias ---- */
+
+/* Tensor cores round float32 sums toward zero, and equal rows round their lse alike. */
+#define FLOAT32_DRIFT 0x1p-14
+
+/* A slope counts once it is this many times what errors of random sign would give. That takes more
+ * rows, and more columns, than its square. */
+#define SIGNIFICANT 4
+
+static double norm_of(array a) {
+    double sum = 0;
+    FOR_EACH(a, s, h, r, c) sum += *at(&a, s, h, r, c) * *at(&a, s, h, r, c);
+    return sqrt(sum);
+}
+
+static double mean_square(array a) {
+    double sum = 0, count = 0;
+    FOR_EACH(a, s, h, r, c) {
+        const double x = *at(&a, s, h, r, c);
+        if (isfinite(x) && x != 0) sum += x * x, count++;
+    }
+    return sum / fmax(count, 1);
+}
+
+/* A least-squares fit, weighted so that a few large rows do not decide it. Errors in one row share
+ * its weights, and those in one column its values, so chance is measured over whole rows and whole
+ * columns. Rounding explains half a step of the terms, which is less than truncation costs, and a
+ * multiple of the plain formula's own slope, since equal weights all round the same way. */
+result_bias find_bias(array got, expectation want, result_kind kind, precision computed,
+                      ak_dtype stored) {
+    const size_t mark = scratch_mark();
+    const int *shape = want.exact.shape;
+    const array by_row = zeros(shape[SAMPLES], shape[HEADS], shape[ROWS], 1);
+    const array by_column = zeros(shape[SAMPLES], shape[HEADS], 1, shape[COLUMNS]);
+    const double typical = mean_square(want.exact);
+    double total = 0, own = 0, plain = 0, terms = 0;
+    FOR_EACH(want.exact, s, h, r, c) {
+        const double exact = *at(&want.exact, s, h, r, c), squares = *at(&want.terms, s, h, r, c);
+        const double weight = exact / (squares + typical);
+        const double share = weight * (*at(&got, s, h, r, c) - exact);
+        const double plain_share = weight * (*at(&want.plain, s, h, r, c) - exact);
+        if (!isfinite(share + plain_share)) continue;
+        total += weight * exact;
+        own += share;
+        plain += plain_share;
+        terms += fabs(weight) * (squares > exact * exact ? sqrt(squares) : fabs(exact));
+        *at(&by_row, s, h, r, c) += share;
+        *at(&by_column, s, h, r, c) += share;
+    }
+    const double step = fmax(step_error(computed), step_error(precision_of(stored)));
+    const double rounding = (step / 2 + FLOAT32_DRIFT) * terms + kind * fabs(plain);
+    const double chance = SIGNIFICANT * fmax(norm_of(by_row), norm_of(by_column));
+    scratch_release(mark);
+    return total > 0 ? (result_bias){own / total, fmax(rounding, chance) / total}
+                     : (result_bias){0};
+}
+
+/* ---- Verdicts ---- */
+
 void expect_accurate(const char *name, array got, expectation want, result_kind kind,
                      precision computed, ak_dtype stored) {
     const double inherited = kind * largest_error(want.plain, want.exact);
@@ -70,6 +130,9 @@ void expect_accurate(const char *name, array got, expectation want, result_kind 
             record(&d, (int[]){s, h, r, c}, isnan(error) ? INFINITY : error - bound, bound);
     }
     report(name, &d, got, want.exact);
+    const result_bias bias = find_bias(got, want, kind, computed, stored);
+    if (d.count == 0 && is_biased(bias))
+        fail("%s: a bias of %+.2g > %.2g", name, bias.slope, bias.bound);
 }
 
 void expect_same_bits(const char *name, array got, array want) {

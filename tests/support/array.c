@@ -30,6 +30,8 @@ array normal(array a, double deviation) {
 
 void fill(array a, double value) { FOR_EACH(a, s, h, r, c) * at(&a, s, h, r, c) = value; }
 
+void scale_array(array a, double factor) { FOR_EACH(a, s, h, r, c) * at(&a, s, h, r, c) *= factor; }
+
 void round_array(array a, precision p) {
     if (p == FP64) return;
     FOR_EACH(a, s, h, r, c) * at(&a, s, h, r, c) = rounded(*at(&a, s, h, r, c), p);

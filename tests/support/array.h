@@ -34,6 +34,7 @@ array zeros_like(array a); /* absent if a is */
 array copy_of(array a);
 array normal(array a, double deviation); /* fills and returns a */
 void fill(array a, double value);
+void scale_array(array a, double factor);
 void round_array(array a, precision p);
 
 /* Views. */

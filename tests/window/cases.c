@@ -6,6 +6,7 @@
 
 #define RADIUS(r) .window = {2 * (r) + 1, 2 * (r) + 1}
 #define SHIFT .border = AK_SHIFT
+#define WINDOW_PRECISIONS (IN_FP32 | IN_FP16 | IN_BF16)
 
 static void run_case(const test *t) { expect_window_case(t->data, t); }
 
@@ -53,7 +54,45 @@ static const window_case cases[] = {
     {"narrow_values", {{9, 12}}, RADIUS(2), .d = 128, .dv = 24},
     {"wide_values", {{9, 12}}, RADIUS(2), .d = 16, .dv = 200},
 };
+
+/* These run with each kind of values. */
+static const window_case value_cases[] = {
+    {"radius_3", {{14, 18}}, RADIUS(3), SHIFT, .h = 1, .d = 32},
+    {"radius_8", {{18, 27}}, RADIUS(8), .h = 1},
+    {"mixed", {{9, 17, 10, 18}, {3, 5, 3, 5}}, RADIUS(4), {1, 2}, .hk = 1, .d = 128, .grad_lse = true},
+    {"whole_grid", {{7, 10}}, RADIUS(9), .h = 1, .d = 256},
+};
+
+static const window_case independent_cases[] = {
+    {"radius_2", {{20, 21}}, RADIUS(2), .h = 1, .d = 32},
+    {"radius_7", {{26, 27}}, RADIUS(7), .h = 1, .values = DOMINANT_KEYS},
+    {"radius_5", {{19, 22}}, RADIUS(5), .h = 1, .d = 128},
+};
 /* clang-format on */
+
+/* The grid's last rows and columns change, and every third query. */
+static void keep_distant_rows(const test *t) {
+    enum { BORDER = 5 };
+    const window_case *c = t->data;
+    const window_trial made = new_window_trial(c, t);
+    const int height = c->grids->height, width = c->grids->width, radius = (int)c->window[0] / 2;
+    const array kept = zeros(1, 1, height * width, 1), kept_keys = zeros_like(kept);
+    FOR_EACH_CELL(kept, i, unused) {
+        const double to_edge = fmin(height - floor((double)i / width), width - i % width);
+        *cell(&kept_keys, i, 0) = to_edge > BORDER;
+        *cell(&kept, i, 0) = to_edge > BORDER + radius && i % 3;
+    }
+    window_trial changed[INTRUDERS];
+    for (int i = 0; i < INTRUDERS; i++) {
+        changed[i] = made;
+        changed[i].plain.in = with_intruders(made.plain.in, i, kept, kept_keys, t->precision);
+    }
+    FOR_EACH_BACKEND(on) {
+        const attention_results before = run_window(&made, on);
+        for (int i = 0; i < INTRUDERS; i++)
+            expect_same_rows(run_window(&changed[i], on), before, kept);
+    }
+}
 
 /* A NaN reaches the queries that see it, and none of another sample. */
 static void spread_nan(const test *t) {
@@ -86,12 +125,18 @@ static void invert_rule(const test *t) {
 static test test_of(window_case c) {
     window_case *kept = scratch(sizeof *kept);
     *kept = c;
-    return (test){run_case, kept, .precisions = IN_FP32 | IN_FP16 | IN_BF16};
+    return (test){run_case, kept, .precisions = WINDOW_PRECISIONS};
 }
 
 void add_window_cases(void) {
     static const int head_sizes[] = {1, 7, 32, 40, 64, 80, 100, 128, 129, 256};
     for (int i = 0; i < LENGTH(cases); i++) add_test(test_of(cases[i]), "window/%s", cases[i].name);
+    for (int i = 0; i < LENGTH(value_cases); i++)
+        for (window_case c = value_cases[i]; ++c.values < VALUE_KINDS;)
+            add_test(test_of(c), "window/%s_%s", value_kind_name(c.values), c.name);
+    for (int i = 0; i < LENGTH(independent_cases); i++)
+        add_test((test){keep_distant_rows, &independent_cases[i], .precisions = WINDOW_PRECISIONS},
+                 "window/independent_%s", independent_cases[i].name);
     window_case c = {"", {{9, 11}, {2, 26}}, RADIUS(3)};
     for (int i = 0; i < LENGTH(head_sizes); i++) {
         c.d = head_sizes[i];

@@ -39,6 +39,7 @@ static window_case draw_case(void) {
     c.wide = one_in(2);
     c.no_lse = one_in(10);
     c.grad_lse = one_in(4);
+    if (!c.scale.set) c.values = random_value_kind(c.d);
     return c;
 }
 

@@ -57,26 +57,37 @@ static void scatter_results(const attention_results *batch, int sample, grid_siz
     scatter(batch->grad_v, sample, g, real.grad_v);
 }
 
-static array draw(array batch, int sample, grid_size g, double deviation, precision p) {
+static array draw(array batch, grid_size g, double deviation) {
     if (!batch.data) return batch;
-    const array real = zeros(1, batch.shape[HEADS], g.height * g.width, batch.shape[COLUMNS]);
-    round_array(normal(real, deviation), p);
-    scatter(batch, sample, g, real);
-    return real;
+    return normal(zeros(1, batch.shape[HEADS], g.height * g.width, batch.shape[COLUMNS]),
+                  deviation);
 }
 
 static void add_sample(const window_trial *t, int sample) {
+    const window_case *c = t->c;
     const attention_inputs *batch = &t->plain.in;
     const precision p = t->plain.precision;
-    const grid_size g = grid_of(t->c, sample);
+    const grid_size g = grid_of(c, sample);
     const size_t mark = scratch_mark();
-    attention_inputs in = {
-        .samples = 1, .mask = mask_of(t->c, g), .scale = batch->scale, .out_scale = 1};
-    in.q = draw(batch->q, sample, g, t->c->spread ? t->c->spread : 1, p);
-    in.k = draw(batch->k, sample, g, 1, p);
-    in.v = draw(batch->v, sample, g, 1, p);
-    in.grad_out = draw(batch->grad_out, sample, g, 1, p);
-    in.grad_lse = draw(batch->grad_lse, sample, g, 1, FP32);
+    attention_inputs in = {.samples = 1,
+                           .mask = mask_of(c, g),
+                           .scale = batch->scale,
+                           .out_scale = 1,
+                           .fp32_scores = c->values != NOISE};
+    in.q = draw(batch->q, g, c->spread ? c->spread : 1);
+    in.k = draw(batch->k, g, 1);
+    in.v = draw(batch->v, g, 1);
+    in.grad_out = draw(batch->grad_out, g, 1);
+    in.grad_lse = draw(batch->grad_lse, g, 1);
+    const double area = fmin((double)c->window[0], g.height) * fmin((double)c->window[1], g.width);
+    shape_queries(c->values, in.q, p);
+    shape_keys(c->values, in.k, in.v, (int)area, p);
+    const array reals[] = {in.q, in.k, in.v, in.grad_out, in.grad_lse};
+    const array batches[] = {batch->q, batch->k, batch->v, batch->grad_out, batch->grad_lse};
+    for (int i = 0; i < LENGTH(reals); i++) {
+        round_array(reals[i], reals[i].data == in.grad_lse.data ? FP32 : p);
+        scatter(batches[i], sample, g, reals[i]);
+    }
     attention_results terms;
     scatter_results(&t->plain.exact, sample, g, reference_attention(&in, FP64, &terms));
     scatter_results(&t->plain.plain, sample, g, reference_attention(&in, p, NULL));
@@ -116,7 +127,7 @@ window_trial new_window_trial(const window_case *c, const test *t) {
         const grid_size g = grid_of(c, i);
         tokens = (int)fmax(tokens, g.padded_height * g.padded_width + c->tail);
     }
-    window_trial made = {c, list_grids(c, b), {.precision = t->precision}};
+    window_trial made = {c, list_grids(c, b), {.precision = t->precision, .values = c->values}};
     attention_inputs *in = &made.plain.in;
     in->scale = c->scale.set ? c->scale.value : 1 / sqrt(d);
     in->q = filled(zeros(b, h, tokens, d), NAN);

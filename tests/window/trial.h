@@ -20,6 +20,7 @@ typedef struct {
     int d, dv;     /* 64; d */
     int tail;      /* tokens after the largest grid */
     double spread; /* of the scores; 1 */
+    value_kind values;
     ak_optional_float scale;
     layout layout;
     bool wide, no_lse, grad_lse;
