@@ -11,13 +11,24 @@ static backward_params params_for(const backward_plan *plan, int order) {
     return params;
 }
 
+static ak_status launch_split_lse(const ak_context *context, const backward_plan *plan) {
+    const tile_list *list = plan->orders[QUERY_ORDER].list; /* which the short kernel may lack */
+    split_lse_params params = {.problem = plan->common.problem,
+                               .source = plan->lse_split.source,
+                               .list = list ? list : plan->orders[FIRST_PASS_ORDER].list,
+                               .ties_to_even = plan->family == SHORT};
+    params.problem.bias_squares = (view){0}; /* its strips start at any query */
+    return ak_launch(context, &plan->lse_split.launch, &params);
+}
+
 static ak_status launch_prepare(const ak_context *context, const backward_plan *plan) {
-    prepare_params params = {.common = params_for(plan, QUERY_ORDER),
-                             .key_order = plan->orders[KEY_ORDER],
-                             .sink_terms = plan->sink_terms,
-                             .counts = plan->fused ? plan->sums.counts : NULL,
-                             .fused_block_rows =
-                                 fused_block_rows(plan->passes[0].main.kernel->head_size)};
+    prepare_params params = {
+        .common = params_for(plan, QUERY_ORDER),
+        .key_order = plan->orders[KEY_ORDER],
+        .sink_terms = plan->sink_terms,
+        .unit = plan->passes[0].main.kernel->general ? 1 : plan->common.problem.scale,
+        .counts = plan->fused ? plan->sums.counts : NULL,
+        .fused_block_rows = fused_block_rows(plan->passes[0].main.kernel->head_size)};
     for (int i = 0; i < plan->pass_count; i++)
         params.lists[i] = plan->orders[FIRST_PASS_ORDER + i].list;
     const int math = math_for(plan->common.problem.q.dtype, false);
@@ -95,6 +106,7 @@ static ak_status run(const ak_context *context, void *data) {
                           orders));
     for (int i = 0; i < orders; i++)
         TRY(ak_open_fault_record(context, OP_ATTENTION_BACKWARD, &plan->orders[i].faults));
+    TRY(launch_split_lse(context, plan));
     TRY(launch_prepare(context, plan));
     for (int i = 0; i < plan->pass_count; i++) {
         const bool has_work = plan->family == SHORT || plan->orders[QUERY_ORDER].tickets;

@@ -204,6 +204,8 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     if (!add_short_pass(plan, device) && !add_passes(plan, newest) && !add_passes(plan, SM80))
         return ak_no_kernel();
     stage(plan, call);
+    TRY(ak_plan_lse_split(JOB_SPLIT_LSE, plan->passes[0].main.kernel, &plan->common.problem, call,
+                          &plan->lse_split));
     plan->sums_bias =
         has(&grads->bias) &&
         !(plan->family == SHORT && ak_short_makes_grad_bias(&plan->common.problem, grads));

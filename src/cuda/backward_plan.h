@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/sm90/fused_backward.h"
 #include "cuda/plan.h"
+#include "cuda/split_lse.h"
 
 typedef struct {
     backward_pass pass;
@@ -23,6 +24,7 @@ typedef struct {
     backward_params common; /* after staging */
     staging staged;
     family family;
+    planned_lse_split lse_split;
 
     /* Prepare's two, then one for each pass. */
     schedule orders[2 + MAX_PASSES];

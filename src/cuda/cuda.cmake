@@ -107,6 +107,7 @@ target_sources(attnkit_objects PRIVATE
   src/cuda/plan.c
   src/cuda/pool.c
   src/cuda/short.c
+  src/cuda/split_lse.c
   src/cuda/staging.c
   src/cuda/summed_gradients.c
   src/cuda/tensor_map.c

@@ -3,8 +3,7 @@
 #include "cuda/estimate.h"
 #include "cuda/staging.h"
 
-/* Sinks would count in every part, an lse forgets its keys under a huge bias, and parts would cut
- * across a bias's squares. */
+/* Sinks would count in every part, and parts would cut across a bias's squares. */
 bool ak_may_divide_keys(const attention_problem *p) {
     return !is_packed(p) && !has(&p->sinks) && !has(&p->bias) && p->window_left >= p->keys.rows &&
            p->queries.rows <= AK_MAX_LENGTH / MOST_KEY_PARTS;
@@ -26,19 +25,22 @@ int ak_count_key_parts(const attention_problem *p, int tile_rows, int sms) {
     return best;
 }
 
-join_params ak_reserve_key_parts(attention_problem *p, int count, ak_call *call) {
+join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int count, ak_call *call) {
     const partial_result joined = {p->out, p->lse};
     const int rows = count * p->queries.rows;
-    const int64_t head_bytes = rows * (int64_t)sizeof(float);
     p->out = ak_reserve_rows(p->out.dtype, p->samples, p->heads, rows, p->v_head_size, call);
-    p->lse = (view){.data = ak_reserve(call, (size_t)(head_bytes * p->heads * p->samples)),
-                    .sample_stride = head_bytes * p->heads,
-                    .head_stride = head_bytes,
-                    .row_stride = sizeof(float),
-                    .dtype = AK_F32};
+    p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
+    p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     const int row_chunks = p->v_head_size * dtype_bytes(p->out.dtype) / CHUNK_BYTES;
-    return (join_params){{p->out, p->lse}, joined,          count,     p->samples,
-                         p->heads,         p->queries.rows, row_chunks};
+    return (join_params){.parts = {p->out, p->lse},
+                         .joined = joined,
+                         .row_max = p->row_max,
+                         .unit = k->general ? 1 : p->scale,
+                         .count = count,
+                         .samples = p->samples,
+                         .heads = p->heads,
+                         .rows = p->queries.rows,
+                         .row_chunks = row_chunks};
 }
 
 ak_status ak_join_key_parts(const ak_context *context, const join_params *join) {

@@ -10,7 +10,7 @@ bool ak_may_divide_keys(const attention_problem *p);
 int ak_count_key_parts(const attention_problem *p, int tile_rows, int sms);
 
 /* Points a forward's results at the workspace. */
-join_params ak_reserve_key_parts(attention_problem *p, int count, ak_call *call);
+join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int count, ak_call *call);
 
 /* Only within ak_on_gpu. */
 ak_status ak_join_key_parts(const ak_context *context, const join_params *join);

@@ -76,7 +76,7 @@ static ak_status plan_long(bool any_batch, const gpu *device, ak_call *call, att
     const int at_once = device->sms * (plan->family == SM80 ? 2 : 1);
     plan->main.parts = any_batch ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
     if (plan->main.parts > 1) {
-        plan->join = ak_reserve_key_parts(p, plan->main.parts, call);
+        plan->join = ak_reserve_key_parts(p, k, plan->main.parts, call);
         t.dealing = BY_BLOCK_INDEX;
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->order));

@@ -31,6 +31,15 @@ view ak_reserve_rows(ak_dtype dtype, int samples, int heads, int rows, int colum
     };
 }
 
+view ak_reserve_row_stats(int samples, int heads, int rows, ak_call *call) {
+    const int64_t head_bytes = rows * (int64_t)sizeof(float), sample_bytes = head_bytes * heads;
+    return (view){.data = ak_reserve(call, size_product((size_t)sample_bytes, (size_t)samples)),
+                  .sample_stride = samples > 1 ? sample_bytes : 0,
+                  .head_stride = head_bytes,
+                  .row_stride = sizeof(float),
+                  .dtype = AK_F32};
+}
+
 static void stage(staging *s, copy_params c, view *v, ak_call *call) {
     if (!c.samples || !c.heads || !c.rows) {
         *v = (view){.column_stride = dtype_bytes(v->dtype), .dtype = v->dtype};

@@ -25,6 +25,9 @@ bool ak_is_ready(const view *v, int rows, int columns);
 /* A tensor in the workspace that the kernels take. */
 view ak_reserve_rows(ak_dtype dtype, int samples, int heads, int rows, int columns, ak_call *call);
 
+/* The same with one float32 for each row, as lse has. It is contiguous. */
+view ak_reserve_row_stats(int samples, int heads, int rows, ak_call *call);
+
 /* If a tensor with a row for each query or key needs it, reserves a copy and points `v` there. */
 void ak_stage_queries(staging *s, const attention_problem *p, view *v, int columns, tensor_use use,
                       ak_call *call);

@@ -14,6 +14,12 @@ ak_kernel(sum_terms)
 ak_kernel(tile_bias)
 ak_kernel(trim_keys)
 
+# These take any head size, but float32 products are summed differently at 64.
+ak_kernel(split_lse MATH f16 bf16 tf32 HEAD_SIZES 256 SCORES plain general)
+ak_kernel(split_lse MATH f32 HEAD_SIZES 32 64 256 SCORES plain general)
+ak_kernel(window_split_lse MATH f16 bf16 HEAD_SIZES 256)
+ak_kernel(window_split_lse MATH f32 HEAD_SIZES 32 64 256)
+
 foreach(source jagged/map_elements jagged/map_regions jagged/map_runs)
   ak_kernel(${source} MATH f16 bf16 f32 any)
 endforeach()

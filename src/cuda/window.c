@@ -2,6 +2,7 @@
 #include "cuda/cuda_backend.h"
 #include "cuda/faults.h"
 #include "cuda/plan.h"
+#include "cuda/split_lse.h"
 
 /* An sm80 CTA takes a fixed share of the tiles. This many make whole waves, whether an SM holds 1,
  * 2, 3 or 4 at once. */
@@ -11,6 +12,7 @@ typedef struct {
     window_params params;
     staging staged;
     operation source;
+    planned_lse_split lse_split; /* of a backward */
     launch passes[3];
     int pass_count;
 } window_plan;
@@ -25,7 +27,7 @@ static bool add_sm90_pass(window_plan *plan, window_pass pass, const gpu *device
                  .ctas = device->sms,
                  .threads = 128 * (sm90_window_shape_for(pass, k->head_size).groups + 1),
                  .smem_bytes = SM90_WINDOW_SMEM_BYTES,
-                 .early = pass == WINDOW_KV};
+                 .early = pass != WINDOW_FORWARD};
     return true;
 }
 
@@ -83,6 +85,9 @@ static ak_status run(const ak_context *context, void *data) {
     if (plan->params.problem.sizes[0].data)
         TRY(ak_open_fault_record(context, plan->source, &plan->params.faults));
     TRY(ak_copy_staged(context, &plan->staged, READ));
+    if (plan->source == OP_WINDOW_BACKWARD)
+        TRY(ak_launch(context, &plan->lse_split.launch,
+                      &(window_split_lse_params){plan->params.problem, plan->lse_split.source}));
     for (int i = 0; i < plan->pass_count; i++)
         TRY(ak_launch(context, &plan->passes[i], &plan->params));
     return ak_copy_staged(context, &plan->staged, WRITTEN);
@@ -101,6 +106,9 @@ ak_status ak_cuda_window(const window_problem *w, const attention_gradients *gra
     if (!has_short_strides(&plan.params)) chosen = SM80;
     if (!add_passes(&plan, chosen, &device) && !add_passes(&plan, SM80, &device))
         return ak_no_kernel();
+    if (grads)
+        TRY(ak_plan_lse_split(JOB_WINDOW_SPLIT_LSE, plan.passes[0].kernel,
+                              &plan.params.problem.attention, call, &plan.lse_split));
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(plan.passes[plan.pass_count - 1].kernel->name);
     return first_stats(p, p->samples, 0) ? ak_on_gpu(call->context, run, &plan) : AK_OK;

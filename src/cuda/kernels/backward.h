@@ -95,6 +95,7 @@ typedef struct {
     backward_params common; /* its order is over queries */
     schedule key_order;     /* has no tickets if the host knows that every key is seen */
     float *sink_terms;      /* (heads, all queries), if the sinks' gradient is wanted */
+    float unit;             /* of the problem's row_max: see lse_terms */
     unsigned *counts;       /* the fused kernel's, to clear; see sm90/fused_backward.h */
     int fused_block_rows;
     tile_list *lists[MAX_PASSES]; /* to reset, which saves dense problems a launch */

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/backward.h"
 #include "cuda/kernels/scores.cuh"
+#include "cuda/kernels/split_lse.h"
 
 enum Stat { LSE, DELTA };
 
@@ -39,6 +40,18 @@ DEVICE float stat_of(const strip_stats *strips, Stat which, int i) {
     return stat_of(*column_stats(strips + i / 8, which), i);
 }
 
+// For the rare call in which has_split_rows holds. It changes nothing in the other rows.
+template <int COUNT, bool TRANSPOSED> DEVICE void subtract_row_max(Corner at, float *s) {
+    const float *row_max = (const float *)view_at(&at.p->row_max, at.seq->sample, at.head, 0, 0) +
+                           at.seq->q_start + at.query;
+    const int queries = at.seq->q_length - at.query;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+        const int query = query_of<TRANSPOSED>(i);
+        s[i] -= query < queries ? row_max[query] : 0;
+    }
+}
+
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
 // s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
@@ -46,12 +59,12 @@ enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 // are left for the end of the tile. AHEAD says that the next block has the next columns.
 template <int COUNT, bool TRANSPOSED, Wanted WANTED, bool AHEAD = true, typename Stats>
 DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float *s, float *dp,
-                          bool hide_start, bool hide_end) {
+                          bool hide_start, bool hide_end, bool split) {
     const attention_problem *p = at.p;
     const bool capped = GENERAL && WANTED == PRODUCT_GRADIENTS && p->softcap != 0;
     if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
     if (GENERAL && WANTED != WEIGHTS_ONLY) keep_triangle<COUNT, TRANSPOSED>(at, dp);
-    if (GENERAL) scale_scores<COUNT>(p, s);
+    if (GENERAL && !scales_with_bias(p)) scale_scores<COUNT>(p, s);
     if (capped) { // its slope needs the scores as they are now
         const float inverse_cap = 1 / p->softcap;
         drop<COUNT, TRANSPOSED>(at, dp);
@@ -61,6 +74,7 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
                     softcap_slope(s[i], inverse_cap);
     }
     if (GENERAL) bias_scores<COUNT, TRANSPOSED>(at, s);
+    if (__builtin_expect(split, 0)) subtract_row_max<COUNT, TRANSPOSED>(at, s);
     hide_scores<COUNT, TRANSPOSED>(at, s, hide_start, hide_end);
     UNROLL
     for (int i = 0; i < COUNT; i++) {

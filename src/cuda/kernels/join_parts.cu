@@ -11,6 +11,15 @@ KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
     follow_previous_kernel();
     if (sample >= params.samples) return;
 
+    // Parts are weighed relative to the largest maximum, which may be too large to add a log to.
+    const auto row_max_of = [&](int part) {
+        const int part_row = min_int(part, params.count - 1) * params.rows + row;
+        return __ldca((const float *)view_at(&params.row_max, sample, head, part_row, 0));
+    };
+    float top = LOWEST_BASE;
+    UNROLL
+    for (int i = 0; i < MOST_KEY_PARTS; i++) top = fmaxf(top, row_max_of(i));
+
     merge_state state = {LOWEST_BASE, 0};
     Chunk total = {};
     NO_UNROLL
@@ -23,6 +32,7 @@ KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
             out[i] =
                 __ldcg((const uint4 *)view_at(&params.parts.out, sample, head, part_row, column));
             lse[i] = __ldcg((const float *)view_at(&params.parts.lse, sample, head, part_row, 0));
+            lse[i] = fmaf(row_max_of(first + i) - top, params.unit, lse[i]);
         }
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
@@ -39,5 +49,6 @@ KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
     for (int j = 0; j < CHUNK_WIDTH; j++) total.x[j] *= joined.norm;
     *(uint4 *)view_at(&params.joined.out, sample, head, row, column) = pack_chunk(total);
     if (column == 0 && has(&params.joined.lse))
-        *(float *)view_at(&params.joined.lse, sample, head, row, 0) = joined.lse;
+        *(float *)view_at(&params.joined.lse, sample, head, row, 0) =
+            fmaf(top, params.unit, joined.lse);
 }

@@ -8,6 +8,8 @@
 /* Part i of a row lies i * rows after part 0. All rows are whole, aligned chunks. */
 typedef struct {
     partial_result parts, joined;
+    view row_max; /* of the parts, whose lse is a log_sum: see lse_terms */
+    float unit;
     int count;
     int samples, heads, rows, row_chunks;
 } join_params;

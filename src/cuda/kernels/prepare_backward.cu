@@ -109,8 +109,9 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
     if (params->sink_terms && finishes) {
         const int64_t samples = p->queries.offsets.data ? 1 : p->samples;
         const int64_t line = t->head * samples + (p->queries.offsets.data ? 0 : s->sample);
-        params->sink_terms[line * p->queries.rows + row] =
-            sink_gradient(sink_score(p, s, t->head), lse, delta);
+        const float row_max = view_float(&p->row_max, s->sample, t->head, row, 0);
+        const float sink = shifted_sink(sink_score(p, s, t->head), row_max, params->unit);
+        params->sink_terms[line * p->queries.rows + row] = sink_gradient(sink, lse, delta);
     }
     if (params->counts) ready_fused_block(params, t, rows);
 }

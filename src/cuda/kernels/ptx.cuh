@@ -24,6 +24,17 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 // Tells ptxas that x is the same in every lane, so it may live in a uniform register.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// Whether x or y is above its limit in any lane. Written in C, this is one instruction longer,
+// which is enough for ptxas to reorder the Hopper forward's softmax and spill.
+DEVICE bool any_above(float x, float x_limit, float y, float y_limit) {
+    int any;
+    asm volatile("{.reg .pred p; setp.gt.ftz.f32 p, %1, %2; setp.gt.or.ftz.f32 p, %3, %4, p;"
+                 " vote.sync.any.pred p, p, -1; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(any)
+                 : "f"(x), "f"(x_limit), "f"(y), "f"(y_limit));
+    return any;
+}
+
 // Inclusive.
 template <typename Count> DEVICE Count warp_prefix_sum(Count x) {
     UNROLL

@@ -35,17 +35,24 @@ DEVICE void hide_scores(Corner at, float *s, bool at_start, bool at_end) {
 
 // ---- The options of general variants ----
 
-// Products become scores: scaled, and capped if asked.
+// Products become scores: scaled, and capped if asked. Every rounding from here to the softmax is
+// spelt out, since a huge score must have the same bits in each kernel that computes it.
 template <int COUNT> DEVICE void scale_scores(const attention_problem *p, float *s) {
     if (p->softcap == 0) {
         UNROLL
-        for (int i = 0; i < COUNT; i++) s[i] *= p->scale;
+        for (int i = 0; i < COUNT; i++) s[i] = __fmul_rn(s[i], p->scale);
         return;
     }
     const float inner = p->scale / p->softcap;
     UNROLL
     for (int i = 0; i < COUNT; i++)
-        s[i] = p->softcap * (MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
+        s[i] = __fmul_rn(p->softcap,
+                         MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
+}
+
+// If so, bias_scores takes unscaled products, and one FMA does both.
+DEVICE bool scales_with_bias(const attention_problem *p) {
+    return has(&p->bias) && !has(&p->alibi) && p->softcap == 0;
 }
 
 // ALiBi, the bias and the mask.
@@ -61,12 +68,14 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(Corner at,
             s[i] = with_alibi(s[i], slope,
                               distance + (query_of<TRANSPOSED>(i) - key_of<TRANSPOSED>(i)));
     }
-    const auto add_half = [&](int i, uint16_t x) { s[i] += load_float(&x, math_dtype(MATH)); };
+    const float scale = scales_with_bias(p) ? p->scale : 1;
+    const auto add = [&](int i, float bias) { s[i] = fmaf(s[i], scale, bias); };
+    const auto add_half = [&](int i, uint16_t x) { add(i, load_float(&x, math_dtype(MATH))); };
     if (math_dtype(MATH) != AK_F32 && has(&p->bias_squares))
         for_each_square<COUNT, TRANSPOSED>(at, add_half);
     else if (p->bias.dtype == AK_F32)
         for_each_pair<COUNT, TRANSPOSED, uint32_t>(
-            at, &p->bias, [&](int i, uint32_t x) { s[i] += __uint_as_float(x); });
+            at, &p->bias, [&](int i, uint32_t x) { add(i, __uint_as_float(x)); });
     else if (math_dtype(MATH) != AK_F32 && has(&p->bias))
         read_pairs<COUNT, TRANSPOSED, uint16_t>(at, &p->bias, add_half);
     if (has(&p->mask) && !p->mask.row_stride)
@@ -108,7 +117,7 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void keep_triangle(Corner a
 // absent.
 template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
     const bool usual = GENERAL && !has_rare_options(p);
-    attention_problem known = {.scale = p->scale};
+    attention_problem known = {.row_max = p->row_max, .scale = p->scale};
     if (usual && has(&p->bias_squares) && !p->dropout_seed) {
         known.bias_squares = p->bias_squares;
         known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH); // both are present
@@ -133,7 +142,7 @@ template <int COUNT>
 DEVICE void finish_scores(Corner at, float *s, bool hide_start, bool hide_end) {
     if (GENERAL) {
         prefetch_bias<COUNT>(at, 2 * COUNT);
-        scale_scores<COUNT>(at.p, s);
+        if (!scales_with_bias(at.p)) scale_scores<COUNT>(at.p, s);
         bias_scores<COUNT>(at, s);
     }
     hide_scores<COUNT>(at, s, hide_start, hide_end);
@@ -172,11 +181,14 @@ DEVICE void close_rows(Corner at, const float *base, const float *sum, float *no
     UNROLL
     for (int r = 0; r < 2; r++) {
         const int query = at.query + 8 * r;
-        const row_result row =
-            finish_row(GENERAL ? base[r] : base[r] * p->scale, row_sum(sum[r]), sink);
-        if (has(&p->lse) && lane_id() % 4 == 0 && query < at.seq->q_length)
-            *(float *)view_at(&p->lse, at.seq->sample, at.head, at.seq->q_start + query, 0) =
-                row.lse;
+        const float whole = GENERAL ? base[r] : base[r] * p->scale;
+        const row_result row = finish_row(has(&p->row_max) ? 0 : whole, row_sum(sum[r]), sink);
+        const auto store = [&](const view *v, float x) {
+            if (has(v) && lane_id() % 4 == 0 && query < at.seq->q_length)
+                *(float *)view_at(v, at.seq->sample, at.head, at.seq->q_start + query, 0) = x;
+        };
+        store(&p->lse, row.lse);
+        store(&p->row_max, base[r]);
         norm[r] = row.norm * p->value_scale;
     }
 }

@@ -11,8 +11,8 @@ struct Softmax {
 DEVICE Softmax start_softmax() { return {{LOWEST_PRODUCT, LOWEST_PRODUCT}, {0, 0}}; }
 
 // Turns a block's scores into weights, and rescales the OUTPUTS values that were summed before.
-// The bases stand until a score tops one by SLACK in log2 units, which spares shuffles and
-// rescaling.
+// A row's base stands until one of its own scores tops it by SLACK in log2 units, which spares
+// shuffles and rescaling.
 template <int COUNT, int OUTPUTS = HEAD_SIZE / 2, int SLACK = 0>
 DEVICE void weigh(Softmax *row, float to_log2, float *s, float *o) {
     float top[2];
@@ -28,7 +28,8 @@ DEVICE void weigh(Softmax *row, float to_log2, float *s, float *o) {
         UNROLL
         for (int r = 0; r < 2; r++) {
             const float pair[] = {top[r], top[r]};
-            const float base = fmaxf(row->base[r], row_max<2>(pair, 0));
+            float base = fmaxf(row->base[r], row_max<2>(pair, 0));
+            if (SLACK > 0 && (base - row->base[r]) * to_log2 <= SLACK) base = row->base[r];
             shrink[r] = ex2((row->base[r] - base) * to_log2);
             row->base[r] = base;
             row->sum[r] *= shrink[r];

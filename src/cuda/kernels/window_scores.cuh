@@ -3,7 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/chunk.cuh"
-#include "cuda/kernels/scores.cuh"
+#include "cuda/kernels/split_lse.h"
+#include "cuda/kernels/stale_max.cuh"
 #include "cuda/kernels/window_patches.cuh"
 
 // ---- Who meets whom ----
@@ -44,43 +45,63 @@ DEVICE int own_token(const Tile &t, Position strip, int r) {
     return y < t.own[AXIS_Y].end && x < t.own[AXIS_X].end ? token_at(&t.on, y, x) : -1;
 }
 
-// ---- The forward ----
-
-// A row's base is its largest score in the first block. Later blocks look for no maximum, unless
-// their weights turn out to sum to more than this: what fp16 holds, or costs float32 no accuracy.
+// ---- The forward: see stale_max.cuh ----
+//
+// A window's first block holds few of a row's keys, so raising the base for every key that might
+// dominate would redo most blocks. Instead the output is divided by the sum of the weights as P V
+// takes them, which cancels their rounding. So a base rises only when a thread's weights for a
+// block sum to more than this: what fp16 holds, or costs float32 no accuracy.
 constexpr float MOST_WEIGHT = MATH == MATH_BF16 ? 0x1p40F : 0x1p15F;
+constexpr bool ROUNDS_WEIGHTS = MATH != MATH_F32;
 
 struct Softmax {
-    float base[2] = {LOWEST_BASE, LOWEST_BASE}; // in log2 units
+    float base[2] = {LOWEST_BASE, LOWEST_BASE}; // a product, times the sign of the scale
+    float terms[2] = {};                        // each row's first_try_term
     float sum[2] = {};                          // of this thread's weights only
+    float rounded_sums[4] = {};                 // an accumulator, with a row's sum in each column
     bool started = false;
 };
 
+// Raises the bases of the rows whose `block_sum` is too large, and leaves s and `terms` ready for
+// the redo.
 template <int COUNT>
-DEVICE void raise_bases(float to_log2, Softmax *row, const float *s, Visible visible, float *o) {
+DEVICE void raise_bases(float scale_log2, Softmax *row, const float *block_sum, Visible visible,
+                        float *s, float *terms, float *o) {
     // The largest score comes from the smallest product if the scale is negative.
-    const float none = to_log2 < 0 ? INFINITY : -INFINITY;
-    float top[] = {none, none, none, none}, shrink[2];
+    const float sign = copysignf(1, scale_log2), to_log2 = fabsf(scale_log2);
+    const float none = sign * -INFINITY;
+    float top[] = {none, none, none, none}, shrink[2], shift[2];
     const auto search = [&](float (*further)(float, float)) {
         UNROLL
         for (int i = 0; i < COUNT; i++)
             if (visible.rows >> i / 2 * 2 & 1) top[i % 4] = further(top[i % 4], s[i]);
     };
-    if (to_log2 < 0)
+    if (sign < 0)
         search(fminf);
     else
         search(fmaxf);
     UNROLL
     for (int i = 0; i < 4; i++)
-        top[i] = fmaxf(row->base[row_of(i)], visible.columns[i % 2] ? top[i] * to_log2 : -INFINITY);
+        top[i] = fmaxf(row->base[row_of(i)], visible.columns[i % 2] ? top[i] * sign : -INFINITY);
     UNROLL
     for (int r = 0; r < 2; r++) {
-        const float base = row_max<4>(top, r);
-        shrink[r] = ex2(row->base[r] - base);
+        const float highest = row_max<4>(top, r);
+        const float base = any_in_row(block_sum[r] > MOST_WEIGHT) ? highest : row->base[r];
+        const Exponent exponent = exponent_for(base, to_log2);
+        shrink[r] = rescale_factor(row->base[r], base, to_log2);
+        shift[r] = base == LOWEST_BASE ? 0 : sign * exponent.shift;
+        terms[r] = -exponent.offset;
         row->base[r] = base;
+        row->terms[r] = first_try_term(base, to_log2);
         row->sum[r] *= shrink[r];
     }
+    if (__builtin_expect(__any_sync(ALL_LANES, shift[0] != 0 || shift[1] != 0), 0)) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++) s[i] -= shift[row_of(i)];
+    }
     if (!row->started) return;
+    UNROLL
+    for (int i = 0; i < 4; i++) row->rounded_sums[i] *= shrink[row_of(i)];
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
 }
@@ -88,12 +109,12 @@ DEVICE void raise_bases(float to_log2, Softmax *row, const float *s, Visible vis
 // Calls keep(i, weights, whether they count) for the pair of weights from each even score i,
 // perhaps twice. Hiding a column is part of the exponent, and so costs nothing for each score.
 template <int COUNT, typename Keep>
-DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Visible visible,
-                  float *o, Keep keep) {
-    float sum[2];
+DEVICE void weigh(const window_params *params, Softmax *row, float *s, Visible visible, float *o,
+                  Keep keep) {
+    float sum[] = {INFINITY, INFINITY}, terms[] = {row->terms[0], row->terms[1]};
     const auto weight = [&](int i) {
-        const float shift = visible.columns[i % 2] ? -row->base[row_of(i)] : -INFINITY;
-        return ex2(fmaf(s[i], params->scale_log2, shift));
+        const float term = visible.columns[i % 2] ? terms[row_of(i)] : -INFINITY;
+        return ex2(fmaf(s[i], params->scale_log2, term));
     };
     const auto weigh_rows = [&](unsigned rows) {
         sum[0] = sum[1] = -0.0F;
@@ -105,17 +126,24 @@ DEVICE void weigh(const window_params *params, Softmax *row, const float *s, Vis
         }
     };
     NO_UNROLL
-    for (bool careful = !row->started;; careful = true) {
-        if (careful) raise_bases<COUNT>(params->scale_log2, row, s, visible, o);
+    for (bool redo = !row->started;; redo = true) {
+        if (redo) raise_bases<COUNT>(params->scale_log2, row, sum, visible, s, terms, o);
         if (COUNT == 32 && visible.rows == ~0U)
             weigh_rows(~0U);
         else
             weigh_rows(visible.rows);
-        if (careful || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MOST_WEIGHT)) break;
+        if (redo || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MOST_WEIGHT)) break;
     }
     UNROLL
     for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
     row->started = true;
+}
+
+// By a product with ones.
+template <int COUNT> DEVICE void add_rounded_weights(Softmax *row, const uint32_t *packed) {
+    const uint32_t ones[] = {pack_halves(1, 1), pack_halves(1, 1)};
+    UNROLL
+    for (int i = 0; i < COUNT / 8; i++) mma_m16n8k16(row->rounded_sums, packed + 4 * i, ones);
 }
 
 // Stores the lse, and gives the factors that turn the sums of values into the output.
@@ -123,13 +151,16 @@ DEVICE void close_strip(const window_params *params, const Tile &t, Position str
                         const Softmax &row, float *norm) {
     const float sum[] = {row_sum(row.sum[0]), row_sum(row.sum[1])};
     UNROLL
-    for (int r = 0; r < 2; r++) norm[r] = sum[r] == 0 ? 0 : __fdividef(1, sum[r]);
-    const view *lse = &params->problem.attention.lse;
-    if (!has(lse)) return;
+    for (int r = 0; r < 2; r++)
+        norm[r] =
+            sum[r] == 0 ? 0 : __fdividef(1, ROUNDS_WEIGHTS ? row.rounded_sums[2 * r] : sum[r]);
+    const attention_problem *p = &params->problem.attention;
+    if (!has(&p->lse)) return;
     const int r = lane_id() % 2, token = own_token(t, strip, r);
+    const Exponent base = exponent_for(r ? row.base[1] : row.base[0], fabsf(params->scale_log2));
     if (token >= 0 && lane_id() % 4 < 2)
-        *(float *)view_at(lse, t.sample, t.head, token, 0) =
-            fmaf(r ? row.base[1] : row.base[0], LN_2, __logf(r ? sum[1] : sum[0]));
+        *(float *)view_at(&p->lse, t.sample, t.head, token, 0) =
+            fmaf(base.shift, fabsf(p->scale), fmaf(base.offset, LN_2, __logf(r ? sum[1] : sum[0])));
 }
 
 // ---- The backward ----
@@ -190,6 +221,21 @@ DEVICE query_stats stats_for(const StripStats &own, const query_stats *block, in
     if (!OVER_KEYS) return own.row[row_of(i)];
     const float4 two = ((const float4 *)block)[i / 4 * 4 + lane_id() % 4];
     return i % 2 ? query_stats{two.z, two.w} : query_stats{two.x, two.y};
+}
+
+// For the rare call in which has_split_rows holds. It changes nothing in the other rows.
+template <int COUNT>
+DEVICE void subtract_row_max(const window_params *params, const Tile &t, int member, Position strip,
+                             Position block, float *s) {
+    const float *row_max = (const float *)view_at(&params->problem.attention.row_max, t.sample,
+                                                  OVER_KEYS ? t.other_head + member : t.head, 0, 0);
+    const Spot first = OVER_KEYS ? spot_at(t, t.met, block, lane_id() % 4 * 2)
+                                 : spot_at(t, t.own, strip, lane_id() / 4);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+        const Spot query = OVER_KEYS ? moved(first, i / 4, i % 2) : moved(first, row_of(i), 0);
+        s[i] -= exists(query) ? row_max[query.token] : 0;
+    }
 }
 
 // Rows that do not count are left to the caller, and may hold anything.

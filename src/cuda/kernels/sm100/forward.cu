@@ -157,17 +157,19 @@ DEVICE void weigh_strip(const Params *params, Consumer *c, int strip, int j, ran
     enum { COUNT = BLOCK_KEYS / 2 };
     const uint32_t address = strip_address(c, strip);
     const int key = c->tile->first_key + j * BLOCK_KEYS;
-    float s[COUNT], w[COUNT], sum[2];
+    float s[COUNT], w[COUNT], sum[] = {INFINITY, INFINITY};
     load_strip<BLOCK_KEYS>(s, address);
     finish_scores<COUNT>(corner_of(params, c, strip, key), s, clear.begin > key,
                          key + BLOCK_KEYS > clear.end);
 
-    if (j > 0) weigh<0, COUNT, FUSED>(params, s, c->base[strip], w, sum);
-    if (j == 0 || too_large(sum)) {
+    const float terms[] = {first_try_term(c->base[strip][0], to_log2(params)),
+                           first_try_term(c->base[strip][1], to_log2(params))};
+    if (j > 0) try_weights<0, COUNT>(params, s, terms, w, sum);
+    if (needs_redo(sum, c->sum[strip])) {
         float shrink[2];
-        raise_base<BLOCK_KEYS>(params, s, c->base[strip], c->sum[strip], shrink);
+        raise_bases<BLOCK_KEYS>(params, s, sum, c->base[strip], c->sum[strip], shrink);
         if (j > 0) shrink_output(address + O_COLUMN, shrink);
-        weigh<0, COUNT, EXACT>(params, s, c->base[strip], w, sum);
+        redo_weights<COUNT>(params, s, c->base[strip], w, sum);
     }
     UNROLL
     for (int r = 0; r < 2; r++) c->sum[strip][r] += sum[r];

@@ -34,7 +34,8 @@ struct Shared {
     float traded[PAIRED ? SCORES : 1][PAIRED ? THREADS / 2 : 1];
     sequence seq;
     pass_tile work;
-    int head; // of the gradients
+    int head;   // of the gradients
+    bool split; // has_split_rows
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
@@ -81,6 +82,10 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     const attention_problem *p = &params.problem;
     const attention_gradients *grads = &params.grads;
     if (threadIdx.x == 0) describe_tile(&params);
+    if (threadIdx.x / 32 == 1) {
+        const bool split = has_split_rows(p);
+        if (lane_id() == 0) smem.split = split;
+    }
     __syncthreads();
     const pass_tile &work = smem.work;
     const sequence &seq = smem.seq;
@@ -164,11 +169,11 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             if (OVER_KEYS)
                 differentiate<SCORES, true, WANTED>(
                     corner_at<true>(p, &seq, step.head, step.row, row), params.scale_log2,
-                    &smem.stats[stage][0], s[m], dp[m], hide_start, hide_end);
+                    &smem.stats[stage][0], s[m], dp[m], hide_start, hide_end, smem.split);
             else
                 differentiate<SCORES, false, WANTED>(corner_at(p, &seq, step.head, row, step.row),
                                                      params.scale_log2, row_stats[m], s[m], dp[m],
-                                                     hide_start, hide_end);
+                                                     hide_start, hide_end, smem.split);
         }
         const int skipped = 32 * half_of_pair();
         if (MAKES_DV)

@@ -50,7 +50,8 @@ DEVICE void add_term(const backward_params *params, Place at, float *sum) {
     multiply_rows(s, smem.q + own, smem.k);
     multiply_rows(dp, smem.grad_out + own, smem.v);
     const Corner corner = corner_at(p, &seq, at.head, at.query + own, at.key);
-    differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true);
+    differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true,
+                                                         true);
     UNROLL
     for (int i = 0; i < SCORES; i++) {
         const range visible = visible_columns<false>(corner, row_of(i));

@@ -78,7 +78,7 @@ DEVICE void store_result(const window_params *params, const Tile &t, int which, 
         });
 }
 
-DEVICE void do_tile(const window_params *params, const Tile &t, int warp) {
+DEVICE void do_tile(const window_params *params, const Tile &t, int warp, bool split) {
     const Position corner = {t.own[AXIS_Y].begin, t.own[AXIS_X].begin};
     const Position strip = {corner.y + 2 * warp, corner.x};
     const int own = warp * WARP_ROWS;
@@ -108,7 +108,14 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp) {
             multiply_rows<OVER_KEYS>(s, smem.own[0] + own, smem.block[stage][0]);
             if (PASS == WINDOW_FORWARD) {
                 weigh<SCORES>(params, &softmax, s[0], visible, second[0], keep);
+                if (ROUNDS_WEIGHTS) {
+                    uint32_t packed[SCORES / 2];
+                    pack_operand<SCORES>(packed, weights[0]);
+                    add_rounded_weights<SCORES>(&softmax, packed);
+                }
             } else {
+                if (split)
+                    subtract_row_max<SCORES>(params, t, block.member, strip, block.corner, s[0]);
                 recompute_weights<SCORES>(params, stats, smem.stats[stage], s[0], visible);
                 UNROLL
                 for (int i = 0; i < SCORES; i += 2)
@@ -137,6 +144,7 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp) {
 
 KERNEL(THREADS, 2)(const __grid_constant__ window_params params) {
     const int warp = uniform(threadIdx.x / 32);
+    const bool split = PASS != WINDOW_FORWARD && has_split_rows(&params.problem.attention);
     fill_padding(&params, warp, SHAPE.warps);
     if (threadIdx.x == 0) smem.cursor = first_cursor();
     for (int i = 0;; i = (i + 1) % COUNT_OF(smem.tiles)) {
@@ -148,6 +156,6 @@ KERNEL(THREADS, 2)(const __grid_constant__ window_params params) {
             __syncthreads();
         }
         if (smem.tiles[i].kind == Tile::END) return;
-        if (smem.tiles[i].kind == Tile::REAL) do_tile(&params, smem.tiles[i], warp);
+        if (smem.tiles[i].kind == Tile::REAL) do_tile(&params, smem.tiles[i], warp, split);
     }
 }

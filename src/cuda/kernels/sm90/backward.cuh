@@ -145,6 +145,7 @@ struct Consumer {
     int row, member;      // of the block
     unsigned tiles, slot; // the positions in the rings
     int warpgroup;
+    bool split; // has_split_rows
 };
 
 DEVICE int consumer_warp() { return threadIdx.x / 32 - 4; }
@@ -195,11 +196,11 @@ DEVICE void differentiate_block(const Params *params, Consumer *c) {
         if (OVER_KEYS)
             differentiate<SCORES, true, WANTED>(
                 corner_at<true>(p, &t->seq, head, c->row, own), params->common.scale_log2,
-                &smem.stats[c->slot % BLOCK_SLOTS][0], c->s, c->dp, hide_start, hide_end);
+                &smem.stats[c->slot % BLOCK_SLOTS][0], c->s, c->dp, hide_start, hide_end, c->split);
         else
             differentiate<SCORES, false, WANTED>(corner_at(p, &t->seq, head, own, c->row),
                                                  params->common.scale_log2, c->row_stats, c->s,
-                                                 c->dp, hide_start, hide_end);
+                                                 c->dp, hide_start, hide_end, c->split);
     });
     if (USES_DS) {
         pack_operand<SCORES>(c->ds, c->dp);
@@ -272,6 +273,7 @@ DEVICE void consume(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
     c->slot = 0;
     c->warpgroup = warpgroup;
+    c->split = has_split_rows(&params->common.problem);
     if (warpgroup == 1) pass_turn(c);
     for (c->tiles = 0;; c->tiles++) {
         await(&smem.own_ring, c->tiles);

@@ -14,6 +14,9 @@ constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(HEAD_SIZE, GENERAL);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !GENERAL;
 #include "cuda/kernels/sm90/forward_shared.cuh"
 
+#ifndef EARLY_D128
+#define EARLY_D128 28
+#endif
 enum {
     STEPS = HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
@@ -22,13 +25,13 @@ enum {
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
     EARLY_WEIGHTS = CONSUMERS == 3                ? 8
                     : HEAD_SIZE == 256 || GENERAL ? 16
-                                                  : 28,
+                                                  : EARLY_D128,
 };
 
 struct Consumer {
     float s[BLOCK_KEYS / 2], o[HEAD_SIZE / 2];
     uint32_t p[BLOCK_KEYS / 4], q[4 * STEPS];
-    float base[2];        // in the units of s; the four threads of a row agree on it
+    float terms[2];       // each row's first_try_term
     float sum[2];         // of this thread's weights only
     range clear;          // keys that all the warpgroup's queries see
     int key, last_key;    // the first of this block, and of the tile's last
@@ -89,9 +92,21 @@ template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, 
     pack_operand<KEYS / 2>(c->p, w);
 }
 
-template <int KEYS> DEVICE void rebase(const Params *params, Consumer *c) {
+// In the units of s. The four threads of a row agree on its base.
+DEVICE float2 &stored_bases() { return smem.bases[threadIdx.x - 128]; }
+
+DEVICE void set_bases(const Params *params, Consumer *c, const float *bases) {
+    stored_bases() = {bases[0], bases[1]};
+    UNROLL
+    for (int r = 0; r < 2; r++) c->terms[r] = first_try_term(bases[r], to_log2(params));
+}
+
+template <int KEYS>
+DEVICE void rebase(const Params *params, Consumer *c, const float *block_sum, float *bases) {
     float shrink[2];
-    raise_base<KEYS>(params, c->s, c->base, c->sum, shrink);
+    bases[0] = stored_bases().x, bases[1] = stored_bases().y;
+    raise_bases<KEYS>(params, c->s, block_sum, bases, c->sum, shrink);
+    set_bases(params, c, bases);
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= shrink[row_of(i)];
 }
@@ -109,11 +124,11 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     if (c->tiles > 0) return_out_slots(c->slot - 1);
     await_scores<BLOCK_KEYS, 0>(params, c);
 
-    float w[BLOCK_KEYS / 2];
+    float w[BLOCK_KEYS / 2], bases[2];
     UNROLL
-    for (int r = 0; r < 2; r++)
-        c->base[r] = fmaxf(row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_PRODUCT);
-    weigh<0, BLOCK_KEYS / 2, EXACT>(params, c->s, c->base, w, c->sum);
+    for (int r = 0; r < 2; r++) bases[r] = fmaxf(row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_PRODUCT);
+    set_bases(params, c, bases);
+    redo_weights<BLOCK_KEYS / 2>(params, c->s, bases, w, c->sum);
     pack_weights<BLOCK_KEYS>(params, c, w);
     pin<BLOCK_KEYS / 4>(c->p);
     c->o_started = false;
@@ -130,18 +145,25 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     await_scores<KEYS, 1, HIDING>(params, c);
 
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
-    float w[KEYS / 2], sum[2];
-    weigh<0, EARLY, FUSED>(params, c->s, c->base, w, sum);
+    float w[KEYS / 2], sum[2], bases[2];
+    if (GENERAL && has(&params->problem.alibi)) { // its scores rise in every block
+        const float outgrown[] = {INFINITY, INFINITY};
+        wgmma_wait<0>();
+        pin<HEAD_SIZE / 2>(c->o);
+        rebase<KEYS>(params, c, outgrown, bases);
+    }
+    try_weights<0, EARLY>(params, c->s, c->terms, w, sum);
     // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
     // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
-    if (too_large(sum)) wgmma_wait<0>();
+    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > WEIGHT_LIMIT), 0))
+        wgmma_wait<0>();
     await_pv(c);
     pin<KEYS / 2>(c->s);
-    weigh<EARLY, KEYS / 2, FUSED>(params, c->s, c->base, w, sum);
+    try_weights<EARLY, KEYS / 2>(params, c->s, c->terms, w, sum);
     if (!GENERAL) pack_weights<KEYS>(params, c, w);
-    if (too_large(sum)) {
-        rebase<KEYS>(params, c);
-        weigh<0, KEYS / 2, EXACT>(params, c->s, c->base, w, sum);
+    if (needs_redo(sum, c->sum)) {
+        rebase<KEYS>(params, c, sum, bases);
+        redo_weights<KEYS / 2>(params, c->s, bases, w, sum);
         if (!GENERAL) pack_weights<KEYS>(params, c, w);
     }
     if (GENERAL) pack_weights<KEYS>(params, c, w);
@@ -165,8 +187,9 @@ DEVICE void store_rows(const Params *params, const Consumer *c, const float *nor
 
 template <int KEYS> DEVICE void end_tile(const Params *params, Consumer *c) {
     issue_pv<KEYS>(c);
+    const float bases[] = {stored_bases().x, stored_bases().y};
     float norm[2];
-    close_rows(corner_of(params, c), c->base, c->sum, norm);
+    close_rows(corner_of(params, c), bases, c->sum, norm);
     await_pv(c);
     store_rows(params, c, norm);
     c->slot++;

@@ -23,7 +23,8 @@ CONSTEXPR sm90_forward_shape ring_shape(int head_size, int consumers, int consum
                                       q_slots,
                                       kv_slots,
                                       128 * (consumers + 1),
-                                      rows * slabs_for(head_size) * SLAB_ROW_BYTES + 1024};
+                                      rows * slabs_for(head_size) * SLAB_ROW_BYTES +
+                                          1024 * (1 + consumers)};
     return shape;
 }
 

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "cuda/kernels/key_parts.cuh"
-#include "cuda/kernels/scores.cuh"
 #include "cuda/kernels/sm90/forward.h"
 #include "cuda/kernels/sm90/matrix.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
 #include "cuda/kernels/sm90/tickets.cuh"
+#include "cuda/kernels/stale_max.cuh"
 
 typedef sm90_forward_params Params;
 enum {
@@ -35,6 +35,8 @@ struct Shared {
     Matrix<TILE_ROWS, HEAD_SIZE> q[Q_SLOTS];
     KvBlock kv[2][KV_SLOTS];
     Tile tiles[TILE_SLOTS];
+    float2
+        bases[128 * CONSUMERS]; // of each Hopper consumer's rows, which its registers cannot hold
     Ring<Q_SLOTS> q_ring;
     Ring<KV_SLOTS> kv_ring[2];
     uint64_t pages_issued; // for a tile of a cache
@@ -195,47 +197,69 @@ DEVICE void return_out_slots(unsigned slot) {
     release(&smem.kv_ring[V], slot);
 }
 
-// ---- Softmax ----
-//
-// It does not depend on the base, which only has to keep the numbers in range. So the base is the
-// row maximum of block 0, and later blocks neither look for a maximum nor rescale O. If their
-// weights turn out too large, S is still intact: the warp raises the base and computes them again.
-
-// The largest sum of one thread's weights for a row and block. In bf16, scores may pass the base by
-// 41, and O stays finite while |v| times the number of blocks is below 8e19.
-constexpr float WEIGHT_LIMIT = MATH == MATH_F16 ? 6e4F : 1e18F;
+// ---- Softmax: see stale_max.cuh ----
 
 DEVICE float to_log2(const Params *params) { return GENERAL ? LOG2_E : params->scale_log2; }
 
 // w[FROM..TO) = the weights of those scores. `sum` runs over the block, so FROM = 0 starts it
-// afresh. One fused operation is quicker, but with huge scores the rounding of base * factor can
-// overflow.
-enum Precision { FUSED, EXACT };
-template <int FROM, int TO, Precision PRECISION>
-DEVICE void weigh(const Params *params, const float *s, const float *bases, float *w, float *sum) {
+// afresh.
+template <int FROM, int TO>
+DEVICE void weigh(const Params *params, const float *s, const Exponent (&rows)[2], float *w,
+                  float *sum) {
     const float factor = to_log2(params);
     UNROLL
     for (int i = FROM; i < TO; i++) {
-        const float base = bases[row_of(i)];
-        w[i] = ex2(PRECISION == EXACT || GENERAL ? (s[i] - base) * factor
-                                                 : fmaf(s[i], factor, base * -factor));
+        const Exponent e = rows[row_of(i)];
+        w[i] = ex2(GENERAL ? (s[i] - e.shift) * factor : fmaf(s[i] - e.shift, factor, -e.offset));
         sum[row_of(i)] = i == 0 || i == 2 ? w[i] : sum[row_of(i)] + w[i];
     }
 }
 
-// fmaxf ignores NaN, so a NaN row cannot hide an overflow in the other one.
-DEVICE bool too_large(const float *sum) {
-    return __builtin_expect(__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > WEIGHT_LIMIT), 0);
+template <int FROM, int TO>
+DEVICE void try_weights(const Params *params, const float *s, const float *terms, float *w,
+                        float *sum) {
+    if (GENERAL)
+        weigh<FROM, TO>(params, s, {{-terms[0], 0}, {-terms[1], 0}}, w, sum);
+    else
+        weigh<FROM, TO>(params, s, {{0, -terms[0]}, {0, -terms[1]}}, w, sum);
 }
 
-// Raises the bases to the block's maxima. The caller must multiply O by `shrink`.
+template <int COUNT>
+DEVICE void redo_weights(const Params *params, const float *s, const float *bases, float *w,
+                         float *sum) {
+    const float factor = to_log2(params);
+    weigh<0, COUNT>(params, s, {exponent_for(bases[0], factor), exponent_for(bases[1], factor)}, w,
+                    sum);
+}
+
+#ifndef GROWTH
+#define GROWTH 32
+#endif
+#ifndef FLOOR
+#define FLOOR 8
+#endif
+constexpr float WEIGHT_LIMIT = 6e4F; // what fp16 holds
+
+// The most that a thread's weights for a row may sum to in one block, from their sum before it.
+// P V takes a weight rounded while the sum takes it whole. That shows when one key dominates its
+// row, unless its weight is exactly 1.
+DEVICE float block_limit(float sum) { return fminf(fmaf(sum, GROWTH, FLOOR), WEIGHT_LIMIT); }
+
+DEVICE bool needs_redo(const float *block_sum, const float *sum) {
+    return __builtin_expect(
+        any_above(block_sum[0], block_limit(sum[0]), block_sum[1], block_limit(sum[1])), 0);
+}
+
+// Raises the bases that were outgrown to the block's maxima. The caller must multiply O by
+// `shrink`.
 template <int KEYS>
-DEVICE void raise_base(const Params *params, const float *s, float *bases, float *sum,
-                       float *shrink) {
+DEVICE void raise_bases(const Params *params, const float *s, const float *block_sum, float *bases,
+                        float *sum, float *shrink) {
     UNROLL
     for (int r = 0; r < 2; r++) {
-        const float base = fmaxf(bases[r], row_max<KEYS / 2>(s, r));
-        shrink[r] = ex2((bases[r] - base) * to_log2(params));
+        const float top = fmaxf(bases[r], row_max<KEYS / 2>(s, r));
+        const float base = any_in_row(block_sum[r] > block_limit(sum[r])) ? top : bases[r];
+        shrink[r] = rescale_factor(bases[r], base, to_log2(params));
         bases[r] = base;
         sum[r] *= shrink[r];
     }

@@ -40,6 +40,7 @@ struct Consumer {
     unsigned tiles, steps, sums; // finished so far: the positions in the rings
     unsigned slot, phase;        // of the next stage
     int side, warp;
+    bool split;           // has_split_rows
     unsigned lane_square; // lane_square_offset()
     unsigned lane_vector; // 16 * lane
 };
@@ -165,7 +166,7 @@ DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned sl
             at.query += column_of(first);
             differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
                 at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
-                c->dp + first, hide_start, hide_end);
+                c->dp + first, hide_start, hide_end, c->split);
             UNROLL
             for (int i = first; i < first + PIECE; i += 8)
                 pack_strip(c->dp + i, c->dp + i, c->s + i);
@@ -182,6 +183,7 @@ DEVICE void differentiate_plain(const Params *params, Consumer *c, unsigned slot
     wgmma_wait<1>();
     pin<SCORES>(s);
     if (hide_start || hide_end) {
+        if (c->split) subtract_row_max<SCORES, true>(corner_of(params, c, slot), s);
         hide_scores<SCORES, true>(corner_of(params, c, slot), s, hide_start, hide_end);
         hold_lse(c, slot, c->steps); // again, so that hiding may use its registers
     }
@@ -344,7 +346,9 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
               summing = max_int(finishing, uniform(t->storing_steps));
     const int key = t->seq.keys.begin + 64 * c->side;
     const range clear = clear_rows<true>(&t->seq, key, key + 64);
-    const int first_clear = uniform(steps_above(params, t, clear.end - BLOCK_ROWS));
+    // With split rows, every step leaves the quick path as if it hid something.
+    const int first_clear =
+        uniform(c->split && !GENERAL ? steps : steps_above(params, t, clear.end - BLOCK_ROWS));
     const int end_clear = uniform(steps_above(params, t, clear.begin - 1));
 
     await(&smem.k_ring, c->tiles);
@@ -397,6 +401,7 @@ DEVICE void run_consumer(const Params *params, int side) {
     Consumer state, *c = &state;
     c->steps = c->sums = c->slot = c->phase = 0;
     c->side = side;
+    c->split = has_split_rows(&params->common.problem);
     c->warp = uniform(threadIdx.x / 32 % 4);
     // The shuffles change nothing, but stop ptxas from recomputing these from threadIdx at every
     // use.

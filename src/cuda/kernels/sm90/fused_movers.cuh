@@ -77,7 +77,7 @@ DEVICE void load_step(const Params *params, const Tile *t, unsigned step) {
     Stage *stage = &smem.stage[n % STAGES];
     uint64_t *full = claim(&smem.stage_ring, n);
     smem.stage_steps[n % STAGES].row = row;
-    if (GENERAL) smem.stage_steps[n % STAGES].head = t->first_head + member;
+    smem.stage_steps[n % STAGES].head = t->first_head + member;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);
     const Reuse reuse = (int)step < t->finishing_step ? READ_AGAIN : READ_ONCE;
     load_matrix(stage->q, &params->maps[FUSED_Q], member_run(params, t, FUSED_Q, step), row, full,

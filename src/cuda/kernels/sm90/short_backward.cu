@@ -130,7 +130,8 @@ DEVICE void differentiate_block(const Params *params, const Worker *w, const Sta
     if (rows <= 0 && !padded) return;
     if (!GENERAL) keep_triangle<ROWS / 2, TRANSPOSED>(at, dp);
     differentiate<ROWS / 2, TRANSPOSED, PRODUCT_GRADIENTS>(
-        at, params->scale_log2, stats, s, dp, hide_start, padded || w->row + ROWS > clear.end);
+        at, params->scale_log2, stats, s, dp, hide_start, padded || w->row + ROWS > clear.end,
+        w->split);
     if (!GENERAL && TRANSPOSED) keep_triangle<ROWS / 2, TRANSPOSED>(at, s);
     if (GENERAL && TRANSPOSED) store_bias_gradient<ROWS>(params, at, dp);
 }
@@ -246,6 +247,7 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
     const Tile *t = &smem.tile;
     w->row = uniform(t->queries.first_row);
     load_lse(&params, w, w->row);
+    w->split = has_split_rows(&params.problem);
     prefetch_block_bias(&params.problem, &t->seq, t->head, w->row, t->row);
     blank_bias(&params, &found, t->seq.k_length);
     w->key_steps = uniform(t->queries.steps);

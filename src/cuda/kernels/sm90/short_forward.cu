@@ -19,6 +19,9 @@ enum {
                                              : BY_MEMORY,
 };
 
+#ifndef SHORT_SLACK
+#define SHORT_SLACK 0
+#endif
 struct Tile {
     sequence seq;
     int head;
@@ -163,7 +166,7 @@ template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w
     if (w->has_queries) {
         const bool hide_start = w->key < w->clear.begin;
         finish_scores<KEYS / 2>(corner_of(params, w), s, hide_start, w->key + KEYS > w->clear.end);
-        weigh<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, 8>(
+        weigh<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, SHORT_SLACK>(
             &w->rows, GENERAL ? LOG2_E : params->scale_log2, s, w->o);
         if (!GENERAL) keep_triangle<KEYS / 2>(corner_of(params, w), s);
         drop_weights<KEYS / 2>(corner_of(params, w), s);

@@ -61,6 +61,7 @@ struct Worker {
     int step, key_steps, steps;
     int row;             // the first of the step's block
     float lse, grad_lse; // of a row of the next block of queries
+    bool split;          // has_split_rows
 };
 
 // Query steps take turns in the two pairs that do not hold the tile's own queries.

@@ -272,7 +272,10 @@ DEVICE void pack_visible(uint32_t *packed, const float *x, Visible visible) {
         packed[i / 2] = visible.rows >> i & 1 ? pack_halves(x[i], x[i + 1]) : 0;
 }
 
-DEVICE void meet_block(const window_params *params, Work *w, int group, int slot, Visible visible) {
+// A backward calls shift(scores) first.
+template <typename Shift>
+DEVICE void meet_block(const window_params *params, Work *w, int group, int slot, Visible visible,
+                       Shift shift) {
     float s[SCORES], dp[SCORES];
     uint32_t weights[SCORES / 2], grads[SCORES / 2];
     issue_products(s, group, slot, 0);
@@ -285,6 +288,7 @@ DEVICE void meet_block(const window_params *params, Work *w, int group, int slot
                           weights[i / 2] = counts ? pack_halves(pair.x, pair.y) : 0;
                       });
     } else {
+        shift(s);
         recompute_weights<SCORES>(params, w->stats, smem.stats[slot], s, visible);
         wgmma_wait<0>();
         pin<SCORES>(dp);
@@ -294,6 +298,7 @@ DEVICE void meet_block(const window_params *params, Work *w, int group, int slot
         if (MAKES_SECOND) pack_visible(weights, s, visible);
     }
     if (MAKES_SECOND) issue_sum(w->second, weights, slot, 1);
+    if (PASS == WINDOW_FORWARD) add_rounded_weights<SCORES>(&w->softmax, weights);
     wgmma_wait<0>();
     if (MAKES_FIRST) pin<HEAD_SIZE / 2>(w->first);
     if (MAKES_SECOND) pin<HEAD_SIZE / 2>(w->second);
@@ -322,7 +327,8 @@ DEVICE void store_result(const window_params *params, const Tile &t, int which, 
     }
 }
 
-DEVICE void compute_tile(const window_params *params, const Plan &t, unsigned warp, Turn *n) {
+DEVICE void compute_tile(const window_params *params, const Plan &t, unsigned warp, bool split,
+                         Turn *n) {
     const int group = warp / 4, row = warp % 4 * WARP_ROWS;
     const Share &share = t.shares[group];
     const Position blocks = {uniform(share.blocks.y), uniform(share.blocks.x)};
@@ -348,7 +354,12 @@ DEVICE void compute_tile(const window_params *params, const Plan &t, unsigned wa
             NO_UNROLL
             for (int x = 0; x < PATCH_WIDTH * blocks.x; x += PATCH_WIDTH) {
                 await_slot(n);
-                meet_block(params, &w, group, n->slot, visible_at(reach, 0, x));
+                meet_block(params, &w, group, n->slot, visible_at(reach, 0, x), [&](float *s) {
+                    if (__builtin_expect(!split, 1)) return;
+                    subtract_row_max<SCORES>(params, t, other_heads(params) - heads, strip(),
+                                             {share.start.y + PATCH_WIDTH * y, share.start.x + x},
+                                             s);
+                });
                 release_slot(n);
             }
         }
@@ -373,7 +384,7 @@ KERNEL(128 * (GROUPS + 1), 1)(const __grid_constant__ window_params params) {
     }
     __syncthreads();
     if (PASS == WINDOW_Q) let_next_kernel_start();
-    if (PASS == WINDOW_KV) await_previous_kernel();
+    if (PASS != WINDOW_FORWARD) await_previous_kernel();
     Turn n = {};
     if (warp >= 4 * GROUPS) {
         setmaxnreg_dec<SHAPE.loader_registers>();
@@ -386,7 +397,9 @@ KERNEL(128 * (GROUPS + 1), 1)(const __grid_constant__ window_params params) {
         asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
         setmaxnreg_inc<SHAPE.registers>();
-        for_each_tile(&params, false, [&](const Plan &t) { compute_tile(&params, t, warp, &n); });
+        const bool split = PASS != WINDOW_FORWARD && has_split_rows(&params.problem.attention);
+        for_each_tile(&params, false,
+                      [&](const Plan &t) { compute_tile(&params, t, warp, split, &n); });
         fill_padding(&params, warp, 4 * GROUPS);
     }
 }
