@@ -39,6 +39,7 @@ add_executable(attnkit_tests
   jagged/cases.c
   jagged/errors.c
   merge/merge.c
+  released/programs.c
   window/cases.c
   window/errors.c
   window/random.c

@@ -20,6 +20,7 @@ static void add_tests(void) {
     add_window_runtime_tests();
     add_window_error_tests();
     add_window_random_tests();
+    add_released_tests();
     add_dropout_tests();
     add_element_tests();
 #if BUILT_WITH_CUDA

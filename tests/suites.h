@@ -20,6 +20,7 @@ void add_window_cases(void);
 void add_window_runtime_tests(void);
 void add_window_error_tests(void);
 void add_window_random_tests(void);
+void add_released_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);
 void add_plan_tests(void);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/sequence.h"
+#include "ops/args.h"
 
 static bool packed(const side *s) { return s->offsets.data != NULL; }
 
@@ -169,7 +170,7 @@ static ak_status read_weighting(const ak_attention_args *args, attention_problem
 
 ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
                                 attention_problem *p) {
-    TRY(ak_read_args(args, sizeof *args, sizeof *args, given_args));
+    TRY(READ_ARGS(args, given_args));
     memset(p, 0, sizeof *p);
     TRY(read_sizes(args, p));
     TRY(read_tokens(args, p));

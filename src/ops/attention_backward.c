@@ -1,5 +1,6 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
+#include "ops/args.h"
 #include "ops/attention_args.h"
 #include "ops/overlap.h"
 
@@ -40,7 +41,7 @@ static ak_status backward(const ak_attention_backward_args *given_args, ak_call 
     attention_problem p;
     attention_gradients grads;
     TRY(ak_check_context(call->context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
     TRY(ak_describe_attention(args.forward, &forward, &p));
     TRY(read_gradients(&args, &forward, &p, &grads));

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "ops/args.h"
+
 /* Keeps every byte offset, and the sum of a few, within int64. */
 #define MAX_SPAN_BYTES ((int64_t)1 << 56)
 
@@ -54,7 +56,7 @@ ak_tensor ak_contiguous(void *data, ak_dtype dtype, int32_t rank, const int64_t 
 ak_status ak_read_args(void *to, size_t size, size_t first_size, const void *from) {
     if (!from) return FAIL(AK_INVALID, "the argument struct is NULL");
     const size_t stated = *(const size_t *)from;
-    if (stated < first_size)
+    if (stated < first_size || stated % _Alignof(size_t))
         return FAIL(AK_INVALID, "size is %zu; set it to the sizeof of the argument struct", stated);
     if (stated > size)
         return FAIL(AK_UNSUPPORTED,

@@ -26,10 +26,6 @@ typedef struct {
 INLINE const char *token_axes(bool packed) { return packed ? "rhc" : "srhc"; }
 INLINE const char *lse_axes(bool packed) { return packed ? "hr" : "shr"; }
 
-/* Copies a caller's argument struct, whose first member is its size, to one of today's size.
- * `first_size` is the struct's size in the first release that had it. */
-ak_status ak_read_args(void *to, size_t size, size_t first_size, const void *from);
-
 ak_status ak_check_context(const ak_context *context);
 ak_status ak_check_head_size(const char *name, int64_t size);
 

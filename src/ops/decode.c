@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
+#include "ops/args.h"
 #include "ops/attention_args.h"
 #include "ops/overlap.h"
 
@@ -229,7 +230,7 @@ static ak_status decode(const ak_decode_args *given_args, ak_call *call) {
     ak_decode_args args;
     decode_problem d;
     TRY(ak_check_context(call->context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     TRY(describe(&args, &d));
     if (!call->measure) TRY(check_overlap(&args, &d));
     if (call->context->device != AK_CPU) return ak_cuda_decode(&d, call);

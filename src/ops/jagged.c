@@ -3,6 +3,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
+#include "ops/args.h"
 #include "ops/jagged_args.h"
 #include "ops/overlap.h"
 
@@ -51,7 +52,7 @@ static ak_status product(const ak_jagged_product_args *given_args, ak_call *call
     ak_jagged_product_args args;
     jagged_reader r = {.problem.kind = JAGGED_PRODUCT};
     TRY(ak_check_context(call->context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     TRY(ak_read_jagged(&r, OPERAND_A, "a", &args.a, FLOAT_DTYPES));
     TRY(ak_read_jagged(&r, OPERAND_B, "b", &args.b, DTYPE(args.a.values.dtype)));
     TRY(ak_read_jagged(&r, OPERAND_OUT, "out", &args.out, DTYPE(args.a.values.dtype)));
@@ -79,7 +80,7 @@ static ak_status softmax(const ak_jagged_softmax_args *given_args, ak_call *call
     ak_jagged_softmax_args args;
     jagged_reader r = {.problem.kind = JAGGED_SOFTMAX};
     TRY(ak_check_context(call->context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     if (args.x.skip) return FAIL(AK_INVALID, "x.skip is %d, but must be 0", args.x.skip);
     r.problem.down_columns = args.x.transposed;
     args.x.transposed = false;
@@ -146,7 +147,7 @@ ak_status ak_jagged_map(const ak_jagged_map_args *given_args, const ak_context *
     ak_jagged_map_args args;
     jagged_reader r = {.problem.kind = JAGGED_MAP};
     TRY(ak_check_context(context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     if ((unsigned)args.map > AK_PREPEND)
         return FAIL(AK_INVALID, "map is %d, not one of ak_map", (int)args.map);
     r.problem.map = args.map;
@@ -187,7 +188,7 @@ ak_status ak_jagged_offsets(const ak_jagged_offsets_args *given_args, const ak_c
     ak_jagged_offsets_args args;
     extents size;
     TRY(ak_check_context(context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     const argument offsets = ARGUMENT(&args, offsets), lengths = ARGUMENT(&args, lengths);
     const argument widths = ARGUMENT(&args, widths);
     TRY(ak_read_extents(lengths, INTEGER_DTYPES, "s", &size));

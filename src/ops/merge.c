@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
+#include "ops/args.h"
 #include "ops/overlap.h"
 
 enum { MOST_TENSORS = 2 * (2 * AK_MAX_PARTS + 1) };
@@ -68,7 +69,7 @@ ak_status ak_merge(const ak_merge_args *given_args, const ak_context *context) {
     tensors all;
     merge_problem p;
     TRY(ak_check_context(context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     TRY(read_shape(&args, &all, &p));
     TRY(read_partial(&all, "merged", -1, &args.merged, FLOAT_DTYPES, &p.merged));
     TRY(read_parts(&args, &all, &p));
@@ -83,10 +84,10 @@ ak_status ak_merge_backward(const ak_merge_backward_args *given_args, const ak_c
     merge_backward_problem b;
     merge_problem *p = &b.problem;
     TRY(ak_check_context(context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
     if (!args.grad_parts) return FAIL(AK_INVALID, "grad_parts is NULL");
-    TRY(ak_read_args(&forward, sizeof forward, sizeof forward, args.forward));
+    TRY(READ_ARGS(&forward, args.forward));
     TRY(read_shape(&forward, &all, p));
     TRY(read_parts(&forward, &all, p));
     const int inputs = all.count;

@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
+#include "ops/args.h"
 #include "ops/attention_args.h"
 #include "ops/overlap.h"
 
@@ -80,7 +81,7 @@ static ak_status read_grids(const ak_window_attention_args *args, window_problem
 
 static ak_status describe(const ak_window_attention_args *given_args,
                           ak_window_attention_args *args, window_problem *w) {
-    TRY(ak_read_args(args, sizeof *args, sizeof *args, given_args));
+    TRY(READ_ARGS(args, given_args));
     memset(w, 0, sizeof *w);
     TRY(read_tensors(args, &w->attention));
     if (args->border != AK_CLIP && args->border != AK_SHIFT)
@@ -130,7 +131,7 @@ static ak_status backward(const ak_window_attention_backward_args *given_args, a
     window_problem w;
     attention_gradients grads = {0};
     TRY(ak_check_context(call->context));
-    TRY(ak_read_args(&args, sizeof args, sizeof args, given_args));
+    TRY(READ_ARGS(&args, given_args));
     if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
     TRY(describe(args.forward, &inputs, &w));
     TRY(read_gradients(&args, &w.attention, &grads));

@@ -36,6 +36,7 @@ static const attention_case every_option = {"",
 static void refuse_bad_tensors(stage *s, const ak_attention_args *good,
                                const ak_attention_backward_args *grads) {
     REFUSE(a.size = 0, "size is 0");
+    REFUSE(a.size -= 4, "set it to the sizeof");
     REFUSE_WITH(AK_UNSUPPORTED, a.size += 8, "later header");
     REFUSE(a.q = (ak_tensor){0}, "q is required");
     REFUSE(a.out = (ak_tensor){0}, "out is required");
