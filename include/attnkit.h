@@ -164,6 +164,13 @@ typedef struct {
     ak_optional_float out_scale; /* 1 by default; not 0 */
 
     bool allow_tf32; /* AK_F32 products on a GPU may keep only 11 significant bits */
+
+    char padding[7]; /* never read; attnkit 0.1's struct ended here */
+
+    /* A sample's bits in out and lse, and in the backward's grad_q, grad_k and grad_v, depend on
+     * neither the rest of the batch nor length_limit. They may depend on a dense side's length, and
+     * dropout's mask depends on b. */
+    bool deterministic;
 } ak_attention_args;
 
 AK_API ak_status ak_attention(const ak_attention_args *args, const ak_context *context);
@@ -185,7 +192,9 @@ typedef struct {
     ak_tensor grad_bias;  /* optional; summed over the axes that the bias broadcasts */
     ak_tensor grad_sinks; /* optional */
 
-    bool deterministic; /* the same bits on every run, as the CPU and the forward always give */
+    /* The same bits on every run, as the CPU and the forward always give. The forward's
+     * `deterministic` implies this. */
+    bool deterministic;
 } ak_attention_backward_args;
 
 AK_API ak_status ak_attention_backward(const ak_attention_backward_args *args,
@@ -245,7 +254,7 @@ typedef struct {
      * head that none of them reads is not appended to. */
     ak_tensor heads;
 
-    bool deterministic; /* a sample's bits do not depend on the rest of the batch */
+    bool deterministic; /* a sample's bits depend on neither its batch nor the cache's capacity */
 } ak_decode_args;
 
 AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);

@@ -23,6 +23,7 @@ target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-in
 # One file that runs wherever it is copied.
 add_executable(attnkit_tests
   main.c
+  attention/batches.c
   attention/cases.c
   attention/errors.c
   attention/far.c

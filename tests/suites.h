@@ -2,6 +2,7 @@
 #pragma once
 
 void add_attention_runtime_tests(void);
+void add_attention_batch_tests(void);
 void add_attention_cases(void);
 void add_attention_numerics_tests(void);
 void add_attention_far_tests(void);

@@ -217,7 +217,7 @@ def attention(
         dropout_seed: one int64 element; by default drawn from torch's generator.
         upper_triangle: drops the weights of j < p after the softmax. out_scale: 1 by default.
         allow_tf32: float32 products on a GPU may keep only 11 significant bits.
-        deterministic: the backward gives the same bits on every run, as the forward always does.
+        deterministic: a sample's bits, and its gradients', depend on neither the run nor its batch.
         heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
     if options.get("dropout") and options.get("dropout_seed") is None:

@@ -29,7 +29,7 @@
 
 /* Arguments that are no field of the struct. */
 typedef struct {
-    bool top_left, shift, deterministic, heads_first;
+    bool top_left, shift, heads_first;
 } flags;
 
 #define ATTENTION_FIELDS(args, extras)                                                             \
@@ -40,14 +40,16 @@ typedef struct {
         FIELD(extras, top_left), FIELD(args, causal), FIELD(args, window_left),                    \
         FIELD(args, window_right), FIELD(args, scale), FIELD(args, softcap), FIELD(args, dropout), \
         FIELD(args, length_limit), FIELD(args, upper_triangle), FIELD(args, out_scale),            \
-        FIELD(args, allow_tf32), FIELD(extras, deterministic), FIELD(extras, heads_first)
+        FIELD(args, allow_tf32), FIELD(args, deterministic), FIELD(extras, heads_first)
 
 static PyObject *run_attention(PyObject *const *values, Py_ssize_t count, bool direct) {
     ak_attention_args args = {.size = sizeof args};
     python_call call = {.wanted = {direct ? &args.out : NULL, &args.q, &args.v, true}};
     flags extras = {0};
     const field fields[] = {ATTENTION_FIELDS(args, extras)};
+    const bool always_deterministic = wants_determinism();
     if (!BEGIN(call, fields)) return NULL;
+    args.deterministic |= always_deterministic;
     args.alignment = extras.top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
     if (extras.heads_first) put_heads_last(&args.q, &args.k, &args.v, &args.out);
     RETURN_WITH_WORKSPACE(call, ak_attention, args);
@@ -64,10 +66,10 @@ OPERATION(attention_backward) {
                             FIELD(args, grad_v),     FIELD(args, grad_bias),
                             FIELD(args, grad_sinks), FIELD(args, grad_out),
                             FIELD(args, grad_lse),   ATTENTION_FIELDS(forward, extras)};
-    args.deterministic = wants_determinism();
+    const bool always_deterministic = wants_determinism();
     if (!BEGIN(call, fields)) return NULL;
     forward.alignment = extras.top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
-    args.deterministic |= extras.deterministic;
+    forward.deterministic |= always_deterministic;
     if (extras.heads_first) {
         put_heads_last(&forward.q, &forward.k, &forward.v, &forward.out);
         put_heads_last(&args.grad_q, &args.grad_k, &args.grad_v, &args.grad_out);

@@ -16,7 +16,6 @@ typedef struct {
     rotary rotation;
     integers chosen;  /* query heads */
     int chosen_count; /* -1 if all run */
-    bool deterministic;
 } decode_problem;
 
 /* Where a sample's step reads and writes. It is within bounds whatever the tensors hold. */

@@ -61,6 +61,7 @@ typedef struct {
     float product_scale; /* out_scale * scale, for grad_q and grad_k */
 
     bool allow_tf32;
+    bool deterministic; /* no choice that changes a sample's bits may depend on its batch */
 } attention_problem;
 
 typedef struct {

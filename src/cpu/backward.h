@@ -11,6 +11,7 @@
 
 /* Where tasks are cut decides how sums are grouped, so the thread count has no say in it. */
 #define BACKWARD_TASKS 32
+#define DETERMINISTIC_BACKWARD_ROWS 256 /* of every task, so that the batch has none either */
 
 /* Passing on a task's share takes about as long as one panel's products. */
 #define LEAST_BACKWARD_ROWS 128
@@ -191,9 +192,10 @@ static backward_job plan_backward(const attention_problem *p, const attention_gr
     arena per_panel = {0}, per_task = {0}, per_bias_task = {0};
     take_backward_panel(&(backward_panel){0}, &per_panel, p);
     const int64_t row_bytes = (int64_t)(per_panel.next / PANEL + sizeof(float) * p->head_size);
-    backward_job job = {
-        p, grads,
-        .plan = ak_reserve_schedule(p, call, row_bytes, BACKWARD_TASKS, LEAST_BACKWARD_ROWS)};
+    const int block_rows =
+        p->deterministic ? DETERMINISTIC_BACKWARD_ROWS
+                         : ak_choose_block_rows(p, row_bytes, BACKWARD_TASKS, LEAST_BACKWARD_ROWS);
+    backward_job job = {p, grads, .plan = ak_reserve_schedule(p, call, block_rows)};
     job.k = reserve_key_gradient(&job, call, grads->k, p->head_size, p->scale);
     job.v = reserve_key_gradient(&job, call, grads->v, p->v_head_size, 1);
     job.progress = ak_reserve(call, size_product(job.plan.most_tasks, sizeof(atomic_int)));

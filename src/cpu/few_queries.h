@@ -243,7 +243,7 @@ static few_job plan_few(const decode_problem *d, const view *q, ak_call *call) {
     job.panels = (int)divide_up(p->kv_heads, PANEL / job.head_rows);
     job.panel_heads = (int)divide_up(p->kv_heads, job.panels);
     const int64_t panels = (int64_t)p->samples * job.panels;
-    const int64_t wanted = divide_up(WANTED_TASKS, d->deterministic ? job.panels : panels);
+    const int64_t wanted = divide_up(WANTED_TASKS, p->deterministic ? job.panels : panels);
     job.pieces =
         clamp_int(min_i64(wanted, divide_up(most_keys_used(d), LEAST_PIECE_KEYS)), 1, MOST_PIECES);
 

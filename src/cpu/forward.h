@@ -114,8 +114,9 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
 static forward_job plan_forward(const attention_problem *p, ak_call *call) {
     arena per_panel = {0}, per_task = {0};
     take_forward_panel(&(forward_panel){0}, &per_panel, p);
-    const schedule plan = ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL,
-                                              TASKS_PER_THREAD * ak_thread_count(), PANEL);
+    const int block_rows = ak_choose_block_rows(p, (int64_t)per_panel.next / PANEL,
+                                                TASKS_PER_THREAD * ak_thread_count(), PANEL);
+    const schedule plan = ak_reserve_schedule(p, call, block_rows);
     take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.block_rows);
     return (forward_job){
         p, plan, ak_reserve_team(call, per_task.next + per_panel.next * (plan.block_rows / PANEL))};

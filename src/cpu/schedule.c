@@ -9,20 +9,32 @@
 /* Reading or writing a row takes about as long as scoring this many pairs. */
 #define ROW_COST 8
 
-schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
-                             int wanted_tasks, int least_rows) {
-    const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
-    const int64_t longest = max_i64((int64_t)p->queries.max_length * p->group, 1);
+static size_t folded_rows(const attention_problem *p) {
+    return size_product(total_rows(p, &p->queries), p->heads);
+}
+
+static int64_t longest_sequence(const attention_problem *p) {
+    return max_i64((int64_t)p->queries.max_length * p->group, 1);
+}
+
+int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
+                         int least_rows) {
+    const size_t rows = folded_rows(p);
+    const int64_t longest = longest_sequence(p);
     int block = MOST_BLOCK_ROWS;
     while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES ||
                              (block > least_rows && rows / block < (size_t)wanted_tasks)))
         block /= 2;
     /* Of one size, since the shortest block reads all the keys too. */
-    block = (int)round_up(divide_up(longest, divide_up(longest, block)), PANEL);
+    return (int)divide_up(longest, divide_up(longest, block));
+}
+
+schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int block_rows) {
+    const int block = (int)round_up(min_i64(block_rows, longest_sequence(p)), PANEL);
     const size_t sequences = sequence_count(p);
     return (schedule){.block_rows = block,
                       .threads = ak_thread_count(),
-                      .most_tasks = rows / block + sequences * p->kv_heads,
+                      .most_tasks = folded_rows(p) / block + sequences * p->kv_heads,
                       .first_block = ak_reserve(call, sizeof(int64_t) * sequences)};
 }
 

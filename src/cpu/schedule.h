@@ -30,8 +30,10 @@ typedef struct {
 
 /* Blocks are as long as the cache allows at `row_bytes` each. To make `wanted_tasks` they shrink,
  * down to about `least_rows`. */
-schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
-                             int wanted_tasks, int least_rows);
+int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
+                         int least_rows);
+
+schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int block_rows);
 
 void ak_count_tasks(const attention_problem *p, schedule *plan);
 

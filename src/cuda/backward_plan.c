@@ -196,7 +196,8 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     if (newest == SM100) newest = SM80; /* it has only a forward */
     /* Wide heads have no short backward, and sm80's tiles are half as long as sm90's. */
     const bool is_tiny =
-        max_i64(all_rows(p, &p->queries), all_rows(p, &p->keys)) <= 64L * p->samples;
+        max_i64(all_rows(p, &p->queries), all_rows(p, &p->keys)) <= 64L * p->samples &&
+        !(p->deterministic && is_packed(p));
     if (!device->forced && is_tiny && max_int(p->head_size, p->v_head_size) > 128) newest = SM80;
     memset(plan, 0, sizeof *plan);
     plan->common =

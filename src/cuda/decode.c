@@ -28,13 +28,19 @@ static bool is_in_chunks(const view *v, int64_t chunk_stride, int columns) {
     return address_bits % CHUNK_BYTES == 0 && v->column_stride == bytes;
 }
 
+static int64_t count_row_tiles(const attention_problem *p) {
+    return divide_up((int64_t)p->queries.rows * p->group, WARP_ROWS);
+}
+
 /* An attention kernel takes as long for 128 queries of a head as the decode kernel does for 16, and
- * has more trouble to divide the keys. */
-static bool has_few_queries(const attention_problem *p, const gpu *device) {
-    const int64_t row_tiles = divide_up((int64_t)p->queries.rows * p->group, WARP_ROWS);
-    const int64_t pairs = (int64_t)p->samples * p->kv_heads;
+ * has more trouble to divide the keys. In a deterministic step it cannot divide them at all, so
+ * the decode kernel takes what it would at least halve the time of, were the sample alone. */
+static bool has_few_queries(const attention_problem *p, operation source, const gpu *device) {
+    const int64_t row_tiles = count_row_tiles(p);
     if (row_tiles <= p->group) return true;
-    return p->queries.rows <= 64 && pairs <= device->sms / row_tiles &&
+    if (p->queries.rows > 64) return false;
+    if (p->deterministic) return source == OP_DECODE && p->kv_heads <= device->sms / row_tiles / 2;
+    return (int64_t)p->samples * p->kv_heads <= device->sms / row_tiles &&
            (row_tiles <= 2 || !ak_may_divide_keys(p));
 }
 
@@ -44,7 +50,10 @@ static ak_status too_many_ctas(void) {
 
 typedef struct {
     int shares, cluster;
+    int fixed_pieces; /* the most that a deterministic sample has */
 } sharing;
+
+static int half_smem(const gpu *device) { return device->smem_bytes / 2 - 1024; }
 
 /* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most that a CTA
  * would take for a sample. Samples of one length are cut in the same places, or not at all, unless
@@ -52,23 +61,43 @@ typedef struct {
  * whole clusters. */
 static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, int part_bytes,
                          decode_shape shape, const gpu *device) {
-    const int half_smem = device->smem_bytes / 2 - 1024;
     const bool wants_two = ctas_per_share * samples > device->sms;
-    const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem ? 2 : 1);
+    const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem(device) ? 2 : 1);
     const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
     const int aligned = most < samples ? (int)divide_up(samples, divide_up(samples, most))
                                        : most / samples * samples;
     const int64_t used = aligned * ctas_per_share;
     const bool lopsided = 100 * used < 85 * round_up(used, device->sms);
     if (lopsided && most > aligned && rounds * samples >= (int64_t)LONG_SHARE_ROUNDS * most)
-        return (sharing){most, 1};
-    if (most < samples) return (sharing){aligned, 1};
+        return (sharing){most, 1, 1};
+    if (most < samples) return (sharing){aligned, 1, 1};
     const int pieces = most / samples, cluster = min_int(pieces, MOST_CLUSTER_CTAS);
     /* Clusters land unevenly on the chip, which long pieces pay for. */
     const bool pays = rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
-    if (device->arch < 90 || !pays || shape.smem_bytes + cluster * part_bytes > half_smem)
-        return (sharing){pieces * samples, 1};
-    return (sharing){pieces / cluster * cluster * samples, cluster};
+    if (device->arch < 90 || !pays || shape.smem_bytes + cluster * part_bytes > half_smem(device))
+        return (sharing){pieces * samples, 1, 1};
+    return (sharing){pieces / cluster * cluster * samples, cluster, 1};
+}
+
+/* A long sample has enough pieces to fill the GPU alone. `rounds` comes from the capacity, but only
+ * rules out counts that no sample reaches, and so changes no bit. */
+static sharing share_fixed_pieces(int64_t ctas_per_share, int samples, int rounds,
+                                  decode_shape shape, const gpu *device) {
+    const int filling =
+        ctas_per_share < device->sms ? max_int(device->sms / (int)ctas_per_share, 2) : 1;
+    const int pieces = count_fixed_pieces(rounds, filling);
+    const int ctas = device->sms * (shape.smem_bytes <= half_smem(device) ? 2 : 1);
+    const int64_t shares = min_i64(ctas / ctas_per_share, (int64_t)samples * pieces);
+    return (sharing){clamp_int(shares, 1, MOST_SHARES), 1, pieces};
+}
+
+static void set_shares(decode_plan *plan, int shares, int cluster) {
+    decode_params *params = &plan->for_decode;
+    params->shares = shares;
+    params->cluster = divisor_of(cluster);
+    params->samples_per_share = (float)params->problem.attention.samples / (float)shares;
+    plan->decode.ctas = (int64_t)params->row_tiles.value * params->kv_heads.value * shares;
+    plan->decode.cluster = cluster;
 }
 
 static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu *device,
@@ -78,22 +107,23 @@ static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu 
     const bool v_in_chunks = is_in_chunks(&p->v, 0, p->v_head_size);
     const bool general = !k_in_chunks || !v_in_chunks || has(&p->alibi) || has(&p->bias) ||
                          has(&p->mask) || d->chosen_count >= 0;
-    const kernel *k =
-        ak_find_kernel(JOB_DECODE, math_for(p->q.dtype, false),
-                       max_int(p->head_size, p->v_head_size), general || p->q.dtype == AK_F32);
+    const kernel *k = ak_find_kernel(
+        p->deterministic ? JOB_DECODE_DETERMINISTIC : JOB_DECODE, math_for(p->q.dtype, false),
+        max_int(p->head_size, p->v_head_size), general || p->q.dtype == AK_F32);
     if (!k) return ak_no_kernel();
     const decode_shape shape = decode_shape_for(k->math, k->head_size);
     const int64_t rows = (int64_t)p->queries.rows * p->group;
-    const int64_t row_tiles = divide_up(rows, WARP_ROWS), ctas_per_share = row_tiles * p->kv_heads;
-    const int band = d->deterministic ? 1 : p->samples, bands = p->samples / band;
-    /* A deterministic split must not depend on the capacity, or on how the lengths are given. */
-    const int most_keys = d->deterministic ? AK_MAX_LENGTH : most_keys_used(d);
-    const int64_t rounds = max_i64(divide_up(most_keys, (int64_t)shape.warps * shape.tile_keys), 1);
+    const int64_t row_tiles = count_row_tiles(p), ctas_per_share = row_tiles * p->kv_heads;
+    const int64_t round_keys = (int64_t)shape.warps * shape.tile_keys;
+    const int rounds = max_int((int)divide_up(most_keys_used(d), round_keys), 1);
     const int tile_rows = (int)min_i64(rows, WARP_ROWS);
     const int part_bytes = tile_rows * part_floats(k->head_size) * (int)sizeof(float);
-    const sharing cut = share_out(ctas_per_share, band, rounds, part_bytes, shape, device);
-    const int shares = cut.shares;
-    if (rows > INT32_MAX || ctas_per_share > MOST_CTAS / shares / bands) return too_many_ctas();
+    const sharing cut =
+        p->deterministic ? share_fixed_pieces(ctas_per_share, p->samples, rounds, shape, device)
+                         : share_out(ctas_per_share, p->samples, rounds, part_bytes, shape, device);
+    const unsigned most_units = INT32_MAX / p->samples / cut.fixed_pieces;
+    if (rows > INT32_MAX || ctas_per_share > MOST_CTAS / cut.shares || !most_units)
+        return too_many_ctas();
 
     decode_params *params = &plan->for_decode;
     *params = (decode_params){
@@ -101,26 +131,34 @@ static ak_status plan_decode(const decode_problem *d, int fresh_keys, const gpu 
         .fresh_keys = fresh_keys,
         .k_in_chunks = k_in_chunks,
         .v_in_chunks = v_in_chunks,
-        .band_samples = band,
-        .shares = divisor_of(shares),
         .row_tiles = divisor_of((int)row_tiles),
         .kv_heads = divisor_of(p->kv_heads),
         .group = divisor_of(p->group),
-        .cluster = divisor_of(cut.cluster),
         .tile_rows = tile_rows,
-        .most_units = INT32_MAX / band,
-        .samples_per_share = (float)band / shares,
+        .most_units = most_units,
+        .most_pieces = cut.fixed_pieces,
+        /* See meeting_of and fixed_meeting_of in the kernel. */
+        .row_parts = p->deterministic ? min_int(p->samples, 2 * cut.shares) * cut.fixed_pieces
+                                      : 2 * cut.shares,
     };
     plan->decode =
         (launch){.kernel = k,
-                 .ctas = ctas_per_share * shares * bands,
                  .threads = 32 * shape.warps,
                  .smem_bytes = shape.smem_bytes + (cut.cluster > 1 ? cut.cluster * part_bytes : 0),
-                 .early = true,
-                 .cluster = cut.cluster};
-    if (shares == cut.cluster) return AK_OK;
+                 .early = true};
+    set_shares(plan, cut.shares, cut.cluster);
+    if (p->deterministic ? cut.fixed_pieces == 1 : cut.shares == cut.cluster) return AK_OK;
     params->counters = ak_reserve(call, sizeof *params->counters * plan->decode.ctas * tile_rows);
-    params->parts = ak_reserve(call, (size_t)plan->decode.ctas * 2 * part_bytes);
+    params->parts = ak_reserve(call, (size_t)ctas_per_share * params->row_parts * part_bytes);
+    return AK_OK;
+}
+
+/* A green context may lack the SMs for a cluster. Pieces then meet in the workspace, if the plan
+ * has one: its size must not depend on the stream. */
+static ak_status fit_clusters(const ak_context *context, decode_plan *plan) {
+    bool fits = true;
+    if (plan->decode.cluster > 1) TRY(ak_check_cluster(context, &plan->decode, &fits));
+    if (!fits) set_shares(plan, plan->for_decode.parts ? plan->for_decode.shares : 1, 1);
     return AK_OK;
 }
 
@@ -169,21 +207,18 @@ static ak_status plan_prefill(const decode_problem *d, const gpu *device, ak_cal
     if (run_length(&p.cache) == 1)
         p.k.row_stride = p.v.row_stride = CHUNK_BYTES; /* not a broadcast */
     plan->prefills = true;
-    TRY(ak_plan_attention(&p, d->deterministic, device, call, &plan->attention));
+    TRY(ak_plan_attention(&p, p.deterministic, device, call, &plan->attention));
     /* The append records the true cause of a fault, so this record goes unread. */
     plan->attention.order.faults.word = ak_reserve(call, sizeof(uint64_t));
     return plan_append(d, device, plan);
 }
 
-static ak_status plan_step(const decode_problem *d, const gpu *device, ak_call *call,
-                           decode_plan *plan) {
+static ak_status plan_step(const decode_problem *d, operation source, const gpu *device,
+                           ak_call *call, decode_plan *plan) {
     const attention_problem *p = &d->attention;
     if (p->samples == 0 || p->heads == 0) return AK_OK;
     if (p->queries.rows == 0) return plan_append(d, device, plan);
-    /* Which kernel runs must not depend on the batch if the bits must not. */
-    attention_problem typical = *p;
-    if (d->deterministic) typical.samples = device->sms;
-    if (!has_few_queries(&typical, device) && suits_attention(d))
+    if (!has_few_queries(p, source, device) && suits_attention(d))
         return plan_prefill(d, device, call, plan);
     if (d->new_keys <= MOST_FRESH_KEYS) return plan_decode(d, d->new_keys, device, call, plan);
     TRY(plan_append(d, device, plan));
@@ -200,6 +235,7 @@ static ak_status run(const ak_context *context, void *data) {
     decode_plan *plan = &job->plan;
     TRY(ak_open_fault_record(context, job->source, &plan->for_append.faults));
     plan->for_decode.faults = plan->for_append.faults;
+    TRY(fit_clusters(context, plan));
     TRY(ak_launch(context, &plan->append, &plan->for_append));
     return plan->prefills ? ak_run_attention(context, &plan->attention)
                           : ak_launch(context, &plan->decode, &plan->for_decode);
@@ -209,7 +245,7 @@ static ak_status plan_and_run(const decode_problem *d, operation source, const g
                               ak_call *call) {
     decode_job job = {.source = source};
     decode_plan *plan = &job.plan;
-    TRY(plan_step(d, device, call, plan));
+    TRY(plan_step(d, source, device, call, plan));
     if (!ak_may_run(call)) return call->status;
     const launch *main = plan->prefills      ? &plan->attention.main
                          : plan->decode.ctas ? &plan->decode
@@ -227,7 +263,8 @@ ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
 
 bool ak_suits_decode(const attention_problem *p, const gpu *device) {
     const bool has_work = p->samples && p->heads && p->queries.rows;
-    return !device->forced && has_work && is_like_decode(p) && has_few_queries(p, device);
+    return !device->forced && has_work && is_like_decode(p) &&
+           has_few_queries(p, OP_ATTENTION, device);
 }
 
 ak_status ak_attend_by_decode(const attention_problem *p, const gpu *device, ak_call *call) {

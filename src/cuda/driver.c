@@ -163,16 +163,28 @@ static ak_status load_kernel(void *data) {
     return AK_OK;
 }
 
+static ak_status prepare_kernel(const ak_context *context, const launch *l) {
+    if (l->kernel->state->ready_devices >> context->device_index & 1) return AK_OK;
+    return ak_set_up(load_kernel, &(kernel_request){l, context->device_index});
+}
+
+static CUlaunchConfig config_of(const ak_context *context, const launch *l) {
+    return (CUlaunchConfig){.gridDimX = (unsigned)l->ctas,
+                            .gridDimY = (unsigned)max_int(l->parts, 1),
+                            .gridDimZ = 1,
+                            .blockDimX = (unsigned)l->threads,
+                            .blockDimY = 1,
+                            .blockDimZ = 1,
+                            .sharedMemBytes = (unsigned)l->smem_bytes,
+                            .hStream = context->stream};
+}
+
 ak_status ak_launch(const ak_context *context, const launch *l, const void *params) {
     if (l->ctas == 0) return AK_OK;
-    if (!(l->kernel->state->ready_devices >> context->device_index & 1))
-        TRY(ak_set_up(load_kernel, &(kernel_request){l, context->device_index}));
+    TRY(prepare_kernel(context, l));
     CUlaunchAttribute attributes[2];
-    CUlaunchConfig config = {.gridDimX = (unsigned)l->ctas,
-                             .blockDimX = (unsigned)l->threads,
-                             .sharedMemBytes = (unsigned)l->smem_bytes,
-                             .hStream = context->stream,
-                             .attrs = attributes};
+    CUlaunchConfig config = config_of(context, l);
+    config.attrs = attributes;
     if (l->early && devices[context->device_index].properties.arch >= 90)
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -181,8 +193,21 @@ ak_status ak_launch(const ak_context *context, const launch *l, const void *para
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                 .value.clusterDim = {(unsigned)l->cluster, 1, 1}};
-    config.gridDimY = (unsigned)max_int(l->parts, 1);
-    config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     return DRIVER(cuLaunchKernelEx, &config, l->kernel->state->handle, (void *[]){(void *)params},
                   NULL);
+}
+
+/* Only a green context can have too few co-scheduled SMs, so other streams skip the slow query. */
+ak_status ak_check_cluster(const ak_context *context, const launch *l, bool *fits) {
+    CUgreenCtx green = NULL;
+    int largest = l->cluster;
+    TRY(DRIVER(cuStreamGetGreenCtx, context->stream, &green));
+    if (green) {
+        const CUlaunchConfig config = config_of(context, l);
+        TRY(prepare_kernel(context, l));
+        TRY(DRIVER(cuOccupancyMaxPotentialClusterSize, &largest, l->kernel->state->handle,
+                   &config));
+    }
+    *fits = l->cluster <= largest;
+    return AK_OK;
 }

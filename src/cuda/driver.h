@@ -26,6 +26,8 @@
     X(cuLibraryLoadData, 12000)                                                                    \
     X(cuMemHostGetDevicePointer, 3020)                                                             \
     X(cuMemHostRegister, 6050)                                                                     \
+    X(cuOccupancyMaxPotentialClusterSize, 11070)                                                   \
+    X(cuStreamGetGreenCtx, 12040)                                                                  \
     X(cuStreamIsCapturing, 10000)                                                                  \
     X(cuTensorMapEncodeTiled, 12000)                                                               \
     X(cuThreadExchangeStreamCaptureMode, 10010)
@@ -67,3 +69,6 @@ typedef struct {
 
 /* Only within ak_on_gpu. Every kernel takes one struct by value. */
 ak_status ak_launch(const ak_context *context, const launch *l, const void *params);
+
+/* Whether the stream's context can schedule the launch's clusters. Only within ak_on_gpu. */
+ak_status ak_check_cluster(const ak_context *context, const launch *l, bool *fits);

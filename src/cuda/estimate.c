@@ -76,6 +76,18 @@ static double time_in_turn(workload w, pace by, int sms) {
     return fmax(longest, w.tiles / sms * mean + longest / 4);
 }
 
+attention_problem ak_problem_to_estimate(const attention_problem *p, int samples) {
+    enum { TYPICAL_LENGTH = 2048 };
+    const side typical = {
+        .rows = TYPICAL_LENGTH, .limit = TYPICAL_LENGTH, .max_length = TYPICAL_LENGTH};
+    attention_problem estimated = *p;
+    if (!p->deterministic) return estimated;
+    estimated.samples = samples;
+    if (p->queries.offsets.data) estimated.queries = typical;
+    if (p->keys.offsets.data) estimated.keys = typical;
+    return estimated;
+}
+
 double ak_forward_time(const attention_problem *p, int tile_rows, int parts, int sms) {
     const workload whole = workload_of(p, &p->queries, tile_rows, 128);
     pace by = pace_of(FORWARD, p);
@@ -95,8 +107,10 @@ double ak_backward_time(const attention_problem *p, int shares, int sms) {
     return prepare + time_in_turn(w, pace_of(BACKWARD, p), sms) + sum;
 }
 
-int ak_count_shares(const attention_problem *p, int most_members, int sms) {
-    int best = max_int(p->group, 1);
+int ak_count_shares(const attention_problem *given, int most_members, int sms) {
+    if (given->group <= 1) return 1;
+    const attention_problem alone = ak_problem_to_estimate(given, 1), *p = &alone;
+    int best = p->group;
     for (int members = 2; members <= min_int(p->group, most_members); members++) {
         if (p->group % members) continue;
         if (ak_backward_time(p, p->group / members, sms) < ak_backward_time(p, best, sms))

@@ -4,6 +4,11 @@
 
 #include "core/problem.h"
 
+/* What the planner estimates by, so that a deterministic sample gets the same kernels in any batch.
+ * That is the problem itself, or else `samples` like one of its own, with a typical length on each
+ * packed side. */
+attention_problem ak_problem_to_estimate(const attention_problem *p, int samples);
+
 /* With the keys in `parts`. */
 double ak_forward_time(const attention_problem *p, int tile_rows, int parts, int sms);
 
@@ -14,4 +19,4 @@ double ak_short_forward_time(const attention_problem *p, int sms);
 double ak_short_backward_time(const attention_problem *p, int sms);
 
 /* The quickest number of shares, if none may have more than `most_members` query heads. */
-int ak_count_shares(const attention_problem *p, int most_members, int sms);
+int ak_count_shares(const attention_problem *given, int most_members, int sms);

@@ -8,6 +8,7 @@ typedef enum {
     JOB_APPEND,
     JOB_COPY_ROWS,
     JOB_DECODE,
+    JOB_DECODE_DETERMINISTIC,
     JOB_JOIN_PARTS,
     JOB_LIST_TILES,
     JOB_MERGE,

@@ -9,16 +9,19 @@ bool ak_may_divide_keys(const attention_problem *p) {
            p->queries.rows <= AK_MAX_LENGTH / MOST_KEY_PARTS;
 }
 
-int ak_count_key_parts(const attention_problem *p, int tile_rows, int sms) {
-    enum { LEAST_KEYS = 256, MOST_WAVES = 4 }; /* the second bounds the workspace */
-    const int64_t keys =
-        min_i64(p->keys.rows, p->top_left ? p->queries.rows + p->window_right : NO_WINDOW);
+int ak_count_key_parts(const attention_problem *given, int tile_rows, int sms) {
+    enum { MOST_WAVES = 4 }; /* which bounds the workspace */
+    /* A deterministic sample is divided as if alone, into parts that cost a full GPU little. */
+    const int64_t least_keys = given->deterministic ? 1024 : 256;
+    const int64_t keys = min_i64(
+        given->keys.rows, given->top_left ? given->queries.rows + given->window_right : NO_WINDOW);
+    if (keys < 2 * least_keys || !ak_may_divide_keys(given)) return 1;
+    const attention_problem alone = ak_problem_to_estimate(given, 1), *p = &alone;
     const double tiles = (double)divide_up(p->queries.rows, tile_rows) * p->heads * p->samples;
-    if (keys < 2L * LEAST_KEYS || tiles == 0 || tiles > MOST_WAVES * sms || !ak_may_divide_keys(p))
-        return 1;
+    if (given->samples == 0 || tiles == 0 || tiles > MOST_WAVES * sms) return 1;
     int best = 1;
     double least = 0.95 * ak_forward_time(p, tile_rows, 1, sms);
-    for (int parts = 2; parts <= min_i64(keys / LEAST_KEYS, MOST_KEY_PARTS); parts++) {
+    for (int parts = 2; parts <= min_i64(keys / least_keys, MOST_KEY_PARTS); parts++) {
         const double time = ak_forward_time(p, tile_rows, parts, sms);
         if (time < least) least = time, best = parts;
     }

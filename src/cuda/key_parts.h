@@ -7,7 +7,7 @@
 bool ak_may_divide_keys(const attention_problem *p);
 
 /* The quickest number of parts. */
-int ak_count_key_parts(const attention_problem *p, int tile_rows, int sms);
+int ak_count_key_parts(const attention_problem *given, int tile_rows, int sms);
 
 /* Points a forward's results at the workspace. */
 join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int count, ak_call *call);

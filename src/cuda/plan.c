@@ -21,7 +21,7 @@ ak_status ak_choose_family(const attention_problem *p, const gpu *device, family
     const bool hopper = device->arch == 90;
     if (!forced || strcmp(forced, "short") == 0) {
         /* Only sm80 looks for the blocks that a mask hides. */
-        *chosen = hopper && !(has(&p->mask) && p->mask.row_stride) ? SM90 : SM80;
+        *chosen = hopper && !ak_has_mask_rows(p) ? SM90 : SM80;
         return AK_OK;
     }
     *chosen = strcmp(forced, "sm90") == 0 ? SM90 : strcmp(forced, "sm100") == 0 ? SM100 : SM80;
@@ -49,7 +49,8 @@ sm90_forward_shape ak_tma_forward_shape(const kernel *k) {
                                        : sm90_forward_shape_for(k->head_size, k->general);
 }
 
-static ak_status plan_long(bool any_batch, const gpu *device, ak_call *call, attention_plan *plan) {
+static ak_status plan_long(bool any_capacity, const gpu *device, ak_call *call,
+                           attention_plan *plan) {
     attention_problem *p = &plan->problem;
     const kernel *k = plan->family == SM90 ? ak_kernel_for(JOB_SM90_FORWARD, p) : NULL;
     if (plan->family == SM100 && !is_mapped(&p->cache)) k = ak_kernel_for(JOB_SM100_FORWARD, p);
@@ -74,7 +75,7 @@ static ak_status plan_long(bool any_batch, const gpu *device, ak_call *call, att
             (launch){.kernel = k, .threads = 32 * shape.warps, .smem_bytes = shape.smem_bytes};
     }
     const int at_once = device->sms * (plan->family == SM80 ? 2 : 1);
-    plan->main.parts = any_batch ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
+    plan->main.parts = any_capacity ? 1 : ak_count_key_parts(p, t.tile_rows, at_once);
     if (plan->main.parts > 1) {
         plan->join = ak_reserve_key_parts(p, k, plan->main.parts, call);
         t.dealing = BY_BLOCK_INDEX;
@@ -85,14 +86,14 @@ static ak_status plan_long(bool any_batch, const gpu *device, ak_call *call, att
     return AK_OK;
 }
 
-ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
+ak_status ak_plan_attention(const attention_problem *given, bool any_capacity, const gpu *device,
                             ak_call *call, attention_plan *plan) {
     attention_problem *p = &plan->problem;
     *p = *given;
     TRY(ak_choose_family(p, device, &plan->family));
     const kernel *pool = ak_pool_kernel(p, device);
-    const kernel *k = pool || any_batch ? pool : ak_short_forward_kernel(p, device);
-    if (!k) return plan_long(any_batch, device, call, plan);
+    const kernel *k = pool || any_capacity ? pool : ak_short_forward_kernel(p, device);
+    if (!k) return plan_long(any_capacity, device, call, plan);
     plan->family = pool ? POOL : SHORT;
     plan->main = (launch){.kernel = k};
     if (pool || ak_short_gathers_queries(k, p)) plan->staged.gathered_columns = p->head_size;

@@ -13,6 +13,12 @@ typedef enum { SM80, SM90, SM100, SHORT, POOL } family;
 /* ak_find_gpu, for an operation that has families. */
 ak_status ak_find_target(const ak_context *context, gpu *device);
 
+/* Whether each query has a mask of its own. A packed batch's mask may have one row by chance, which
+ * must not decide a deterministic plan. */
+static inline bool ak_has_mask_rows(const attention_problem *p) {
+    return has(&p->mask) && (p->mask.row_stride || (p->deterministic && p->queries.offsets.data));
+}
+
 /* The family to try first: the best for the problem, or the one that AK_KERNEL names. It leaves to
  * sm80 what it has no kernel for. */
 ak_status ak_choose_family(const attention_problem *p, const gpu *device, family *chosen);
@@ -35,9 +41,9 @@ typedef struct {
     join_params join; /* if the keys are divided */
 } attention_plan;
 
-/* The plan starts zeroed. With `any_batch`, a sample gets the same arithmetic however many there
- * are. */
-ak_status ak_plan_attention(const attention_problem *given, bool any_batch, const gpu *device,
+/* The plan starts zeroed. With `any_capacity`, the keys' rows are a cache's slots, whose number
+ * must not change a sample's arithmetic. */
+ak_status ak_plan_attention(const attention_problem *given, bool any_capacity, const gpu *device,
                             ak_call *call, attention_plan *plan);
 
 /* `data` is the plan. Only within ak_on_gpu. */

@@ -6,20 +6,23 @@
 #include "cuda/plan.h"
 #include "cuda/tensor_map.h"
 
-static bool is_quicker(const attention_problem *p, bool backward, int sms) {
+static bool is_quicker(const attention_problem *given, bool backward, int sms) {
     enum { SKIPPING_KEYS = 512 }; /* from here on, sm80 gains by the blocks that a mask hides */
+    const int full_batch = (int)divide_up(4L * sms, max_int(given->heads, 1));
+    const attention_problem estimated = ak_problem_to_estimate(given, full_batch), *p = &estimated;
     /* No other TF32 kernels have wgmma. But each query head of a group has its own grad_k and
      * grad_v. */
     if (p->q.dtype == AK_F32)
         return !backward || p->keys.rows <= (int64_t)p->queries.rows * 2 || p->group == 1;
-    if (has(&p->mask) && p->mask.row_stride && p->keys.max_length > SKIPPING_KEYS) return false;
+    if (ak_has_mask_rows(given) && p->keys.max_length > SKIPPING_KEYS) return false;
     if (backward)
         return ak_short_backward_time(p, sms) <
-               ak_backward_time(p, ak_count_shares(p, p->group, sms), sms);
+               ak_backward_time(p, ak_count_shares(given, p->group, sms), sms);
     const int size = max_int(max_int(p->head_size, p->v_head_size), 64);
     const int tile_rows = sm90_forward_shape_for(size, !has_plain_scores(p)).tile_rows;
-    return ak_short_forward_time(p, sms) <
-           ak_forward_time(p, tile_rows, ak_count_key_parts(p, tile_rows, sms), sms);
+    const int parts = ak_count_key_parts(given, tile_rows, sms);
+    if (p->deterministic && parts > 1) return false; /* it may be alone, and then needs them */
+    return ak_short_forward_time(p, sms) < ak_forward_time(p, tile_rows, parts, sms);
 }
 
 static const kernel *short_kernel(kernel_job job, const attention_problem *p, const gpu *device) {

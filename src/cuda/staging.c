@@ -81,6 +81,7 @@ static void trim_keys(staging *s, attention_problem *p, ak_call *call) {
     s->trimmed_samples = 0;
     if (!is_padding || p->keys.rows <= 128 || p->queries.rows <= 16 || !p->samples || !p->heads)
         return;
+    if (p->deterministic && is_packed(p)) return; /* its rows are the whole batch's */
     s->trimmed_samples = p->mask.sample_stride ? p->samples : 1;
     s->trim = (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows,
                             ak_reserve(call, s->trimmed_samples * sizeof *s->trim.ranges)};
@@ -101,6 +102,7 @@ static bool suits_squares(const attention_problem *p, double copies, bool forwar
     if (p->bias.dtype == AK_F32 || !is_whole)
         return false; /* a copy would outgrow rows that overlap */
     if (is_packed(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
+    if (p->deterministic) return false; /* squares may round otherwise, and the batch decides */
     return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
            scores / pairs * copies <= INT32_MAX;
 }

@@ -4,14 +4,13 @@
  * at the previous release's sizeof, and the gap before it is never read. */
 #pragma once
 
+#include "core/portable.h"
 #include "core/status.h"
 
 /* The sizeof of a struct that ended with `field`. */
 #define SIZE_THROUGH(type, field)                                                                  \
-    ((offsetof(type, field) + sizeof(((type *)0)->field) + _Alignof(type) - 1) / _Alignof(type) *  \
-     _Alignof(type))
+    round_up(offsetof(type, field) + sizeof(__typeof__(((type *)0)->field)), _Alignof(type))
 
-/* NOLINTBEGIN(bugprone-macro-parentheses,bugprone-sizeof-expression) */
 #define FIRST_ENDED_WITH(type, field)                                                              \
     type:                                                                                          \
     SIZE_THROUGH(type, field)
@@ -29,7 +28,6 @@
              FIRST_ENDED_WITH(ak_jagged_softmax_args, max_length),                                 \
              FIRST_ENDED_WITH(ak_jagged_map_args, fill),                                           \
              FIRST_ENDED_WITH(ak_jagged_offsets_args, widths))
-/* NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression) */
 
 /* Copies the caller's struct to one of today's size. The fields that it lacks become zero. */
 #define READ_ARGS(to, from) ak_read_args(to, sizeof *(to), FIRST_SIZE(*(to)), from)

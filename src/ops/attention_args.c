@@ -139,6 +139,7 @@ static ak_status read_scoring(const ak_attention_args *args, attention_problem *
 }
 
 ak_status ak_read_options(const ak_attention_args *args, attention_problem *p) {
+    p->deterministic = args->deterministic;
     TRY(read_visibility(args, p));
     return read_scoring(args, p);
 }

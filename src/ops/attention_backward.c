@@ -21,7 +21,7 @@ static ak_status read_gradients(const ak_attention_backward_args *args,
                                 const ak_attention_args *forward, const attention_problem *p,
                                 attention_gradients *grads) {
     if (!has(&p->lse)) return FAIL(AK_INVALID, "the backward needs the forward's lse");
-    *grads = (attention_gradients){.deterministic = args->deterministic};
+    *grads = (attention_gradients){.deterministic = args->deterministic || p->deterministic};
     TRY(ak_read_query_rows(p, ARGUMENT(args, grad_out), p->v_head_size, &grads->out));
     TRY(ak_read_query_rows(p, ARGUMENT(args, grad_q), p->head_size, &grads->q));
     TRY(ak_read_key_rows(p, ARGUMENT(args, grad_k), p->head_size, &grads->k));

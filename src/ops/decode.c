@@ -57,7 +57,9 @@ static ak_status read_pages(const ak_decode_args *args, extents cache, attention
     *slots = (int)(size.rows * cache.rows);
     p->cache.table = (integers){table.data, table.sample_stride, table.dtype == AK_I64};
     p->cache.entry_stride = table.row_stride;
-    p->cache.page_size = divisor_of(size.rows > 1 ? (int)cache.rows : 0);
+    /* Pages affect a GPU's choice of kernel, which `deterministic` keeps from depending on M. */
+    const bool paged = size.rows > 1 || (args->deterministic && args->page_table.rank == 2);
+    p->cache.page_size = divisor_of(paged ? (int)cache.rows : 0);
     return AK_OK;
 }
 
@@ -177,9 +179,10 @@ static ak_status describe(const ak_decode_args *args, decode_problem *d) {
                                        .scale = args->scale,
                                        .softcap = args->softcap,
                                        .alibi_slopes = args->alibi_slopes,
-                                       .sinks = args->sinks};
+                                       .sinks = args->sinks,
+                                       .deterministic = args->deterministic};
     int slots;
-    *d = (decode_problem){.deterministic = args->deterministic};
+    *d = (decode_problem){0};
     TRY(read_tensors(args, d, &slots));
     TRY(ak_read_options(&options, &d->attention));
     d->attention.keep_scale = d->attention.out_scale = d->attention.value_scale = 1;

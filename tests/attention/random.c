@@ -89,6 +89,7 @@ static attention_case draw_case(void) {
     c.grad_lse = one_in(4);
     c.deterministic = one_in(4);
     draw_values(&c);
+    c.deterministic_forward = c.deterministic && one_in(2);
     return c;
 }
 

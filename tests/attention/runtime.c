@@ -96,6 +96,21 @@ static void use_default_stream(const test *t) {
     }
 }
 
+/* No kernel may wait for a CTA that has no SM to start on. */
+static void attend_on_few_sms(const test *t) {
+    const trial made = new_trial(t->data, t);
+    FOR_EACH_BACKEND(on) for (int pass = 0; pass < (t->forward_only ? 1 : 2); pass++) {
+        staged_call call = {.is_backward = pass};
+        stage_call(&call, &made, on);
+        call.s.context.stream = gpu_enter_green_context();
+        if (pass == 0 && stage_run(&call.s, attention_forward, &call.forward))
+            expect_right(&made, read_forward(&call.s, &call.forward));
+        if (pass == 1 && stage_run(&call.s, attention_backward, &call.backward))
+            expect_right(&made, read_backward(&call.s, &call.backward));
+        gpu_free_green_context();
+    }
+}
+
 static void vary_thread_count(const test *t) {
     const int usual = omp_get_max_threads(), counts[] = {2, 3, 8};
     const trial made = new_trial(t->data, t);
@@ -149,6 +164,12 @@ static const attention_case threaded[] = {
     {"general", .b = 3, .h = 4, .hk = 1, .lq = 100, .d = 32, .bias = "1c", .sinks = true,
      .wide = true, .dropout = 0.1F},
 };
+
+static const attention_case on_few_sms[] = {
+    {"dense", .b = 2, .h = 4, .lq = 520, .d = 32, .causal = true},
+    {"packed", .h = 4, .hk = 2, PACKED(0, 700, 720, 1000), .d = 32},
+    {"one_query", .h = 4, .hk = 1, .lq = 1, .lk = 3000},
+};
 /* clang-format on */
 
 static const attention_case forked = {"", .b = 4, .lq = 256, .forward_only = true};
@@ -159,6 +180,9 @@ void add_attention_runtime_tests(void) {
         add_test((test){replay_with_new_values, replays[i], ON_GPU, IN_BF16, .alone = true},
                  "attention/hard17_graph_%s", replays[i]->name);
     add_test((test){use_default_stream, replays[0], ON_GPU, IN_FP16}, "attention/default_stream");
+    for (int i = 0; i < LENGTH(on_few_sms); i++)
+        add_test((test){attend_on_few_sms, &on_few_sms[i], ON_GPU, IN_BF16, .alone = true},
+                 "attention/hard29_green_%s", on_few_sms[i].name);
     add_test((test){call_after_fork, &forked, ON_CPU, IN_FP32, .alone = true},
              "attention/hard22_fork");
     for (int i = 0; i < LENGTH(threaded); i++)

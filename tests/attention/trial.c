@@ -226,7 +226,8 @@ static ak_attention_args stage_inputs(stage *s, const trial *t) {
                               .length_limit = c->limit,
                               .out_scale = c->out_scale,
                               .upper_triangle = c->upper_triangle,
-                              .allow_tf32 = t->precision == TF32};
+                              .allow_tf32 = t->precision == TF32,
+                              .deterministic = c->deterministic_forward};
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
     args.k_offsets = c->self ? args.q_offsets : input(s, t, in->k_offsets, integer, "s");
     const char *q_axes = token_axes(args.q_offsets), *k_axes = token_axes(args.k_offsets);

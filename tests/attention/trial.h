@@ -42,7 +42,8 @@ typedef struct {
     void (*edit)(attention_inputs *in); /* changes the random inputs */
 
     bool no_lse, forward_only, grad_lse, deterministic;
-    bool merged; /* only a backward, whose out and lse include other keys */
+    bool deterministic_forward; /* the forward struct's flag; the one above is the backward's */
+    bool merged;                /* only a backward, whose out and lse include other keys */
     unsigned precisions;
 } attention_case;
 

@@ -129,14 +129,15 @@ static void plan_decoding(const test *t) {
     rehearse_on(&cards[s->card]);
     force(s->forced);
     for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
-        for (int options = 0; options < 8; options++) {
+        for (int options = 0; options < 16; options++) {
             const int64_t queries = options & 1 ? 200 : 1;
             const bool paged = options & 2;
             ak_decode_args a = {.size = sizeof a,
                                 .q = TENSOR(dtype, B, queries, H, size),
                                 .k = TENSOR(dtype, B, queries, HK, size),
                                 .k_cache = TENSOR(dtype, paged ? B * PAGES : B, PAGE, HK, size),
-                                .lengths = TENSOR(AK_I32, B)};
+                                .lengths = TENSOR(AK_I32, B),
+                                .deterministic = options & 8};
             a.v = like(a.k);
             a.v_cache = like(a.k_cache);
             a.out = like(a.q);
@@ -203,6 +204,107 @@ static void plan_jagged(const test *t) {
     rehearse_on(NULL);
 }
 
+static ak_decode_args step(int64_t samples, int64_t heads, int64_t kv_heads, int64_t slots) {
+    ak_decode_args a = {.size = sizeof a,
+                        .q = TENSOR(AK_BF16, samples, 1, heads, 128),
+                        .k_cache = TENSOR(AK_BF16, samples, slots, kv_heads, 128),
+                        .lengths = TENSOR(AK_I32, samples)};
+    a.v_cache = like(a.k_cache);
+    a.out = like(a.q);
+    return a;
+}
+
+/* A full GPU, no more CTAs than it holds at once, and a workspace that is small beside the cache.
+ */
+static void plan_deterministic_steps(const test *t) {
+    (void)t;
+    static const struct {
+        int samples, heads, kv_heads, slots;
+        int ctas, kilobytes;
+    } steps[] = {
+        {1024, 16, 1, 256, 264, 0},      {1 << 20, 16, 1, 32, 264, 0},
+        {1, 16, 1, 1 << 20, 132, 1138},  {1, 32, 8, 1024, 24, 51},
+        {1, 32, 8, 65536, 128, 276},     {1, 32, 32, 16384, 128, 69},
+        {16, 32, 8, 4096, 264, 3000},    {200, 32, 8, 32768, 264, 17960},
+        {1024, 16, 1, 1024, 264, 13497},
+    };
+    rehearse_on(&cards[H100]);
+    force("");
+    for (int i = 0; i < LENGTH(steps); i++) {
+        ak_decode_args a =
+            step(steps[i].samples, steps[i].heads, steps[i].kv_heads, steps[i].slots);
+        size_t bytes;
+        a.deterministic = true;
+        EXPECT(ak_decode_workspace(&a, &context, &bytes) == AK_OK);
+        if (!launched(ak_decode(&a, &context), "decode_deterministic") ||
+            last_rehearsed().ctas != steps[i].ctas || (int)(bytes >> 10) != steps[i].kilobytes)
+            fail("step %d has %d CTAs and %zu KB", i, (int)last_rehearsed().ctas, bytes >> 10);
+    }
+    rehearse_on(NULL);
+}
+
+static void plan_without_clusters(const test *t) {
+    (void)t;
+    static const struct {
+        int slots, usual_ctas, ctas;
+    } steps[] = {{1024, 64, 8}, {4096, 128, 128}}; /* only the second has a workspace to meet in */
+    force("");
+    for (int i = 0; i < LENGTH(steps); i++) {
+        const ak_decode_args a = step(1, 32, 8, steps[i].slots);
+        rehearse_on(&cards[H100]);
+        EXPECT(launched(ak_decode(&a, &context), "decode"));
+        EXPECT(last_rehearsed().cluster == 8 && last_rehearsed().ctas == steps[i].usual_ctas);
+        limit_clusters(2);
+        EXPECT(launched(ak_decode(&a, &context), "decode"));
+        EXPECT(last_rehearsed().cluster == 1 && last_rehearsed().ctas == steps[i].ctas);
+    }
+    rehearse_on(NULL);
+}
+
+static ak_tensor resized(ak_tensor t, int axis, int64_t size) {
+    t.shape[axis] = size;
+    return like(t);
+}
+
+/* The other samples of a packed batch have 20 rows. */
+static void plan_batch(ak_attention_args a, int64_t samples) {
+    const bool packed = a.q_offsets.data;
+    const int64_t others = 20 * (samples - 1);
+    a.q = resized(a.q, 0, packed ? a.q.shape[0] + others : samples);
+    a.k = resized(a.k, 0, packed ? a.k.shape[0] + others : samples);
+    a.lse = packed ? resized(a.lse, 1, a.q.shape[0]) : resized(a.lse, 0, samples);
+    a.v = like(a.k);
+    a.out = like(a.q);
+    if (packed) a.q_offsets = a.k_offsets = TENSOR(AK_I32, samples + 1);
+    a.deterministic = true;
+    EXPECT(launched(ak_attention(&a, &context), ""));
+    EXPECT(launched(backward(&a, false), "") && !ran("fused"));
+}
+
+static void plan_any_batch(const test *t) {
+    static const int lengths[][2] = {{1, 5000},  {24, 5000}, {13, 13},
+                                     {200, 200}, {700, 700}, {100, 9000}};
+    rehearse_on(&cards[((const setting *)t->data)->card]);
+    force("");
+    for (int i = 0; i < LENGTH(lengths); i++)
+        for (int size = 32; size <= AK_MAX_HEAD_SIZE; size *= 2)
+            for (option o = 0; o < OPTIONS && !has_failed(); o++) {
+                const ak_attention_args a =
+                    problem(t->precision, lengths[i][0], lengths[i][1], size, o);
+                uint64_t alone = 0;
+                for (int samples = 1; samples < 1000; samples *= 6) {
+                    take_arithmetic();
+                    plan_batch(a, samples);
+                    const uint64_t arithmetic = take_arithmetic();
+                    if (samples == 1) alone = arithmetic;
+                    if (arithmetic != alone)
+                        fail("%d samples differ at length %d, head size %d and option %d", samples,
+                             lengths[i][0], size, o);
+                }
+            }
+    rehearse_on(NULL);
+}
+
 static void force_wrongly(const test *t) {
     const ak_attention_args a = problem(t->precision, 3000, 3000, 128, CAUSAL);
     for (int c = 0; c < CARDS; c++) {
@@ -249,6 +351,14 @@ void add_plan_tests(void) {
         for (const setting *s = settings; s < settings + LENGTH(settings); s++)
             add_test((test){operations[i].plan, s, .alone = true}, "cards/plan_%s_%s%s%s",
                      operations[i].name, cards[s->card].name, *s->forced ? "_" : "", s->forced);
+    for (const setting *s = settings; s < settings + LENGTH(settings); s++)
+        if (!*s->forced)
+            add_test((test){plan_any_batch, s, .alone = true}, "cards/plan_any_batch_%s",
+                     cards[s->card].name);
+    add_test((test){plan_deterministic_steps, .precisions = IN_BF16, .alone = true},
+             "cards/plan_hard27_deterministic");
+    add_test((test){plan_without_clusters, .precisions = IN_BF16, .alone = true},
+             "cards/plan_hard29_green");
     add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true},
              "cards/plan_wrong_family");
     add_test((test){clear_probing_bit, .alone = true}, "cards/tensor_map_bit_85");

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 
 #include "cuda/faults.h"
+#include "cuda/kernels/backward.h"
+#include "cuda/kernels/decode.h"
 #include "support/gpu.h"
 
 enum { KB = 1 << 10, MB = 1 << 20 };
@@ -18,7 +20,9 @@ const card cards[CARDS] = {
 };
 
 static const card *rehearsed;
-static int launches;
+static int launches, largest_cluster;
+static launch last_launch;
+static uint64_t arithmetic;
 
 static CUresult encode_ones(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
                             const cuuint64_t *sizes, const cuuint64_t *strides,
@@ -36,9 +40,31 @@ void rehearse_on(const card *c) {
     if (!rehearsed) encode = ak_driver.cuTensorMapEncodeTiled;
     ak_driver.cuTensorMapEncodeTiled = c ? encode_ones : encode;
     rehearsed = c;
+    largest_cluster = INT32_MAX;
 }
 
 int rehearsed_launches(void) { return launches; }
+launch last_rehearsed(void) { return last_launch; }
+void limit_clusters(int ctas) { largest_cluster = ctas; }
+
+uint64_t take_arithmetic(void) {
+    const uint64_t taken = arithmetic;
+    arithmetic = 0;
+    return taken;
+}
+
+static void note_arithmetic(const launch *l, const void *params) {
+    const kernel_job job = l->kernel->job;
+    /* These come and go with the schedule, and with the gradients that samples share. */
+    if (job == JOB_LIST_TILES || job == JOB_PREPARE_BACKWARD || job == JOB_SM80_BIAS_GRADIENT ||
+        job == JOB_SUM_TERMS)
+        return;
+    const int pieces = job == JOB_SUM_HEADS ? ((const sum_heads_params *)params)->shares
+                       : job == JOB_DECODE_DETERMINISTIC
+                           ? ((const decode_params *)params)->most_pieces
+                           : max_int(l->parts, 1);
+    arithmetic = (arithmetic * 1000003 + (uintptr_t)l->kernel) * 1009 + (uint64_t)pieces;
+}
 
 const card *posed_card(void) {
     const char *name = getenv("AK_TEST_CARD");
@@ -103,6 +129,7 @@ static ak_status check_launch(const card *c, const launch *l) {
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 #define WRAPPED(function) __typeof__(function) __real_##function, __wrap_##function
+WRAPPED(ak_check_cluster);
 WRAPPED(ak_find_gpu);
 WRAPPED(ak_launch);
 WRAPPED(ak_on_gpu);
@@ -115,6 +142,8 @@ ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const voi
     TRY(check_launch(c, l));
     if (rehearsed) {
         launches++;
+        last_launch = *l;
+        note_arithmetic(l, params);
         return AK_OK;
     }
     launch posed = *l;
@@ -124,6 +153,12 @@ ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const voi
         posed.smem_bytes += STAND_IN_SMEM_BYTES;
     }
     return __real_ak_launch(context, &posed, params);
+}
+
+ak_status __wrap_ak_check_cluster(const ak_context *context, const launch *l, bool *fits) {
+    if (!rehearsed) return __real_ak_check_cluster(context, l, fits);
+    *fits = l->cluster <= largest_cluster;
+    return AK_OK;
 }
 
 ak_status __wrap_ak_find_gpu(const ak_context *context, const gpu **found) {

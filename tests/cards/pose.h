@@ -25,5 +25,15 @@ void rehearse_on(const card *c);
 /* How many launches were checked so far. */
 int rehearsed_launches(void);
 
+/* The last of them. */
+launch last_rehearsed(void);
+
+/* A hash of what decides the order of sums in the launches since the last call: their kernels, and
+ * how they divide the keys and the groups of heads. */
+uint64_t take_arithmetic(void);
+
+/* Until the next rehearse_on, the stream is a green context's, with clusters of at most this. */
+void limit_clusters(int ctas);
+
 /* The device address of the `control` of a variant's stand-in. */
 char *stand_in_control(int math, int head_size);

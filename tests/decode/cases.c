@@ -137,8 +137,8 @@ void add_decode_cases(void) {
         c.packed_k = true;
         add_test(test_of(c), "decode/packed_layout_%s", layout_name(order));
         c.packed_k = false;
-        c.lq = 40;
-        c.deterministic = true; /* which keeps a small batch from the decode kernel */
+        c.lq = 70; /* too many for the decode kernel */
+        c.slots = 216;
         add_test(test_of(c), "decode/prefill_layout_%s", layout_name(order));
     }
 }

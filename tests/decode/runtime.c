@@ -76,7 +76,7 @@ static void rotate_at_far_position(const test *t) {
 }
 
 /* One graph serves all lengths, with the workspace as the last replay left it. */
-static void replay_as_lengths_grow(const test *t) {
+static void replay_as_lengths_grow(const test *t, bool green) {
     decode_case c = *(const decode_case *)t->data;
     decode_trial trials[3];
     for (int i = 0; i < LENGTH(trials); i++) {
@@ -85,6 +85,7 @@ static void replay_as_lengths_grow(const test *t) {
     }
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
+        if (green) s.context.stream = gpu_enter_green_context();
         decode_calls calls = stage_decode(&s, &trials[0]);
         begin_calls(on);
         stage_workspace(&s, decode_steps, &calls);
@@ -93,9 +94,10 @@ static void replay_as_lengths_grow(const test *t) {
         void *graph = gpu_end_graph(s.context.stream);
         end_calls(true);
         const ak_context captured = s.context;
-        for (int replay = 0; replay < 2 * LENGTH(trials); replay++) {
-            const decode_trial *now = &trials[replay / 2];
+        for (int run = 0; run < 2 * LENGTH(trials); run++) {
+            const decode_trial *now = &trials[run / 2];
             s = new_stage(on);
+            if (green) gpu_enter_green_context();
             calls = stage_decode(&s, now);
             s.context = captured;
             stage_send(&s);
@@ -106,32 +108,61 @@ static void replay_as_lengths_grow(const test *t) {
             expect_decoded(now, read_decode(&s, now, &calls));
         }
         gpu_free_graph(graph);
+        if (green) gpu_free_green_context();
     }
 }
 
+static void replay(const test *t) { replay_as_lengths_grow(t, false); }
+static void replay_on_few_sms(const test *t) { replay_as_lengths_grow(t, true); }
+
 static void lengthen_first_sample(decode_trial *t) { t->lengths.data[0] = 4095; }
 
+static array sample_of(array a, int sample) { return slice(a, SAMPLES, sample, sample + 1); }
+
+/* With the least capacity that holds it, and a length that the host knows. */
+static decode_trial alone(decode_trial t, int sample) {
+    const int keys = (int)t.lengths.data[sample] + t.c.ln;
+    t.c.b = 1;
+    t.c.host_length = true;
+    array *const by_sample[] = {&t.q,       &t.k,         &t.v,        &t.slopes,
+                                &t.lengths, &t.out.exact, &t.lse.exact};
+    for (int i = 0; i < LENGTH(by_sample); i++) *by_sample[i] = sample_of(*by_sample[i], sample);
+    if (t.c.page_size) {
+        const int pages = (keys - 1) / t.c.page_size + 1;
+        t.page_table = slice(sample_of(t.page_table, sample), ROWS, 0, pages);
+    } else {
+        t.k_cache = slice(sample_of(t.k_cache, sample), ROWS, 0, keys);
+        t.v_cache = slice(sample_of(t.v_cache, sample), ROWS, 0, keys);
+    }
+    return t;
+}
+
 static void decode_alone_and_in_batch(const test *t) {
-    const decode_case c = {"",
-                           .b = 32,
-                           .h = 2,
-                           .hk = 1,
-                           .d = 16,
-                           .lengths = RANDOM_LENGTHS(4095),
-                           .slots = 16384,
-                           .deterministic = true,
-                           .edit = lengthen_first_sample};
+    decode_case c = *(const decode_case *)t->data;
+    c.deterministic = true;
     const decode_trial batch = new_decode_trial(&c, t);
-    decode_trial alone = batch;
-    alone.c.b = 1;
-    alone.c.host_length = true; /* so the host knows a tighter bound than the capacity */
-    array *const by_sample[] = {&alone.q,       &alone.k,         &alone.v,        &alone.k_cache,
-                                &alone.v_cache, &alone.out.exact, &alone.lse.exact};
-    for (int i = 0; i < LENGTH(by_sample); i++) *by_sample[i] = slice(*by_sample[i], SAMPLES, 0, 1);
     FOR_EACH_BACKEND(on) {
         const decode_results together = run_decode(&batch, on);
         expect_decoded(&batch, together);
-        expect_same_outputs(together, run_decode(&alone, on));
+        for (int b = 0; b < batch.c.b; b++) {
+            const decode_trial one = alone(batch, b);
+            expect_same_outputs(run_decode(&one, on), (decode_results){sample_of(together.out, b),
+                                                                       sample_of(together.lse, b)});
+        }
+    }
+}
+
+/* The stream is the green context's, and the current context is not. */
+static void decode_on_few_sms(const test *t) {
+    const decode_trial made = new_decode_trial(t->data, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        s.context.stream = gpu_enter_green_context();
+        gpu_attach();
+        const decode_calls calls = stage_decode(&s, &made);
+        if (stage_run(&s, decode_steps, &calls))
+            expect_decoded(&made, read_decode(&s, &made, &calls));
+        gpu_free_green_context();
     }
 }
 
@@ -151,9 +182,33 @@ static void vary_thread_count(const test *t) {
     omp_set_num_threads(usual);
 }
 
+/* clang-format off */
+static const decode_case batches[] = {
+    {"batch", .b = 32, .h = 2, .hk = 1, .d = 16, .lengths = RANDOM_LENGTHS(4095), .slots = 16384,
+     .edit = lengthen_first_sample},
+    /* So many rows leave few shares, and several whole samples to each. */
+    {"few_shares", .b = 40, .h = 32, .hk = 1, .lq = 8, .d = 8, .lengths = RANDOM_LENGTHS(1990),
+     .slots = 2000, .page_size = 16, .causal = true},
+    {"long", .h = 16, .hk = 1, .d = 128, .lengths = LIST(300, 9000, 0, 385), .slots = 9001, .rotary = 64},
+    {"window", .h = 4, .hk = 2, .lq = 3, .lengths = LIST(2500, 40, 1300), .slots = 2503,
+     .left = AK_SET(1100), .alibi = true},
+    {"chunk", .lq = 40, .lengths = LIST(1500, 0, 200), .slots = 1540, .causal = true},
+    {"prefill", .lq = 70, .d = 32, .lengths = LIST(2500, 0, 200), .slots = 2600, .page_size = 100, .causal = true},
+};
+
+/* On Hopper the first two are planned in clusters, without a workspace and with one. */
+static const decode_case on_few_sms[] = {
+    {"one_cluster", .h = 8, .hk = 2, .d = 128, .lengths = LIST(1000), .slots = 1024},
+    {"clusters", .h = 8, .hk = 2, .d = 128, .lengths = LIST(4000, 90), .slots = 4096},
+    {"many_pieces", .h = 3, .hk = 1, .d = 32, .lengths = LIST(20000), .slots = 20001},
+    {"deterministic", .h = 8, .d = 32, .lengths = LIST(5000, 9, 2000), .slots = 5001, .deterministic = true},
+};
+/* clang-format on */
+
 void add_decode_runtime_tests(void) {
     static const decode_case replays[] = {
         {"step", .h = 4, .hk = 2, .slots = 2048, .page_size = 16, .rotary = 64},
+        {"deterministic", .h = 4, .hk = 2, .slots = 2048, .page_size = 16, .deterministic = true},
         {"prefill", .lq = 100, .slots = 2048, .page_size = 16, .rotary = 64, .causal = true},
     };
     const unsigned halves = IN_FP16 | IN_BF16;
@@ -161,8 +216,15 @@ void add_decode_runtime_tests(void) {
     add_test((test){append_far_away, .precisions = IN_FP16}, "decode/hard5_far_entry");
     add_test((test){rotate_at_far_position, .precisions = halves}, "decode/hard13_rotary");
     for (int i = 0; i < LENGTH(replays); i++)
-        add_test((test){replay_as_lengths_grow, &replays[i], ON_GPU, IN_BF16, .alone = true},
+        add_test((test){replay, &replays[i], ON_GPU, IN_BF16, .alone = true},
                  "decode/hard17_graph_%s", replays[i].name);
-    add_test((test){decode_alone_and_in_batch, .precisions = IN_BF16}, "decode/hard21_batch");
+    for (int i = 0; i < LENGTH(batches); i++)
+        add_test((test){decode_alone_and_in_batch, &batches[i], .precisions = IN_FP32 | IN_BF16},
+                 "decode/hard21_%s", batches[i].name);
+    for (int i = 0; i < LENGTH(on_few_sms); i++)
+        add_test((test){decode_on_few_sms, &on_few_sms[i], ON_GPU, IN_BF16, .alone = true},
+                 "decode/hard29_green_%s", on_few_sms[i].name);
+    add_test((test){replay_on_few_sms, replays, ON_GPU, IN_BF16, .alone = true},
+             "decode/hard29_green_graph");
     add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32, .alone = true}, "decode/threads");
 }

@@ -167,6 +167,25 @@ def test_deterministic_algorithms(device):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("lq", [1, 300])
+def test_deterministic_sample_ignores_its_batch(device, lq):
+    tensors = inputs(device, batch=40, lq=lq, lk=1100, size=16)
+    alone = [x[:1] for x in tensors]
+
+    def first_sample(attend, tensors):
+        found = results(lambda *x: [y[:1] for y in attend(*x, return_lse=True)], tensors)
+        return [x[0] for x in (attend(*tensors), *found)]
+
+    attend = partial(attnkit.attention, deterministic=True)
+    expected = first_sample(attend, alone)
+    assert all(map(torch.equal, first_sample(attend, tensors), expected))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert all(map(torch.equal, first_sample(attnkit.attention, tensors), expected))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_graph_replay(gpu):
     q, k, v = inputs(gpu, torch.bfloat16, lq=64, lk=64)
     key_end, grad_out = torch.tensor([64, 64], device=gpu), torch.randn_like(q)

@@ -20,7 +20,9 @@ static void *place_at_edge(const void *args, const char *field_bytes, size_t siz
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     char *pages = reserve_lazily(2 * page), *placed = pages + page - size;
     EXPECT(mprotect(pages + page, page, PROT_NONE) == 0);
-    for (size_t i = 0; i < size; i++) placed[i] = field_bytes[i] ? ((const char *)args)[i] : 1;
+    memcpy(placed, args, size);
+    for (size_t i = 0; i < size; i++)
+        if (!field_bytes[i]) placed[i] = 1;
     return placed;
 }
 

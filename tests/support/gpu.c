@@ -12,8 +12,15 @@ enum {
     L2_CACHE_SIZE = 38,
     CAPABILITY_MAJOR = 75,
     STREAM_NON_BLOCKING = 1,
+    RESOURCE_SM = 1,
+    IGNORE_SM_COSCHEDULING = 1,
+    GREEN_DEFAULT_STREAM = 1,
     CAPTURE_MODE_GLOBAL = 0
 };
+
+typedef struct {
+    void *opaque[18];
+} device_resource;
 
 #define DRIVER_FUNCTIONS(X)                                                                        \
     X(cuInit, unsigned)                                                                            \
@@ -25,6 +32,13 @@ enum {
     X(cuDevicePrimaryCtxReset_v2, int)                                                             \
     X(cuCtxSetCurrent, void *)                                                                     \
     X(cuCtxGetCurrent, void **)                                                                    \
+    X(cuDeviceGetDevResource, int, device_resource *, int)                                         \
+    X(cuDevSmResourceSplitByCount, device_resource *, unsigned *, const device_resource *,         \
+      device_resource *, unsigned, unsigned)                                                       \
+    X(cuDevResourceGenerateDesc, void **, device_resource *, unsigned)                             \
+    X(cuGreenCtxCreate, void **, void *, int, unsigned)                                            \
+    X(cuGreenCtxDestroy, void *)                                                                   \
+    X(cuCtxFromGreenCtx, void **, void *)                                                          \
     X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
     X(cuMemAlloc_v2, char **, size_t)                                                              \
     X(cuMemFree_v2, char *)                                                                        \
@@ -33,6 +47,7 @@ enum {
     X(cuMemcpyHtoDAsync_v2, char *, const char *, size_t, void *)                                  \
     X(cuMemcpyDtoHAsync_v2, char *, const char *, size_t, void *)                                  \
     X(cuStreamCreate, void **, unsigned)                                                           \
+    X(cuStreamDestroy_v2, void *)                                                                  \
     X(cuStreamSynchronize, void *)                                                                 \
     X(cuStreamBeginCapture_v2, void *, int)                                                        \
     X(cuStreamEndCapture, void *, void **)                                                         \
@@ -105,6 +120,33 @@ bool gpu_is_attached(void) {
     void *current;
     CALL(cuCtxGetCurrent, &current);
     return current != NULL;
+}
+
+static struct { void *handle, *context, *stream; } green;
+
+static void create_green_context(unsigned sms) {
+    device_resource all = {0}, part = {0};
+    unsigned parts = 1;
+    void *description;
+    CALL(cuDeviceGetDevResource, device, &all, RESOURCE_SM);
+    CALL(cuDevSmResourceSplitByCount, &part, &parts, &all, NULL, IGNORE_SM_COSCHEDULING, sms);
+    CALL(cuDevResourceGenerateDesc, &description, &part, 1);
+    CALL(cuGreenCtxCreate, &green.handle, description, device, GREEN_DEFAULT_STREAM);
+    CALL(cuCtxFromGreenCtx, &green.context, green.handle);
+}
+
+void *gpu_enter_green_context(void) {
+    if (!green.handle) create_green_context(8);
+    CALL(cuCtxSetCurrent, green.context);
+    if (!green.stream) green.stream = gpu_new_stream();
+    return green.stream;
+}
+
+void gpu_free_green_context(void) {
+    gpu_attach();
+    CALL(cuStreamDestroy_v2, green.stream);
+    CALL(cuGreenCtxDestroy, green.handle);
+    memset(&green, 0, sizeof green);
 }
 
 void gpu_watch(const char *work, unsigned seconds) {

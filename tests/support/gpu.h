@@ -15,6 +15,11 @@ void gpu_reset(void);
 void gpu_attach(void);
 bool gpu_is_attached(void);
 
+/* Makes current a green context of 8 SMs that need not be co-scheduled, until gpu_attach, and
+ * returns its stream. For one thread only. */
+void *gpu_enter_green_context(void);
+void gpu_free_green_context(void);
+
 /* Says what the GPU is working on, or NULL. An error or a hang ends the program with this name. */
 void gpu_watch(const char *work, unsigned seconds);
 

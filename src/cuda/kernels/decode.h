@@ -4,7 +4,7 @@
 #include "core/decode.h"
 #include "cuda/kernels/sm80/shape.h"
 
-/* ---- decode.cu ---- */
+/* ---- decode/step.cuh ---- */
 
 #define MOST_FRESH_KEYS 8 /* that the kernel appends by itself */
 #define MOST_SHARES 1024
@@ -28,23 +28,34 @@ CONSTEXPR decode_shape decode_shape_for(int math, int head_size) {
 /* A row's result over some keys is its columns, then its base and sum in a sector of their own. */
 CONSTEXPR int part_floats(int head_size) { return head_size + 8; }
 
+/* The pieces of a deterministic sample, from its rounds: a tile of keys for each warp of a CTA.
+ * Short pieces suit a sample that is alone, but in a full batch each costs up to two rounds more.
+ * So they have about three rounds, and in long samples grow as a square root. */
+INLINE int count_fixed_pieces(int rounds, int most) {
+    enum { PIECE_ROUNDS = 3 };
+    if (rounds <= PIECE_ROUNDS) return 1;
+    const int short_pieces = (rounds + PIECE_ROUNDS - 1) / PIECE_ROUNDS;
+    return min_int(min_int(short_pieces, (int)(2 * sqrtf((float)rounds))), most);
+}
+
 typedef struct {
     decode_problem problem;
     int fresh_keys;                /* the new keys, or 0 if append.cu has put them in the cache */
     bool k_in_chunks, v_in_chunks; /* whole and aligned ones */
 
-    /* A band of samples is cut into shares, and each share has a CTA for each row tile and key
-     * head. */
-    int band_samples;
-    divisor shares, row_tiles, kv_heads, group;
+    /* The batch is cut into shares, and each share has a CTA for each row tile and key head. */
+    int shares;
+    divisor row_tiles, kv_heads, group;
     divisor cluster; /* neighbouring shares, whose CTAs can send each other their parts */
     float samples_per_share;
     int tile_rows;       /* in the fullest row tile */
-    unsigned most_units; /* that a sample counts for, so that a band's fit 31 bits */
+    unsigned most_units; /* that a sample or a fixed piece counts for, so that all fit 31 bits */
+    int most_pieces;     /* of a deterministic sample */
 
-    /* In the workspace, if there are several shares. For each CTA and row: one, and two parts. */
-    unsigned long long *counters;
-    float *parts;
+    /* In the workspace, if pieces meet there. */
+    unsigned long long *counters; /* for each CTA and row */
+    float *parts;                 /* `row_parts` for each key head and row */
+    int row_parts;
     fault_record faults;
 } decode_params;
 

@@ -102,12 +102,12 @@ DEVICE void await_parts(uint64_t *delivered, int count) {
 #endif
 }
 
-// ---- Counting the CTAs that have left their part ----
+// ---- Counting the parts that CTAs have left ----
 //
 // The workspace holds anything on entry, and clearing it would cost a fifth of a small step. So the
 // CTA with a row's first part opens the counter as it starts, by storing a 40-bit tag. An arrival
-// that finds no tag was too early, and tries again: CTAs start in order, so the wait ends. Every
-// counter is closed again before the kernel ends.
+// that finds no tag was too early, and tries again: CTAs start in order, so the wait ends on
+// any number of SMs. Every counter is closed again before the kernel ends.
 
 typedef unsigned long long Counter;
 constexpr Counter COUNTER_TAG = 0x9e3779b97fULL;
@@ -119,10 +119,10 @@ DEVICE void set_counter(Counter *counter, bool open) {
                  : "memory");
 }
 
-// Publishes what the warp has written. Returns whether it came last, and then sees all parts, and
-// `faulty` becomes whether any was.
-DEVICE bool arrives_last(Counter *counter, int count, bool *faulty) {
-    const Counter arrival = 1 + (*faulty << COUNT_BITS), mask = (1 << COUNT_BITS) - 1;
+// Publishes the warp's `own` parts of `count`. Returns whether it came last, and then sees all
+// parts, and `faulty` becomes whether any was.
+DEVICE bool arrives_last(Counter *counter, int own, int count, bool *faulty) {
+    const Counter arrival = own + (*faulty << COUNT_BITS), mask = (1 << COUNT_BITS) - 1;
     Counter seen = 0;
     __syncwarp();
     while (lane_id() == 0 && seen >> 2 * COUNT_BITS != COUNTER_TAG)

@@ -93,7 +93,7 @@ DEVICE void guess_first_loads(const Params *params, Work w) {
     const attention_problem *p = &d->attention;
     const rotary *r = &d->rotation;
     const float along = w.share * params->samples_per_share + 0x1p-14F;
-    const int sample = w.band + min_int((int)along, params->band_samples - 1);
+    const int sample = min_int((int)along, p->samples - 1);
     const unsigned given =
         d->lengths.data ? peek(d->lengths.data + sample * d->lengths.stride) : d->length;
     if (threadIdx.x < token_rows(params, w)) {
@@ -134,9 +134,42 @@ DEVICE int ctas_per_share(const Params *params) {
     return params->kv_heads.value * params->row_tiles.value;
 }
 
+DEVICE unsigned row_floats(const Params *params) { return params->row_parts * PART_FLOATS; }
+
+// Where a piece stands among its sample's, and where they meet.
+struct Meeting {
+    int first_share;
+    int piece, pieces;
+    int first_part; // in a row of the workspace
+    bool counted;   // they are in more than one cluster, and so need a counter
+};
+
 // A row has room for two parts for each share, since a share may end one sample and start another.
 // A sample's parts lie together, from twice its first share on.
-DEVICE unsigned row_floats(const Params *params) { return 2 * params->shares.value * PART_FLOATS; }
+DEVICE Meeting meeting_of(const Params *params, Work w, const Share &share, const Piece &piece) {
+    const int first_share = share_with_unit(share.cuts, piece.begin);
+    const int pieces = share_with_unit(share.cuts, piece.end - 1) - first_share + 1;
+    return {first_share, w.share - first_share, pieces, 2 * first_share,
+            modulo(first_share, params->cluster) + pieces > params->cluster.value};
+}
+
+// A row has room for the parts of every sample, or of two for each share if that is less: one that
+// goes on in later shares, whose CTAs write at any time, and in turns those that end in this one.
+DEVICE Meeting fixed_meeting_of(const Params *params, const Share &share, const Piece &piece,
+                                FixedSplit split) {
+    const unsigned last_begin = piece.begin + (split.pieces - 1) * split.units;
+    const int first_share = share_with_unit(share.cuts, piece.begin);
+    const bool counted = piece.begin < share.begin || last_begin >= share.end;
+    const bool by_sample = params->problem.attention.samples <= 2 * params->shares;
+    const int room = by_sample ? piece.sample : 2 * first_share + counted;
+    return {first_share, (int)piece.index, (int)split.pieces, room * params->most_pieces, counted};
+}
+
+// A CTA announces all its fixed pieces of a sample at once, with the last of them.
+DEVICE int count_arrivals(const Share &share, const Piece &piece, FixedSplit split) {
+    if (piece.end < share.end && piece.index + 1 < split.pieces) return 0;
+    return piece.index + 1 - pieces_before(split, max(share.begin, piece.begin) - piece.begin);
+}
 
 // For one warp: where the new keys and the piece's parts go, and what comes next.
 DEVICE void plan_ahead(const Params *params, Work w, const Piece &piece, bool first, Piece *next) {
@@ -148,24 +181,28 @@ DEVICE void plan_ahead(const Params *params, Work w, const Piece &piece, bool fi
         smem.plan.slots[K][lane_id()] = view_at(&p->k, at.page, w.kv_head, at.row, 0);
         smem.plan.slots[V][lane_id()] = view_at(&p->v, at.page, w.kv_head, at.row, 0);
     }
-    const int first_share = share_with_unit(share.cuts, piece.begin);
-    const int pieces = share_with_unit(share.cuts, piece.end - 1) - first_share + 1;
-    const int owner = modulo(first_share, params->cluster);
-    const bool in_cluster = owner + pieces <= params->cluster.value;
-    const size_t line = ((size_t)w.band * ctas_per_share(params) + w.in_share) * params->tile_rows;
+    const FixedSplit split = DETERMINISTIC ? split_of(params, piece.at) : FixedSplit{};
+    const Meeting m = DETERMINISTIC ? fixed_meeting_of(params, share, piece, split)
+                                    : meeting_of(params, w, share, piece);
+    const size_t line = (size_t)w.in_share * params->tile_rows;
     const auto counters_of = [&](int index) {
-        return params->counters + line * params->shares.value + index * params->tile_rows;
+        return params->counters + line * params->shares + index * params->tile_rows;
     };
     // The CTA's own counters serve a sample that starts in this share and ends in a later one.
-    const bool needed = first_share == w.share && !in_cluster;
+    const bool needed = m.first_share == w.share && m.counted;
     if (params->counters && lane_id() < w.rows && (first || (last && !needed)))
         set_counter(counters_of(w.share) + lane_id(), !last || needed);
     if (lane_id() != 0) return;
-    smem.plan.piece = w.share - first_share;
-    smem.plan.pieces = pieces;
-    smem.plan.owner = in_cluster ? owner : -1;
-    smem.plan.parts = params->parts + line * row_floats(params) + 2 * first_share * PART_FLOATS;
-    smem.plan.counters = counters_of(first_share);
+    smem.plan.piece = m.piece;
+    smem.plan.pieces = m.pieces;
+    smem.plan.parts = params->parts + line * row_floats(params) + m.first_part * PART_FLOATS;
+    smem.plan.counters = counters_of(m.first_share);
+    if (DETERMINISTIC) {
+        smem.plan.arrivals = count_arrivals(share, piece, split);
+        find_fixed_piece(params, {piece.end, share.end}, piece.sample, piece.at, piece.begin, next);
+        return;
+    }
+    smem.plan.owner = m.counted ? -1 : modulo(m.first_share, params->cluster);
     if (!last)
         *next = piece_of(params, share, piece.sample + 1,
                          place_step(&params->problem, piece.sample + 1), piece.end);

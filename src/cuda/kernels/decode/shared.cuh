@@ -25,6 +25,7 @@ struct Plan {
     sequence seq;
     int piece, pieces; // of the sample
     int owner;         // the first piece's CTA if all are in this cluster, or -1
+    int arrivals;      // if DETERMINISTIC: the CTA's pieces of the sample at its last, or else 0
     float *parts;      // of its first piece and row
     Counter *counters;
 };
@@ -49,7 +50,7 @@ extern __shared__ __align__(128) char dynamic_smem[];
 // What a CTA works on.
 struct Work {
     int kv_head, first_row, rows;
-    int band, share, in_share;
+    int share, in_share;
     bool sound, chosen; // the list of heads is; it has one of this group
 };
 

@@ -1,0 +1,2 @@
+constexpr bool DETERMINISTIC = true;
+#include "cuda/kernels/decode/step.cuh"
