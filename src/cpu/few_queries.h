@@ -19,7 +19,8 @@ typedef struct {
     const view *q;
     int head_rows, panel_heads, panels; /* a key head's rows; a panel's key heads; of a sample */
     int pieces;                         /* of the longest sample that there can be */
-    char *parts;                        /* for each task, if there are several pieces */
+    int panel_tasks;                    /* which take a panel's pieces in turns */
+    char *parts;                        /* for each piece of each panel, if there are several */
     size_t part_bytes;
     team workers;
 } few_job;
@@ -52,8 +53,8 @@ INLINE few_part take_part(arena *from, const few_job *job) {
     return (few_part){state, take_rows(from, rows, job->d->attention.v_head_size)};
 }
 
-INLINE few_part stored_part(const few_job *job, int64_t task) {
-    return take_part(&(arena){(uintptr_t)(job->parts + task * job->part_bytes)}, job);
+INLINE few_part stored_part(const few_job *job, int64_t index) {
+    return take_part(&(arena){(uintptr_t)(job->parts + index * job->part_bytes)}, job);
 }
 
 INLINE void take_few_scratch(few_task *t, arena *from) {
@@ -190,15 +191,17 @@ static void attend_to_piece(few_task *t, range keys) {
 
 static void piece_task(const void *untyped_job, int64_t task, arena scratch) {
     few_task t = {.job = untyped_job};
-    const int piece = (int)(task % t.job->pieces);
+    const int64_t index = task / t.job->panel_tasks;
     take_few_scratch(&t, &scratch);
-    place_task(&t, task / t.job->pieces);
-    const range keys = keys_of_piece(&t, piece);
+    place_task(&t, index);
     const bool whole = is_empty(keys_of_piece(&t, 1));
-    if (piece > 0 && is_empty(keys)) return;
-    if (!whole) t.part = stored_part(t.job, task);
-    attend_to_piece(&t, keys);
-    if (whole) store_results(&t.n, t.part.state, t.part.out);
+    for (int piece = (int)(task % t.job->panel_tasks);; piece += t.job->panel_tasks) {
+        const range keys = keys_of_piece(&t, piece);
+        if (piece > 0 && is_empty(keys)) return;
+        if (!whole) t.part = stored_part(t.job, index * t.job->pieces + piece);
+        attend_to_piece(&t, keys);
+        if (whole) store_results(&t.n, t.part.state, t.part.out);
+    }
 }
 
 static void add_part(const panel *n, few_part total, few_part part) {
@@ -246,6 +249,7 @@ static few_job plan_few(const decode_problem *d, const view *q, ak_call *call) {
     const int64_t wanted = divide_up(WANTED_TASKS, p->deterministic ? job.panels : panels);
     job.pieces =
         clamp_int(min_i64(wanted, divide_up(most_keys_used(d), LEAST_PIECE_KEYS)), 1, MOST_PIECES);
+    job.panel_tasks = (int)min_i64(job.pieces, divide_up(WANTED_TASKS, panels));
 
     arena per_part = {0}, per_task = {0};
     take_part(&per_part, &job);
@@ -270,7 +274,7 @@ static void run_few(const few_job *job) {
     /* Reading a key takes about as long as eight rows' arithmetic with it. */
     const double work = keys * p->kv_heads * (job->head_rows + 8) * (p->head_size + p->v_head_size);
     ak_set_kernel("cpu_decode_" ISA);
-    ak_run_tasks(&job->workers, piece_task, job, panels * job->pieces, work);
+    ak_run_tasks(&job->workers, piece_task, job, panels * job->panel_tasks, work);
     if (job->pieces > 1)
         ak_run_tasks(&job->workers, merge_pieces_task, job, panels, work / LEAST_PIECE_KEYS);
 }
