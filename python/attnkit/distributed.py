@@ -20,6 +20,7 @@ from ._operator import cast
 __all__ = ["attention", "gather", "shard"]
 
 _ALL = slice(None)
+_DESCRIPTION_BYTES = 512
 
 
 class _Block(NamedTuple):
@@ -35,6 +36,26 @@ class _Ring:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not a member of group")
+
+    def check_agreement(self, tensors: dict[str, Tensor], **options: object) -> None:
+        """Raises on every rank if any two differ, where a transfer would hang or misread."""
+        device = next(iter(tensors.values())).device
+        if self.size == 1 or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return
+        terms = [
+            f"{name} {tuple(x.shape)} {x.dtype} {x.device.type}" for name, x in tensors.items()
+        ]
+        text = ", ".join(terms + [f"{name}={value}" for name, value in options.items()])
+        padded = text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        own = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(device)
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(gathered, own, self.group)
+        texts = [bytes(row).decode().rstrip() for row in torch.stack(gathered).tolist()]
+        for rank, other in enumerate(texts):
+            if other != texts[0]:
+                raise ValueError(
+                    f"ranks must agree, but rank 0 has {texts[0]}; rank {rank} has {other}"
+                )
 
     def block(self, step: int, rows: int, causal: bool) -> _Block:
         """After `step` moves. The keys of every other rank cost half of a full block."""
@@ -130,23 +151,34 @@ def attention(
 ) -> Tensor:
     """This rank's rows of `attnkit.attention`, from its rows of q, k and v as `shard` deals them.
 
-    Every rank of the group calls it with the same shapes and options, and runs its backward.
+    Every rank of the group calls it with the same shapes and options, and runs its backward. If the
+    shapes, dtypes, `causal`, `scale` or `softcap` differ, every rank raises.
     """
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    tensors: list[Any] = [q, k, v]
+    if torch.is_autocast_enabled(q.device.type):
+        tensors = [cast(x, torch.get_autocast_dtype(q.device.type)) for x in tensors]
+    ring, named = _Ring(group), dict(zip("qkv", tensors, strict=True))
+    # First, so that no rank raises alone and leaves the others waiting.
+    ring.check_agreement(
+        named,
+        causal=bool(causal),
+        scale=None if scale is None else float(scale),
+        softcap=float(softcap),
+    )
+    for name, x in named.items():
         if x.dim() != 4:
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have 4 axes")
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
     if causal and (q.shape[1] != k.shape[1] or q.shape[1] % 2):
         raise ValueError(
             f"q has {q.shape[1]} rows and k has {k.shape[1]}, but causal attention needs the same "
             "even number of both"
         )
-    tensors: list[Any] = [q, k, v]
-    if torch.is_autocast_enabled(q.device.type):
-        tensors = [cast(x, torch.get_autocast_dtype(q.device.type)) for x in tensors]
     options = _attention.Options(
         scale=scale, softcap=softcap, allow_tf32=allow_tf32, deterministic=deterministic
     )
-    out: Tensor = _RingAttention.apply(*tensors, _Ring(group), causal, options)
+    out: Tensor = _RingAttention.apply(*tensors, ring, causal, options)
     return out
 
 
@@ -165,10 +197,12 @@ def shard(x: Tensor, *, group: dist.ProcessGroup | None = None, dim: int = 1) ->
 
 def gather(x: Tensor, *, group: dist.ProcessGroup | None = None, dim: int = 1) -> Tensor:
     """Undoes `shard`, on every rank. It is not differentiable."""
+    ring = _Ring(group)
+    ring.check_agreement({"x": x}, dim=dim + x.dim() if dim < 0 else dim)
     if x.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("gather has no derivative; detach x, or use it shard by shard")
     x = x.contiguous()
-    shards = [torch.empty_like(x) for _ in range(_Ring(group).size)]
+    shards = [torch.empty_like(x) for _ in range(ring.size)]
     dist.all_gather(shards, x, group)
     firsts, seconds = zip(*(_split(rows, 2, dim) for rows in shards), strict=True)
     return torch.cat(firsts + seconds[::-1], dim)

@@ -94,10 +94,32 @@ def check_errors():
         attention(q[0], k, v)
     with pytest.raises(ValueError, match="v has dtype float16"):  # with a transfer under way
         attention(q, k, v.half())
+    with pytest.raises(ValueError, match="k is on meta"):
+        attention(q, k.to("meta"), v)
     with pytest.raises(ValueError, match="must be a multiple of"):
         shard(q)
     with pytest.raises(NotImplementedError, match="no derivative"):
         gather(q.requires_grad_())
+
+
+def check_disagreement():
+    """The last rank differs. With the same bytes, a transfer alone would not notice."""
+    last = dist.get_world_size() - 1
+    usual = inputs("cpu", torch.float16, lq=6, lk=6)
+    for tensors, options in [
+        (inputs("cpu", torch.float16, lq=8, lk=8), {}),
+        (inputs("cpu", torch.float16, batch=1, lq=12, lk=12), {}),
+        ([x.bfloat16() for x in usual], {}),
+        ([x[0] for x in usual], {}),
+        ([*usual[:2], usual[2].to("meta")], {}),
+        (usual, {"causal": True}),
+        (usual, {"scale": 0.5}),
+    ]:
+        own, own_options = (tensors, options) if dist.get_rank() == last else (usual, {})
+        with pytest.raises(ValueError, match=f"rank 0 has q .*; rank {last} has q"):
+            attention(*own, **own_options)
+    with pytest.raises(ValueError, match=r"float16.*bfloat16"):
+        gather(usual[0].bfloat16() if dist.get_rank() == last else usual[0])
 
 
 def run_rank(rank, ranks, store):
@@ -106,6 +128,7 @@ def run_rank(rank, ranks, store):
     torch.manual_seed(0)
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=ranks, rank=rank)
     check_errors()
+    check_disagreement()
     check_results()
     check_subgroups()
     check_autocast()
