@@ -111,7 +111,8 @@ def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tenso
 
 
 def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> Values:
-    nested_out, axis = q.is_nested, 2 if rest[-1] else 1
+    given: Any = q
+    axis = 2 if rest[-1] else 1
     q_offsets, k_offsets = rest[4:6]
     q, q_offsets = _unnest("q", q, q_offsets, axis)
     k, k_offsets = (None, q_offsets) if k is None else _unnest("k", k, k_offsets, axis)
@@ -120,8 +121,14 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -
         if v_offsets is not k_offsets:
             raise ValueError("k and v must be nested alike, with the same tensor of offsets")
     out, lse = _forward(q, k, v, *rest[:4], q_offsets, k_offsets, *rest[6:])
-    if nested_out:
-        out = torch.nested.nested_tensor_from_jagged(out, q_offsets, jagged_dim=axis)
+    if given.is_nested:
+        out = torch.nested.nested_tensor_from_jagged(
+            out,
+            q_offsets,
+            jagged_dim=axis,
+            min_seqlen=given._maybe_min_seqlen,
+            max_seqlen=given._maybe_max_seqlen,  # which to_padded_tensor pads to
+        )
     return out, lse
 
 

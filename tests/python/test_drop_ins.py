@@ -59,6 +59,18 @@ def test_sdpa_takes_nested_tensors(device):
     assert_matches(ours, reference, [x[0] for x in inputs(device, lq=7, lk=7, kv_heads=4)])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_hard37_a_nested_result_pads_to_its_longest(device, compiled):
+    rows = [torch.randn(length, 2, 64, device=device) for length in (5, 9, 2, 7)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    attend = attnkit.scaled_dot_product_attention
+    if compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    padded = torch.nested.to_padded_tensor(attend(x, x, x).transpose(1, 2), 0.0)
+    assert padded.shape == (4, 9, 2, 64)
+    assert_near(padded[1:2], plain(*[rows[1][None]] * 3))
+
+
 def test_sdpa_refuses_what_torch_does(device):
     q, k, v = (torch.randn(shape, device=device) for shape in USUAL)
     mask = torch.ones(5, 9, dtype=torch.int64, device=device)
