@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._attention import attention
+from ._names import passes
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
@@ -48,6 +49,7 @@ def _broadcast(
     return q, k, v, pairs, (*batch, *q.shape[1:])[-rank:-2]
 
 
+@passes(query="q", key="k", value="v", attn_mask="mask bias")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -89,6 +91,7 @@ def scaled_dot_product_attention(
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
 
+@passes(q="query", k="key", v="value")
 def flash_attn_fwd(
     q: Tensor,
     k: Tensor,

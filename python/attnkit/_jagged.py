@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import _C
+from ._names import renamed
 from ._operator import Operator, Recorded, Values, cast
 
 ADD, SUBTRACT, MULTIPLY, PREPEND = range(4)  # ak_map
@@ -42,20 +44,26 @@ def check_rank(rank: int, **tensors: Tensor) -> None:
 
 
 def checked_size(name: str, size: int) -> int:
-    if not isinstance(size, int) or size < 0:  # the check is slow, but also informs a tracer
-        torch._check_value(size >= 0, lambda: f"{name} is {size}, but must not be negative")
+    if is_compiling() or isinstance(size, torch.SymInt):  # Dynamo takes a SymInt for an int
+        torch._check(size >= 0)  # which informs the tracer
+    elif size < 0:
+        raise ValueError(f"{name} is {size}, but must not be negative")
     return size
 
 
-def last_offset(offsets: Tensor) -> int:
+def last_offset(name: str, offsets: Tensor) -> int:
     """Waits for the device."""
+    if offsets.dtype not in (torch.int32, torch.int64):
+        raise renamed(ValueError(f"{name} has dtype {offsets.dtype}, but must be int32 or int64"))
+    if offsets.device.type == "meta":
+        raise renamed(ValueError(f"{name} is on meta, but the result's size is its last value"))
     return checked_size("the last offset", offsets[-1].item())  # type: ignore[arg-type]
 
 
 def _allocate(a: Tensor, *args: Any) -> Values:
     """A size of None is the last of out's block offsets."""
     if args[-3] is None:
-        return (a.new_empty(last_offset(args[9])),)
+        return (a.new_empty(last_offset("block_offsets", args[9])),)
     return (a.new_empty([size for size in args[-3:] if size is not None]),)
 
 
@@ -151,6 +159,8 @@ def mapped(
     fill: float = 0.0,
 ) -> Tensor:
     """SUBTRACT transposes b and skips its first row, as `differences` needs."""
+    if not isinstance(fill, float) and not a[0].is_floating_point() and int(float(fill)) != fill:
+        raise ValueError(f"fill is {fill}, but must be an integer that a float64 holds exactly")
     options = kind, kind == SUBTRACT, int(kind == SUBTRACT), max_length, fill
     result: Tensor = _map(a[0], b[0], *a[1], *b[1], *out, *options, *_padded(shape))[0]
     return result

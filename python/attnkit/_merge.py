@@ -10,7 +10,7 @@ from ._operator import Operator, Recorded, Values
 
 
 def _allocate(*tensors: Tensor) -> Values:
-    return torch.empty_like(tensors[0]), torch.empty_like(tensors[1])
+    return torch.empty_like(tensors[0]), torch.empty_like(tensors[1], dtype=torch.float32)
 
 
 def _launch(out: Tensor, lse: Tensor, *tensors: Tensor) -> None:

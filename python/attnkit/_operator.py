@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _C
+from ._names import renamed
 
 Values = tuple[Any, ...]
 
@@ -68,6 +69,7 @@ class Operator:
         # Function.apply would spend microseconds on looking for functorch's wrappers.
         self.apply_plain = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
 
+        self.argument_names = [argument.name for argument in self.op._schema.arguments]
         defaults = [argument.default_value for argument in self.op._schema.arguments]
 
         def kernel(f: Callable[..., Values]) -> Callable[..., Any]:
@@ -78,7 +80,7 @@ class Operator:
         _library.impl(self.name, kernel(self.run), "CPU")
         _library.impl(self.name, kernel(self.run), "CUDA")
         _library.impl(self.name, kernel(self.record), "Autograd")
-        torch.library.register_fake(self.op, kernel(allocate), lib=_library)
+        torch.library.register_fake(self.op, kernel(self.fake), lib=_library)
 
     def __call__(self, *args: Any) -> Any:
         if is_direct(args):
@@ -94,8 +96,24 @@ class Operator:
 
     def run(self, *args: Any) -> Values:
         outputs = self.allocate(*args)
-        self.launch(*outputs, *args)
+        try:
+            self.launch(*outputs, *args)
+        except ValueError as error:
+            raise renamed(error) from None
         return outputs
+
+    def fake(self, *args: Any) -> Values:
+        """One meta tensor brings a call here, where real results would stay unwritten."""
+        tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
+        meta = [i for i, x in tensors.items() if x.device.type == "meta"]
+        # The first tensor gives the results their device. Meta ones have no use for offsets.
+        real = [
+            x for i, x in tensors.items() if i not in meta and (i == 0 or x.is_floating_point())
+        ]
+        if meta and real:
+            name = self.argument_names[0 if self.takes_list else meta[0]]
+            raise renamed(ValueError(f"{name} is on meta, but others are on {real[0].device}"))
+        return self.allocate(*args)
 
     def dispatch(self, args: Values) -> Any:
         return self.op(list(args)) if self.takes_list else self.op(*args)

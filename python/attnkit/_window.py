@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from . import _C
 from ._attention import allocate_results
+from ._names import passes
 from ._operator import Operator, Recorded, Values, cast
 
 Pair = int | tuple[int, int]
@@ -85,6 +86,7 @@ def window_attention(
     return_lse: Literal[True],
     **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]: ...
+@passes(grid="grids")
 def window_attention(
     q: Tensor,
     k: Tensor,
@@ -131,10 +133,12 @@ def window_attention(
                     "(B, Y, X, heads, D), with q's Y and X"
                 )
         out, lse = _forward(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2), None, *size, *rule)
-        out, lse = out.unflatten(1, size), lse.unflatten(2, size)
+        # Under a default device, torch 2.11 cannot compile the method of this name.
+        out, lse = torch.unflatten(out, 1, size), torch.unflatten(lse, 2, size)
     return (out, lse) if return_lse else out
 
 
+@passes(dims="grids")
 def packed_window_attention(
     q: Tensor, k: Tensor, v: Tensor, r: int, dims: Tensor, max_tiles: int | None = None
 ) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._attention import attention
 from ._decode import decode
+from ._names import passes
 
 
 def _attend(
@@ -66,6 +67,7 @@ def flash_attn_func(
     )  # fmt: skip
 
 
+@passes(kv="k v")
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -86,6 +88,7 @@ def flash_attn_kvpacked_func(
     )  # fmt: skip
 
 
+@passes(qkv="q k v")
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -105,6 +108,7 @@ def flash_attn_qkvpacked_func(
     )  # fmt: skip
 
 
+@passes(cu_seqlens_q="q_offsets", cu_seqlens_k="k_offsets")
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -133,6 +137,7 @@ def flash_attn_varlen_func(
     )  # fmt: skip
 
 
+@passes(kv="k v", cu_seqlens_q="q_offsets", cu_seqlens_k="k_offsets")
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -157,6 +162,7 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+@passes(qkv="q k v", cu_seqlens="q_offsets k_offsets")
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -178,6 +184,12 @@ def flash_attn_varlen_qkvpacked_func(
     )  # fmt: skip
 
 
+@passes(
+    cache_seqlens="lengths",
+    cache_leftpad="key_begin",
+    cache_batch_idx="page_table",
+    block_table="page_table",
+)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

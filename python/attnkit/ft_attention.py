@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ._decode import decode
+from ._names import passes
 
 
 def _for_one_token(table: Tensor | None) -> Tensor | None:
@@ -13,6 +14,12 @@ def _for_one_token(table: Tensor | None) -> Tensor | None:
     return table[None, None] if table.dim() == 1 else table[:, None]
 
 
+@passes(
+    length_per_sample_="lengths",
+    rotary_cos_="rotary_cos",
+    rotary_sin_="rotary_sin",
+    nnz_head_idx_="heads",
+)
 def single_query_attention(
     q: Tensor,
     k: Tensor,
@@ -34,7 +41,7 @@ def single_query_attention(
     """
     if [x.dim() for x in (q, k, v, k_cache, v_cache)] != [3, 3, 3, 5, 4]:
         raise ValueError("q, k and v must have 3 axes, k_cache 5 and v_cache 4")
-    from_base = rotary_cos_ is None
+    from_base = rotary_cos_ is None and rotary_embedding_dim != 0  # or the base may be anything
     return decode(
         q.unsqueeze(1),
         k_cache.permute(0, 3, 1, 2, 4),

@@ -6,7 +6,6 @@ tensor. Blocks are a matrix for each sequence, row-major and end to end in a ten
 rows and columns of a block, take part. The rest of a result or gradient is 0.
 """
 
-import torch
 from torch import Tensor
 
 from . import _jagged
@@ -21,6 +20,7 @@ from ._jagged import (
     mapped,
     product,
 )
+from ._names import passes
 from ._operator import is_direct
 
 __all__ = [
@@ -54,16 +54,16 @@ def _samples(offsets: Tensor) -> int:
     return offsets.shape[0] - 1
 
 
-def _total(total: int | None, offsets: Tensor) -> int:
+def _total(total: int | None, name: str, offsets: Tensor) -> int:
     _samples(offsets)
-    return last_offset(offsets) if total is None else checked_size("total", total)
+    return last_offset(name, offsets) if total is None else checked_size("total", total)
 
 
 def _block_shape(total: int | None, block_offsets: Tensor) -> tuple[int | None]:
     """The device idles from the wait to the launch, so an ordinary call waits as late as it can."""
     if total is None and _samples(block_offsets) and is_direct((block_offsets,)):
         return (None,)
-    return (_total(total, block_offsets),)
+    return (_total(total, "block_offsets", block_offsets),)
 
 
 def offsets_from_lengths(lengths: Tensor, widths: Tensor | None = None) -> Tensor:
@@ -72,6 +72,7 @@ def offsets_from_lengths(lengths: Tensor, widths: Tensor | None = None) -> Tenso
     return offsets
 
 
+@passes(values="a", offsets="a_offsets")
 def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
     """(L, ...) -> (B, length, ...). Longer sequences are cut."""
     rows = _as_columns("values", values, 1)
@@ -80,13 +81,15 @@ def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0.0) -> Tens
     return padded.view(*shape[:2], *values.shape[1:])
 
 
+@passes(dense="a", offsets="out_offsets")
 def unpad(dense: Tensor, offsets: Tensor, total: int | None = None) -> Tensor:
     """(B, N, ...) -> (L, ...), with 0 in rows past N. Give L as `total` to avoid a wait."""
     rows = _as_columns("dense", dense, 2)
-    shape = _total(total, offsets), rows.shape[2]
+    shape = _total(total, "offsets", offsets), rows.shape[2]
     return mapped(shape, Layout(offsets), (rows, DENSE)).view(shape[0], *dense.shape[2:])
 
 
+@passes(first="a", values="b", offsets="b_offsets")
 def prepend(
     first: Tensor, values: Tensor, offsets: Tensor, *, max_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -96,16 +99,19 @@ def prepend(
     return out.view(out.shape[0], *values.shape[1:]), out_offsets
 
 
+@passes(x="a", dense="b", offsets="a_offsets")
 def add(x: Tensor, dense: Tensor, offsets: Tensor) -> Tensor:
     """(L, D) + (B, N, D) -> (L, D). Rows past N keep x."""
     return _jagged.add(x, dense, offsets, passes_grad=False)
 
 
+@passes(offsets="x_offsets")
 def softmax(x: Tensor, offsets: Tensor, *, max_length: int | None = None) -> Tensor:
     """(L, H) -> (L, H): each column of each sequence sums to 1."""
     return _jagged.softmax(x, Layout(offsets), True, max_length)
 
 
+@passes(x="a", dense="b", offsets="a_offsets")
 def bmm(
     x: Tensor,
     dense: Tensor,
@@ -121,6 +127,7 @@ def bmm(
     return product(shape, rows, (x, rows, False), (dense, DENSE, False), max_length, allow_tf32)
 
 
+@passes(x="a", y="b", offsets="a_offsets")
 def transposed_bmm(
     x: Tensor,
     y: Tensor,
@@ -135,6 +142,13 @@ def transposed_bmm(
     return product(shape, DENSE, (x, rows, True), (y, rows, False), max_length, allow_tf32)
 
 
+@passes(
+    x="a",
+    y="b",
+    offsets="a_offsets",
+    y_offsets="b_offsets",
+    block_offsets="out_block_offsets",
+)
 def dots(
     x: Tensor,
     y: Tensor,
@@ -153,6 +167,7 @@ def dots(
     return product(_block_shape(total, block_offsets), blocks, *factors, max_length, allow_tf32)
 
 
+@passes(blocks="a", y="b", offsets="a_offsets", block_offsets="a_block_offsets")
 def block_bmm(
     blocks: Tensor,
     y: Tensor,
@@ -169,6 +184,7 @@ def block_bmm(
     return product(y.shape, rows, *factors, max_length, allow_tf32)
 
 
+@passes(blocks="x", block_offsets="x_block_offsets")
 def block_softmax(
     blocks: Tensor, block_offsets: Tensor, *, columns: bool = False, max_length: int | None = None
 ) -> Tensor:
@@ -176,6 +192,7 @@ def block_softmax(
     return _jagged.softmax(blocks, Layout(block_offsets=block_offsets), columns, max_length)
 
 
+@passes(blocks="a", factor="b", block_offsets="a_block_offsets")
 def block_multiply(blocks: Tensor, factor: Tensor, block_offsets: Tensor) -> Tensor:
     """Each square block times the top left of one (N, N) matrix, float or bool; 0 beyond it."""
     check_rank(1, blocks=blocks)
@@ -184,12 +201,14 @@ def block_multiply(blocks: Tensor, factor: Tensor, block_offsets: Tensor) -> Ten
     return mapped(blocks.shape, layout, (blocks, layout), (factor, DENSE), MULTIPLY)
 
 
+@passes(blocks="a", block_offsets="a_block_offsets")
 def block_pad(blocks: Tensor, block_offsets: Tensor, length: int, fill: float = 0.0) -> Tensor:
     """Square blocks -> (B, length, length). Larger blocks are cut."""
     shape = _samples(block_offsets), checked_size("length", length), length
     return mapped(shape, DENSE, (blocks, Layout(block_offsets=block_offsets)), fill=fill)
 
 
+@passes(values="a", offsets="a_offsets", block_offsets="out_block_offsets")
 def differences(
     values: Tensor,
     offsets: Tensor,
@@ -201,6 +220,6 @@ def differences(
     """(L) -> blocks of side n - 1 that hold values_b[i] - values_b[j + 1]."""
     check_rank(1, values=values)
     width = values.shape[0] if max_length is None else checked_size("max_length", max_length)
-    repeated = values.unsqueeze(1).expand(-1, torch.sym_min(width, 10**9)), Layout(offsets)
+    repeated = values.unsqueeze(1).expand(-1, min(width, 10**9)), Layout(offsets)
     shape = _block_shape(total, block_offsets)
     return mapped(shape, Layout(block_offsets=block_offsets), repeated, repeated, SUBTRACT)

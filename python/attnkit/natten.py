@@ -4,18 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
+from ._names import passes
 from ._window import Pair, per_axis, window_attention
 
 __all__ = ["na2d"]
 
 
+@passes(query="q", key="k", value="v")
 def na2d(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     kernel_size: Pair,
-    stride: Pair = 1,
-    dilation: Pair = 1,
+    stride: Pair | None = 1,
+    dilation: Pair | None = 1,
     is_causal: bool | tuple[bool, bool] | None = False,
     scale: float | None = None,
     additional_keys: Tensor | None = None,
@@ -37,6 +39,7 @@ def na2d(
 
     `backend` and the options after it only tune NATTEN's kernels; attnkit picks its own.
     """
+    stride, dilation = (1 if x is None else x for x in (stride, dilation))
     asked = {
         "stride": per_axis("stride", stride) != (1, 1),
         "is_causal": any(per_axis("is_causal", is_causal)),
@@ -61,7 +64,7 @@ def na2d(
         window=sizes,
         dilation=steps,
         border="shift",
-        scale=scale,
+        scale=scale or None,  # NATTEN takes 0 for the default too
         return_lse=True,
     )
     return (out, lse.permute(0, 2, 3, 1)) if return_lse else out

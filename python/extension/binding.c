@@ -256,7 +256,10 @@ bool begin_call(python_call *call, const field *fields, size_t field_count, PyOb
         PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
         return false;
     }
-    for (size_t i = 0; i < field_count; i++) {
+    /* Outputs are made like some input, which a message should name. So they are read last. */
+    const size_t outputs = call->wanted.out ? 0 : call->outputs;
+    for (size_t turn = outputs; turn < outputs + field_count; turn++) {
+        const size_t i = turn < field_count ? turn : turn - field_count;
         if (values[i] == Py_None || fields[i].read(call, &fields[i], values[i])) continue;
         if (call->wanted.out)
             PyErr_Clear(); /* the operator may know such a tensor, or else raises */
@@ -291,7 +294,9 @@ PyObject *end_call(python_call *call, ak_status status) {
     PyEval_RestoreThread(call->thread);
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
-    if (!PyErr_Occurred() && succeeded(status) && !raises_earlier_fault(call))
+    /* The operator repeats a refused direct call, and raises with the user's own names. */
+    const bool left_to_operator = call->wanted.out && status == AK_INVALID;
+    if (!left_to_operator && !PyErr_Occurred() && succeeded(status) && !raises_earlier_fault(call))
         return call->result ? call->result : Py_NewRef(Py_None);
     Py_XDECREF(call->result);
     return NULL;

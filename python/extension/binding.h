@@ -3,10 +3,11 @@
 
 #include "torch.h"
 
-/* One call from Python. It starts zeroed. */
+/* One call from Python. It starts zeroed, but for `outputs` and `wanted`. */
 typedef struct {
+    size_t outputs; /* how many of the first fields */
     ak_context context;
-    DLDevice device; /* of the first tensor */
+    DLDevice device; /* of the first input */
     DLManagedTensorVersioned *workspace;
     PyThreadState *thread;
     uint64_t earlier_fault; /* of this thread and stream */
@@ -67,5 +68,5 @@ void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out);
 bool add_workspace(python_call *call);
 
 /* Takes the GIL back, frees the workspace, and returns the result or None. Or it raises: the
- * call's own error, or else an earlier call's fault. */
+ * call's own error, or else an earlier call's fault. A refused direct call fails with no error. */
 PyObject *end_call(python_call *call, ak_status status);

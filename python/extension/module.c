@@ -44,7 +44,8 @@ typedef struct {
 
 static PyObject *run_attention(PyObject *const *values, Py_ssize_t count, bool direct) {
     ak_attention_args args = {.size = sizeof args};
-    python_call call = {.wanted = {direct ? &args.out : NULL, &args.q, &args.v, true}};
+    python_call call = {.outputs = 2,
+                        .wanted = {direct ? &args.out : NULL, &args.q, &args.v, true}};
     flags extras = {0};
     const field fields[] = {ATTENTION_FIELDS(args, extras)};
     const bool always_deterministic = wants_determinism();
@@ -58,7 +59,7 @@ static PyObject *run_attention(PyObject *const *values, Py_ssize_t count, bool d
 WITH_DIRECT_FORM(attention)
 
 OPERATION(attention_backward) {
-    python_call call = {0};
+    python_call call = {.outputs = 5};
     ak_attention_args forward = {.size = sizeof forward};
     ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
     flags extras = {0};
@@ -79,7 +80,8 @@ OPERATION(attention_backward) {
 
 static PyObject *run_decode(PyObject *const *values, Py_ssize_t count, bool direct) {
     ak_decode_args args = {.size = sizeof args};
-    python_call call = {.wanted = {direct ? &args.out : NULL, &args.q, &args.v_cache, false}};
+    python_call call = {.outputs = 2,
+                        .wanted = {direct ? &args.out : NULL, &args.q, &args.v_cache, false}};
     const field fields[] = {FIELD(args, out),
                             FIELD(args, lse),
                             FIELD(args, q),
@@ -117,7 +119,7 @@ static PyObject *run_decode(PyObject *const *values, Py_ssize_t count, bool dire
 WITH_DIRECT_FORM(decode)
 
 OPERATION(merge) {
-    python_call call = {0};
+    python_call call = {.outputs = 2};
     partial_list parts = {0};
     ak_merge_args args = {.size = sizeof args, .parts = parts.items};
     const field fields[] = {FIELD(args, merged.out), FIELD(args, merged.lse),
@@ -128,7 +130,7 @@ OPERATION(merge) {
 }
 
 OPERATION(merge_backward) {
-    python_call call = {0};
+    python_call call = {.outputs = 1};
     partial_list parts = {0}, grad_parts = {0};
     ak_merge_args forward = {.size = sizeof forward, .parts = parts.items};
     ak_merge_backward_args args = {
@@ -147,7 +149,7 @@ OPERATION(merge_backward) {
         FIELD(extras, shift), FIELD(args, scale), FIELD(extras, heads_first)
 
 OPERATION(window_attention) {
-    python_call call = {0};
+    python_call call = {.outputs = 2};
     ak_window_attention_args args = {.size = sizeof args};
     flags extras = {0};
     const field fields[] = {WINDOW_FIELDS(args, extras)};
@@ -158,7 +160,7 @@ OPERATION(window_attention) {
 }
 
 OPERATION(window_attention_backward) {
-    python_call call = {0};
+    python_call call = {.outputs = 3};
     ak_window_attention_args forward = {.size = sizeof forward};
     ak_window_attention_backward_args args = {.size = sizeof args, .forward = &forward};
     flags extras = {0};
@@ -182,7 +184,7 @@ OPERATION(window_attention_backward) {
         LAYOUT_FIELDS(args, b), LAYOUT_FIELDS(args, out)
 
 OPERATION(jagged_product) {
-    python_call call = {0};
+    python_call call = {.outputs = 1};
     ak_jagged_product_args args = {.size = sizeof args};
     const field fields[] = {JAGGED_FIELDS(args), FIELD(args, a.transposed),
                             FIELD(args, b.transposed), FIELD(args, max_length),
@@ -192,7 +194,7 @@ OPERATION(jagged_product) {
 }
 
 OPERATION(jagged_softmax) {
-    python_call call = {0};
+    python_call call = {.outputs = 1};
     ak_jagged_softmax_args args = {.size = sizeof args};
     const field fields[] = {FIELD(args, out),          FIELD(args, x.values),
                             FIELD(args, grad_out),     LAYOUT_FIELDS(args, x),
@@ -202,7 +204,7 @@ OPERATION(jagged_softmax) {
 }
 
 OPERATION(jagged_map) {
-    python_call call = {0};
+    python_call call = {.outputs = 1};
     ak_jagged_map_args args = {.size = sizeof args};
     ak_optional_int map = {0}, skip = {0};
     const field fields[] = {JAGGED_FIELDS(args),       NAMED_FIELD("map", map),
@@ -215,7 +217,7 @@ OPERATION(jagged_map) {
 }
 
 OPERATION(jagged_offsets) {
-    python_call call = {0};
+    python_call call = {.outputs = 1};
     ak_jagged_offsets_args args = {.size = sizeof args};
     const field fields[] = {FIELD(args, offsets), FIELD(args, lengths), FIELD(args, widths)};
     if (!BEGIN(call, fields)) return NULL;

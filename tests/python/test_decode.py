@@ -68,6 +68,14 @@ def test_single_query_attention_past_the_wrap(device, dtype, neox):
     assert outs[0].is_contiguous()
 
 
+def test_hard31_rotary_size_and_base_of_0(device):
+    """As flash-attn's MHA module calls it."""
+    q, k, v = (x[:, 0] for x in inputs(device, kv_heads=4))
+    k_cache, v_cache = (x.zero_() for x in ft_caches(q, 4, 8))
+    single_query_attention(q, k, v, k_cache, v_cache, None, None, None, None, 3, 0, 0.0)
+    assert torch.equal(k_cache[:, :, :, 3].flatten(2), k)
+
+
 @pytest.mark.parametrize("shape", [(4,), (2, 4)])
 def test_single_query_attention_tables_lengths_and_heads(device, shape):
     q, k, v = (x[:, 0] for x in inputs(device, kv_heads=4))

@@ -164,3 +164,13 @@ def test_attention_refuses_other_nested_tensors(device, offsets):
         attnkit.attention(x, x, nested_tensor_from_jagged(values, offsets.clone()))
     with pytest.raises(ValueError, match="other offsets"):
         attnkit.attention(x, x, x, q_offsets=offsets)
+
+
+@pytest.mark.parametrize("pad", [jagged.pad, jagged.block_pad])
+def test_hard37_an_integer_fill_is_exact_or_refused(device, pad):
+    values, offsets = torch.tensor([7], device=device), torch.tensor([0, 1], device=device)
+    for fill in 2**53, 2**53 + 2, -(2**63):
+        assert pad(values, offsets, 2, fill).flatten()[-1].item() == fill
+    for fill in 2**53 + 1, 2**63 - 1:
+        with pytest.raises(ValueError, match=f"fill is {fill}"):
+            pad(values, offsets, 2, fill)

@@ -100,6 +100,12 @@ def test_na2d_against_natten(gpu, sizes, dilations):
         assert_near(actual, expected)
 
 
+def test_na2d_takes_none_and_0_for_defaults(device):
+    tensors = randn(device, 1, 6, 7, 2, 16)
+    actual = na2d(*tensors, 3, stride=None, dilation=None, is_causal=None, scale=0)
+    assert torch.equal(actual, na2d(*tensors, 3))
+
+
 def test_every_way_to_give_a_grid(device):
     channels_first = randn(device, 2, 2, 16, 9, 12)
     tensors = [x.permute(0, 3, 4, 1, 2)[:, :, 1:11] for x in channels_first]
@@ -118,7 +124,7 @@ def test_autocast(device):
         out, *grads = results(partial(na2d, kernel_size=3), tensors)
     assert torch.equal(out, na2d(*(x.bfloat16() for x in tensors), 3))
     assert [x.dtype for x in grads] == [x.dtype for x in tensors]
-    with pytest.raises(ValueError, match="v has dtype bfloat16"):
+    with pytest.raises(ValueError, match="value has dtype bfloat16"):
         na2d(*tensors, 3)
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .._jagged import check_rank
+from .._names import passes
 
 
 def _self_attention(
@@ -24,6 +25,7 @@ def _self_attention(
     )
 
 
+@passes(q_weights="k", k_weights="q", v_weights="v", attn_bias="bias", offsets="k_offsets")
 def jagged_dense_flash_attention(
     q_weights: Tensor,
     k_weights: Tensor,
@@ -51,6 +53,7 @@ def jagged_dense_flash_attention(
     ).squeeze(2)
 
 
+@passes(q_weights="q", k_weights="k", v_weights="v", offsets="q_offsets k_offsets")
 def jagged_flash_attention_basic(
     q_weights: Tensor,
     k_weights: Tensor,
@@ -69,6 +72,7 @@ def jagged_flash_attention_basic(
     return _self_attention(qkv, offsets, max_seq_len, use_mask, allow_tf32).squeeze(1)
 
 
+@passes(q_weights="q", k_weights="k", v_weights="v", offsets="q_offsets k_offsets")
 def multi_head_jagged_flash_attention(
     q_weights: Tensor,
     k_weights: Tensor,

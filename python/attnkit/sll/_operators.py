@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .. import _jagged, jagged
 from .._jagged import Layout
+from .._names import passes
 
 
+@passes(a="first", b="values", a_offsets="offsets")
 def dense_jagged_cat_jagged_out(
     a: Tensor, b: Tensor, a_offsets: Tensor, max_seq_len: int
 ) -> tuple[Tensor, Tensor]:
@@ -17,6 +19,7 @@ def dense_jagged_cat_jagged_out(
     return jagged.prepend(a.detach(), b.detach(), a_offsets, max_length=max_seq_len)
 
 
+@passes(y="dense", x_offsets="offsets")
 def jagged_dense_bmm(
     x: Tensor,
     y: Tensor,
@@ -29,6 +32,7 @@ def jagged_dense_bmm(
     return jagged.bmm(x, y, x_offsets, max_length=N, allow_tf32=allow_tf32)
 
 
+@passes(x_offsets="offsets")
 def jagged_jagged_bmm(
     x: Tensor,
     y: Tensor,
@@ -41,6 +45,7 @@ def jagged_jagged_bmm(
     return jagged.transposed_bmm(x, y, x_offsets, max_length=N, allow_tf32=allow_tf32)
 
 
+@passes(values="blocks", offsets="block_offsets")
 def jagged2_to_padded_dense(
     values: Tensor, offsets: Tensor, max_length: int, padding_value: float = 0.0
 ) -> Tensor:
@@ -48,6 +53,13 @@ def jagged2_to_padded_dense(
     return jagged.block_pad(values, offsets, max_length, padding_value)
 
 
+@passes(
+    x="a",
+    y="b",
+    x_offsets="a_block_offsets",
+    y_offsets="a_column_offsets",
+    z_offsets="a_offsets",
+)
 def array_jagged_bmm_jagged_out(
     x: Tensor,
     y: Tensor,
@@ -65,6 +77,7 @@ def array_jagged_bmm_jagged_out(
     return _jagged.product(y.shape, Layout(z_offsets), *factors, max_seq_len, allow_tf32)
 
 
+@passes(x_offsets="offsets", z_offsets="block_offsets")
 def jagged_jagged_bmm_jagged_out(
     x: Tensor,
     y: Tensor,
@@ -90,6 +103,7 @@ def jagged_jagged_bmm_jagged_out(
     )
 
 
+@passes(x_offsets="offsets")
 def jagged_softmax(
     x: Tensor, x_offsets: Tensor, max_seq_len: int, use_fbgemm_kernel: bool = True
 ) -> Tensor:
@@ -97,6 +111,7 @@ def jagged_softmax(
     return jagged.softmax(x, x_offsets, max_length=max_seq_len)
 
 
+@passes(offsets="x_offsets", offsets_total="x_block_offsets")
 def jagged2_softmax(
     x: Tensor, offsets: Tensor, offsets_total: Tensor, max_seq_len: int, transpose: bool
 ) -> Tensor:
@@ -104,6 +119,7 @@ def jagged2_softmax(
     return _jagged.softmax(x, Layout(offsets, None, offsets_total), transpose, max_seq_len)
 
 
+@passes(x="a", x_offsets="a_offsets offsets", y="b dense")
 def jagged_dense_elementwise_add(
     x: Tensor, x_offsets: Tensor, y: Tensor, max_seq_len: int, use_fbgemm_kernel: bool = True
 ) -> Tensor:
@@ -111,6 +127,7 @@ def jagged_dense_elementwise_add(
     return _jagged.add(x, y, x_offsets, passes_grad=True)
 
 
+@passes(a="values", offsets_a="offsets", offsets_b="block_offsets")
 def jagged_self_substraction_jagged_out(
     a: Tensor, offsets_a: Tensor, offsets_b: Tensor, max_seq_len: int
 ) -> Tensor:
@@ -118,6 +135,7 @@ def jagged_self_substraction_jagged_out(
     return jagged.differences(a.detach(), offsets_a, offsets_b, max_length=max_seq_len)
 
 
+@passes(x="blocks", y="factor", x_offsets="block_offsets")
 def jagged_dense_elementwise_mul_jagged_out(
     x: Tensor, y: Tensor, x_seq_lengths: Tensor, x_offsets: Tensor, max_seq_len: int
 ) -> Tensor:
