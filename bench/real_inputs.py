@@ -8,7 +8,6 @@ import math
 import sys
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,26 +18,9 @@ import attnkit
 from . import report
 from .attention_rows import Shape, row
 from .method import measure, use_device
+from .recording import record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def record(path: Path, layer: int, length: int) -> None:
-    from transformers import AttentionInterface, AutoModel, AutoTokenizer
-
-    def save(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-        tensors = [x.transpose(1, 2) for x in (q, k, v)]
-        if module.layer_idx == layer:
-            torch.save([x.bfloat16().contiguous() for x in tensors], path)
-        return attnkit.attention(*tensors, causal=True), None
-
-    AttentionInterface.register("record", save)
-    model = AutoModel.from_pretrained(MODEL, attn_implementation="record", dtype=torch.float32)
-    model.layers = model.layers[: layer + 1]
-    text = topics["types"] + topics["specialnames"]  # from the Python language reference
-    tokenize = AutoTokenizer.from_pretrained(MODEL)
-    with torch.no_grad():
-        model(**tokenize(text, truncation=True, max_length=length, return_tensors="pt"))
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -98,7 +80,8 @@ def main() -> int:
     parser.add_argument("--length", type=int, default=6000)
     args = parser.parse_args()
     if args.action == "record":
-        record(args.file, args.layer, args.length)
+        layer = record(MODEL, args.length)[args.layer]
+        torch.save([x.bfloat16().contiguous() for x in layer], args.file)
         return 0
     return 0 if check(args.file) else 1
 
