@@ -7,8 +7,8 @@ file(WRITE ${IMAGE}.log "${log}")
 set(faults "warning|\\(C75[0-9][0-9]\\)")
 # General variants trade spills for their run-time options. The sm80 family fills all 255 registers
 # on two architectures, where a few values from outside the loop do not fit. So do the jagged
-# kernels, within their own limits.
-if(NOT GENERAL AND IMAGE MATCHES "/(sm80|jagged)_[^/]*$")
+# kernels and those that split lse, within their own limits.
+if(NOT GENERAL AND IMAGE MATCHES "/(sm80_|jagged_|window_split_|split_)[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
 elseif(NOT GENERAL AND NOT IMAGE MATCHES "/stand_in_[^/]*$")
   string(APPEND faults "|[1-9][0-9]* bytes spill")

@@ -229,8 +229,10 @@ DEVICE void subtract_row_max(const window_params *params, const Tile &t, int mem
                              Position block, float *s) {
     const float *row_max = (const float *)view_at(&params->problem.attention.row_max, t.sample,
                                                   OVER_KEYS ? t.other_head + member : t.head, 0, 0);
-    const Spot first = OVER_KEYS ? spot_at(t, t.met, block, lane_id() % 4 * 2)
-                                 : spot_at(t, t.own, strip, lane_id() / 4);
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const Spot first = OVER_KEYS ? spot_at(t, t.met, block, lane % 4 * 2)
+                                 : spot_at(t, t.own, strip, lane / 4);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
         const Spot query = OVER_KEYS ? moved(first, i / 4, i % 2) : moved(first, row_of(i), 0);
