@@ -32,7 +32,7 @@ typedef struct {
     /* A GPU may keep lse as the two lse_terms of score.h, with log_sum in `lse`: for the partials
      * of split-KV, and in a backward. There the flags say whether any row_max is not 0. */
     view row_max;
-    const uint32_t *row_max_flags;
+    uint8_t *row_max_flags;
 
     int samples, heads, kv_heads;
     int group; /* query heads for each key head */

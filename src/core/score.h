@@ -63,7 +63,8 @@ INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse;
 /* An lse is the row maximum plus the logarithm of a sum. From this size on, its float32 keeps too
  * little of that logarithm to recompute weights that are as accurate as the dtype. */
 INLINE bool is_coarse_lse(float lse, ak_dtype dtype) {
-    return fabsf(lse) >= (dtype == AK_BF16 ? 0x1p14F : 0x1p10F) && fabsf(lse) < INFINITY;
+    const float least = dtype == AK_BF16 ? 0x1p14F : dtype == AK_F16 ? 0x1p10F : 0x1p6F;
+    return fabsf(lse) >= least && fabsf(lse) < INFINITY;
 }
 
 /* So the backward finds such a row's two terms again, by the arithmetic of its own scores. A weight
@@ -79,12 +80,13 @@ INLINE float shifted_sink(float sink, float row_max, float unit) {
 }
 
 /* `sum` is that of e^((score - row_max) * unit) over the call's keys, for a finite row_max. An lse
- * that is clearly larger than they explain was merged over more keys, and stays whole. */
+ * that is clearly larger than they explain was merged over more keys, and keeps its value. */
 INLINE lse_terms split_lse(float lse, float row_max, float sum, float sink, float unit) {
     const float own_sink = sink == -INFINITY ? sink : shifted_sink(sink, row_max, unit);
-    const lse_terms own = {row_max, finish_row(0, sum, own_sink).lse}, whole = {0, lse};
-    const float unexplained = fmaf(-row_max, unit, lse) - own.log_sum;
-    return sum > 0 && unexplained <= fabsf(lse) * 0x1p-21F ? own : whole;
+    const float own = finish_row(0, sum, own_sink).lse, given = fmaf(-row_max, unit, lse);
+    const lse_terms terms = {row_max, given - own <= fabsf(lse) * 0x1p-21F ? own : given};
+    const lse_terms whole = {0, lse};
+    return sum > 0 ? terms : whole;
 }
 
 /* The logarithm of a weight. Under a huge bias, a recomputed score may round to far above its lse.

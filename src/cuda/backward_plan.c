@@ -1,5 +1,6 @@
 #include "cuda/backward_plan.h"
 
+#include "cuda/decode.h"
 #include "cuda/estimate.h"
 #include "cuda/kernels/sm80/shape.h"
 #include "cuda/kernels/sm90/backward.h"
@@ -202,6 +203,8 @@ ak_status ak_plan_backward(const attention_problem *p, const attention_gradients
     memset(plan, 0, sizeof *plan);
     plan->common =
         (backward_params){.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E};
+    /* Weights come back from lse only by the forward's arithmetic, and decode's is never TF32. */
+    if (p->allow_tf32 && ak_suits_decode(p, device)) plan->common.problem.allow_tf32 = false;
     if (!add_short_pass(plan, device) && !add_passes(plan, newest) && !add_passes(plan, SM80))
         return ak_no_kernel();
     stage(plan, call);

@@ -31,10 +31,10 @@ int ak_count_key_parts(const attention_problem *given, int tile_rows, int sms) {
 join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int count, ak_call *call) {
     const partial_result joined = {p->out, p->lse};
     const int rows = count * p->queries.rows;
-    p->out = ak_reserve_rows(p->out.dtype, p->samples, p->heads, rows, p->v_head_size, call);
+    p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
     p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    const int row_chunks = p->v_head_size * dtype_bytes(p->out.dtype) / CHUNK_BYTES;
+    const int row_chunks = p->v_head_size * dtype_bytes(joined.out.dtype) / CHUNK_BYTES;
     return (join_params){.parts = {p->out, p->lse},
                          .joined = joined,
                          .row_max = p->row_max,

@@ -9,13 +9,15 @@ ak_status ak_plan_lse_split(kernel_job job, const kernel *consumer, attention_pr
     if (count > INT32_MAX)
         return FAIL(AK_UNSUPPORTED, "a backward on a GPU takes under 2^31 queries times heads");
     plan->source = (lse_source){p->lse, (int)count, divisor_of(rows), divisor_of(p->heads)};
-    plan->launch = (launch){
-        .kernel = ak_find_kernel(job, consumer->math, consumer->head_size, consumer->general),
-        .ctas = SPLIT_LSE_CTAS,
-        .threads = SPLIT_LSE_THREADS,
-        .early = true};
+    const kernel *k = ak_find_kernel(job, consumer->math, consumer->head_size, consumer->general);
+    if (!k) return ak_no_kernel();
+    plan->launch = (launch){.kernel = k,
+                            .ctas = SPLIT_LSE_CTAS,
+                            .threads = SPLIT_LSE_THREADS,
+                            .smem_bytes = split_lse_smem_bytes(k->math, k->head_size),
+                            .early = true};
     p->lse = ak_reserve_row_stats(samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(samples, p->heads, rows, call);
     p->row_max_flags = ak_reserve(call, SPLIT_LSE_CTAS);
-    return plan->launch.kernel ? AK_OK : ak_no_kernel();
+    return AK_OK;
 }

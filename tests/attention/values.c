@@ -54,8 +54,7 @@ static void keep_products_exact(value_kind kind, array a, precision p) {
 
 void shape_queries(value_kind kind, array q, precision p) {
     if (kind == NOISE) return;
-    /* An lse of 64 or more that is not coarse has rounded off more than float32's rule allows. */
-    const double per_score = sqrt(q.shape[COLUMNS]) / MARK * (p == FP32 ? 0.25 : 1);
+    const double per_score = sqrt(q.shape[COLUMNS]) / MARK;
     const array rows = slice(q, COLUMNS, 0, 1);
     FOR_EACH(rows, s, h, i, unused) {
         double *first = at(&q, s, h, i, 0), *second = at(&q, s, h, i, 1);

@@ -100,6 +100,14 @@ DEVICE void differentiate(Corner at, float scale_log2, const Stats &stats, float
     if (GENERAL) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }
 
+// As with_known_options, but calls work(problem, split). General variants keep the code for split
+// rows in a copy of its own, which the others need not jump over.
+template <typename Work>
+DEVICE void with_known_split(const attention_problem *p, bool split, Work work) {
+    if (GENERAL && split) return work(p, true);
+    with_known_options(p, [&](const attention_problem *known) { work(known, !GENERAL && split); });
+}
+
 // The streamed rows that need no hiding for own rows [begin, end). Queries past the sequence's end
 // have an infinite lse instead, but keys past the tile's are zeros with weights of their own.
 template <bool TRANSPOSED> DEVICE range clear_rows(const sequence *s, int begin, int end) {

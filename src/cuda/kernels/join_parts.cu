@@ -4,7 +4,7 @@
 #include "cuda/kernels/chunk.cuh"
 
 KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
-    enum { AT_ONCE = 8 };
+    enum { AT_ONCE = 4 };
     unsigned sample = blockIdx.x * JOIN_THREADS + threadIdx.x;
     const int column = take_digit(&sample, params.row_chunks) * CHUNK_WIDTH;
     const int head = take_digit(&sample, params.heads), row = take_digit(&sample, params.rows);
@@ -24,13 +24,15 @@ KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
     Chunk total = {};
     NO_UNROLL
     for (int first = 0; first < params.count; first += AT_ONCE) {
-        uint4 out[AT_ONCE];
+        float4 out[AT_ONCE][CHUNK_WIDTH / 4];
         float lse[AT_ONCE];
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
             const int part_row = min_int(first + i, params.count - 1) * params.rows + row;
-            out[i] =
-                __ldcg((const uint4 *)view_at(&params.parts.out, sample, head, part_row, column));
+            UNROLL
+            for (int j = 0; j < CHUNK_WIDTH / 4; j++)
+                out[i][j] = __ldcg(
+                    (const float4 *)view_at(&params.parts.out, sample, head, part_row, column) + j);
             lse[i] = __ldcg((const float *)view_at(&params.parts.lse, sample, head, part_row, 0));
             lse[i] = fmaf(row_max_of(first + i) - top, params.unit, lse[i]);
         }
@@ -38,10 +40,10 @@ KERNEL(JOIN_THREADS, 4)(const __grid_constant__ join_params params) {
         for (int i = 0; i < AT_ONCE; i++) {
             const bool counts = first + i < params.count && !is_empty_part(lse[i]);
             const merge_step step = counts ? fold_part(&state, lse[i]) : merge_step{1, 0};
-            const Chunk part = unpack_chunk(out[i]);
+            const float *part = &out[i][0].x;
             UNROLL
             for (int j = 0; j < CHUNK_WIDTH; j++)
-                total.x[j] = total.x[j] * step.keep + part.x[j] * step.weight;
+                total.x[j] = total.x[j] * step.keep + part[j] * step.weight;
         }
     }
     const row_result joined = finish_merge(state);

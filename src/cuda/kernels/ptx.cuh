@@ -21,6 +21,13 @@
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
+// For rare paths: what is computed from this cannot be hoisted into a register that a loop needs.
+DEVICE unsigned fresh_lane_id() {
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // Tells ptxas that x is the same in every lane, so it may live in a uniform register.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 

@@ -117,7 +117,7 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void keep_triangle(Corner a
 // absent.
 template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
     const bool usual = GENERAL && !has_rare_options(p);
-    attention_problem known = {.row_max = p->row_max, .scale = p->scale};
+    attention_problem known = {.scale = p->scale};
     if (usual && has(&p->bias_squares) && !p->dropout_seed) {
         known.bias_squares = p->bias_squares;
         known.bias.dtype = known.bias_squares.dtype = math_dtype(MATH); // both are present
@@ -181,14 +181,11 @@ DEVICE void close_rows(Corner at, const float *base, const float *sum, float *no
     UNROLL
     for (int r = 0; r < 2; r++) {
         const int query = at.query + 8 * r;
-        const float whole = GENERAL ? base[r] : base[r] * p->scale;
-        const row_result row = finish_row(has(&p->row_max) ? 0 : whole, row_sum(sum[r]), sink);
-        const auto store = [&](const view *v, float x) {
-            if (has(v) && lane_id() % 4 == 0 && query < at.seq->q_length)
-                *(float *)view_at(v, at.seq->sample, at.head, at.seq->q_start + query, 0) = x;
-        };
-        store(&p->lse, row.lse);
-        store(&p->row_max, base[r]);
+        const row_result row =
+            finish_row(GENERAL ? base[r] : base[r] * p->scale, row_sum(sum[r]), sink);
+        if (has(&p->lse) && lane_id() % 4 == 0 && query < at.seq->q_length)
+            *(float *)view_at(&p->lse, at.seq->sample, at.head, at.seq->q_start + query, 0) =
+                row.lse;
         norm[r] = row.norm * p->value_scale;
     }
 }

@@ -11,40 +11,54 @@ DEVICE int sample_of_row(const side *queries, int sound, int row) {
     return low;
 }
 
-DEVICE Strip recompute(const split_lse_params *params, float unit, Query first) {
+// mma.sync's operands round ties away from zero, so this first moves those that TMA rounds down.
+template <int ROWS> DEVICE void round_ties_to_even(Row (&rows)[ROWS]) {
+    uint32_t *words = (uint32_t *)rows;
+    for (int i = threadIdx.x; i < sizeof rows / 4; i += THREADS)
+        if (words[i] % 0x4000 == 0x1000) words[i] -= 0x1000;
+    __syncthreads();
+}
+
+DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query first) {
     const attention_problem *p = &params->problem;
     const int sound = is_packed(p) ? params->list->sound : p->samples;
     const int sample =
         p->queries.offsets.data ? sample_of_row(&p->queries, sound, first.row) : first.sample;
     sequence seq;
     find_sequence(p, sound, sample, &seq);
-    const int query = first.row - seq.q_start, kv_head = first.head / p->group;
+    const int query = first.row - seq.q_start, own = threadIdx.x / 32 * WARP_ROWS;
     if (sample >= sound || query < 0 || query >= seq.q_length) return {start_softmax(), 1, 0};
 
-    Strip strip = {start_softmax(), min_int(seq.q_length - query, WARP_ROWS),
-                   sink_score(p, &seq, first.head)};
-    const range seen = keys_seen_by_any(&seq, query, query + WARP_ROWS);
-    RowPair queries, keys[BLOCK_KEYS / 16];
-    UNROLL
-    for (int r = 0; r < 2; r++)
-        queries[r] = view_at(&p->q, sample, first.head,
-                             first.row + min_int(8 * r + lane_id() / 4, strip.rows - 1), 0);
+    TileSoftmax tile = {start_softmax(), min_int(seq.q_length - query, TILE_ROWS),
+                        sink_score(p, &seq, first.head)};
+    const range seen = keys_seen_by_any(&seq, query, query + TILE_ROWS);
+    const range clear = keys_seen_by_all(&seq, query, query + TILE_ROWS);
+    if (is_empty(seen)) return tile;
+    const auto load_keys = [&](int stage, int key) {
+        load_rows<THREADS>(smem.k[stage], rows_at(&p->k, sample, first.head / p->group,
+                                                  seq.k_start + key, seen.end - key, p->head_size));
+    };
+    load_rows<THREADS>(smem.q,
+                       rows_at(&p->q, sample, first.head, first.row, tile.rows, p->head_size));
+    load_keys(0, seen.begin);
     NO_UNROLL
-    for (int key = seen.begin; key < seen.end; key += BLOCK_KEYS) {
-        UNROLL
-        for (int i = 0; i < BLOCK_KEYS / 8; i++)
-            keys[i / 2][i % 2] =
-                view_at(&p->k, sample, kv_head,
-                        seq.k_start + min_int(key + 8 * i + lane_id() / 4, seen.end - 1), 0);
-        float s[SCORES];
-        multiply_global_rows(s, queries, keys, p->head_size, params->ties_to_even);
-        finish_scores<SCORES>(corner_at(p, &seq, first.head, query, key), s, true, true);
-        weigh<SCORES, 0>(&strip.softmax, unit * LOG2_E, s, nullptr);
+    for (int key = seen.begin, stage = 0; key < seen.end; key += BLOCK_KEYS, stage ^= 1) {
+        await_loads();
+        if (key + BLOCK_KEYS < seen.end) load_keys(stage ^ 1, key + BLOCK_KEYS);
+        if (MATH == MATH_TF32 && params->ties_to_even) {
+            if (key == seen.begin) round_ties_to_even(smem.q);
+            round_ties_to_even(smem.k[stage]);
+        }
+        float s[1][SCORES];
+        multiply_rows(s, smem.q + own, smem.k[stage], p->head_size);
+        finish_scores<SCORES>(corner_at(p, &seq, first.head, query + own, key), s[0],
+                              key < clear.begin, clear.end < key + BLOCK_KEYS);
+        weigh<SCORES, 0>(&tile.softmax, unit * LOG2_E, s[0], nullptr);
     }
-    return strip;
+    return tile;
 }
 
-KERNEL(SPLIT_LSE_THREADS, 1)(const __grid_constant__ split_lse_params params) {
+KERNEL(THREADS, 4)(const __grid_constant__ split_lse_params params) {
     const float unit = GENERAL ? 1 : params.problem.scale;
     split_all_rows(&params.problem, &params.source, unit, 1,
                    [&](Query first) { return recompute(&params, unit, first); });

@@ -1,62 +1,33 @@
 // What the kernels that split lse share. See split_lse.h.
+//
+// mma.sync and wgmma round a sum of products alike, so multiply_rows gives every family's bits.
 #pragma once
 
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/softmax.cuh"
 #include "cuda/kernels/split_lse.h"
 
-// ---- Scores straight from global memory: slow, but for any head size and any set of keys ----
+enum {
+    THREADS = SPLIT_LSE_THREADS,
+    WARPS = THREADS / 32,
+    TILE_ROWS = SPLIT_LSE_ROWS,
+    BLOCK_KEYS = split_lse_block_keys(MATH, HEAD_SIZE),
+    SCORES = BLOCK_KEYS / 2,
+};
 
-enum { BLOCK_KEYS = 32, SCORES = BLOCK_KEYS / 2 };
+struct Shared {
+    Row q[TILE_ROWS], k[2][BLOCK_KEYS];
+    unsigned coarse[WARPS]; // a bit for each thread's row
+};
+static_assert(sizeof(Shared) == split_lse_smem_bytes(MATH, HEAD_SIZE));
+static_assert(sizeof(Shared) <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
 
-// The rows that a thread reads of a 16-row operand: lane / 4, and 8 below it.
-typedef const char *RowPair[2];
-
-enum Operand { LEFT, RIGHT };
-
-template <Operand OPERAND>
-DEVICE Square load_square(const RowPair &rows, int step, int columns, bool ties_to_even) {
-    enum { WORDS = ELEMENT_BYTES }; // of a row, for each thread
-    uint32_t bits[2 * WORDS];
-    UNROLL
-    for (int i = 0; i < 2 * WORDS; i++) {
-        const int r = OPERAND == LEFT ? i % 2 : i / WORDS;
-        const int word = OPERAND == LEFT ? i / 2 : i % WORDS;
-        const int byte = 16 * (WORDS * step + word) + 4 * (lane_id() % 4);
-        bits[i] = load_if<4>(rows[r] + byte, byte < columns * ELEMENT_BYTES);
-        if (MATH == MATH_TF32 && ties_to_even && bits[i] % 0x4000 == 0x1000) bits[i] -= 0x1000;
-    }
-#if MATH == MATH_F16 || MATH == MATH_BF16
-    return {{bits[0], bits[1], bits[2], bits[3]}};
-#else
-    return OPERAND == LEFT ? split<ROUNDED>(bits) : split<TRUNCATED>(bits);
-#endif
+// TF32 keeps as many bits as fp16.
+DEVICE bool is_coarse(float lse) {
+    return is_coarse_lse(lse, MATH == MATH_TF32 ? AK_F16 : math_dtype(MATH));
 }
-
-// s = queries keys^T, in the same steps as multiply_rows and wgmma.
-DEVICE void multiply_global_rows(float *s, const RowPair &queries,
-                                 const RowPair (&keys)[BLOCK_KEYS / 16], int columns,
-                                 bool ties_to_even = false) {
-    constexpr int DEPTH = depth_for(STEPS, 1);
-    UNROLL
-    for (int i = 0; i < SCORES; i++) s[i] = 0;
-#pragma unroll(ELEMENT_BYTES == 2 ? 2 : 1)
-    for (int step = 0; 16 * step < columns; step += DEPTH) {
-        Square a[DEPTH], b[DEPTH];
-        UNROLL
-        for (int k = 0; k < DEPTH; k++)
-            a[k] = load_square<LEFT>(queries, step + k, columns, ties_to_even);
-        UNROLL
-        for (int n = 0; n < BLOCK_KEYS / 16; n++) {
-            UNROLL
-            for (int k = 0; k < DEPTH; k++)
-                b[k] = load_square<RIGHT>(keys[n], step + k, columns, ties_to_even);
-            multiply_add<DEPTH>(s + 8 * n, a, b);
-        }
-    }
-}
-
-// ---- The pass over lse ----
 
 struct Query {
     int sample, head, row;
@@ -68,68 +39,84 @@ DEVICE Query query_at(const lse_source *source, int index) {
             index - line * source->rows.value};
 }
 
-// The softmax of up to 16 rows, from some query on.
-struct Strip {
+// The softmax of a tile's first `rows` queries, of which a warp has 16.
+struct TileSoftmax {
     Softmax softmax;
     int rows;
     float sink;
 };
 
-// Splits the coarse ones among a warp's 32 rows. recompute(query) gives the Strip that starts
-// there. A base becomes a row maximum when multiplied by `sign`.
-template <typename Recompute>
-DEVICE void split_rows(const attention_problem *p, const lse_source *source, int first, float unit,
-                       float sign, Recompute recompute) {
-    float *log_sum = (float *)p->lse.data + first + lane_id();
-    const float lse = lane_id() < source->count - first ? *log_sum : 0;
-    const bool coarse = is_coarse_lse(lse, math_dtype(MATH));
-    for (unsigned left = __ballot_sync(ALL_LANES, coarse); left;) {
-        const int top = __ffs(left) - 1, row = lane_id() - top;
-        const Strip strip = recompute(query_at(source, first + top));
-        const auto own = [&](float upper, float lower) {
-            upper = __shfl_sync(ALL_LANES, upper, 4 * (row & 7));
-            lower = __shfl_sync(ALL_LANES, lower, 4 * (row & 7));
-            return row < 8 ? upper : lower;
-        };
-        const Softmax &rows = strip.softmax;
-        const lse_terms terms =
-            split_lse(lse, own(rows.base[0], rows.base[1]),
-                      own(row_sum(rows.sum[0]), row_sum(rows.sum[1])), strip.sink, unit);
-        if (coarse && row >= 0 && row < strip.rows) {
-            ((float *)p->row_max.data)[first + lane_id()] = sign * terms.row_max;
-            *log_sum = terms.log_sum;
-        }
-        left &= ~(((1U << strip.rows) - 1) << top);
-    }
-}
-
-// The whole kernel.
-template <typename Recompute>
-DEVICE void split_all_rows(const attention_problem *p, const lse_source *source, float unit,
-                           float sign, Recompute recompute) {
-    enum { AT_ONCE = 8, THREADS = SPLIT_LSE_CTAS * SPLIT_LSE_THREADS };
-    const unsigned thread = blockIdx.x * SPLIT_LSE_THREADS + threadIdx.x, count = source->count;
-    follow_previous_kernel();
+// Copies lse as {0, lse}. Returns whether any of the CTA's rows is coarse.
+DEVICE bool copy_lse(const attention_problem *p, const lse_source *source) {
+    enum { AT_ONCE = 8, STRIDE = SPLIT_LSE_CTAS * THREADS };
+    const unsigned count = source->count;
     bool coarse = false;
     NO_UNROLL
-    for (unsigned first = thread; first < count; first += AT_ONCE * THREADS) {
+    for (unsigned first = blockIdx.x * THREADS + threadIdx.x; first < count;
+         first += AT_ONCE * STRIDE) {
         float lse[AT_ONCE];
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
-            const Query q = query_at(source, first + i * THREADS);
+            const Query q = query_at(source, first + i * STRIDE);
             lse[i] = __uint_as_float(load_if<4>(view_at(&source->given, q.sample, q.head, q.row, 0),
-                                                first + i * THREADS < count));
+                                                first + i * STRIDE < count));
         }
         UNROLL
-        for (int i = 0; i < AT_ONCE && first + i * THREADS < count; i++) {
-            coarse |= is_coarse_lse(lse[i], math_dtype(MATH));
-            ((float *)p->row_max.data)[first + i * THREADS] = 0;
-            ((float *)p->lse.data)[first + i * THREADS] = lse[i];
+        for (int i = 0; i < AT_ONCE && first + i * STRIDE < count; i++) {
+            coarse |= is_coarse(lse[i]);
+            ((float *)p->row_max.data)[first + i * STRIDE] = 0;
+            ((float *)p->lse.data)[first + i * STRIDE] = lse[i];
         }
     }
-    coarse = __syncthreads_or(coarse);
-    if (threadIdx.x == 0) ((uint8_t *)p->row_max_flags)[blockIdx.x] = coarse;
+    return __syncthreads_or(coarse);
+}
+
+// The first coarse row of the CTA's run from `row` on, or THREADS.
+DEVICE int next_coarse_row(int row) {
+    for (; row < THREADS; row = (row | 31) + 1)
+        if (const unsigned later = smem.coarse[row / 32] >> row % 32) return row + __ffs(later) - 1;
+    return THREADS;
+}
+
+// Splits the coarse rows in a run of THREADS rows.
+template <typename Recompute>
+DEVICE void split_run(const attention_problem *p, const lse_source *source, int first, float unit,
+                      float sign, Recompute recompute) {
+    float *row_max = (float *)p->row_max.data + first, *log_sum = (float *)p->lse.data + first;
+    const int count = min_int(source->count - first, THREADS), warp = threadIdx.x / 32;
+    const unsigned coarse =
+        __ballot_sync(ALL_LANES, threadIdx.x < count && is_coarse(log_sum[threadIdx.x]));
+    __syncthreads();
+    if (lane_id() == 0) smem.coarse[warp] = coarse;
+    __syncthreads();
+    for (int top = next_coarse_row(0); top < count;) {
+        const TileSoftmax tile = recompute(query_at(source, first + top));
+        const int end = min_int(top + tile.rows, count);
+        UNROLL
+        for (int r = 0; r < 2; r++) {
+            const float sum = row_sum(tile.softmax.sum[r]);
+            const int row = top + WARP_ROWS * warp + 8 * r + lane_id() / 4;
+            if (lane_id() % 4 || row >= end || next_coarse_row(row) != row) continue;
+            const lse_terms terms =
+                split_lse(log_sum[row], tile.softmax.base[r], sum, tile.sink, unit);
+            row_max[row] = sign * terms.row_max;
+            log_sum[row] = terms.log_sum;
+        }
+        __syncthreads(); // before the next tile's loads
+        top = next_coarse_row(end);
+    }
+}
+
+// The whole kernel. recompute(query) gives the TileSoftmax that starts there, whose bases become
+// row maxima when multiplied by `sign`.
+template <typename Recompute>
+DEVICE void split_all_rows(const attention_problem *p, const lse_source *source, float unit,
+                           float sign, Recompute recompute) {
+    follow_previous_kernel();
+    const bool coarse = copy_lse(p, source);
+    if (threadIdx.x == 0) p->row_max_flags[blockIdx.x] = coarse;
     NO_UNROLL
-    for (unsigned first = thread - lane_id(); coarse && first < count; first += THREADS)
-        split_rows(p, source, first, unit, sign, recompute);
+    for (unsigned first = blockIdx.x * THREADS; coarse && first < source->count;
+         first += SPLIT_LSE_CTAS * THREADS)
+        split_run(p, source, first, unit, sign, recompute);
 }

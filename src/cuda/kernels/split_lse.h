@@ -6,10 +6,21 @@
 #pragma once
 
 #include "core/window.h"
-#include "cuda/kernels/schedule.h"
+#include "cuda/kernels/sm80/shape.h"
 
-#define SPLIT_LSE_CTAS 128 /* each writes one byte of row_max_flags, so nothing needs clearing */
-#define SPLIT_LSE_THREADS 512
+#define SPLIT_LSE_CTAS 256 /* each writes one byte of row_max_flags, so nothing needs clearing */
+#define SPLIT_LSE_THREADS 128
+#define SPLIT_LSE_ROWS 64 /* of a tile of queries */
+
+/* A CTA has its tile and two blocks of keys in shared memory. */
+CONSTEXPR int split_lse_block_keys(int math, int head_size) {
+    return min_int(16384 / sm80_pitch(math, head_size), 64);
+}
+
+CONSTEXPR int split_lse_smem_bytes(int math, int head_size) {
+    const int rows = SPLIT_LSE_ROWS + 2 * split_lse_block_keys(math, head_size);
+    return rows * sm80_pitch(math, head_size) + SPLIT_LSE_THREADS / 8;
+}
 
 typedef struct {
     view given; /* the caller's lse */
@@ -32,7 +43,8 @@ typedef struct {
 #ifdef __CUDACC__
 /* For a whole warp. */
 static __device__ __forceinline__ bool has_split_rows(const attention_problem *p) {
-    static_assert(SPLIT_LSE_CTAS == 32 * sizeof *p->row_max_flags);
-    return __any_sync(~0U, __ldcg(p->row_max_flags + threadIdx.x % 32));
+    static_assert(SPLIT_LSE_CTAS == 32 * sizeof(uint2));
+    const uint2 flags = __ldcg((const uint2 *)p->row_max_flags + threadIdx.x % 32);
+    return __any_sync(~0U, flags.x | flags.y);
 }
 #endif

@@ -58,7 +58,7 @@ struct Softmax {
     float base[2] = {LOWEST_BASE, LOWEST_BASE}; // a product, times the sign of the scale
     float terms[2] = {};                        // each row's first_try_term
     float sum[2] = {};                          // of this thread's weights only
-    float rounded_sums[4] = {};                 // an accumulator, with a row's sum in each column
+    float rounded_sum[2] = {};                  // of the whole row, as P V takes the weights
     bool started = false;
 };
 
@@ -70,7 +70,8 @@ DEVICE void raise_bases(float scale_log2, Softmax *row, const float *block_sum, 
     // The largest score comes from the smallest product if the scale is negative.
     const float sign = copysignf(1, scale_log2), to_log2 = fabsf(scale_log2);
     const float none = sign * -INFINITY;
-    float top[] = {none, none, none, none}, shrink[2], shift[2];
+    float top[] = {none, none, none, none}, shrink[2] = {};
+    bool shifts = false;
     const auto search = [&](float (*further)(float, float)) {
         UNROLL
         for (int i = 0; i < COUNT; i++)
@@ -86,22 +87,25 @@ DEVICE void raise_bases(float scale_log2, Softmax *row, const float *block_sum, 
     UNROLL
     for (int r = 0; r < 2; r++) {
         const float highest = row_max<4>(top, r);
-        const float base = any_in_row(block_sum[r] > MOST_WEIGHT) ? highest : row->base[r];
-        const Exponent exponent = exponent_for(base, to_log2);
-        shrink[r] = rescale_factor(row->base[r], base, to_log2);
-        shift[r] = base == LOWEST_BASE ? 0 : sign * exponent.shift;
-        terms[r] = -exponent.offset;
+        float base = highest;
+        if (row->started) {
+            if (!any_in_row(block_sum[r] > MOST_WEIGHT)) base = row->base[r];
+            shrink[r] = rescale_factor(row->base[r], base, to_log2);
+        }
         row->base[r] = base;
-        row->terms[r] = first_try_term(base, to_log2);
-        row->sum[r] *= shrink[r];
+        terms[r] = row->terms[r] = first_try_term(base, to_log2);
+        shifts |= is_huge(base, to_log2) && base != LOWEST_BASE;
     }
-    if (__builtin_expect(__any_sync(ALL_LANES, shift[0] != 0 || shift[1] != 0), 0)) {
+    if (__builtin_expect(__any_sync(ALL_LANES, shifts), 0)) {
+        const Exponent rows[] = {exponent_for(row->base[0], to_log2),
+                                 exponent_for(row->base[1], to_log2)};
+        terms[0] = -rows[0].offset, terms[1] = -rows[1].offset;
         UNROLL
-        for (int i = 0; i < COUNT; i++) s[i] -= shift[row_of(i)];
+        for (int i = 0; i < COUNT; i++) s[i] -= sign * rows[row_of(i)].shift;
     }
     if (!row->started) return;
     UNROLL
-    for (int i = 0; i < 4; i++) row->rounded_sums[i] *= shrink[row_of(i)];
+    for (int r = 0; r < 2; r++) row->sum[r] *= shrink[r], row->rounded_sum[r] *= shrink[r];
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= shrink[row_of(i)];
 }
@@ -111,7 +115,7 @@ DEVICE void raise_bases(float scale_log2, Softmax *row, const float *block_sum, 
 template <int COUNT, typename Keep>
 DEVICE void weigh(const window_params *params, Softmax *row, float *s, Visible visible, float *o,
                   Keep keep) {
-    float sum[] = {INFINITY, INFINITY}, terms[] = {row->terms[0], row->terms[1]};
+    float sum[2] = {}, terms[] = {row->terms[0], row->terms[1]};
     const auto weight = [&](int i) {
         const float term = visible.columns[i % 2] ? terms[row_of(i)] : -INFINITY;
         return ex2(fmaf(s[i], params->scale_log2, term));
@@ -142,8 +146,10 @@ DEVICE void weigh(const window_params *params, Softmax *row, float *s, Visible v
 // By a product with ones.
 template <int COUNT> DEVICE void add_rounded_weights(Softmax *row, const uint32_t *packed) {
     const uint32_t ones[] = {pack_halves(1, 1), pack_halves(1, 1)};
+    float sums[] = {row->rounded_sum[0], 0, row->rounded_sum[1], 0};
     UNROLL
-    for (int i = 0; i < COUNT / 8; i++) mma_m16n8k16(row->rounded_sums, packed + 4 * i, ones);
+    for (int i = 0; i < COUNT / 8; i++) mma_m16n8k16(sums, packed + 4 * i, ones);
+    row->rounded_sum[0] = sums[0], row->rounded_sum[1] = sums[2];
 }
 
 // Stores the lse, and gives the factors that turn the sums of values into the output.
@@ -152,8 +158,7 @@ DEVICE void close_strip(const window_params *params, const Tile &t, Position str
     const float sum[] = {row_sum(row.sum[0]), row_sum(row.sum[1])};
     UNROLL
     for (int r = 0; r < 2; r++)
-        norm[r] =
-            sum[r] == 0 ? 0 : __fdividef(1, ROUNDS_WEIGHTS ? row.rounded_sums[2 * r] : sum[r]);
+        norm[r] = sum[r] == 0 ? 0 : __fdividef(1, ROUNDS_WEIGHTS ? row.rounded_sum[r] : sum[r]);
     const attention_problem *p = &params->problem.attention;
     if (!has(&p->lse)) return;
     const int r = lane_id() % 2, token = own_token(t, strip, r);
@@ -229,10 +234,9 @@ DEVICE void subtract_row_max(const window_params *params, const Tile &t, int mem
                              Position block, float *s) {
     const float *row_max = (const float *)view_at(&params->problem.attention.row_max, t.sample,
                                                   OVER_KEYS ? t.other_head + member : t.head, 0, 0);
-    unsigned lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    const Spot first = OVER_KEYS ? spot_at(t, t.met, block, lane % 4 * 2)
-                                 : spot_at(t, t.own, strip, lane / 4);
+    const unsigned lane = fresh_lane_id();
+    const Spot first =
+        OVER_KEYS ? spot_at(t, t.met, block, lane % 4 * 2) : spot_at(t, t.own, strip, lane / 4);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
         const Spot query = OVER_KEYS ? moved(first, i / 4, i % 2) : moved(first, row_of(i), 0);

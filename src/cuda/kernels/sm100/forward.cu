@@ -180,9 +180,9 @@ DEVICE void weigh_strip(const Params *params, Consumer *c, int strip, int j, ran
 }
 
 DEVICE void end_tile(const Params *params, Consumer *c) {
-    float norm[STRIPS][2];
+    float norm[STRIPS][2] = {};
     UNROLL
-    for (int strip = 0; strip < STRIPS; strip++)
+    for (int strip = 0; strip < STRIPS && !is_split_kv(); strip++)
         close_rows(corner_of(params, c, strip, 0), c->base[strip], c->sum[strip], norm[strip]);
     await(&smem.kv_ring[K], c->slot);
     take_over(&handover.parts[c->part].summed, c->block - 1);
@@ -194,8 +194,11 @@ DEVICE void end_tile(const Params *params, Consumer *c) {
         const int row = c->row + WARP_ROWS * strip;
         float o[HEAD_SIZE / 2];
         load_strip<HEAD_SIZE>(o, strip_address(c, strip) + O_COLUMN);
-        store_strip<HEAD_SIZE>(o, norm[strip], smem.kv[c->part][c->slot % KV_SLOTS],
-                               row % SM100_PART_ROWS, &params->out, &c->tile->out, row);
+        if (is_split_kv())
+            store_partial(corner_of(params, c, strip, 0), c->base[strip], c->sum[strip], o);
+        else
+            store_strip<HEAD_SIZE>(o, norm[strip], smem.kv[c->part][c->slot % KV_SLOTS],
+                                   row % SM100_PART_ROWS, &params->out, &c->tile->out, row);
         __syncwarp();
     }
     return_out_slots(c->slot++);

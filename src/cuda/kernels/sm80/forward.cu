@@ -106,8 +106,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     UNROLL
     for (int m = 0; m < STRIPS; m++) {
         const int query = first_query + WARP_ROWS * m;
+        const Corner at = corner_at(p, seq, t.head, query, 0);
+        if (is_split_kv()) {
+            store_partial(at, rows[m].base, rows[m].sum, o[m]);
+            continue;
+        }
         float norm[2];
-        close_rows(corner_at(p, seq, t.head, query, 0), rows[m].base, rows[m].sum, norm);
+        close_rows(at, rows[m].base, rows[m].sum, norm);
         store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
                   query_rows(&p->out, seq->q_start, query, p->v_head_size));
     }

@@ -75,21 +75,25 @@ template <int THREADS, int ROWS> DEVICE void load_rows(Row (&to)[ROWS], Rows fro
     });
 }
 
+// The same for one row from anywhere, by ROW_LANES neighbouring threads.
+DEVICE void load_row(Row *to, int row, const char *from, int columns) {
+    const int lane = threadIdx.x % ROW_LANES;
+    UNROLL
+    for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES)
+        cp_async(row_byte(to, row, 16 * lane, 16 * chunk), from + 16 * lane + 16 * chunk,
+                 (chunk + lane) * CHUNK_ELEMENTS < columns);
+}
+
 // The same for keys in a cache.
 template <int THREADS, int ROWS>
 DEVICE void load_cache_rows(Row (&to)[ROWS], const view *v, const key_map *cache, int sample,
                             int head, range keys, int columns) {
     UNROLL
     for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
-        const int row = down + threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
-        const int key = keys.begin + row;
+        const int row = down + threadIdx.x / ROW_LANES, key = keys.begin + row;
         const key_place at = key < keys.end ? place_key(cache, sample, key) : key_place{-1};
-        const char *from = view_at(v, at.page, head, at.row, 0) + 16 * lane;
-        UNROLL
-        for (int chunk = 0; chunk < ROW_CHUNKS; chunk += ROW_LANES)
-            if (row < ROWS)
-                cp_async(row_byte(to, row, 16 * lane, 16 * chunk), from + 16 * chunk,
-                         at.page >= 0 && (chunk + lane) * CHUNK_ELEMENTS < columns);
+        if (row < ROWS)
+            load_row(to, row, view_at(v, at.page, head, at.row, 0), at.page >= 0 ? columns : 0);
     }
 }
 

@@ -192,16 +192,18 @@ DEVICE void differentiate_block(const Params *params, Consumer *c) {
     const Tile *t = tile_of(c);
     const int own = t->first_row + WARP_ROWS * consumer_warp(), head = t->first_head + c->member;
     const bool hide_start = c->row < c->clear.begin, hide_end = c->clear.end < c->row + BLOCK_ROWS;
-    with_known_options(&params->common.problem, [&](const attention_problem *p) {
-        if (OVER_KEYS)
-            differentiate<SCORES, true, WANTED>(
-                corner_at<true>(p, &t->seq, head, c->row, own), params->common.scale_log2,
-                &smem.stats[c->slot % BLOCK_SLOTS][0], c->s, c->dp, hide_start, hide_end, c->split);
-        else
-            differentiate<SCORES, false, WANTED>(corner_at(p, &t->seq, head, own, c->row),
-                                                 params->common.scale_log2, c->row_stats, c->s,
-                                                 c->dp, hide_start, hide_end, c->split);
-    });
+    with_known_split(
+        &params->common.problem, c->split, [&](const attention_problem *p, bool split) {
+            if (OVER_KEYS)
+                differentiate<SCORES, true, WANTED>(corner_at<true>(p, &t->seq, head, c->row, own),
+                                                    params->common.scale_log2,
+                                                    &smem.stats[c->slot % BLOCK_SLOTS][0], c->s,
+                                                    c->dp, hide_start, hide_end, split);
+            else
+                differentiate<SCORES, false, WANTED>(corner_at(p, &t->seq, head, own, c->row),
+                                                     params->common.scale_log2, c->row_stats, c->s,
+                                                     c->dp, hide_start, hide_end, split);
+        });
     if (USES_DS) {
         pack_operand<SCORES>(c->ds, c->dp);
         pin<SCORES / 2>(c->ds);

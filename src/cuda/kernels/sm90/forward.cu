@@ -14,8 +14,11 @@ constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(HEAD_SIZE, GENERAL);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !GENERAL;
 #include "cuda/kernels/sm90/forward_shared.cuh"
 
-#ifndef EARLY_D128
-#define EARLY_D128 28
+#ifndef EARLY3
+#define EARLY3 8
+#endif
+#ifndef EARLYG
+#define EARLYG 44
 #endif
 enum {
     STEPS = HEAD_SIZE / 16,
@@ -23,9 +26,11 @@ enum {
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                ? 8
-                    : HEAD_SIZE == 256 || GENERAL ? 16
-                                                  : EARLY_D128,
+    EARLY_WEIGHTS = CONSUMERS == 3     ? EARLY3
+                    : HEAD_SIZE == 256 ? 16
+                    : !GENERAL         ? 28
+                    : HEAD_SIZE == 192 ? 16
+                                       : EARLYG,
 };
 
 struct Consumer {
@@ -102,11 +107,14 @@ DEVICE void set_bases(const Params *params, Consumer *c, const float *bases) {
 }
 
 template <int KEYS>
-DEVICE void rebase(const Params *params, Consumer *c, const float *block_sum, float *bases) {
-    float shrink[2];
+DEVICE void rebase(const Params *params, Consumer *c, const float *block_sum, float *bases,
+                   float *shrink) {
     bases[0] = stored_bases().x, bases[1] = stored_bases().y;
     raise_bases<KEYS>(params, c->s, block_sum, bases, c->sum, shrink);
     set_bases(params, c, bases);
+}
+
+DEVICE void rescale_output(Consumer *c, const float *shrink) {
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= shrink[row_of(i)];
 }
@@ -145,13 +153,11 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     await_scores<KEYS, 1, HIDING>(params, c);
 
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
-    float w[KEYS / 2], sum[2], bases[2];
-    if (GENERAL && has(&params->problem.alibi)) { // its scores rise in every block
-        const float outgrown[] = {INFINITY, INFINITY};
-        wgmma_wait<0>();
-        pin<HEAD_SIZE / 2>(c->o);
-        rebase<KEYS>(params, c, outgrown, bases);
-    }
+    // ALiBi's scores rise in every block, so there the maximum is kept up to date.
+    const bool rises = GENERAL && has(&params->problem.alibi);
+    const float outgrown[] = {INFINITY, INFINITY};
+    float w[KEYS / 2], sum[2], bases[2], shrink[2] = {};
+    if (rises) rebase<KEYS>(params, c, outgrown, bases, shrink);
     try_weights<0, EARLY>(params, c->s, c->terms, w, sum);
     // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
     // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
@@ -161,8 +167,11 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     pin<KEYS / 2>(c->s);
     try_weights<EARLY, KEYS / 2>(params, c->s, c->terms, w, sum);
     if (!GENERAL) pack_weights<KEYS>(params, c, w);
-    if (needs_redo(sum, c->sum)) {
-        rebase<KEYS>(params, c, sum, bases);
+    if (rises) {
+        rescale_output(c, shrink);
+    } else if (needs_redo(sum, c->sum)) {
+        rebase<KEYS>(params, c, sum, bases, shrink);
+        rescale_output(c, shrink);
         redo_weights<KEYS / 2>(params, c->s, bases, w, sum);
         if (!GENERAL) pack_weights<KEYS>(params, c, w);
     }
@@ -179,8 +188,6 @@ DEVICE void store_rows(const Params *params, const Consumer *c, const float *nor
     enum { WARPS_PER_SLOT = 2 * CONSUMERS };
     const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_SLOT * WARP_ROWS;
     auto *buffer = smem.kv[warp / WARPS_PER_SLOT][c->slot % KV_SLOTS];
-    await(&smem.kv_ring[K], c->slot);
-    await(&smem.kv_ring[V], c->slot);
     store_strip<HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
                            warp * WARP_ROWS);
 }
@@ -188,10 +195,15 @@ DEVICE void store_rows(const Params *params, const Consumer *c, const float *nor
 template <int KEYS> DEVICE void end_tile(const Params *params, Consumer *c) {
     issue_pv<KEYS>(c);
     const float bases[] = {stored_bases().x, stored_bases().y};
-    float norm[2];
-    close_rows(corner_of(params, c), bases, c->sum, norm);
+    float norm[2] = {};
+    if (!is_split_kv()) close_rows(corner_of(params, c), bases, c->sum, norm);
     await_pv(c);
-    store_rows(params, c, norm);
+    await(&smem.kv_ring[K], c->slot);
+    await(&smem.kv_ring[V], c->slot);
+    if (is_split_kv())
+        store_partial(corner_of(params, c), bases, c->sum, c->o);
+    else
+        store_rows(params, c, norm);
     c->slot++;
     c->tiles++;
 }

@@ -233,10 +233,10 @@ DEVICE void redo_weights(const Params *params, const float *s, const float *base
 }
 
 #ifndef GROWTH
-#define GROWTH 32
+#define GROWTH 4
 #endif
 #ifndef FLOOR
-#define FLOOR 8
+#define FLOOR 2
 #endif
 constexpr float WEIGHT_LIMIT = 6e4F; // what fp16 holds
 

@@ -56,13 +56,6 @@ DEVICE char *key_square(const Consumer *c, char (*matrix)[TILE_KEYS][SLAB_ROW_BY
     return lane_square(matrix, first_key(c), step, c->lane_square);
 }
 
-// For rare paths: what is computed from this cannot be hoisted into a register that the loop needs.
-DEVICE unsigned fresh_lane_id() {
-    unsigned lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-}
-
 DEVICE void warp_arrive(uint64_t *bar) {
     if (elect_one()) mbarrier_arrive(bar);
 }
@@ -158,20 +151,21 @@ DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned sl
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     pin<SCORES>(c->dp);
-    with_known_options(&params->common.problem, [&](const attention_problem *p) {
-        UNROLL
-        for (int first = 0; first < SCORES; first += PIECE) {
-            Corner at = corner_of(params, c, slot);
-            at.p = p;
-            at.query += column_of(first);
-            differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
-                at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8], c->s + first,
-                c->dp + first, hide_start, hide_end, c->split);
-            UNROLL
-            for (int i = first; i < first + PIECE; i += 8)
-                pack_strip(c->dp + i, c->dp + i, c->s + i);
-        }
-    });
+    with_known_split(&params->common.problem, c->split,
+                     [&](const attention_problem *p, bool split) {
+                         UNROLL
+                         for (int first = 0; first < SCORES; first += PIECE) {
+                             Corner at = corner_of(params, c, slot);
+                             at.p = p;
+                             at.query += column_of(first);
+                             differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
+                                 at, 0, &smem.stats[STATS_RING ? c->steps % 2 : slot][first / 8],
+                                 c->s + first, c->dp + first, hide_start, hide_end, split);
+                             UNROLL
+                             for (int i = first; i < first + PIECE; i += 8)
+                                 pack_strip(c->dp + i, c->dp + i, c->s + i);
+                         }
+                     });
     __syncwarp();
 }
 

@@ -19,9 +19,10 @@ enum {
                                              : BY_MEMORY,
 };
 
-#ifndef SHORT_SLACK
-#define SHORT_SLACK 0
-#endif
+// A key that dominates its row should have the weight 1, which P V does not round. With this much
+// slack in the base, real heads' errors are within 7% of those with none.
+enum { SLACK = 3 };
+
 struct Tile {
     sequence seq;
     int head;
@@ -166,7 +167,7 @@ template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w
     if (w->has_queries) {
         const bool hide_start = w->key < w->clear.begin;
         finish_scores<KEYS / 2>(corner_of(params, w), s, hide_start, w->key + KEYS > w->clear.end);
-        weigh<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, SHORT_SLACK>(
+        weigh<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, SLACK>(
             &w->rows, GENERAL ? LOG2_E : params->scale_log2, s, w->o);
         if (!GENERAL) keep_triangle<KEYS / 2>(corner_of(params, w), s);
         drop_weights<KEYS / 2>(corner_of(params, w), s);

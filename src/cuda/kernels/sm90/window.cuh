@@ -219,6 +219,9 @@ DEVICE void load_blocks(const window_params *params, const Plan &t, int head, Tu
 
 // ---- The computing warpgroups ----
 
+#ifndef ONES
+#define ONES 2
+#endif
 struct Work {
     float first[HEAD_SIZE / 2], second[HEAD_SIZE / 2];
     Softmax softmax;
@@ -297,8 +300,9 @@ DEVICE void meet_block(const window_params *params, Work *w, int group, int slot
         issue_sum(w->first, grads, slot, 0);
         if (MAKES_SECOND) pack_visible(weights, s, visible);
     }
+    if (PASS == WINDOW_FORWARD && ONES == 1) add_rounded_weights<SCORES>(&w->softmax, weights);
     if (MAKES_SECOND) issue_sum(w->second, weights, slot, 1);
-    if (PASS == WINDOW_FORWARD) add_rounded_weights<SCORES>(&w->softmax, weights);
+    if (PASS == WINDOW_FORWARD && ONES == 2) add_rounded_weights<SCORES>(&w->softmax, weights);
     wgmma_wait<0>();
     if (MAKES_FIRST) pin<HEAD_SIZE / 2>(w->first);
     if (MAKES_SECOND) pin<HEAD_SIZE / 2>(w->second);
