@@ -4,10 +4,14 @@ import copy
 
 import pytest
 import torch
+import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, masking_utils
 
 import attnkit
-from attnkit.transformers import _backend
+import tiny_models as tiny
+from architectures import flatten
+from attnkit.transformers import _backend, _rule
 from reference import assert_near
 
 attnkit.transformers.register()
@@ -15,7 +19,7 @@ attnkit.transformers.register()
 SMALL = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16}
 MODELS = {
-    "gpt2": {},
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "llama": DECODER,
     "mistral": {**DECODER, "sliding_window": 4},
     "gemma2": {**DECODER, "sliding_window": 4, "attn_logit_softcapping": 0.5},
@@ -65,6 +69,23 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def _never_dense(monkeypatch):
+    def fail(*_):
+        raise AssertionError("a dense mask was built")
+
+    monkeypatch.setattr(_rule.Rule, "materialise", fail)
+
+
+compact = pytest.mark.usefixtures("_never_dense")
+
+
+def build_tiny(model_type, device, **changes):
+    """As `build`, for any architecture."""
+    kind, config = tiny.model_class(model_type), tiny.tiny_config(model_type, **changes)
+    return [tiny.randomise(tiny.build(kind, config, x)).to(device) for x in ("attnkit", "eager")]
+
+
 def mask_shapes(calls):
     assert calls
     return {tuple(options["mask"].shape) for options in calls if "mask" in options}
@@ -81,6 +102,7 @@ def assert_same_states_and_gradients(models, inputs, used):
         assert_near(a, b)
 
 
+@compact
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "gpt_oss", "bert", "modernbert"])
 def test_padded_batch(device, name, padding, calls):
@@ -96,6 +118,7 @@ def test_position_bias_and_cross_attention(device, calls):
     assert not mask_shapes(calls)
 
 
+@compact
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma2"])
@@ -107,9 +130,10 @@ def test_generation(device, name, padding, cache, calls):
     assert not mask_shapes(calls)
 
 
+@compact
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 @pytest.mark.parametrize("explicit", [False, True])
-def test_packed_batch(device, name, explicit, calls):
+def test_packed_rows(device, name, explicit, calls):
     ours, eager = build(name, device)
     tokens = batch("none", device)["input_ids"]
     positions = torch.cat([torch.arange(n, device=device) for n in (3, 7, 9, 1)]).view(2, 10)
@@ -131,11 +155,12 @@ def test_other_masks_arrive_whole(device, calls):
         for model in models
     ]
     expected = models[1](inputs["input_ids"], attention_mask=masks[1]).last_hidden_state
-    for mask in masks:  # boolean, then additive
+    for mask in [*masks, masks[1] == 0]:  # with its rule, additive, boolean
         assert_near(models[0](inputs["input_ids"], attention_mask=mask).last_hidden_state, expected)
     assert mask_shapes(calls) == {(2, 1, 10, 10)}
 
 
+@compact
 @pytest.mark.parametrize("padding", ["holes", None])
 def test_compiled_model(padding):
     ours, eager = build("gemma2", "cpu")
@@ -159,15 +184,214 @@ def test_compiled_model(padding):
     assert masks == [(2, 1, 1, 10) if padding else None] * 2
 
 
-def test_compiled_generation():
-    ours, eager = build("llama", "cpu", AutoModelForCausalLM)
+@compact
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_compiled_generation(device, name, backend):
+    ours, eager = build(name, device, AutoModelForCausalLM)
     torch.compiler.reset()
-    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
-    options = {"max_new_tokens": 4, "cache_implementation": "static", **batch("left", "cpu")}
-    assert torch.equal(ours.generate(**options), eager.generate(**options))
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend=backend)
+    options = {"max_new_tokens": 3, "cache_implementation": "static", "disable_compile": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True, **batch("left", device)}
+    assert_near(*(torch.stack(x.generate(**options).logits) for x in (ours, eager)))
+
+
+@compact
+def test_generation_in_cuda_graphs(gpu):
+    """On a GPU, generate() compiles the steps over a static cache by itself."""
+    torch.compiler.reset()
+    options = {"max_new_tokens": 6, "cache_implementation": "static", **batch("left", gpu)}
+    ours, eager = build("llama", gpu, AutoModelForCausalLM)
+    assert torch.equal(ours.generate(**options), eager.generate(**options, disable_compile=True))
+
+
+@compact
+def test_rule_survives_graph_breaks(device):
+    ours, eager = build("mistral", device)
+    ours.layers[0].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    inputs = batch("left", device)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager")
+    assert_same_states_and_gradients([compiled, eager], inputs, inputs["attention_mask"] > 0)
+
+
+@compact
+@pytest.mark.parametrize("how", ["reentrant", "plain", "compiled"])
+def test_gradient_checkpointing(device, how):
+    ours, eager = build("gpt2", device)
+    ours.train().gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+    if how == "compiled":
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    inputs = batch("left", device) | {"use_cache": False}
+    assert_same_states_and_gradients([ours, eager], inputs, inputs["attention_mask"] > 0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_model(strict):
+    ours, eager = build("mistral", "cpu")
+    inputs = batch("right", "cpu") | {"use_cache": False, "return_dict": False}
+    program = torch.export.export(ours, (), inputs, strict=strict)
+    inputs |= batch("left", "cpu")
+    used = inputs["attention_mask"] > 0
+    assert_near(program.module()(**inputs)[0][used], eager(**inputs)[0][used])
+
+
+def documents():
+    return [torch.randint(4, 30, (n,)) for n in (7, 12, 5)]
+
+
+def packed_batch(texts, form, device):
+    inputs = flatten(texts, explicit="cu_seq_lens" in form)
+    if "ones" in form:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if "alone" in form:
+        del inputs["position_ids"]
+    return tiny.to(device, inputs)
+
+
+def each_alone(model, texts):
+    return torch.cat([model(x[None].to(model.device))[0] for x in texts], 1)
+
+
+@compact
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("mistral", "position_ids"),
+        ("mistral", "ones"),
+        ("mistral", "cu_seq_lens"),
+        ("mistral", "cu_seq_lens and ones"),
+        ("llama", "cu_seq_lens alone"),
+        ("bert", "position_ids"),
+        ("bert", "cu_seq_lens"),
+    ],
+)
+def test_hard32_flattened_documents(device, name, form, compiled, calls):
+    ours, eager = build(name, device)
+    texts = documents()
+    if compiled:
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_near(ours(**packed_batch(texts, form, device))[0], each_alone(eager, texts))
+    assert all("q_offsets" in options for options in calls)
+
+
+@compact
+def test_documents_in_compiled_training(device):
+    ours, eager = build("gpt2", device)
+    ours.train().gradient_checkpointing_enable()
+    texts = documents()
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    compiled(**packed_batch(texts, "ones", device), use_cache=False)[0].sin().sum().backward()
+    each_alone(eager, texts).sin().sum().backward()
+    assert_near(ours.wte.weight.grad, eager.wte.weight.grad)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("form", ["ones", "cu_seq_lens and ones"])
+def test_padding_overrides_packing(device, form, compiled):
+    ours, eager = build("llama", device)
+    inputs = packed_batch(documents(), form, device)
+    inputs["attention_mask"][0, [0, 9]] = 0
+    torch.compiler.reset()
+    ours = torch.compile(ours, fullgraph=True, backend="eager", disable=not compiled)
+    assert_near(ours(**inputs)[0][:, 1:], eager(**inputs)[0][:, 1:])
+
+
+def test_own_mask_overrides_restarts(device):
+    ours, eager = build("llama", device)
+    inputs = packed_batch(documents(), "position_ids", device)
+    inputs["attention_mask"] = torch.full((1, 1, 24, 24), -1e9, device=device).triu(1)
+    assert_near(ours(**inputs)[0], eager(**inputs)[0])
+
+
+def test_hard33_offsets_stay_out_of_the_vision_tower(device):
+    """The three images have as many tokens as the text, so the offsets would fit them."""
+    vision = {"model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4}
+    vision |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
+    options = {"vision_feature_select_strategy": "full", "image_token_index": 63}
+    ours, eager = build_tiny(
+        "llava", device, vision_config=vision | {"num_hidden_layers": 2}, **options
+    )
+    texts = [torch.cat([torch.full((8,), 63), x]) for x in documents()]
+    images = torch.randn(3, 2, 3, 8, 8, device=device)
+    alone = [
+        eager(x[None].to(device), pixel_values=y).logits for x, y in zip(texts, images, strict=True)
+    ]
+    inputs = packed_batch(texts, "cu_seq_lens", device)
+    assert_near(ours(**inputs, pixel_values=images.flatten(0, 1)).logits, torch.cat(alone, 1))
+
+
+def test_hard34_sparse_selection(device):
+    ours, eager = build_tiny("deepseek_v32", device, index_topk=4)
+    tokens = tiny.tokens(2, 32).to(device)
+    assert_near(ours(tokens).logits, eager(tokens).logits)
 
 
 @pytest.mark.parametrize("name", ["bloom", "mpnet"])
 def test_bypassing_model_raises(name):
     with pytest.raises(NotImplementedError, match=f"(?i){name}Model"):
         build(name, "cpu")
+
+
+class MyBloom(transformers.BloomModel):
+    pass
+
+
+class AttentionPooling(nn.Module):
+    def forward(self, states):
+        return (states.softmax(1) * states).sum(1)
+
+
+class PooledBert(transformers.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.pooling = AttentionPooling()
+        self.post_init()
+
+
+def test_hard35_subclasses_are_judged_by_their_layers(calls):
+    with pytest.raises(NotImplementedError, match="MyBloom"):
+        tiny.build(MyBloom, tiny.tiny_config("bloom"), "attnkit")
+    ours, eager = (
+        tiny.build(PooledBert, tiny.tiny_config("bert"), x) for x in ("attnkit", "eager")
+    )
+    inputs = batch("right", "cpu")
+    assert_near(ours(**inputs)[0], eager(**inputs)[0])
+    assert len(calls) == 2
+
+
+@compact
+def test_hard36_layers_on_two_devices(device):
+    """accelerate's hooks move each layer's arguments. Without a GPU the move is to the same CPU."""
+    hooks = pytest.importorskip("accelerate.hooks")
+    ours, eager = build("mistral", "cpu")
+    for layer, place in zip([*ours.layers, ours.norm], ["cpu", device, "cpu"], strict=True):
+        hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(place))
+    inputs = batch("left", "cpu")
+    used = inputs["attention_mask"] > 0
+    assert_near(ours(**inputs)[0][used], eager(**inputs)[0][used])
+
+
+@compact
+def test_hard36_shared_kv_layers_slice_their_mask(device):
+    ours, eager = build_tiny("gemma4_text", device)
+    inputs = batch("left", device) | {"logits_to_keep": 3}
+    assert_near(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_refusals_name_the_layer():
+    ours, _ = build_tiny("gemma4_text", "cpu", global_head_dim=1024)
+    with pytest.raises(NotImplementedError, match=r"Gemma4TextAttention.*head size 1024"):
+        ours(tiny.tokens(1, 4))
+
+
+def test_causality_comes_from_the_mask():
+    layer = nn.Module()
+    layer.is_causal = True
+    q, k, v = torch.randn(3, 1, 2, 5, 16)
+    out, _ = _backend.attend(layer, q, k, v, None, is_causal=True, sliding_window=2)
+    assert_near(out.transpose(1, 2), nn.functional.scaled_dot_product_attention(q, k, v))

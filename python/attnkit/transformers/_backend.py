@@ -1,106 +1,105 @@
-"""The attention function that a model's layers call, and the check that they will."""
+"""The attention function that a model's layers call."""
 
-import functools
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers.utils.import_utils import is_tracing
 
 from .._attention import Options, attention
-from ._masks import MaskRule
+from . import _keywords
+from ._packing import find_documents, separate
+from ._rule import Rule, dense, hide, rule_of
 
-_PADDING = {"key_begin", "key_end", "mask"}
+
+def _usable_rule(mask: Tensor | None, q: Tensor, k: Tensor) -> Rule | None:
+    """The rule that `mask` carries, if it describes this layer."""
+    rule = rule_of(mask)
+    if rule is None or not rule.holds():
+        return None
+    fits = rule.shape[2] == q.shape[1] and rule.shape[3] == k.shape[1]
+    return rule if fits or not rule.options else None
 
 
-def _visibility(mask: MaskRule | Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Options:
-    if isinstance(mask, Tensor):
-        return {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
+def _plain_mask(mask: Tensor | None, q: Tensor) -> Options:
     if mask is None:
-        # As for sdpa, more keys than queries then means a cache that is not yet full.
-        return {"causal": causal, "top_left": q.shape[1] > 1}
-    # Padding alone is the same for every query.
-    same_queries = mask.q_length == q.shape[1] or set(mask.options) <= _PADDING
-    if mask.kv_length != k.shape[1] or not same_queries:
-        raise ValueError(
-            f"the mask was made for {mask.q_length} queries and {mask.kv_length} keys, "
-            f"but the layer has {q.shape[1]} and {k.shape[1]}"
-        )
-    return mask.options.copy()
+        return {}
+    if mask.dtype == torch.bool:
+        return {"mask": mask}
+    return {"bias": mask if mask.dtype == q.dtype else mask.float()}
 
 
-def attend(
+def _selected(indices: Tensor, kv_length: int) -> Tensor:
+    """A mask from each query's chosen keys, (B, Lq, n) or (B, H, Lq, n). Out of range is none."""
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    columns = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
+    keep = indices.new_zeros(*indices.shape[:3], kv_length + 1, dtype=torch.bool)
+    return keep.scatter(3, columns, True)[..., :kv_length]
+
+
+def _attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: MaskRule | Tensor | None,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    *,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Takes (B, H, L, D) tensors and returns (B, Lq, H, Dv)."""
-    if kwargs.get("output_attentions"):
-        raise NotImplementedError('output_attentions needs attn_implementation="eager"')
+) -> Tensor:
+    """Takes (B, H, L, D) tensors and returns (B, Lq, H, Dv).
+
+    `s_aux` holds a sink for each head, and `sinks` one for each query, as (B, H, Lq, 1).
+    """
+    _keywords.check(kwargs)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    options = _visibility(attention_mask, q, k, bool(causal))
-    if attention_mask is None and causal and sliding_window:
-        options["window_left"] = sliding_window - 1
-
-    # As for flash-attention, padding or a caller's own mask overrides cu_seq_lens.
-    if cu_seq_lens_q is not None and not set(options) & {*_PADDING, "bias", "diagonal"}:
-        options.update({"q_offsets": cu_seq_lens_q, "k_offsets": cu_seq_lens_k, "top_left": False})
-    batch = q.shape[:2]
+    batch, length = q.shape[:2]
+    rule = _usable_rule(attention_mask, q, k)
+    options = _plain_mask(dense(attention_mask), q) if rule is None else rule.options.copy()
+    if indices is not None:
+        hide(options, _selected(indices, k.shape[1]))
+    if position_bias is not None:
+        bias = options.get("bias")
+        options["bias"] = position_bias if bias is None else position_bias + bias
+    offsets = find_documents(module, rule, q, k, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    if offsets is not None:
+        unaware = indices is not None and rule is not None and "q_offsets" not in rule.options
+        if unaware and not is_tracing(offsets):  # a trace has offsets for one document too
+            raise NotImplementedError(
+                "its indices were chosen across packed documents; pass use_cache=False, "
+                "position_ids and no attention_mask"
+            )
+        separate(options, offsets, rule is not None and rule.padded, batch, length)
     packed = "q_offsets" in options
     if packed:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    if position_bias is not None:
-        if packed:
-            raise NotImplementedError("a position bias cannot be combined with packed sequences")
-        bias = options.get("bias")
-        options["bias"] = position_bias if bias is None else position_bias + bias
 
     options.update({"scale": scaling, "softcap": softcap or 0.0, "dropout": dropout})
-    options["sinks"] = s_aux
-    out = attention(q, k, v, **options)
-    return (out.unflatten(0, batch) if packed else out).contiguous(), None
+    options.update({"sinks": s_aux, "deterministic": bool(deterministic)})
+    if sinks is None:
+        out = attention(q, k, v, **options)
+    else:
+        out, lse = attention(q, k, v, return_lse=True, **options)
+        sinks = sinks[..., 0].transpose(1, 2).reshape(out.shape[:-1])
+        out = out * (lse.transpose(-1, -2) - sinks).sigmoid()[..., None].to(out.dtype)
+    return (out.unflatten(0, (batch, length)) if packed else out).contiguous()
 
 
-def _bypasses_interface(model: Any) -> bool:
-    """Whether the model's file has attention layers that never call a back end, or only its own."""
-    names = vars(sys.modules[type(model).__module__])
-    has_attention = any(
-        "Attention" in name and isinstance(x, type) and nn.Module in x.__bases__
-        for name, x in names.items()
-        if getattr(x, "__module__", None) == type(model).__module__
-    )
-    takes_others = model._supports_sdpa or model._supports_flash_attn
-    return has_attention and not (takes_others and "ALL_ATTENTION_FUNCTIONS" in names)
-
-
-def refuse_bypassing_models() -> None:
-    """transformers lets any model select any registered name, and has no hook to object."""
-    choose = PreTrainedModel.get_correct_attn_implementation
-
-    @functools.wraps(choose)
-    def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
-        name = choose(model, *args, **kwargs)
-        if name == "attnkit" and _bypasses_interface(model):
-            raise NotImplementedError(
-                f"{type(model).__name__} computes attention itself and would bypass attnkit; "
-                "choose another attn_implementation"
-            )
-        return name
-
-    PreTrainedModel.get_correct_attn_implementation = checked
+def attend(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """The output, and None for the weights. A refusal names the layer."""
+    try:
+        return _attend(module, *args, **kwargs), None
+    except NotImplementedError as error:
+        raise NotImplementedError(f"attnkit cannot run {type(module).__name__}: {error}") from None
