@@ -172,6 +172,8 @@ def describe_change(old: Image, new: Image) -> str:
                 if count != b.figures[figure] or figure == "instructions"
             ]
             lines.append(f"{arch}: {', '.join(figures)}")
+    if old.outline == new.outline and old.listing_without_numbers == new.listing_without_numbers:
+        lines.append("only offsets and immediates differ")
     return "; ".join(lines)
 
 

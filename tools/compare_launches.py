@@ -84,7 +84,7 @@ def build_programs(builds: list[StubBuild], folder: Path) -> list[Path]:
     flags = [f"-D{m}" for m, f in LATER_FIELDS.items() if all(has_field(b, f) for b in builds)]
     programs = [folder / "old", folder / "new"]
     for build, program in zip(builds, programs, strict=True):
-        source = [*flags, f"-I{build.source}/include", TOOLS / "problems.c"]
+        source = [*flags, f"-I{build.source}/include", str(TOOLS / "problems.c")]
         run(CC, *source, build.library(), f"-Wl,-rpath,{build.build}", "-o", program)
     return programs
 

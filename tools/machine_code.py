@@ -95,3 +95,7 @@ class Image:
             arch = line if line.startswith("sm_") else arch
             lines.append(PARAMETER.sub(renumber, line))
         return lines
+
+    @property
+    def listing_without_numbers(self) -> list[str]:
+        return [re.sub(r"-?0x[0-9a-f]+", "#", line) for line in self.listing]
