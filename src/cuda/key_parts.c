@@ -34,7 +34,6 @@ join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int coun
     p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
     p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    const int row_chunks = p->v_head_size * dtype_bytes(joined.out.dtype) / CHUNK_BYTES;
     return (join_params){.parts = {p->out, p->lse},
                          .joined = joined,
                          .row_max = p->row_max,
@@ -43,14 +42,14 @@ join_params ak_reserve_key_parts(attention_problem *p, const kernel *k, int coun
                          .samples = p->samples,
                          .heads = p->heads,
                          .rows = p->queries.rows,
-                         .row_chunks = row_chunks};
+                         .columns = p->v_head_size};
 }
 
 ak_status ak_join_key_parts(const ak_context *context, const join_params *join) {
-    const int64_t chunks = (int64_t)join->samples * join->heads * join->rows * join->row_chunks;
+    const int64_t threads = (int64_t)join->samples * join->heads * join->rows * join->columns / 4;
     const launch l = {
         .kernel = ak_find_kernel(JOB_JOIN_PARTS, math_for(join->joined.out.dtype, false), 0, false),
-        .ctas = divide_up(chunks, JOIN_THREADS),
+        .ctas = divide_up(threads, JOIN_THREADS),
         .threads = JOIN_THREADS,
         .early = true};
     return ak_launch(context, &l, join);

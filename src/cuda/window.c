@@ -86,8 +86,10 @@ static ak_status run(const ak_context *context, void *data) {
         TRY(ak_open_fault_record(context, plan->source, &plan->params.faults));
     TRY(ak_copy_staged(context, &plan->staged, READ));
     if (plan->source == OP_WINDOW_BACKWARD)
-        TRY(ak_launch(context, &plan->lse_split.launch,
-                      &(window_split_lse_params){plan->params.problem, plan->lse_split.source}));
+        TRY(ak_launch(
+            context, &plan->lse_split.launch,
+            &(window_split_lse_params){plan->params.problem, plan->lse_split.source,
+                                       divisor_of(plan->params.problem.rules[AXIS_X].dilation)}));
     for (int i = 0; i < plan->pass_count; i++)
         TRY(ak_launch(context, &plan->passes[i], &plan->params));
     return ak_copy_staged(context, &plan->staged, WRITTEN);

@@ -77,9 +77,13 @@ static void tie_sinks(attention_inputs *in) {
             in->scale * (h % 2 ? -96 * *cell(&in->k, 0, 0) : 160 * *cell(&in->k, 1, 0));
 }
 
-/* The lse is coarse, and the call's own keys do not explain it. */
+/* The lse is coarse, and the call's own keys do not explain it. It comes from float64, so the
+ * products must be exact: tensor cores round such large sums toward zero, in a forward too. */
 static void raise_merged_scores(attention_inputs *in) {
     const double rise = 2048;
+    const array factors[] = {in->q, in->k};
+    for (const array *a = factors; a < factors + LENGTH(factors); a++)
+        FOR_EACH(*a, s, h, r, c) * at(a, s, h, r, c) = rint(*at(a, s, h, r, c) * 16) / 16;
     fill(slice(in->q, COLUMNS, 0, 1), 128);
     fill(slice(in->k, COLUMNS, 0, 1), rise / (128 * in->scale));
     FOR_EACH(in->other_lse, s, h, i, c) * at(&in->other_lse, s, h, i, c) += rise;

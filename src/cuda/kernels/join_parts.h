@@ -11,5 +11,5 @@ typedef struct {
     view row_max; /* of the parts, whose lse is a log_sum: see lse_terms */
     float unit;
     int count;
-    int samples, heads, rows, row_chunks;
+    int samples, heads, rows, columns;
 } join_params;

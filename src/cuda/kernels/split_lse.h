@@ -38,6 +38,7 @@ typedef struct {
 typedef struct {
     window_problem problem;
     lse_source source;
+    divisor dilation; /* horizontal */
 } window_split_lse_params;
 
 #ifdef __CUDACC__

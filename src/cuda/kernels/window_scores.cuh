@@ -143,13 +143,10 @@ DEVICE void weigh(const window_params *params, Softmax *row, float *s, Visible v
     row->started = true;
 }
 
-// By a product with ones.
-template <int COUNT> DEVICE void add_rounded_weights(Softmax *row, const uint32_t *packed) {
-    const uint32_t ones[] = {pack_halves(1, 1), pack_halves(1, 1)};
-    float sums[] = {row->rounded_sum[0], 0, row->rounded_sum[1], 0};
+// `sums` is the product of a block's rounded weights with 8 columns of ones.
+DEVICE void add_rounded_sums(Softmax *row, const float *sums) {
     UNROLL
-    for (int i = 0; i < COUNT / 8; i++) mma_m16n8k16(sums, packed + 4 * i, ones);
-    row->rounded_sum[0] = sums[0], row->rounded_sum[1] = sums[2];
+    for (int r = 0; r < 2; r++) row->rounded_sum[r] += sums[2 * r];
 }
 
 // Stores the lse, and gives the factors that turn the sums of values into the output.

@@ -78,6 +78,16 @@ DEVICE void store_result(const window_params *params, const Tile &t, int which, 
         });
 }
 
+DEVICE void sum_rounded_weights(Softmax *softmax, const float *weights) {
+    const uint32_t ones[] = {pack_halves(1, 1), pack_halves(1, 1)};
+    uint32_t packed[SCORES / 2];
+    float sums[4] = {};
+    pack_operand<SCORES>(packed, weights);
+    UNROLL
+    for (int i = 0; i < SCORES / 8; i++) mma_m16n8k16(sums, packed + 4 * i, ones);
+    add_rounded_sums(softmax, sums);
+}
+
 DEVICE void do_tile(const window_params *params, const Tile &t, int warp, bool split) {
     const Position corner = {t.own[AXIS_Y].begin, t.own[AXIS_X].begin};
     const Position strip = {corner.y + 2 * warp, corner.x};
@@ -108,11 +118,7 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp, bool s
             multiply_rows<OVER_KEYS>(s, smem.own[0] + own, smem.block[stage][0]);
             if (PASS == WINDOW_FORWARD) {
                 weigh<SCORES>(params, &softmax, s[0], visible, second[0], keep);
-                if (ROUNDS_WEIGHTS) {
-                    uint32_t packed[SCORES / 2];
-                    pack_operand<SCORES>(packed, weights[0]);
-                    add_rounded_weights<SCORES>(&softmax, packed);
-                }
+                if (ROUNDS_WEIGHTS) sum_rounded_weights(&softmax, weights[0]);
             } else {
                 if (split)
                     subtract_row_max<SCORES>(params, t, block.member, strip, block.corner, s[0]);

@@ -14,23 +14,15 @@ constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(HEAD_SIZE, GENERAL);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !GENERAL;
 #include "cuda/kernels/sm90/forward_shared.cuh"
 
-#ifndef EARLY3
-#define EARLY3 8
-#endif
-#ifndef EARLYG
-#define EARLYG 44
-#endif
 enum {
     STEPS = HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3     ? EARLY3
-                    : HEAD_SIZE == 256 ? 16
-                    : !GENERAL         ? 28
-                    : HEAD_SIZE == 192 ? 16
-                                       : EARLYG,
+    EARLY_WEIGHTS = CONSUMERS == 3                ? 8
+                    : HEAD_SIZE == 256 || GENERAL ? 16
+                                                  : 28,
 };
 
 struct Consumer {
@@ -143,7 +135,10 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     end_block(c);
 }
 
-template <int KEYS, Hiding HIDING = MAY_HIDE>
+// ALiBi's scores rise in every block, so a stale maximum would redo them all.
+enum Maximum { STALE, RUNNING };
+
+template <int KEYS, Hiding HIDING = MAY_HIDE, Maximum MAXIMUM = STALE>
 DEVICE void later_block(const Params *params, Consumer *c) {
     await(&smem.kv_ring[K], c->slot);
     wait_turn(c->warpgroup);
@@ -153,11 +148,9 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     await_scores<KEYS, 1, HIDING>(params, c);
 
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
-    // ALiBi's scores rise in every block, so there the maximum is kept up to date.
-    const bool rises = GENERAL && has(&params->problem.alibi);
     const float outgrown[] = {INFINITY, INFINITY};
     float w[KEYS / 2], sum[2], bases[2], shrink[2] = {};
-    if (rises) rebase<KEYS>(params, c, outgrown, bases, shrink);
+    if (MAXIMUM == RUNNING) rebase<KEYS>(params, c, outgrown, bases, shrink);
     try_weights<0, EARLY>(params, c->s, c->terms, w, sum);
     // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
     // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
@@ -167,7 +160,7 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     pin<KEYS / 2>(c->s);
     try_weights<EARLY, KEYS / 2>(params, c->s, c->terms, w, sum);
     if (!GENERAL) pack_weights<KEYS>(params, c, w);
-    if (rises) {
+    if (MAXIMUM == RUNNING) {
         rescale_output(c, shrink);
     } else if (needs_redo(sum, c->sum)) {
         rebase<KEYS>(params, c, sum, bases, shrink);
@@ -227,6 +220,10 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     }
 
     first_block(params, c);
+    if (GENERAL && has(&params->problem.alibi)) {
+        NO_UNROLL
+        while (c->key < end) later_block<BLOCK_KEYS, MAY_HIDE, RUNNING>(params, c);
+    }
     // Even when skipped, the code for hiding delays the softmax. So most blocks have a loop
     // without.
     const int last_clear = min_int(c->clear.end, c->last_key) - BLOCK_KEYS;

@@ -232,18 +232,13 @@ DEVICE void redo_weights(const Params *params, const float *s, const float *base
                     sum);
 }
 
-#ifndef GROWTH
-#define GROWTH 4
-#endif
-#ifndef FLOOR
-#define FLOOR 2
-#endif
 constexpr float WEIGHT_LIMIT = 6e4F; // what fp16 holds
 
 // The most that a thread's weights for a row may sum to in one block, from their sum before it.
 // P V takes a weight rounded while the sum takes it whole. That shows when one key dominates its
-// row, unless its weight is exactly 1.
-DEVICE float block_limit(float sum) { return fminf(fmaf(sum, GROWTH, FLOOR), WEIGHT_LIMIT); }
+// row, unless its weight is exactly 1. With these factors real heads' errors are within 15% of a
+// running maximum's; 8 in place of the 2 gives 22%.
+DEVICE float block_limit(float sum) { return fminf(fmaf(sum, 32, 2), WEIGHT_LIMIT); }
 
 DEVICE bool needs_redo(const float *block_sum, const float *sum) {
     return __builtin_expect(

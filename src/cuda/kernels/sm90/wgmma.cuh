@@ -43,6 +43,7 @@ template <int N> DEVICE void forget(float *x) {
 
 // Width, accumulator's registers, the numbers of the seven operands after them, accumulator.
 #define WIDTHS(X) \
+    X(8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])) \
     X(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, ACC8(0)) \
     X(32, TO_9 ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, ACC16(0)) \
     X(48, TO_9 TEN(1) ",%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30, ACC16(0), ACC8(16)) \

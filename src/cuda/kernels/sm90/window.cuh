@@ -26,6 +26,8 @@ enum {
 
 typedef Matrix<TOKENS, 2 * HEAD_SIZE> Pair;        // side by side
 typedef Matrix<TOKENS, PRODUCTS * HEAD_SIZE> Desk; // a warpgroup's own; results leave through it
+typedef Matrix<8, SLAB_COLUMNS>
+    Ones; // the forward sums its rounded weights by a product with these
 typedef char (*Slabs)[TOKENS][SLAB_ROW_BYTES];
 
 // A warpgroup's part of a tile.
@@ -41,13 +43,14 @@ struct Plan : Tile {
 };
 
 constexpr int STATS = OVER_KEYS ? TOKENS : 2;
-constexpr int SLOTS =
-    (SM90_WINDOW_SMEM_BYTES - GROUPS * sizeof(Desk) - 2 * BATCH * sizeof(Plan) - 64) /
-    (sizeof(Pair) + STATS * sizeof(query_stats) + sizeof(Ring<1>));
+constexpr int SLOTS = (SM90_WINDOW_SMEM_BYTES - GROUPS * sizeof(Desk) - 2 * BATCH * sizeof(Plan) -
+                       64 - (PASS == WINDOW_FORWARD ? sizeof(Ones) : 0)) /
+                      (sizeof(Pair) + STATS * sizeof(query_stats) + sizeof(Ring<1>));
 
 struct Shared {
     Pair slots[SLOTS];
     Desk desks[GROUPS];
+    Ones ones[PASS == WINDOW_FORWARD];
     query_stats stats[SLOTS][STATS];
     Ring<SLOTS> ring;
     Ring<2> batch_ring;
@@ -219,9 +222,6 @@ DEVICE void load_blocks(const window_params *params, const Plan &t, int head, Tu
 
 // ---- The computing warpgroups ----
 
-#ifndef ONES
-#define ONES 2
-#endif
 struct Work {
     float first[HEAD_SIZE / 2], second[HEAD_SIZE / 2];
     Softmax softmax;
@@ -269,6 +269,14 @@ DEVICE void issue_sum(float *sum, uint32_t *weights, int slot, int which) {
     wgmma_commit();
 }
 
+DEVICE void issue_rounded_sums(float *sums, const uint32_t *weights) {
+    const uint32_t ones = step_of<ALONG_COLUMNS>(operand<ALONG_COLUMNS>(*(Ones *)smem.ones), 0);
+    UNROLL
+    for (int i = 0; i < TOKENS / 16; i++)
+        wgmma<8, ALONG_COLUMNS>(sums, weights + 4 * i, ones, i > 0);
+    wgmma_commit();
+}
+
 DEVICE void pack_visible(uint32_t *packed, const float *x, Visible visible) {
     UNROLL
     for (int i = 0; i < SCORES; i += 2)
@@ -300,10 +308,15 @@ DEVICE void meet_block(const window_params *params, Work *w, int group, int slot
         issue_sum(w->first, grads, slot, 0);
         if (MAKES_SECOND) pack_visible(weights, s, visible);
     }
-    if (PASS == WINDOW_FORWARD && ONES == 1) add_rounded_weights<SCORES>(&w->softmax, weights);
+    float sums[4];
+    if (PASS == WINDOW_FORWARD) forget<4>(sums);
     if (MAKES_SECOND) issue_sum(w->second, weights, slot, 1);
-    if (PASS == WINDOW_FORWARD && ONES == 2) add_rounded_weights<SCORES>(&w->softmax, weights);
+    if (PASS == WINDOW_FORWARD) issue_rounded_sums(sums, weights);
     wgmma_wait<0>();
+    if (PASS == WINDOW_FORWARD) {
+        pin<4>(sums);
+        add_rounded_sums(&w->softmax, sums);
+    }
     if (MAKES_FIRST) pin<HEAD_SIZE / 2>(w->first);
     if (MAKES_SECOND) pin<HEAD_SIZE / 2>(w->second);
 }
@@ -385,6 +398,10 @@ KERNEL(128 * (GROUPS + 1), 1)(const __grid_constant__ window_params params) {
         init_ring(&smem.ring, 128, 128 * GROUPS);
         init_ring(&smem.batch_ring, 32, 128 * (GROUPS + 1));
         smem.cursor = first_cursor();
+    }
+    if (PASS == WINDOW_FORWARD && threadIdx.x < sizeof(Ones) / 4) {
+        ((uint32_t *)smem.ones)[threadIdx.x] = pack_halves(1, 1);
+        fence_proxy_async();
     }
     __syncthreads();
     if (PASS == WINDOW_Q) let_next_kernel_start();
