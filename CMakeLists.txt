@@ -25,16 +25,16 @@ add_library(attnkit_objects OBJECT
   src/core/call.c
   src/core/fault.c
   src/core/status.c
-  src/ops/attention.c
-  src/ops/attention_args.c
-  src/ops/attention_backward.c
-  src/ops/check.c
-  src/ops/decode.c
-  src/ops/jagged.c
-  src/ops/jagged_args.c
-  src/ops/merge.c
-  src/ops/overlap.c
-  src/ops/window.c)
+  src/api/attention.c
+  src/api/attention_args.c
+  src/api/attention_backward.c
+  src/api/check.c
+  src/api/decode.c
+  src/api/jagged.c
+  src/api/jagged_args.c
+  src/api/merge.c
+  src/api/overlap.c
+  src/api/window.c)
 target_include_directories(attnkit_objects PUBLIC include src)
 target_link_libraries(attnkit_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m ${CMAKE_DL_LIBS})
 include(src/cpu/cpu.cmake)

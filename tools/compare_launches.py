@@ -65,7 +65,7 @@ class Change:
 
 
 def job_of(variant: str) -> str:
-    return re.sub(r"_(b?f16|t?f32|d\d+|general)(?=_|$)", "", variant)
+    return re.sub(r"_(b?f16|t?f32|d\d+|general|mods)(?=_|$)", "", variant)
 
 
 def has_field(build: StubBuild, field: str) -> bool:

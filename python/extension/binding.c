@@ -1,6 +1,6 @@
 #include "binding.h"
 
-#include "cuda/faults.h"
+#include "cuda/runtime/faults.h"
 
 /* ---- Tensors ---- */
 

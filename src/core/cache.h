@@ -4,7 +4,7 @@
 
 #include "core/sequence.h"
 
-#define CHUNK_BYTES 16 /* what GPU kernels load at once, and what a packed key is cut into */
+#define VECTOR_BYTES 16 /* what GPU kernels load at once, and what a packed key is cut into */
 
 typedef struct {
     int page; /* -1 if the table's entry is out of range */
@@ -31,13 +31,13 @@ INLINE int run_length(const key_map *m) {
 }
 
 /* Checks every `step`th page of the keys, from the `first`th on. */
-INLINE bool pages_are_sound(const key_map *m, int sample, range keys, int first, int step) {
+INLINE bool pages_are_valid(const key_map *m, int sample, range keys, int first, int step) {
     if (!m->table.data || is_empty(keys)) return true;
     const int run = run_length(m), last = (keys.end - 1) / run;
-    bool sound = true;
+    bool valid = true;
     for (int page = keys.begin / run + first; page <= last; page += step)
-        sound &= place_key(m, sample, page * run).page >= 0;
-    return sound;
+        valid &= place_key(m, sample, page * run).page >= 0;
+    return valid;
 }
 
 /* The bytes from a row's start to a column. `chunk_stride` is as in key_map. */

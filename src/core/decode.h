@@ -33,7 +33,7 @@ typedef struct {
 
 /* Whether the decode kernels can take a call of attention, and may be the best for it. */
 INLINE bool is_like_decode(const attention_problem *p) {
-    return !is_packed(p) && !p->dropout_seed && !p->upper_triangle &&
+    return !is_varlen(p) && !p->dropout_seed && !p->upper_triangle &&
            (p->queries.rows == 1 || p->keys.rows >= 256);
 }
 
@@ -99,7 +99,7 @@ INLINE fault check_step(const decode_problem *d, int sample, step_place at, sequ
     if (r->pairs && at.rotary_start != (r->start.data ? integer_at(&r->start, sample) : at.cached))
         found = BAD_ROTARY_POSITION;
     if (at.cached != length_before(d, sample)) found = BAD_LENGTH;
-    s->faulty = found != NO_FAULT;
+    s->invalid = found != NO_FAULT;
     return found;
 }
 
@@ -110,7 +110,7 @@ INLINE fault find_step(const decode_problem *d, int sample, decode_step *step) {
 
 /* ---- A subset of the heads ---- */
 
-INLINE bool is_chosen_sound(const decode_problem *d, int index) {
+INLINE bool is_chosen_valid(const decode_problem *d, int index) {
     return (uint64_t)integer_at(&d->chosen, index) < (uint64_t)d->attention.heads;
 }
 

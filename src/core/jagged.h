@@ -78,7 +78,7 @@ INLINE offset_pair offsets_at(const integers *offsets, int sample) {
     return s;
 }
 
-INLINE bool is_sound(offset_pair s, int64_t limit) {
+INLINE bool is_valid(offset_pair s, int64_t limit) {
     return (uint64_t)s.begin <= (uint64_t)s.end && (uint64_t)s.end <= (uint64_t)limit;
 }
 
@@ -98,7 +98,7 @@ INLINE fault shape_block(const jagged *t, int max_length, int sample, sample_mat
     if (t->heights.data) {
         const offset_pair height = offsets_at(&t->heights, sample),
                           width = offsets_at(&t->widths, sample);
-        if (!is_sound(height, AK_MAX_LENGTH) || !is_sound(width, AK_MAX_LENGTH)) return BAD_OFFSETS;
+        if (!is_valid(height, AK_MAX_LENGTH) || !is_valid(width, AK_MAX_LENGTH)) return BAD_OFFSETS;
         rows = (int)(height.end - height.begin);
         columns = (int)(width.end - width.begin);
     } else {
@@ -135,7 +135,7 @@ INLINE fault find_matrix(const jagged_problem *p, int role, int sample, sample_m
     const bool spare = (unsigned)sample >= (unsigned)p->samples;
     offset_pair own = {0, 0};
     if (!spare && !is_dense(t)) own = offsets_at(&t->starts, sample);
-    fault problem = is_sound(own, t->limit) ? NO_FAULT : BAD_OFFSETS;
+    fault problem = is_valid(own, t->limit) ? NO_FAULT : BAD_OFFSETS;
     if (spare || problem) {
         if (!is_dense(t)) find_unused(t, p->samples, sample, &m);
     } else {

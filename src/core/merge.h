@@ -47,9 +47,9 @@ INLINE float *part_lse(const partial_result *part, merge_line l) {
 /* Some libraries mark a row without keys by +inf. Its out may hold anything. */
 INLINE bool is_empty_part(float lse) { return fabsf(lse) == INFINITY; }
 
-/* Starts as {LOWEST_BASE, 0}. */
+/* Starts as {LOWEST_MAX, 0}. */
 typedef struct {
-    float base, sum;
+    float row_max, sum;
 } merge_state;
 
 /* A running total becomes keep * total + weight * the part's value. */
@@ -59,21 +59,21 @@ typedef struct {
 
 /* For a part that is not empty. */
 INLINE merge_step fold_part(merge_state *state, float lse) {
-    const bool is_top = lse > state->base;
-    const float lesser = is_top && state->sum == 0 ? 0 : expf(-fabsf(lse - state->base));
+    const bool is_top = lse > state->row_max;
+    const float lesser = is_top && state->sum == 0 ? 0 : expf(-fabsf(lse - state->row_max));
     const merge_step step = {is_top ? lesser : 1, is_top ? 1 : lesser};
-    state->base = is_top ? lse : state->base;
+    state->row_max = is_top ? lse : state->row_max;
     state->sum = state->sum * step.keep + step.weight;
     return step;
 }
 
 INLINE row_result finish_merge(merge_state state) {
-    return finish_row(state.base, state.sum, -INFINITY);
+    return finish_row(state.row_max, state.sum, -INFINITY);
 }
 
 /* A part's weight in the result. Its out has the gradient share * grad_out. */
 INLINE float share_of_part(merge_state state, float lse) {
-    return expf(lse - state.base) / state.sum;
+    return expf(lse - state.row_max) / state.sum;
 }
 
 /* Its lse has the gradient share * (grad_out . its out - delta), where delta is as in score.h.

@@ -46,9 +46,9 @@ typedef struct {
     key_map cache;
 
     /* How scores become weights: see score.h and dropout.h. */
-    view mask, bias;   /* a row for each query and a column for each key of the sample */
-    view bias_squares; /* a copy that a GPU may make: see cuda/kernels/tile_bias.h */
-    view alibi, sinks; /* one row and column */
+    view mask, bias;     /* a row for each query and a column for each key of the sample */
+    view bias_fragments; /* a copy that a GPU may make: see cuda/attention/tile_bias.h */
+    view alibi, sinks;   /* one row and column */
     float scale, softcap;
     const int64_t *dropout_seed; /* NULL without dropout */
     uint32_t drop_below;
@@ -79,9 +79,9 @@ INLINE bool has_rare_options(const attention_problem *p) {
     return has(&p->mask) || has(&p->alibi) || p->softcap != 0 || p->upper_triangle;
 }
 
-/* Whether a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
+/* False if a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
  * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
-INLINE bool has_plain_scores(const attention_problem *p) {
-    return !has_rare_options(p) && !has(&p->bias) && !p->dropout_seed && p->scale > 0x1p-20F &&
-           p->scale < 0x1p20F;
+INLINE bool has_score_mods(const attention_problem *p) {
+    return has_rare_options(p) || has(&p->bias) || p->dropout_seed ||
+           !(p->scale > 0x1p-20F && p->scale < 0x1p20F);
 }

@@ -9,10 +9,10 @@
 #include "core/sequence.h"
 
 /* A row's base before any key was seen. It is finite so that a hidden score minus it is -inf. */
-#define LOWEST_BASE (-FLT_MAX)
+#define LOWEST_MAX (-FLT_MAX)
 
 INLINE float alibi_slope(const attention_problem *p, const sequence *s, int head) {
-    return has(&p->alibi) && !s->spare ? view_float(&p->alibi, s->sample, head, 0, 0) : 0;
+    return has(&p->alibi) && !s->padding ? view_float(&p->alibi, s->sample, head, 0, 0) : 0;
 }
 
 /* `distance` is the query's position, i + diagonal, minus the key's. */
@@ -34,8 +34,8 @@ INLINE int first_kept_key(const sequence *s, int query) { return query + s->diag
 
 /* A faulty sequence gets a NaN sink, which spreads to all its results. */
 INLINE float sink_score(const attention_problem *p, const sequence *s, int head) {
-    if (s->faulty) return NAN;
-    return has(&p->sinks) && !s->spare ? view_float(&p->sinks, 0, head, 0, 0) : -INFINITY;
+    if (s->invalid) return NAN;
+    return has(&p->sinks) && !s->padding ? view_float(&p->sinks, 0, head, 0, 0) : -INFINITY;
 }
 
 typedef struct {
@@ -44,15 +44,15 @@ typedef struct {
 } row_result;
 
 /* `sum` is the row's sum of e^(score - base), for a finite base. */
-INLINE row_result finish_row(float base, float sum, float sink) {
-    float shrink = 1;
+INLINE row_result finish_row(float row_max, float sum, float sink) {
+    float rescale = 1;
     if (sink != -INFINITY) {
-        const float top = fmaxf(base, sink);
-        shrink = expf(base - top);
-        sum = sum * shrink + expf(sink - top);
-        base = top;
+        const float top = fmaxf(row_max, sink);
+        rescale = expf(row_max - top);
+        sum = sum * rescale + expf(sink - top);
+        row_max = top;
     }
-    const row_result row = {base + logf(sum), sum == 0 ? 0 : shrink / sum};
+    const row_result row = {row_max + logf(sum), sum == 0 ? 0 : rescale / sum};
     return row;
 }
 

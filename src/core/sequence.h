@@ -20,17 +20,17 @@ typedef struct {
     range keys;            /* in use; the others must not be read */
     int diagonal;          /* the position of query 0 among the keys */
     range band;            /* query i sees i + band.begin <= j < i + band.end */
-    bool spare;            /* rows of no sample, which must not be read */
-    bool faulty;           /* its results are NaN; on the CPU this is an error instead */
+    bool padding;          /* rows of no sample, which must not be read */
+    bool invalid;          /* its results are NaN; on the CPU this is an error instead */
 } sequence;
 
-INLINE bool is_packed(const attention_problem *p) {
+INLINE bool is_varlen(const attention_problem *p) {
     return p->queries.offsets.data || p->keys.offsets.data;
 }
 
 /* Whether finding a sequence reads memory. */
 INLINE bool has_sequence_tensors(const attention_problem *p) {
-    return is_packed(p) || p->key_begin.data || p->key_end.data || p->diagonal.data;
+    return is_varlen(p) || p->key_begin.data || p->key_end.data || p->diagonal.data;
 }
 
 INLINE bool is_limited(const attention_problem *p) {
@@ -38,14 +38,14 @@ INLINE bool is_limited(const attention_problem *p) {
 }
 
 INLINE int sequence_count(const attention_problem *p) {
-    return p->samples + 2 * is_packed(p) + (is_limited(p) ? p->samples : 0);
+    return p->samples + 2 * is_varlen(p) + (is_limited(p) ? p->samples : 0);
 }
 
 /* What a sample's own offsets say. */
 typedef struct {
     range used;
     int end; /* of its excess rows */
-    bool sound;
+    bool valid;
 } sample_rows;
 
 INLINE sample_rows rows_of_sample(const side *s, int sample) {
@@ -58,14 +58,14 @@ INLINE sample_rows rows_of_sample(const side *s, int sample) {
     rows.used.end = (int)((unsigned)begin + (unsigned)length);
     rows.end = (int)end;
     /* As unsigned numbers, negative offsets are past the end. */
-    rows.sound = ((uint64_t)begin <= (uint64_t)end) & ((uint64_t)end <= (uint64_t)s->rows) &
+    rows.valid = ((uint64_t)begin <= (uint64_t)end) & ((uint64_t)end <= (uint64_t)s->rows) &
                  (length <= s->max_length);
     return rows;
 }
 
 INLINE fault offsets_fault(const attention_problem *p, int sample) {
-    if (!rows_of_sample(&p->queries, sample).sound) return BAD_Q_OFFSETS;
-    return rows_of_sample(&p->keys, sample).sound ? NO_FAULT : BAD_K_OFFSETS;
+    if (!rows_of_sample(&p->queries, sample).valid) return BAD_Q_OFFSETS;
+    return rows_of_sample(&p->keys, sample).valid ? NO_FAULT : BAD_K_OFFSETS;
 }
 
 /* The sample whose rows, or excess rows, a sequence holds. It is `samples` or more for none. */
@@ -73,21 +73,21 @@ INLINE int owner_of(int samples, int index) {
     return index < samples + 2 ? index : index - samples - 2;
 }
 
-/* `sound` counts the samples before the first with bad offsets. Later offsets mean nothing, so the
+/* `valid` counts the samples before the first with bad offsets. Later offsets mean nothing, so the
  * sequence after the last sample takes all rows from there on. */
-INLINE range rows_of(const side *s, int samples, int sound, int index) {
+INLINE range rows_of(const side *s, int samples, int valid, int index) {
     const int owner = owner_of(samples, index);
     range rows = {0, 0};
     if (!s->offsets.data) {
         if (index < samples) rows.end = s->rows;
-    } else if (owner < sound) {
+    } else if (owner < valid) {
         const sample_rows owned = rows_of_sample(s, owner);
         rows.begin = owner == index ? owned.used.begin : owned.used.end;
         rows.end = owner == index ? owned.used.end : owned.end;
     } else if (index == samples) {
         rows.end = clamp_int(integer_at(&s->offsets, 0), 0, s->rows);
     } else if (index == samples + 1) {
-        rows.begin = clamp_int(integer_at(&s->offsets, sound), 0, s->rows);
+        rows.begin = clamp_int(integer_at(&s->offsets, valid), 0, s->rows);
         rows.end = s->rows;
     }
     return rows;
@@ -109,27 +109,27 @@ INLINE fault place_keys(const attention_problem *p, sequence *s) {
 }
 
 /* Fills in sequence `index`, and returns what is wrong with its key range or diagonal. */
-INLINE fault place_sequence(const attention_problem *p, int sound, int index, range queries,
+INLINE fault place_sequence(const attention_problem *p, int valid, int index, range queries,
                             range keys, sequence *s) {
     memset(s, 0, sizeof *s);
-    s->spare = index >= p->samples;
-    s->sample = s->spare ? 0 : index;
+    s->padding = index >= p->samples;
+    s->sample = s->padding ? 0 : index;
     s->q_start = queries.begin;
     s->q_length = queries.end - queries.begin;
     s->k_start = keys.begin;
     s->k_length = keys.end - keys.begin;
-    if (index >= sound) {
-        s->faulty = sound < p->samples && (!s->spare || index == p->samples + 1);
+    if (index >= valid) {
+        s->invalid = valid < p->samples && (!s->padding || index == p->samples + 1);
         return NO_FAULT;
     }
     const fault problem = place_keys(p, s);
-    s->faulty = problem != NO_FAULT;
+    s->invalid = problem != NO_FAULT;
     return problem;
 }
 
-INLINE fault find_sequence(const attention_problem *p, int sound, int index, sequence *s) {
-    return place_sequence(p, sound, index, rows_of(&p->queries, p->samples, sound, index),
-                          rows_of(&p->keys, p->samples, sound, index), s);
+INLINE fault find_sequence(const attention_problem *p, int valid, int index, sequence *s) {
+    return place_sequence(p, valid, index, rows_of(&p->queries, p->samples, valid, index),
+                          rows_of(&p->keys, p->samples, valid, index), s);
 }
 
 /* Ranges below may be empty with end < begin. */

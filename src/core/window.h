@@ -62,8 +62,8 @@ INLINE int first_block(axis_rule rule, bool are_keys, range own, range met, int 
 
 typedef struct {
     int size[GRID_AXES];
-    int pitch;   /* tokens from one row to the next */
-    bool faulty; /* it then has no tokens, and its results are NaN; on the CPU this is an error */
+    int pitch;    /* tokens from one row to the next */
+    bool invalid; /* it then has no tokens, and its results are NaN; on the CPU this is an error */
 } grid;
 
 INLINE grid find_grid(const window_problem *w, int sample) {
@@ -73,13 +73,13 @@ INLINE grid find_grid(const window_problem *w, int sample) {
     for (int axis = 0; axis < GRID_AXES; axis++) {
         const uint64_t size = (uint64_t)integer_at(&w->sizes[axis], sample);
         const uint64_t padded = (uint64_t)integer_at(&w->padded_sizes[axis], sample);
-        g.faulty |= size > padded || padded > AK_MAX_LENGTH;
+        g.invalid |= size > padded || padded > AK_MAX_LENGTH;
         g.size[axis] = (int)size;
         g.pitch = (int)padded;
         tokens *= padded;
     }
-    g.faulty |= tokens > (uint64_t)w->attention.queries.rows;
-    if (g.faulty) g.size[AXIS_Y] = g.size[AXIS_X] = g.pitch = 0;
+    g.invalid |= tokens > (uint64_t)w->attention.queries.rows;
+    if (g.invalid) g.size[AXIS_Y] = g.size[AXIS_X] = g.pitch = 0;
     return g;
 }
 

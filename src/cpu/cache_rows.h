@@ -40,7 +40,7 @@ static void gather_rows(source to, const view *v, int64_t chunk_stride, row_list
     for (int row = 0; row < rows && width % LANES; row++)
         memset(source_from(to, row).data + width * bytes, 0, (LANES - width % LANES) * bytes);
     if (v->column_stride == bytes && chunk_stride)
-        gather_pieces(to, v, chunk_stride, from, rows, width, CHUNK_BYTES);
+        gather_pieces(to, v, chunk_stride, from, rows, width, VECTOR_BYTES);
     else if (v->column_stride == bytes)
         for (int row = 0; row < rows; row++)
             memcpy(source_from(to, row).data, from.starts[row] + from.shift, width * bytes);
@@ -69,7 +69,7 @@ static void load_cache_rows(matrix to, const view *v, int64_t chunk_stride, cons
 /* As store_row. */
 static void store_cache_row(const view *v, int64_t chunk_stride, char *to, const float *from,
                             int width) {
-    const int piece = chunk_stride ? CHUNK_BYTES / dtype_bytes(v->dtype) : width;
+    const int piece = chunk_stride ? VECTOR_BYTES / dtype_bytes(v->dtype) : width;
     for (int column = 0; column < width; column += piece)
         store_row(v, to + column_offset(v, chunk_stride, column), from + column, piece, 1);
 }

@@ -44,7 +44,7 @@ typedef struct {
     panel n;
     int first_head, heads; /* key heads */
     few_part part;
-    matrix q, scores, spare;
+    matrix q, scores, padding;
 } few_task;
 
 INLINE few_part take_part(arena *from, const few_job *job) {
@@ -62,7 +62,7 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     t->part = take_part(from, t->job);
     t->q = take_rows(from, PANEL, p->head_size);
     t->scores = take_tile(from, THIN_BLOCK);
-    t->spare = take_rows(from, THIN_BLOCK, max_int(p->head_size, p->v_head_size));
+    t->padding = take_rows(from, THIN_BLOCK, max_int(p->head_size, p->v_head_size));
 }
 
 /* Lanes go by key head, then query, then the head within its group. */
@@ -102,7 +102,7 @@ static void list_rows(const few_task *t, int first, int end, block_rows *k, bloc
         v->starts[i] = v->runs[i] = view_at(&p->v, at.page, t->first_head, at.row, 0);
     }
     /* In a packed block, the same chunk of all keys lies together. */
-    const int chunks = p->head_size * dtype_bytes(p->k.dtype) / CHUNK_BYTES;
+    const int chunks = p->head_size * dtype_bytes(p->k.dtype) / VECTOR_BYTES;
     for (int i = 0; i < THIN_BLOCK && p->cache.k_chunk_stride; i++)
         k->runs[i] =
             k->starts[i * chunks % THIN_BLOCK] + i * chunks / THIN_BLOCK * p->cache.k_chunk_stride;
@@ -117,10 +117,10 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
     const int width = keep ? p->v_head_size : p->head_size;
     const bool in_place =
         v->column_stride == dtype_bytes(v->dtype) && width >= LANES && !chunk_stride;
-    const source spare = {(char *)t->spare.data, source_of(t->spare).stride, v->dtype};
+    const source padding = {(char *)t->padding.data, source_of(t->padding).stride, v->dtype};
     block_rows gathered;
     for (int i = 0; i < THIN_BLOCK && !in_place; i++)
-        gathered.starts[i] = source_from(spare, min_int(i, count - 1)).data;
+        gathered.starts[i] = source_from(padding, min_int(i, count - 1)).data;
 
     for (int head = 0, lane = 0; head < t->heads; head++, lane += t->job->head_rows) {
         if (!runs_any(t->job->d, t->n.head[lane], p->group)) continue;
@@ -139,7 +139,7 @@ static void multiply_heads(const few_task *t, const block_rows *rows, const bloc
             continue;
         }
         if (!in_place) {
-            gather_rows(spare, v, chunk_stride, own, count, width);
+            gather_rows(padding, v, chunk_stride, own, count, width);
             m.keys = (row_list){gathered.starts, 0};
         }
         if (keep)

@@ -12,20 +12,20 @@ typedef struct {
 } line_buffer;
 
 /* The line as floats, padded with zeros to whole vectors. */
-INLINE const float *read_line(line_buffer *spare, const view *v, merge_line l, int width) {
+INLINE const float *read_line(line_buffer *padding, const view *v, merge_line l, int width) {
     if (v->dtype == AK_F32 && is_source(v, width)) return (const float *)line_start(v, l);
-    load_row(spare->values, v, line_start(v, l), width, 1);
-    return spare->values;
+    load_row(padding->values, v, line_start(v, l), width, 1);
+    return padding->values;
 }
 
 static void merge_forward_line(const merge_problem *p, merge_line l) {
-    line_buffer total, spare;
-    merge_state state = {LOWEST_BASE, 0};
+    line_buffer total, padding;
+    merge_state state = {LOWEST_MAX, 0};
     memset(total.values, 0, vectors_for(p->columns) * sizeof(vec));
     for (const partial_result *part = p->parts; part < p->parts + p->part_count; part++) {
         const float lse = *part_lse(part, l);
         if (is_empty_part(lse)) continue;
-        const float *out = read_line(&spare, &part->out, l, p->columns);
+        const float *out = read_line(&padding, &part->out, l, p->columns);
         const merge_step step = fold_part(&state, lse);
         for (int i = 0; i < p->columns; i += LANES)
             vec_store(total.values + i, vec_fma(vec_load(out + i), vec_of(step.weight),
@@ -41,7 +41,7 @@ static void merge_backward_line(const merge_backward_problem *b, merge_line l) {
     const merge_problem *p = &b->problem;
     line_buffer spares[2];
     const float *grad_out = read_line(&spares[0], &p->merged.out, l, p->columns);
-    merge_state state = {LOWEST_BASE, 0};
+    merge_state state = {LOWEST_MAX, 0};
     float dots[AK_MAX_PARTS] = {0}, total = 0;
     for (int a = 0; a < p->part_count; a++) {
         const float lse = *part_lse(&p->parts[a], l);

@@ -5,12 +5,12 @@
 
 #include "cpu/thin_products.h"
 
-#define CHUNK_HALVES (CHUNK_BYTES / 2)
+#define CHUNK_HALVES (VECTOR_BYTES / 2)
 
 INLINE bool lie_together(const thin_product *m) {
     bool together = m->key_count == THIN_BLOCK && m->dtype != AK_F32 && CHUNK_HALVES <= LANES;
     for (int64_t i = 1; i < THIN_BLOCK; i++)
-        together &= m->keys.starts[i] - m->keys.starts[0] == i * CHUNK_BYTES;
+        together &= m->keys.starts[i] - m->keys.starts[0] == i * VECTOR_BYTES;
     return together;
 }
 
@@ -33,7 +33,7 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
     /* Over the whole head, this asks for as many of the next product's rows as it has keys. */
     int next_key = key, next_byte = 0;
     for (int column = 0; column < m->width; column += width, chunk += chunk_stride) {
-        for (int byte = 0; byte < keys * CHUNK_BYTES && first == 0 && next_key < key + keys;
+        for (int byte = 0; byte < keys * VECTOR_BYTES && first == 0 && next_key < key + keys;
              byte += CACHE_LINE) {
             prefetch_line(m->next.starts[next_key] + m->next.shift + next_byte);
             next_byte += CACHE_LINE;

@@ -10,7 +10,7 @@ typedef struct {
     vec base, sum;
 } softmax;
 
-INLINE softmax softmax_start(void) { return (softmax){vec_of(LOWEST_BASE), vec_of(0)}; }
+INLINE softmax softmax_start(void) { return (softmax){vec_of(LOWEST_MAX), vec_of(0)}; }
 
 /* Turns scores into weights against the new base. Returns the factor for what was summed before. */
 static vec softmax_step(softmax *state, matrix scores, int keys) {

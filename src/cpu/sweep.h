@@ -88,7 +88,7 @@ static bool next_block(sweep *walk) {
 /* Several panels repay a copy with a good pitch. One reads fp32 where it is, and a few rows read
  * any dtype there. */
 static source stage_rows(const sweep *walk, const view *v, int64_t chunk_stride, int width,
-                         matrix spare) {
+                         matrix padding) {
     const key_map *cache = &walk->p->cache;
     range left = walk->block;
     if (is_source(v, width) && !chunk_stride && keys_in_page(cache, left) == length_of(left) &&
@@ -96,10 +96,10 @@ static source stage_rows(const sweep *walk, const view *v, int64_t chunk_stride,
         return (source){key_row(walk, v, left.begin), v->row_stride, v->dtype};
     for (int rows; !is_empty(left); left.begin += rows) {
         rows = keys_in_page(cache, left);
-        load_cache_rows(rows_from(spare, left.begin - walk->block.begin), v, chunk_stride,
+        load_cache_rows(rows_from(padding, left.begin - walk->block.begin), v, chunk_stride,
                         key_row(walk, v, left.begin), rows, width);
     }
-    return source_of(spare);
+    return source_of(padding);
 }
 
 /* Left until a panel needs the block, since a mask may hide all of it. */

@@ -1,6 +1,6 @@
 /* Takes the CUDA back end's place in a CPU-only build. */
-#include "cuda/cuda_backend.h"
-#include "cuda/faults.h"
+#include "cuda/backend.h"
+#include "cuda/runtime/faults.h"
 
 static ak_status refuse(void) {
     return FAIL(AK_UNSUPPORTED, "this build of attnkit is CPU-only; to use a GPU, build it again "

@@ -5,12 +5,12 @@ execute_process(COMMAND ${COMMAND} RESULT_VARIABLE failed OUTPUT_VARIABLE log ER
 file(WRITE ${IMAGE}.log "${log}")
 
 set(faults "warning|\\(C75[0-9][0-9]\\)")
-# General variants trade spills for their run-time options. The sm80 family fills all 255 registers
+# Variants with score mods trade spills for their run-time options. The sm80 family fills all 255 registers
 # on two architectures, where a few values from outside the loop do not fit. So do the jagged
 # kernels and those that split lse, within their own limits.
-if(NOT GENERAL AND IMAGE MATCHES "/(sm80_|jagged_|window_split_|split_)[^/]*$")
+if(NOT SCORE_MODS AND IMAGE MATCHES "/(sm80_|jagged_|window_split_|split_)[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
-elseif(NOT GENERAL AND NOT IMAGE MATCHES "/stand_in_[^/]*$")
+elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/stand_in_[^/]*$")
   string(APPEND faults "|[1-9][0-9]* bytes spill")
 endif()
 if(failed OR (STRICT AND log MATCHES "${faults}"))

@@ -1,82 +1,128 @@
-# Every GPU kernel. The build compiles each combination, and the planner picks from the same list.
-# A head size is a bucket: it also serves the smaller sizes down to the next one.
+# Every GPU kernel. From this list the build makes the JOB_ constants, compiles each variant and
+# fills the table in which the planners look. A head size is a bucket: it also serves the smaller
+# sizes down to the next one. SCORE_MODS 1 takes masks, biases, softcap, ALiBi and dropout.
 
-ak_kernel(append MATH f16 bf16 f32 HEAD_SIZES 128 256)
-ak_kernel(copy_rows)
-ak_kernel(join_parts MATH f16 bf16 f32)
-ak_kernel(list_tiles)
-ak_kernel(merge)
-ak_kernel(merge_backward)
-ak_kernel(pool MATH f16 bf16 HEAD_SIZES 32 64 128 SCORES general)
-ak_kernel(prepare_backward MATH f16 bf16 f32)
-ak_kernel(sum_heads MATH f16 bf16 f32)
-ak_kernel(sum_terms)
-ak_kernel(tile_bias)
-ak_kernel(trim_keys)
+ak_job(copy_rows runtime/copy_rows.cu any)
+ak_variants(copy_rows)
 
-ak_kernel(split_lse MATH f16 bf16 HEAD_SIZES 64 128 256 SCORES plain general)
-ak_kernel(split_lse MATH tf32 HEAD_SIZES 128 SCORES plain general)
-ak_kernel(split_lse MATH f32 HEAD_SIZES 32 64 128 256) # as sm80's, whose sums differ at 64
-ak_kernel(split_lse MATH f32 HEAD_SIZES 64 128 256 SCORES general)
-ak_kernel(window_split_lse MATH f16 bf16 HEAD_SIZES 64 256)
-ak_kernel(window_split_lse MATH f32 HEAD_SIZES 32 64 256)
+# ---- Attention: what both passes launch first ----
 
-foreach(source jagged/map_elements jagged/map_regions jagged/map_runs)
-  ak_kernel(${source} MATH f16 bf16 f32 any)
-endforeach()
-ak_kernel(jagged/offsets)
-ak_kernel(jagged/prepend)
-ak_kernel(jagged/softmax MATH f16 bf16 f32)
-ak_kernel(jagged/sum_parts)
-# The head size makes sm80's rows 128 bytes. Patches have rows of their own.
-foreach(source jagged/product_patches jagged/product_plain jagged/product_tiles)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 64)
-  ak_kernel(${source} MATH f32 tf32 HEAD_SIZES 32)
-endforeach()
-ak_kernel(jagged/product_parts MATH f16 bf16 HEAD_SIZES 64)
-ak_kernel(jagged/product_parts MATH f32 HEAD_SIZES 32)
-
-foreach(source sm80/forward sm80/backward_q sm80/backward_kv)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 32 64 96 128)
-  ak_kernel(${source} MATH f32 tf32 HEAD_SIZES 32 64 128)
-  ak_kernel(${source} MATH f16 bf16 f32 tf32 HEAD_SIZES 64 128 SCORES general)
-  ak_kernel(${source} MATH f32 HEAD_SIZES 256 SCORES plain general)
-endforeach()
-foreach(source sm80/forward sm80/backward_q sm80/backward_k sm80/backward_v)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 192)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 256 SCORES plain general)
-endforeach()
-ak_kernel(sm80/bias_gradient MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORES general)
-ak_kernel(sm80/bias_gradient MATH tf32 HEAD_SIZES 64 128 SCORES general)
-foreach(source decode decode_deterministic)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 64 128 256)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 128 256 SCORES general)
-  ak_kernel(${source} MATH f32 HEAD_SIZES 64 128 256 SCORES general)
+foreach(job list_tiles tile_bias trim_keys)
+  ak_job(${job} attention/${job}.cu any)
+  ak_variants(${job})
 endforeach()
 
-ak_kernel(sm100/forward MATH f16 bf16 HEAD_SIZES 64 128)
+# ---- Attention forward ----
 
-ak_kernel(sm90/forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256 SCORES plain general)
-ak_kernel(sm90/fused_backward MATH f16 bf16 HEAD_SIZES 64 128)
-ak_kernel(sm90/fused_backward MATH f16 bf16 HEAD_SIZES 64 SCORES general) # 128 serialises
-ak_kernel(sm90/convert_grad_q MATH f16 bf16 HEAD_SIZES 64 128)
-foreach(source sm90/backward_q sm90/backward_kv)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 64 128 SCORES plain general)
+foreach(family sm80 sm90 sm100)
+  ak_job(${family}_forward attention/forward/${family}.cu ${family})
 endforeach()
-foreach(source sm90/backward_q sm90/backward_k sm90/backward_v)
-  ak_kernel(${source} MATH f16 bf16 HEAD_SIZES 192 256 SCORES plain general)
+ak_job(sm90_short_forward attention/forward/short.cu sm90)
+ak_job(few_queries_forward attention/forward/few_queries.cu any)
+ak_job(combine attention/forward/combine.cu any)
+
+ak_variants(sm80_forward MATH f16 bf16 HEAD_SIZES 32 64 96 128 192 256)
+ak_variants(sm80_forward MATH f32 tf32 HEAD_SIZES 32 64 128)
+ak_variants(sm80_forward MATH f32 HEAD_SIZES 256)
+ak_variants(sm80_forward MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
+ak_variants(sm80_forward MATH tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
+ak_variants(sm90_forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256 SCORE_MODS 0 1)
+ak_variants(sm100_forward MATH f16 bf16 HEAD_SIZES 64 128)
+ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 32)
+ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)
+ak_variants(sm90_short_forward MATH f16 bf16 HEAD_SIZES 192 256 SCORE_MODS 0 1)
+ak_variants(few_queries_forward MATH f16 bf16 HEAD_SIZES 32 64 128 SCORE_MODS 1)
+ak_variants(combine MATH f16 bf16 f32)
+
+# ---- Attention backward. It recomputes the forward's scores, so it has TF32 wherever that has. ----
+
+foreach(family sm80 sm90)
+  foreach(pass Q KV K V)
+    string(TOLOWER ${pass} name)
+    ak_job(${family}_backward_${name} attention/backward/${family}.cu ${family} PASS=PASS_${pass})
+  endforeach()
+endforeach()
+ak_job(sm90_fused_backward attention/backward/fused.cu sm90)
+ak_job(sm90_convert_grad_q attention/backward/convert_grad_q.cu sm90)
+ak_job(sm90_short_backward attention/backward/short.cu sm90)
+ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80)
+ak_job(prepare_backward attention/backward/prepare.cu any)
+foreach(job split_lse sum_heads sum_terms)
+  ak_job(${job} attention/backward/${job}.cu any)
 endforeach()
 
-foreach(pass forward q kv)
-  ak_kernel(sm80/window_${pass} MATH f16 bf16 f32 HEAD_SIZES 32 64 128)
-  ak_kernel(sm90/window_${pass} MATH f16 bf16 HEAD_SIZES 32 64 128)
+# Wide 16-bit heads have no registers for both of the keys' gradients.
+set(narrow sm80_backward_q sm80_backward_kv)
+set(wide sm80_backward_q sm80_backward_k sm80_backward_v)
+ak_variants(${narrow} MATH f16 bf16 HEAD_SIZES 32 64 96 128)
+ak_variants(${narrow} MATH f32 tf32 HEAD_SIZES 32 64 128)
+ak_variants(${narrow} MATH f16 bf16 f32 tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
+ak_variants(${narrow} MATH f32 HEAD_SIZES 256 SCORE_MODS 0 1)
+ak_variants(${wide} MATH f16 bf16 HEAD_SIZES 192)
+ak_variants(${wide} MATH f16 bf16 HEAD_SIZES 256 SCORE_MODS 0 1)
+
+set(narrow sm90_backward_q sm90_backward_kv)
+set(wide sm90_backward_q sm90_backward_k sm90_backward_v)
+ak_variants(${narrow} MATH f16 bf16 HEAD_SIZES 64 128 SCORE_MODS 0 1)
+ak_variants(${wide} MATH f16 bf16 HEAD_SIZES 192 256 SCORE_MODS 0 1)
+ak_variants(sm90_fused_backward sm90_convert_grad_q MATH f16 bf16 HEAD_SIZES 64 128)
+ak_variants(sm90_fused_backward MATH f16 bf16 HEAD_SIZES 64 SCORE_MODS 1) # 128 serialises
+ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 32)
+ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)
+
+ak_variants(sm80_bias_gradient MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
+ak_variants(sm80_bias_gradient MATH tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
+ak_variants(split_lse MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 0 1)
+ak_variants(split_lse MATH f32 HEAD_SIZES 32) # as sm80's, whose float32 sums differ at 64
+ak_variants(split_lse MATH tf32 HEAD_SIZES 128 SCORE_MODS 0 1)
+ak_variants(prepare_backward sum_heads MATH f16 bf16 f32)
+ak_variants(sum_terms)
+
+# ---- Decoding and merging ----
+
+ak_job(decode attention/decode/decode.cu any DETERMINISTIC=0)
+ak_job(decode_deterministic attention/decode/decode.cu any DETERMINISTIC=1)
+ak_job(append attention/decode/append.cu any)
+ak_job(merge attention/merge/forward.cu any)
+ak_job(merge_backward attention/merge/backward.cu any)
+
+ak_variants(decode decode_deterministic MATH f16 bf16 HEAD_SIZES 64 128 256)
+ak_variants(decode decode_deterministic MATH f16 bf16 HEAD_SIZES 128 256 SCORE_MODS 1)
+ak_variants(decode decode_deterministic MATH f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
+ak_variants(append MATH f16 bf16 f32 HEAD_SIZES 128 256)
+ak_variants(merge merge_backward)
+
+# ---- Windows. A family's jobs are in the order of window_pass. ----
+
+foreach(pass FORWARD Q KV K V)
+  string(TOLOWER ${pass} name)
+  ak_job(sm80_window_${name} window/sm80.cu sm80 PASS=WINDOW_${pass})
 endforeach()
-foreach(pass forward q k v)
-  ak_kernel(sm80/window_${pass} MATH f16 bf16 f32 HEAD_SIZES 256)
+foreach(pass FORWARD Q KV)
+  string(TOLOWER ${pass} name)
+  ak_job(sm90_window_${name} window/sm90.cu sm90 PASS=WINDOW_${pass})
+  ak_variants(sm80_window_${name} MATH f16 bf16 f32 HEAD_SIZES 32 64 128)
+  ak_variants(sm90_window_${name} MATH f16 bf16 HEAD_SIZES 32 64 128)
+endforeach()
+ak_job(window_split_lse window/split_lse.cu any)
+
+ak_variants(sm80_window_forward sm80_window_q sm80_window_k sm80_window_v
+            MATH f16 bf16 f32 HEAD_SIZES 256)
+ak_variants(window_split_lse MATH f16 bf16 f32 HEAD_SIZES 64 256)
+ak_variants(window_split_lse MATH f32 HEAD_SIZES 32)
+
+# ---- Jagged tensors ----
+
+foreach(job map_elements map_regions map_runs offsets prepend softmax sum_parts
+            product_parts product_patches product_plain product_tiles)
+  ak_job(jagged_${job} jagged/${job}.cu any)
 endforeach()
 
-foreach(source sm90/short_forward sm90/short_backward)
-  ak_kernel(${source} MATH f16 bf16 tf32 HEAD_SIZES 32 64 128)
-  ak_kernel(${source} MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORES general)
-endforeach()
-ak_kernel(sm90/short_forward MATH f16 bf16 HEAD_SIZES 192 256 SCORES plain general)
+ak_variants(jagged_map_elements jagged_map_regions jagged_map_runs MATH f16 bf16 f32 any)
+ak_variants(jagged_offsets jagged_prepend jagged_sum_parts)
+ak_variants(jagged_softmax MATH f16 bf16 f32)
+# The head size makes a shared-memory row 128 bytes. Patches have rows of their own.
+set(products jagged_product_patches jagged_product_plain jagged_product_tiles)
+ak_variants(${products} jagged_product_parts MATH f16 bf16 HEAD_SIZES 64)
+ak_variants(${products} jagged_product_parts MATH f32 HEAD_SIZES 32)
+ak_variants(${products} MATH tf32 HEAD_SIZES 32)

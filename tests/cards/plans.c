@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "cards/pose.h"
-#include "cuda/tensor_map.h"
+#include "cuda/runtime/tensor_map.h"
 #include "suites.h"
 #include "support/runner.h"
 

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cuda/faults.h"
-#include "cuda/kernels/backward.h"
-#include "cuda/kernels/decode.h"
+#include "cuda/attention/backward/params.h"
+#include "cuda/attention/decode/params.h"
+#include "cuda/runtime/faults.h"
 #include "support/gpu.h"
 
 enum { KB = 1 << 10, MB = 1 << 20 };
@@ -119,7 +119,7 @@ static ak_status check_launch(const card *c, const launch *l) {
         return FAIL(AK_UNSUPPORTED, "%s was chosen without AK_KERNEL", name);
     if (l->cluster > 1 && c->properties.arch < 90)
         return FAIL(AK_UNSUPPORTED, "%s asks for a cluster, which %s lacks", name, c->name);
-    if (arch == 80 && l->early)
+    if (arch == 80 && l->pdl)
         return FAIL(AK_UNSUPPORTED, "%s starts early, but its PTX cannot wait", name);
     if (l->smem_bytes > c->properties.smem_bytes || l->threads > 1024 || l->ctas > INT32_MAX)
         return FAIL(AK_UNSUPPORTED, "%s, with %d bytes and %d threads, does not fit %s", name,
@@ -147,7 +147,7 @@ ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const voi
         return AK_OK;
     }
     launch posed = *l;
-    posed.early &= c->properties.arch >= 90;
+    posed.pdl &= c->properties.arch >= 90;
     if (l->kernel->job == JOB_SM100_FORWARD) {
         posed.kernel = stand_in_for(l->kernel->math, l->kernel->head_size);
         posed.smem_bytes += STAND_IN_SMEM_BYTES;

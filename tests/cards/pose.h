@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cards/stand_in.h"
-#include "cuda/driver.h"
+#include "cuda/runtime/driver.h"
 
 typedef struct {
     const char *name;

@@ -10,7 +10,7 @@
 // used until it has waited and fenced, and after a commit or such a fence it must fence again.
 #include "stand_in.h"
 
-#include "cuda/kernels/sm90/ptx.cuh"
+#include "cuda/ptx/sm90.cuh"
 
 enum { LANES = 128, COLUMNS = 512, BANKS = 132, WARPS = 12, QUEUE = 8 };
 constexpr uint32_t POISON = 0x7fff7fff; // NaN in every type
@@ -299,4 +299,4 @@ DEVICE void tcgen05_commit(uint64_t *bar) {
 }
 
 #define SM100_TCGEN05_CUH
-#include "cuda/kernels/sm100/forward.cu"
+#include "cuda/attention/forward/sm100.cu"

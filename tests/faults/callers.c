@@ -4,8 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cuda/driver.h"
-#include "cuda/faults.h"
+#include "cuda/runtime/driver.h"
+#include "cuda/runtime/faults.h"
 #include "suites.h"
 #include "support/runner.h"
 

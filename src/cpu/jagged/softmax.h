@@ -88,7 +88,7 @@ INLINE void softmax_strip(const sample_matrix *m, ak_dtype dtype, bool backward,
     strip_sums sums;
     piece in = {.vectors = vectors};
     for (int j = 0; j < STRIP_VECTORS; j++)
-        sums.base[j] = vec_of(LOWEST_BASE), sums.sum[j] = vec_of(0);
+        sums.base[j] = vec_of(LOWEST_MAX), sums.sum[j] = vec_of(0);
     for (int pass = 0; pass < 2; pass++) {
         for (int row = 0; row < length; row += PIECE_ROWS) {
             sample_matrix part[OPERANDS];

@@ -1,0 +1,210 @@
+#include "api/attention_args.h"
+
+#include <inttypes.h>
+
+#include "api/args.h"
+#include "core/sequence.h"
+
+static bool packed(const side *s) { return s->offsets.data != NULL; }
+
+ak_status ak_read_query_rows(const attention_problem *p, argument a, int columns, view *v) {
+    const extents size = {p->samples, p->heads, p->queries.rows, columns};
+    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(packed(&p->queries)), size, v);
+}
+
+ak_status ak_read_key_rows(const attention_problem *p, argument a, int columns, view *v) {
+    const extents size = {p->samples, p->kv_heads, p->keys.rows, columns};
+    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(packed(&p->keys)), size, v);
+}
+
+ak_status ak_read_lse(const attention_problem *p, argument a, view *v) {
+    const extents size = {p->samples, p->heads, p->queries.rows, 1};
+    return ak_read_view(a, DTYPE(AK_F32), lse_axes(packed(&p->queries)), size, v);
+}
+
+ak_status ak_read_heads(extents q, int64_t kv_heads, int64_t v_columns, attention_problem *p) {
+    TRY(ak_check_head_size("q", q.columns));
+    TRY(ak_check_head_size("v", v_columns));
+    if (kv_heads == 0 ? q.heads != 0 : q.heads < kv_heads || q.heads % kv_heads != 0)
+        return FAIL(AK_INVALID, "q has %" PRId64 " heads, not a multiple of k's %" PRId64, q.heads,
+                    kv_heads);
+    p->heads = (int)q.heads;
+    p->kv_heads = (int)kv_heads;
+    p->group = kv_heads ? (int)(q.heads / kv_heads) : 1;
+    p->head_size = (int)q.columns;
+    p->v_head_size = (int)v_columns;
+    return AK_OK;
+}
+
+static ak_status read_sizes(const ak_attention_args *args, attention_problem *p) {
+    const argument q_offsets = ARGUMENT(args, q_offsets), k_offsets = ARGUMENT(args, k_offsets);
+    extents q, k, v, offsets;
+    TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, token_axes(given(q_offsets)), &q));
+    TRY(ak_read_extents(ARGUMENT(args, k), FLOAT_DTYPES, token_axes(given(k_offsets)), &k));
+    TRY(ak_read_extents(ARGUMENT(args, v), FLOAT_DTYPES, token_axes(given(k_offsets)), &v));
+    TRY(ak_read_heads(q, k.heads, v.columns, p));
+    if (given(q_offsets)) {
+        TRY(ak_read_extents(q_offsets, INTEGER_DTYPES, "s", &offsets));
+        if (offsets.samples == 0)
+            return FAIL(AK_INVALID, "q_offsets is empty, but must have B + 1 elements");
+        q.samples = offsets.samples - 1;
+    }
+    p->samples = (int)q.samples;
+    p->queries.rows = (int)q.rows;
+    p->keys.rows = (int)k.rows;
+    TRY(ak_read_integers(q_offsets, q.samples + 1, false, &p->queries.offsets));
+    return ak_read_integers(k_offsets, q.samples + 1, false, &p->keys.offsets);
+}
+
+static ak_status read_tokens(const ak_attention_args *args, attention_problem *p) {
+    p->q.dtype = args->q.dtype;
+    TRY(ak_read_query_rows(p, ARGUMENT(args, q), p->head_size, &p->q));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, k), p->head_size, &p->k));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, v), p->v_head_size, &p->v));
+    TRY(ak_read_query_rows(p, ARGUMENT(args, out), p->v_head_size, &p->out));
+    return given(ARGUMENT(args, lse)) ? ak_read_lse(p, ARGUMENT(args, lse), &p->lse) : AK_OK;
+}
+
+ak_status ak_refuse_unset(const char *name) {
+    return FAIL(AK_INVALID, "%s has a value but is not set; give it with AK_SET", name);
+}
+
+static ak_status read_bound(const char *name, ak_optional_int option, int64_t *rows) {
+    if (!option.set && option.value != 0) return ak_refuse_unset(name);
+    if (option.value < 0)
+        return FAIL(AK_INVALID, "%s is %" PRId64 ", but must not be negative", name, option.value);
+    *rows = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
+    return AK_OK;
+}
+
+static void limit_side(side *s, int64_t limit) {
+    s->limit = s->max_length = packed(s) ? (int)min_i64(limit, s->rows) : s->rows;
+}
+
+static ak_status read_length_limit(const ak_attention_args *args, attention_problem *p) {
+    int64_t limit = 0;
+    TRY(read_bound("length_limit", args->length_limit, &limit));
+    if (args->length_limit.set && !is_varlen(p))
+        return FAIL(AK_INVALID, "length_limit is given without q_offsets or k_offsets");
+    limit_side(&p->queries, limit);
+    limit_side(&p->keys, limit);
+    return AK_OK;
+}
+
+static ak_status read_visibility(const ak_attention_args *args, attention_problem *p) {
+    if (args->alignment != AK_BOTTOM_RIGHT && args->alignment != AK_TOP_LEFT)
+        return FAIL(AK_INVALID, "alignment is %d, not AK_BOTTOM_RIGHT or AK_TOP_LEFT",
+                    (int)args->alignment);
+    p->top_left = args->alignment == AK_TOP_LEFT;
+    if (p->top_left && given(ARGUMENT(args, diagonal)))
+        return FAIL(AK_INVALID, "diagonal replaces the alignment, which must not be top-left too");
+    TRY(ak_read_integers(ARGUMENT(args, key_begin), p->samples, true, &p->key_begin));
+    TRY(ak_read_integers(ARGUMENT(args, key_end), p->samples, true, &p->key_end));
+    TRY(ak_read_integers(ARGUMENT(args, diagonal), p->samples, true, &p->diagonal));
+    TRY(read_bound("window_left", args->window_left, &p->window_left));
+    TRY(read_bound("window_right", args->window_right, &p->window_right));
+    if (args->causal) p->window_right = 0;
+    return AK_OK;
+}
+
+/* A mask or a bias. On a packed side it limits the samples' lengths. */
+static ak_status read_pairs(argument a, unsigned dtypes, attention_problem *p, view *v) {
+    if (!given(a)) return AK_OK;
+    extents size = {p->samples, p->heads, packed(&p->queries) ? -1 : p->queries.rows,
+                    packed(&p->keys) ? -1 : p->keys.rows};
+    TRY(ak_read_broadcast(a, dtypes, "shrc", &size, v));
+    if (size.rows != 1) p->queries.max_length = min_int(p->queries.max_length, (int)size.rows);
+    if (size.columns != 1) p->keys.max_length = min_int(p->keys.max_length, (int)size.columns);
+    return AK_OK;
+}
+
+static ak_status read_scoring(const ak_attention_args *args, attention_problem *p) {
+    if (!args->scale.set && args->scale.value != 0) return ak_refuse_unset("scale");
+    p->scale = args->scale.set ? args->scale.value : (float)(1 / sqrt(p->head_size));
+    if (!isfinite(p->scale)) return FAIL(AK_INVALID, "scale is %g, but must be finite", p->scale);
+    p->softcap = args->softcap;
+    if (p->softcap != 0 && !(p->softcap > 0 && isnormal(p->softcap)))
+        return FAIL(AK_INVALID, "softcap is %g, but must be positive and finite, or 0 for none",
+                    p->softcap);
+    p->allow_tf32 = args->allow_tf32;
+
+    TRY(read_pairs(ARGUMENT(args, mask), DTYPE(AK_BOOL), p, &p->mask));
+    TRY(read_pairs(ARGUMENT(args, bias), DTYPE(AK_F32) | DTYPE(p->q.dtype), p, &p->bias));
+    extents heads = {.samples = p->samples, .heads = p->heads};
+    if (given(ARGUMENT(args, sinks)))
+        TRY(ak_read_view(ARGUMENT(args, sinks), FLOAT_DTYPES, "h", heads, &p->sinks));
+    if (given(ARGUMENT(args, alibi_slopes)))
+        TRY(ak_read_broadcast(ARGUMENT(args, alibi_slopes), FLOAT_DTYPES, "sh", &heads, &p->alibi));
+    return AK_OK;
+}
+
+ak_status ak_read_options(const ak_attention_args *args, attention_problem *p) {
+    p->deterministic = args->deterministic;
+    TRY(read_visibility(args, p));
+    return read_scoring(args, p);
+}
+
+static ak_status read_dropout(const ak_attention_args *args, attention_problem *p) {
+    if (!(args->dropout >= 0 && args->dropout <= 1))
+        return FAIL(AK_INVALID, "dropout is %g, but must be 0 to 1", args->dropout);
+    p->keep_scale = args->dropout == 1 ? 0 : 1 / (1 - args->dropout);
+    if (args->dropout == 0 && !given(ARGUMENT(args, dropout_seed))) return AK_OK;
+    extents one = {.samples = 1};
+    view seed;
+    TRY(ak_read_broadcast(ARGUMENT(args, dropout_seed), DTYPE(AK_I64), "s", &one, &seed));
+    if (args->dropout > 0) p->dropout_seed = args->dropout_seed.data;
+    p->drop_below = (uint32_t)fmin(ldexp(args->dropout, 32), UINT32_MAX);
+    return AK_OK;
+}
+
+static ak_status read_weighting(const ak_attention_args *args, attention_problem *p) {
+    TRY(read_dropout(args, p));
+    if (!args->out_scale.set && args->out_scale.value != 0) return ak_refuse_unset("out_scale");
+    p->out_scale = args->out_scale.set ? args->out_scale.value : 1;
+    if (!isnormal(p->out_scale))
+        return FAIL(AK_INVALID, "out_scale is %g, but must be finite and not 0", p->out_scale);
+    p->value_scale = p->out_scale * p->keep_scale;
+    p->product_scale = p->out_scale * p->scale;
+    p->upper_triangle = args->upper_triangle;
+    return AK_OK;
+}
+
+ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
+                                attention_problem *p) {
+    TRY(READ_ARGS(args, given_args));
+    memset(p, 0, sizeof *p);
+    TRY(read_sizes(args, p));
+    TRY(read_tokens(args, p));
+    TRY(read_length_limit(args, p));
+    TRY(ak_read_options(args, p));
+    return read_weighting(args, p);
+}
+
+static ak_status refuse_offsets(const side *s, fault kind, int sample) {
+    return FAIL(AK_INVALID, "sample %d has offsets %" PRId64 " and %" PRId64 " in %d rows, but %s",
+                sample, integer_at(&s->offsets, sample), integer_at(&s->offsets, sample + 1),
+                s->rows, ak_fault_rule(kind));
+}
+
+static ak_status refuse_keys(const attention_problem *p, const sequence *s, fault kind) {
+    if (kind == BAD_DIAGONAL)
+        return FAIL(AK_INVALID, "sample %d has diagonal %" PRId64 ", but %s", s->sample,
+                    integer_at(&p->diagonal, s->sample), ak_fault_rule(kind));
+    return FAIL(AK_INVALID, "sample %d uses keys %" PRId64 " to %" PRId64 " of %d, but %s",
+                s->sample, p->key_begin.data ? integer_at(&p->key_begin, s->sample) : 0,
+                p->key_end.data ? integer_at(&p->key_end, s->sample) : s->k_length, s->k_length,
+                ak_fault_rule(kind));
+}
+
+ak_status ak_check_sequences(const attention_problem *p, const ak_call *call) {
+    if (call->context->device != AK_CPU || call->measure) return AK_OK;
+    for (int sample = 0; sample < p->samples; sample++) {
+        sequence s;
+        fault kind = offsets_fault(p, sample);
+        if (kind)
+            return refuse_offsets(kind == BAD_Q_OFFSETS ? &p->queries : &p->keys, kind, sample);
+        kind = find_sequence(p, p->samples, sample, &s);
+        if (kind) return refuse_keys(p, &s, kind);
+    }
+    return AK_OK;
+}

@@ -1,0 +1,68 @@
+#include "api/args.h"
+#include "api/attention_args.h"
+#include "api/overlap.h"
+#include "cpu/cpu.h"
+#include "cuda/backend.h"
+
+static ak_status read_bias_gradient(argument grad, argument bias, attention_gradients *grads) {
+    if (!given(bias)) return FAIL(AK_INVALID, "grad_bias is given without a bias");
+    extents size = {-1, -1, -1, -1};
+    view unused;
+    TRY(ak_read_broadcast(bias, FLOAT_DTYPES, "shrc", &size, &unused));
+    grads->bias_samples = (int)size.samples;
+    grads->bias_heads = (int)size.heads;
+    grads->bias_rows = (int)size.rows;
+    grads->bias_columns = (int)size.columns;
+    const char *axes = &"shrc"[4 - bias.tensor->rank];
+    return ak_read_view(grad, DTYPE(bias.tensor->dtype), axes, size, &grads->bias);
+}
+
+static ak_status read_gradients(const ak_attention_backward_args *args,
+                                const ak_attention_args *forward, const attention_problem *p,
+                                attention_gradients *grads) {
+    if (!has(&p->lse)) return FAIL(AK_INVALID, "the backward needs the forward's lse");
+    *grads = (attention_gradients){.deterministic = args->deterministic || p->deterministic};
+    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_out), p->v_head_size, &grads->out));
+    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_q), p->head_size, &grads->q));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_k), p->head_size, &grads->k));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_v), p->v_head_size, &grads->v));
+    if (given(ARGUMENT(args, grad_lse))) TRY(ak_read_lse(p, ARGUMENT(args, grad_lse), &grads->lse));
+    if (given(ARGUMENT(args, grad_bias)))
+        TRY(read_bias_gradient(ARGUMENT(args, grad_bias), ARGUMENT(forward, bias), grads));
+    if (!given(ARGUMENT(args, grad_sinks))) return AK_OK;
+    if (!has(&p->sinks)) return FAIL(AK_INVALID, "grad_sinks is given without sinks");
+    return ak_read_view(ARGUMENT(args, grad_sinks), DTYPE(p->sinks.dtype), "h",
+                        (extents){.heads = p->heads}, &grads->sinks);
+}
+
+static ak_status backward(const ak_attention_backward_args *given_args, ak_call *call) {
+    ak_attention_backward_args args;
+    ak_attention_args forward;
+    attention_problem p;
+    attention_gradients grads;
+    TRY(ak_check_context(call->context));
+    TRY(READ_ARGS(&args, given_args));
+    if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
+    TRY(ak_describe_attention(args.forward, &forward, &p));
+    TRY(read_gradients(&args, &forward, &p, &grads));
+    const argument all[] = {ARGUMENT(&args, grad_q),     ARGUMENT(&args, grad_k),
+                            ARGUMENT(&args, grad_v),     ARGUMENT(&args, grad_bias),
+                            ARGUMENT(&args, grad_sinks), ARGUMENT(&args, grad_out),
+                            ARGUMENT(&args, grad_lse),   ARGUMENT(&forward, out),
+                            ARGUMENT(&forward, lse),     ATTENTION_INPUTS(&forward)};
+    if (!call->measure) TRY(ak_check_overlap(all, COUNT_OF(all), 5));
+    TRY(ak_check_sequences(&p, call));
+    return call->context->device == AK_CPU ? ak_cpu_attention_backward(&p, &grads, call)
+                                           : ak_cuda_attention_backward(&p, &grads, call);
+}
+
+ak_status ak_attention_backward(const ak_attention_backward_args *args, const ak_context *context) {
+    return backward(args, &(ak_call){.context = context});
+}
+
+ak_status ak_attention_backward_workspace(const ak_attention_backward_args *args,
+                                          const ak_context *context, size_t *bytes) {
+    if (!bytes) return FAIL(AK_INVALID, "bytes is NULL");
+    *bytes = 0;
+    return backward(args, &(ak_call){.context = context, .measure = bytes});
+}

@@ -1,0 +1,118 @@
+// The gradient of the bias, which is that of the scores, summed over the axes that it broadcasts.
+//
+// A CTA owns a tile of the bias and recomputes the scores of each sample and head that uses it, so
+// nothing as large as all the scores is ever stored, and the order of the sum is fixed.
+#include "cuda/attention/backward/gradients.cuh"
+#include "cuda/attention/sm80_shape.h"
+#include "cuda/lib/sm80_mma.cuh"
+
+constexpr sm80_shape SHAPE = sm80_bias_shape(MATH, HEAD_SIZE);
+enum {
+    THREADS = 32 * SHAPE.warps,
+    TILE_ROWS = SHAPE.tile_rows,
+    TILE_KEYS = SHAPE.block_rows,
+    SCORES = TILE_KEYS / 2,
+};
+static_assert(SHAPE.m_tiles == 1);
+
+struct Shared {
+    Row q[TILE_ROWS], grad_out[TILE_ROWS], k[TILE_KEYS], v[TILE_KEYS];
+};
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+struct Place {
+    int sample, head, query, key;
+};
+
+DEVICE void add_term(const backward_params *params, Place at, float *sum) {
+    const attention_problem *p = &params->problem;
+    sequence seq;
+    find_sequence(p, is_varlen(p) ? params->scheduler.list->valid : p->samples, at.sample, &seq);
+    const range seen = keys_seen_by_any(&seq, at.query, at.query + TILE_ROWS);
+    if (at.query >= seq.q_length || is_empty(intersection(seen, {at.key, at.key + TILE_KEYS})))
+        return;
+
+    // Keys before those in use are loaded too, but their columns are discarded below.
+    const int q_row = seq.q_start + at.query, queries = seq.q_length - at.query;
+    const int k_row = seq.k_start + at.key, keys = seen.end - at.key, kv_head = at.head / p->group;
+    __syncthreads();
+    load_rows<THREADS>(smem.q, rows_at(&p->q, at.sample, at.head, q_row, queries, p->head_size));
+    load_rows<THREADS>(smem.grad_out, rows_at(&params->grads.out, at.sample, at.head, q_row,
+                                              queries, p->v_head_size));
+    load_rows<THREADS>(smem.k, rows_at(&p->k, at.sample, kv_head, k_row, keys, p->head_size));
+    load_rows<THREADS>(smem.v, rows_at(&p->v, at.sample, kv_head, k_row, keys, p->v_head_size));
+    const int own = threadIdx.x / 32 * WARP_ROWS;
+    const RowStats stats = load_row_stats(params, &seq, at.head, at.query + own);
+    await_loads();
+
+    float s[1][SCORES], dp[1][SCORES];
+    multiply_rows(s, smem.q + own, smem.k);
+    multiply_rows(dp, smem.grad_out + own, smem.v);
+    const FragmentCoord corner = fragment_coord(p, &seq, at.head, at.query + own, at.key);
+    differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true,
+                                                         true);
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
+        const range visible = visible_columns<false>(corner, row_of(i));
+        const bool exists = corner.query + 8 * row_of(i) < seq.q_length;
+        if (exists && column_of(i) >= visible.begin && column_of(i) < visible.end)
+            sum[i] += dp[0][i] * p->out_scale;
+    }
+}
+
+// Along a broadcast axis, each row or column of the tile is one more term of the same element.
+DEVICE void store_tile(const bias_gradient_params *params, Place tile, int slice,
+                       const float *sum) {
+    const attention_gradients *grads = &params->common.grads;
+    const int row_terms = grads->bias_rows == 1 ? TILE_ROWS : 1;
+    const int column_terms = grads->bias_columns == 1 ? TILE_KEYS : 1;
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
+        const int row = threadIdx.x / 32 * WARP_ROWS + lane_id() / 4 + 8 * row_of(i);
+        const int column = lane_id() % 4 * 2 + column_of(i);
+        const int query = row_terms > 1 ? 0 : tile.query + row,
+                  key = column_terms > 1 ? 0 : tile.key + column;
+        if (query >= grads->bias_rows || key >= grads->bias_columns) continue;
+        if (!params->terms) {
+            store_float(view_at(&grads->bias, tile.sample, tile.head, query, key),
+                        grads->bias.dtype, sum[i]);
+            continue;
+        }
+        const int64_t line =
+            ((int64_t)tile.sample * grads->bias_heads + tile.head) * grads->bias_rows + query;
+        const int term = (slice * row_terms + (row & row_terms - 1)) * column_terms +
+                         (column & column_terms - 1);
+        params->terms[(line * grads->bias_columns + key) * params->element_terms + term] = sum[i];
+    }
+}
+
+KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
+(const __grid_constant__ bias_gradient_params params) {
+    const attention_problem *p = &params.common.problem;
+    const attention_gradients *grads = &params.common.grads;
+    unsigned id = blockIdx.x;
+    Place tile;
+    tile.key = take_digit(&id, params.column_tiles) * TILE_KEYS;
+    tile.query = take_digit(&id, params.row_tiles) * TILE_ROWS;
+    tile.head = take_digit(&id, grads->bias_heads);
+    tile.sample = take_digit(&id, grads->bias_samples);
+    const int slice = id;
+
+    const int samples = grads->bias_samples == 1 ? p->samples : 1;
+    const int heads = grads->bias_heads == 1 ? p->heads : 1;
+    const int64_t terms = (int64_t)samples * heads * params.query_blocks * params.key_blocks;
+    float sum[SCORES] = {};
+    NO_UNROLL
+    for (int64_t term = slice; term < terms; term += params.slices) {
+        Place at = tile;
+        uint64_t rest = term;
+        at.key += take_digit(&rest, params.key_blocks) * TILE_KEYS;
+        at.query += take_digit(&rest, params.query_blocks) * TILE_ROWS;
+        at.head += take_digit(&rest, heads);
+        at.sample += rest;
+        add_term(&params.common, at, sum);
+    }
+    store_tile(&params, tile, slice, sum);
+}

@@ -1,0 +1,40 @@
+// Turns the fused backward's sums into grad_q. Each warp takes what one consumer warp wrote.
+#include "cuda/attention/backward/fused.h"
+#include "cuda/lib/sm90_mma.cuh"
+
+enum { M_TILES = PREPARE_ROWS / WARP_ROWS, BLOCK_ROWS = fused_block_rows(HEAD_SIZE) };
+
+KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params params) {
+    __shared__ __align__(1024) Matrix<PREPARE_ROWS, HEAD_SIZE> rows;
+    const attention_problem *p = &params.common.problem;
+    const tile_scheduler *scheduler = &params.common.scheduler;
+    tile t;
+    pdl_launch_and_wait();
+    // Backwards, to start with the sums that are still in the L2.
+    if (!find_tile(p, scheduler, scheduler->tile_count - 1 - blockIdx.x, &t)) return;
+    const int slab = threadIdx.x / 32 / M_TILES, own = threadIdx.x / 32 % M_TILES * WARP_ROWS;
+    const int first = tile_rows(scheduler, &t).begin + own, block_start = first & -BLOCK_ROWS;
+    if (first >= t.seq.q_length ||
+        is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
+        return;
+
+    const m_tile_sum *sum = params.sums.m_tiles + (size_t)slab * params.sums.slab_m_tiles +
+                            first_m_tile(p, &t.seq, t.head, 0) + first / WARP_ROWS;
+    float4 x[8];
+    UNROLL
+    for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
+    const float scale[] = {p->product_scale, p->product_scale};
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        write_fragment(lane_fragment(&rows[slab], own, i), &x[2 * i].x, scale);
+    __syncwarp();
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int row = 4 * i + lane_id() / 8, vector = lane_id() % 8,
+                  column = slab * SLAB_COLUMNS + 8 * vector;
+        char *to = view_at(&params.common.grads.q, t.seq.sample, t.head,
+                           t.seq.q_start + first + row, column);
+        if (first + row < t.seq.q_length && column < p->head_size)
+            *(uint4 *)to = *(const uint4 *)&rows[slab][own + row][(vector ^ row % 8) * 16];
+    }
+}

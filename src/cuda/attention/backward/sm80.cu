@@ -1,0 +1,212 @@
+// One pass of the backward by mma.sync; the including file defines PASS. See ../backward.h.
+//
+// A CTA keeps a tile of (Q, dO) and streams blocks of (K, V), or the reverse, in which case the
+// scores come out transposed. Either way, with `own` and `block` for the two pairs,
+//
+//     S = own[0] block[0]^T     dP = own[1] block[1]^T
+//     dQ or dK += dS block[0]   dV += P block[1]
+//
+// Wide float32 rows leave room for only two strips, so a pair of warps shares each. One makes S and
+// the other dP; they trade, and each sums half of the columns.
+#include "cuda/attention/backward/gradients.cuh"
+#include "cuda/attention/sm80_shape.h"
+#include "cuda/attention/sm80_skip.cuh"
+#include "cuda/attention/split_kv.cuh"
+#include "cuda/lib/sm80_mma.cuh"
+
+constexpr sm80_shape SHAPE = sm80_backward_shape(PASS, MATH, HEAD_SIZE, SCORE_MODS);
+enum {
+    THREADS = 32 * SHAPE.warps,
+    M_TILES = SHAPE.m_tiles,
+    TILE_ROWS = SHAPE.tile_rows,
+    BLOCK_ROWS = SHAPE.block_rows,
+    STAGES = SHAPE.stages,
+    SCORES = BLOCK_ROWS / 2,
+    PAIRED = SHAPE.paired,
+    SUMS = HEAD_SIZE / 2 >> PAIRED,
+};
+constexpr bool OVER_KEYS = PASS != PASS_Q, USES_DS = PASS != PASS_V;
+constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
+
+struct Shared {
+    Row own[1 + USES_DS][TILE_ROWS];
+    Row block[STAGES][2][BLOCK_ROWS];
+    m_tile_stats stats[STAGES][BLOCK_ROWS / WARP_ROWS];
+    float traded[PAIRED ? SCORES : 1][PAIRED ? THREADS / 2 : 1];
+    sequence seq;
+    pass_tile work;
+    int head;   // of the gradients
+    bool split; // has_split_rows
+};
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+// A block of one query head.
+struct Step {
+    int row, head;
+};
+
+DEVICE void describe_tile(const backward_params *params) {
+    tile t;
+    smem.work.own = {};
+    if (!find_tile(&params->problem, &params->scheduler, blockIdx.x, &t)) return;
+    if (!OVER_KEYS) t.seq.keys = own_keys(&t.seq);
+    smem.work = pass_tile_of(params, &t, OVER_KEYS);
+    smem.seq = OVER_KEYS ? narrowed(t.seq, smem.work.own) : t.seq;
+    smem.head = OVER_KEYS ? t.head : head_of_split(t.head);
+}
+
+DEVICE int half_of_pair() { return PAIRED ? threadIdx.x / 32 % 2 : 0; }
+
+// From the first column that this warp sums.
+DEVICE Row *own_columns(Row *rows) { return (Row *)(*rows + 32 * ELEMENT_BYTES * half_of_pair()); }
+
+// Both warps come with their product in s.
+DEVICE void trade(float *s, float *dp) {
+    const int thread = threadIdx.x / 64 * 32 + lane_id();
+    UNROLL
+    for (int i = 0; i < SCORES && half_of_pair() == 0; i++) smem.traded[i][thread] = s[i];
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SCORES && half_of_pair() == 1; i++) {
+        dp[i] = s[i];
+        s[i] = smem.traded[i][thread];
+        smem.traded[i][thread] = dp[i];
+    }
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SCORES; i++) dp[i] = smem.traded[i][thread];
+}
+
+KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
+    const attention_problem *p = &params.problem;
+    const attention_gradients *grads = &params.grads;
+    if (threadIdx.x == 0) describe_tile(&params);
+    if (threadIdx.x / 32 == 1) {
+        const bool split = has_split_rows(p);
+        if (lane_id() == 0) smem.split = split;
+    }
+    __syncthreads();
+    const pass_tile &work = smem.work;
+    const sequence &seq = smem.seq;
+    if (is_empty(work.own)) return;
+    const int own = (threadIdx.x / 32 >> PAIRED) * M_TILES * WARP_ROWS,
+              first_row = work.own.begin + own;
+
+    const auto rows_of = [&](const view *v, bool keys, int head, int row, int end, int columns) {
+        return rows_at(v, seq.sample, head, (keys ? seq.k_start : seq.q_start) + row, end - row,
+                       columns);
+    };
+    const auto load_pair = [&](auto &first, auto &second, bool both, bool keys, Step at, int end) {
+        const int head = keys ? work.kv_head : at.head;
+        load_rows<THREADS>(first,
+                           rows_of(keys ? &p->k : &p->q, keys, head, at.row, end, p->head_size));
+        if (both)
+            load_rows<THREADS>(second, rows_of(keys ? &p->v : &grads->out, keys, head, at.row, end,
+                                               p->v_head_size));
+    };
+    const auto load_block = [&](int stage, Step at) {
+        if (at.row >= work.streamed.end) return;
+        load_pair(smem.block[stage][0], smem.block[stage][1], true, !OVER_KEYS, at,
+                  work.streamed.end);
+        if (OVER_KEYS && threadIdx.x < sizeof smem.stats[0] / sizeof(uint4))
+            cp_async((uint4 *)smem.stats[stage] + threadIdx.x,
+                     (const uint4 *)(stats_of(&params, &seq, at.head) + at.row / WARP_ROWS) +
+                         threadIdx.x,
+                     true);
+    };
+    const auto after = [&](Step at) -> Step {
+        if (OVER_KEYS && at.head + 1 < work.first_head + params.heads_per_split)
+            return {at.row, at.head + 1};
+        return {at.row + BLOCK_ROWS, work.first_head};
+    };
+    const auto skip_hidden = [&](Step at) {
+        for (; at.row < work.streamed.end; at = after(at)) {
+            const range block = {at.row, min_int(at.row + BLOCK_ROWS, work.streamed.end)};
+            if (!mask_hides(p, &seq, at.head, OVER_KEYS ? block : work.own,
+                            OVER_KEYS ? work.own : block))
+                break;
+        }
+        return at;
+    };
+
+    float d_first[M_TILES][SUMS] = {}, d_values[M_TILES][SUMS] = {};
+    RowStats row_stats[M_TILES];
+    Step step = skip_hidden({work.streamed.begin, work.first_head});
+    if (step.row < work.streamed.end) {
+        load_pair(smem.own[0], smem.own[USES_DS], USES_DS, OVER_KEYS,
+                  {work.own.begin, work.first_head}, work.own.end);
+        load_block(0, step);
+        UNROLL
+        for (int m = 0; m < M_TILES * !OVER_KEYS; m++)
+            row_stats[m] =
+                load_row_stats(&params, &seq, work.first_head, first_row + WARP_ROWS * m);
+    }
+
+    NO_UNROLL
+    for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
+        const Step next = skip_hidden(after(step));
+        await_loads();
+        if (STAGES == 2) load_block(stage ^ 1, next);
+
+        float s[M_TILES][SCORES], dp[M_TILES][SCORES];
+        const auto multiply = [&](auto &product, int which) {
+            multiply_rows<OVER_KEYS>(product, smem.own[which] + own, smem.block[stage][which],
+                                     which ? p->v_head_size : p->head_size);
+        };
+        multiply(s, half_of_pair());
+        if (PAIRED)
+            trade(s[0], dp[0]);
+        else if (USES_DS)
+            multiply(dp, USES_DS);
+        const range unmasked =
+            unmasked_rows<OVER_KEYS>(&seq, first_row, first_row + M_TILES * WARP_ROWS);
+        UNROLL
+        for (int m = 0; m < M_TILES; m++) {
+            constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
+            const bool mask_start = step.row < unmasked.begin,
+                       mask_end = unmasked.end < step.row + BLOCK_ROWS;
+            const int row = first_row + WARP_ROWS * m;
+            if (OVER_KEYS)
+                differentiate<SCORES, true, WANTED>(
+                    fragment_coord<true>(p, &seq, step.head, step.row, row), params.scale_log2,
+                    &smem.stats[stage][0], s[m], dp[m], mask_start, mask_end, smem.split);
+            else
+                differentiate<SCORES, false, WANTED>(
+                    fragment_coord(p, &seq, step.head, row, step.row), params.scale_log2,
+                    row_stats[m], s[m], dp[m], mask_start, mask_end, smem.split);
+        }
+        const int skipped = 32 * half_of_pair();
+        if (MAKES_DV)
+            add_weighted_rows(d_values, s, own_columns(smem.block[stage][1]),
+                              p->v_head_size - skipped);
+        if (USES_DS)
+            add_weighted_rows(d_first, dp, own_columns(smem.block[stage][0]),
+                              p->head_size - skipped);
+
+        if (STAGES == 1) {
+            __syncthreads();
+            load_block(0, next);
+        }
+        step = next;
+    }
+
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) {
+        const auto store = [&](const float *sum, float factor, const view *to, int columns) {
+            const float factors[] = {factor, factor};
+            Row *rows = smem.own[0] + own + WARP_ROWS * m;
+            write_sum<SUMS>(sum, factors, own_columns(rows));
+            if (PAIRED) __syncthreads();
+            if (half_of_pair() == 0)
+                store_m_tile(rows, rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
+                                           work.own.end, columns));
+            if (PAIRED) __syncthreads();
+        };
+        if (USES_DS)
+            store(d_first[m], seq.invalid ? NAN : p->product_scale,
+                  OVER_KEYS ? &grads->k : &grads->q, p->head_size);
+        if (MAKES_DV) store(d_values[m], p->value_scale, &grads->v, p->v_head_size);
+    }
+}

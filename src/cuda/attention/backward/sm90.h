@@ -1,0 +1,36 @@
+/* What the host and backward.cuh agree on. */
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/attention/backward/params.h"
+#include "cuda/tma_rows.h"
+
+#define SM90_PASS_THREADS 384
+#define SM90_PASS_SMEM_BYTES (227 * 1024)
+#define SM90_PASS_ROWS 128 /* of a tile: 64 for each of two warpgroups */
+
+typedef struct {
+    int block_rows;
+    int own_slots, block_slots;
+} sm90_pass_shape;
+
+CONSTEXPR sm90_pass_shape sm90_pass_shape_for(backward_pass pass, int head_size, bool score_mods) {
+    const int own_matrices = pass == PASS_V ? 1 : 2, own_slots = head_size <= 128 ? 2 : 1;
+    const int row_bytes = slabs_for(head_size) * SLAB_ROW_BYTES;
+    const int own_rows = own_slots * own_matrices * SM90_PASS_ROWS;
+    const int spare_rows = 224 * 1024 / row_bytes - own_rows;
+    /* Wider blocks read the tile from shared memory less often, but need registers. */
+    const int accumulators = (pass == PASS_KV ? head_size : head_size / 2) + (score_mods ? 24 : 0);
+    const int fitting = min_int(spare_rows / 4, (200 - accumulators) * 2 / own_matrices);
+    const int block_rows = min_int(fitting / 16 * 16, score_mods ? 64 : 128);
+    const int block_slots = min_int(spare_rows / (2 * block_rows), 3);
+    const sm90_pass_shape shape = {block_rows, own_slots, block_slots};
+    return shape;
+}
+
+/* Index 0 is q, k or their gradient, and index 1 is grad_out, v or grad_v. */
+typedef struct {
+    CUtensorMap own[2], block[2], grad[2];
+    backward_params common;
+} sm90_pass_params;

@@ -1,0 +1,65 @@
+// Splits the lse of attention, before its backward. See split_lse.h.
+#include "cuda/attention/backward/split_lse.cuh"
+
+// The last sample before `valid` that starts at or before a packed row, or else the first.
+DEVICE int sample_of_row(const side *queries, int valid, int row) {
+    int low = 0;
+    for (int high = valid; high - low > 1;) {
+        const int middle = low + (high - low) / 2;
+        (integer_at(&queries->offsets, middle) <= row ? low : high) = middle;
+    }
+    return low;
+}
+
+// mma.sync's operands round ties away from zero, so this first moves those that TMA rounds down.
+template <int ROWS> DEVICE void round_ties_to_even(Row (&rows)[ROWS]) {
+    uint32_t *words = (uint32_t *)rows;
+    for (int i = threadIdx.x; i < sizeof rows / 4; i += THREADS)
+        if (words[i] % 0x4000 == 0x1000) words[i] -= 0x1000;
+    __syncthreads();
+}
+
+DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query first) {
+    const attention_problem *p = &params->problem;
+    const int valid = is_varlen(p) ? params->list->valid : p->samples;
+    const int sample =
+        p->queries.offsets.data ? sample_of_row(&p->queries, valid, first.row) : first.sample;
+    sequence seq;
+    find_sequence(p, valid, sample, &seq);
+    const int query = first.row - seq.q_start, own = threadIdx.x / 32 * WARP_ROWS;
+    if (sample >= valid || query < 0 || query >= seq.q_length) return {start_softmax(), 1, 0};
+
+    TileSoftmax tile = {start_softmax(), min_int(seq.q_length - query, TILE_ROWS),
+                        sink_score(p, &seq, first.head)};
+    const range seen = keys_seen_by_any(&seq, query, query + TILE_ROWS);
+    const range unmasked = keys_seen_by_all(&seq, query, query + TILE_ROWS);
+    if (is_empty(seen)) return tile;
+    const auto load_keys = [&](int stage, int key) {
+        load_rows<THREADS>(smem.k[stage], rows_at(&p->k, sample, first.head / p->group,
+                                                  seq.k_start + key, seen.end - key, p->head_size));
+    };
+    load_rows<THREADS>(smem.q,
+                       rows_at(&p->q, sample, first.head, first.row, tile.rows, p->head_size));
+    load_keys(0, seen.begin);
+    NO_UNROLL
+    for (int key = seen.begin, stage = 0; key < seen.end; key += BLOCK_KEYS, stage ^= 1) {
+        await_loads();
+        if (key + BLOCK_KEYS < seen.end) load_keys(stage ^ 1, key + BLOCK_KEYS);
+        if (MATH == MATH_TF32 && params->ties_to_even) {
+            if (key == seen.begin) round_ties_to_even(smem.q);
+            round_ties_to_even(smem.k[stage]);
+        }
+        float s[1][SCORES];
+        multiply_rows(s, smem.q + own, smem.k[stage], p->head_size);
+        finish_scores<SCORES>(fragment_coord(p, &seq, first.head, query + own, key), s[0],
+                              key < unmasked.begin, unmasked.end < key + BLOCK_KEYS);
+        online_softmax<SCORES, 0>(&tile.softmax, unit * LOG2_E, s[0], nullptr);
+    }
+    return tile;
+}
+
+KERNEL(THREADS, 4)(const __grid_constant__ split_lse_params params) {
+    const float unit = SCORE_MODS ? 1 : params.problem.scale;
+    split_all_rows(&params.problem, &params.source, unit, 1,
+                   [&](Query first) { return recompute(&params, unit, first); });
+}

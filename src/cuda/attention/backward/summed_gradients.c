@@ -1,0 +1,78 @@
+/* Plans the gradients that are sums over broadcast axes: the bias's and the sinks'. */
+#include <inttypes.h>
+
+#include "cuda/attention/backward/plan.h"
+#include "cuda/attention/sm80_shape.h"
+
+static float *plan_sum(planned_sum *sum, int64_t elements, ak_call *call) {
+    const size_t count = size_product((size_t)elements, (size_t)sum->params.count);
+    float *terms = ak_reserve(call, size_product(count, sizeof *terms));
+    sum->params.terms = terms;
+    sum->launch = (launch){.kernel = only_kernel(JOB_SUM_TERMS),
+                           .ctas = elements,
+                           .threads = 32 * clamp_int(sum->params.count / 256, 1, 32)};
+    return terms;
+}
+
+static void plan_sinks(ak_call *call, backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
+    plan->sink_sum.params = (sum_terms_params){.count = (int64_t)p->queries.rows *
+                                                        (p->queries.offsets.data ? 1 : p->samples),
+                                               .total = plan->common.grads.sinks,
+                                               .heads = p->heads,
+                                               .rows = 1,
+                                               .columns = 1};
+    plan->sink_terms = plan_sum(&plan->sink_sum, p->heads, call);
+}
+
+/* Along one axis the bias has tiles, or else the scores have blocks to sum over. */
+static void divide_axis(int bias_size, int longest, int tile_size, int *tiles, int *blocks) {
+    *tiles = (int)divide_up(bias_size, tile_size);
+    *blocks = bias_size == 1 ? (int)divide_up(longest, tile_size) : 1;
+}
+
+static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
+    const attention_gradients *grads = &plan->common.grads;
+    const kernel *k = ak_find_kernel(JOB_SM80_BIAS_GRADIENT, math_for(p->q.dtype, p->allow_tf32),
+                                     max_int(p->head_size, p->v_head_size), true);
+    if (!k) return ak_no_kernel();
+    const sm80_shape shape = sm80_bias_shape(k->math, k->head_size);
+    bias_gradient_params *b = &plan->bias_params;
+    const int longest = plan->schedulers[QUERY_SCHEDULER].tile_count ? p->queries.max_length : 0;
+    divide_axis(grads->bias_rows, longest, shape.tile_rows, &b->row_tiles, &b->query_blocks);
+    divide_axis(grads->bias_columns, p->keys.max_length, shape.block_rows, &b->column_tiles,
+                &b->key_blocks);
+    if (longest == 0) b->query_blocks = 0;
+
+    const int64_t pairs = (int64_t)grads->bias_samples * grads->bias_heads;
+    const int64_t tiles = pairs * b->row_tiles * b->column_tiles;
+    const int64_t elements = pairs * grads->bias_rows * grads->bias_columns;
+    if (tiles == 0) return AK_OK;
+    const double terms =
+        (double)p->samples * p->heads / (double)pairs * b->query_blocks * b->key_blocks;
+    /* A small bias under a large batch would otherwise leave most SMs idle. */
+    b->slices = clamp_int(4L * device->sms / tiles, 1, (int)fmin(fmax(terms, 1), INT32_MAX));
+    b->element_terms = b->slices * (grads->bias_rows == 1 ? shape.tile_rows : 1) *
+                       (grads->bias_columns == 1 ? shape.block_rows : 1);
+    if ((b->element_terms > 1 ? elements : tiles) > INT32_MAX)
+        return FAIL(AK_UNSUPPORTED, "grad_bias has %" PRId64 " elements, too many to sum",
+                    elements);
+    plan->bias = (launch){.kernel = k,
+                          .ctas = tiles * b->slices,
+                          .threads = 32 * shape.warps,
+                          .smem_bytes = shape.smem_bytes};
+    if (b->element_terms == 1) return AK_OK;
+    plan->bias_sum.params = (sum_terms_params){.count = b->element_terms,
+                                               .total = grads->bias,
+                                               .heads = grads->bias_heads,
+                                               .rows = grads->bias_rows,
+                                               .columns = grads->bias_columns};
+    b->terms = plan_sum(&plan->bias_sum, elements, call);
+    return AK_OK;
+}
+
+ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan) {
+    if (has(&plan->common.grads.sinks)) plan_sinks(call, plan);
+    return plan->sums_bias ? plan_bias(device, call, plan) : AK_OK;
+}

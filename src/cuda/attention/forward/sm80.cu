@@ -1,0 +1,124 @@
+// Attention forward by mma.sync, for every dtype and option.
+//
+// A CTA takes one tile of queries, and streams the keys that they see in blocks with the usual
+// online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
+#include "cuda/attention/sm80_shape.h"
+#include "cuda/attention/sm80_skip.cuh"
+#include "cuda/attention/split_kv.cuh"
+#include "cuda/lib/epilogue.cuh"
+#include "cuda/lib/sm80_mma.cuh"
+#include "cuda/lib/softmax.cuh"
+
+constexpr sm80_shape SHAPE = sm80_forward_shape(MATH, HEAD_SIZE, SCORE_MODS);
+enum {
+    THREADS = 32 * SHAPE.warps,
+    M_TILES = SHAPE.m_tiles,
+    TILE_ROWS = SHAPE.tile_rows,
+    BLOCK_KEYS = SHAPE.block_rows,
+    SCORES = BLOCK_KEYS / 2,
+};
+
+struct Shared {
+    Row q[TILE_ROWS], k[BLOCK_KEYS], v[BLOCK_KEYS];
+    tile t;
+    range queries, seen;
+    int q_start, kv_head;
+};
+static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+extern __shared__ __align__(128) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+DEVICE void describe_tile(const sm80_forward_params *params) {
+    tile t;
+    smem.queries = {};
+    if (!find_tile(&params->problem, &params->scheduler, blockIdx.x, &t)) return;
+    smem.q_start = t.seq.q_start;
+    t.seq = own_split(t.seq);
+    smem.t = t;
+    smem.queries = tile_rows(&params->scheduler, &t);
+    smem.seen = keys_seen_by_any(&t.seq, smem.queries.begin, smem.queries.end);
+    smem.kv_head = t.head / params->problem.group;
+}
+
+KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
+    const attention_problem *p = &params.problem;
+    if (threadIdx.x == 0) describe_tile(&params);
+    __syncthreads();
+    const tile &t = smem.t;
+    const sequence *seq = &t.seq;
+    const range &queries = smem.queries, &seen = smem.seen;
+    if (is_empty(queries)) return;
+    const int own = threadIdx.x / 32 * M_TILES * WARP_ROWS, first_query = queries.begin + own;
+
+    const auto next_block = [&](int key) {
+        while (key < seen.end &&
+               mask_hides(p, seq, t.head, queries, {key, min_int(key + BLOCK_KEYS, seen.end)}))
+            key += BLOCK_KEYS;
+        return key;
+    };
+    const auto load_keys = [&](Row(&to)[BLOCK_KEYS], const view *v, int key, int columns) {
+        if (SCORE_MODS && is_mapped(&p->cache))
+            load_cache_rows<THREADS>(to, v, &p->cache, seq->sample, smem.kv_head, {key, seen.end},
+                                     columns);
+        else
+            load_rows<THREADS>(to, rows_at(v, seq->sample, smem.kv_head, seq->k_start + key,
+                                           seen.end - key, columns));
+    };
+    const auto query_rows = [&](const view *v, int start, int query, int columns) {
+        return rows_at(v, seq->sample, t.head, start + query, queries.end - query, columns);
+    };
+
+    float o[M_TILES][HEAD_SIZE / 2] = {};
+    Softmax rows[M_TILES];
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) rows[m] = start_softmax();
+
+    int key = next_block(seen.begin);
+    if (key < seen.end) {
+        load_rows<THREADS>(smem.q, query_rows(&p->q, smem.q_start, queries.begin, p->head_size));
+        load_keys(smem.k, &p->k, key, p->head_size);
+    }
+    NO_UNROLL
+    while (key < seen.end) {
+        const range needed = keys_seen_by_any(seq, first_query, first_query + M_TILES * WARP_ROWS);
+        const bool busy =
+            first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
+        float s[M_TILES][SCORES];
+        await_loads();
+        load_keys(smem.v, &p->v, key, p->v_head_size);
+        if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size);
+        await_loads();
+        const int next_key = next_block(key + BLOCK_KEYS);
+        if (next_key < seen.end) load_keys(smem.k, &p->k, next_key, p->head_size);
+        if (busy) {
+            const range unmasked =
+                keys_seen_by_all(seq, first_query, first_query + M_TILES * WARP_ROWS);
+            UNROLL
+            for (int m = 0; m < M_TILES; m++) {
+                const FragmentCoord at =
+                    fragment_coord(p, seq, t.head, first_query + WARP_ROWS * m, key);
+                finish_scores<SCORES>(at, s[m], key < unmasked.begin,
+                                      unmasked.end < key + BLOCK_KEYS);
+                online_softmax<SCORES>(&rows[m], SCORE_MODS ? LOG2_E : p->scale * LOG2_E, s[m],
+                                       o[m]);
+                drop_weights<SCORES>(at, s[m]);
+            }
+            add_weighted_rows(o, s, smem.v, p->v_head_size);
+        }
+        key = next_key;
+    }
+
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) {
+        const int query = first_query + WARP_ROWS * m;
+        const FragmentCoord at = fragment_coord(p, seq, t.head, query, 0);
+        if (is_split_kv()) {
+            store_partial(at, rows[m].row_max, rows[m].sum, o[m]);
+            continue;
+        }
+        float norm[2];
+        finish_rows(at, rows[m].row_max, rows[m].sum, norm);
+        store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
+                  query_rows(&p->out, seq->q_start, query, p->v_head_size));
+    }
+}

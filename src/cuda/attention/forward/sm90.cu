@@ -1,0 +1,301 @@
+// Attention forward for Hopper.
+//
+// One persistent CTA runs on each SM. A tile is TILE_ROWS queries of one head; it visits the keys
+// that they see in blocks, first to last. One producer thread picks tiles and loads Q, K and V by
+// TMA into rings. Each consumer warpgroup owns 64 queries, and for block j does
+//
+//     issue S = Q K(j)^T, then O += P V(j-1)     warpgroups take turns at this
+//     P = exp(S - base)                          the first part overlaps its own P V
+#include "cuda/attention/forward/sm90.h"
+
+#include "cuda/lib/sm90_mma.cuh"
+
+constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(HEAD_SIZE, SCORE_MODS);
+constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !SCORE_MODS;
+#include "cuda/attention/forward/tma.cuh"
+
+enum {
+    STEPS = HEAD_SIZE / 16,
+    HALF_KEYS = BLOCK_KEYS / 32 * 16,
+    PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
+    CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
+    // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
+    EARLY_WEIGHTS = CONSUMERS == 3                   ? 8
+                    : HEAD_SIZE == 256 || SCORE_MODS ? 16
+                                                     : 28,
+};
+
+struct Consumer {
+    float s[BLOCK_KEYS / 2], o[HEAD_SIZE / 2];
+    uint32_t p[BLOCK_KEYS / 4], q[4 * STEPS];
+    float terms[2];       // each row's first_try_term
+    float sum[2];         // of this thread's weights only
+    range unmasked;       // keys that all the warpgroup's queries see
+    int key, last_key;    // the first of this block, and of the tile's last
+    unsigned tiles, slot; // the positions in the rings
+    int warpgroup;
+    bool o_started;
+};
+
+DEVICE const Tile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % TILE_SLOTS]; }
+
+DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c) {
+    const Tile *t = tile_of(c);
+    return fragment_coord(&params->problem, &t->seq, t->head, t->row + WARP_ROWS * consumer_warp(),
+                          c->key);
+}
+
+template <int KEYS> DEVICE void issue_qk(Consumer *c) {
+    const auto q = operand<ALONG_COLUMNS>(smem.q[c->tiles % Q_SLOTS], 64 * c->warpgroup);
+    const auto k = operand<ALONG_COLUMNS>(smem.kv[K][c->slot % KV_SLOTS]);
+    issue_row_products<KEYS, HEAD_SIZE, Q_IN_REGISTERS * STEPS>(c->s, q, k, c->q);
+}
+
+template <int KEYS> DEVICE void issue_pv(Consumer *c) {
+    consumer_wait(&smem.kv_pipeline[V], c->slot - 1);
+    wgmma_fence();
+    issue_weighted_rows<KEYS, HEAD_SIZE>(c->o, c->p, smem.kv[V][(c->slot - 1) % KV_SLOTS],
+                                         c->o_started);
+    wgmma_commit();
+    c->o_started = true;
+}
+
+enum Masking { UNMASKED, MAY_MASK };
+
+// Leaves the block's finished scores in s.
+template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
+DEVICE void await_scores(const Params *params, Consumer *c) {
+    wgmma_wait<PENDING>();
+    pin<KEYS / 2>(c->s);
+    consumer_release(&smem.kv_pipeline[K], c->slot);
+    if (MASKING == UNMASKED) return;
+    if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key)
+        consumer_release_by_lane(&smem.q_pipeline, c->tiles);
+    with_known_options(&params->problem, [&](const attention_problem *p) {
+        FragmentCoord at = coord_of(params, c);
+        at.p = p;
+        finish_scores<KEYS / 2>(at, c->s, c->key < c->unmasked.begin,
+                                c->unmasked.end < c->key + KEYS);
+    });
+}
+
+DEVICE void await_pv(Consumer *c) {
+    wgmma_wait<0>();
+    pin<HEAD_SIZE / 2>(c->o);
+    consumer_release(&smem.kv_pipeline[V], c->slot - 1);
+}
+
+template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, float *w) {
+    drop_weights<KEYS / 2>(coord_of(params, c), w);
+    pack_operand<KEYS / 2>(c->p, w);
+}
+
+// In the units of s. The four threads of a row agree on its base.
+DEVICE float2 &stored_row_max() { return smem.row_max[threadIdx.x - 128]; }
+
+DEVICE void set_row_max(const Params *params, Consumer *c, const float *row_max) {
+    stored_row_max() = {row_max[0], row_max[1]};
+    UNROLL
+    for (int r = 0; r < 2; r++) c->terms[r] = first_try_term(row_max[r], to_log2(params));
+}
+
+template <int KEYS>
+DEVICE void update_row_max(const Params *params, Consumer *c, const float *block_sum,
+                           float *row_max, float *rescale) {
+    row_max[0] = stored_row_max().x, row_max[1] = stored_row_max().y;
+    raise_row_max<KEYS>(params, c->s, block_sum, row_max, c->sum, rescale);
+    set_row_max(params, c, row_max);
+}
+
+DEVICE void rescale_output(Consumer *c, const float *rescale) {
+    UNROLL
+    for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= rescale[row_of(i)];
+}
+
+DEVICE void end_block(Consumer *c) {
+    c->slot++;
+    c->key += BLOCK_KEYS;
+}
+
+DEVICE void first_block(const Params *params, Consumer *c) {
+    consumer_wait(&smem.kv_pipeline[K], c->slot);
+    ping_pong_wait(c->warpgroup);
+    issue_qk<BLOCK_KEYS>(c);
+    ping_pong_signal(c->warpgroup);
+    if (c->tiles > 0) return_out_slots(c->slot - 1);
+    await_scores<BLOCK_KEYS, 0>(params, c);
+
+    float w[BLOCK_KEYS / 2], row_max[2];
+    UNROLL
+    for (int r = 0; r < 2; r++)
+        row_max[r] = fmaxf(reduce_row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_SCORE);
+    set_row_max(params, c, row_max);
+    redo_weights<BLOCK_KEYS / 2>(params, c->s, row_max, w, c->sum);
+    pack_weights<BLOCK_KEYS>(params, c, w);
+    pin<BLOCK_KEYS / 4>(c->p);
+    c->o_started = false;
+    end_block(c);
+}
+
+// ALiBi's scores rise in every block, so a stale maximum would redo them all.
+enum Maximum { STALE, RUNNING };
+
+template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE>
+DEVICE void later_block(const Params *params, Consumer *c) {
+    consumer_wait(&smem.kv_pipeline[K], c->slot);
+    ping_pong_wait(c->warpgroup);
+    issue_qk<KEYS>(c);
+    issue_pv<BLOCK_KEYS>(c);
+    ping_pong_signal(c->warpgroup);
+    await_scores<KEYS, 1, MASKING>(params, c);
+
+    constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
+    const float outgrown[] = {INFINITY, INFINITY};
+    float w[KEYS / 2], sum[2], row_max[2], rescale[2] = {};
+    if (MAXIMUM == RUNNING) update_row_max<KEYS>(params, c, outgrown, row_max, rescale);
+    try_weights<0, EARLY>(params, c->s, c->terms, w, sum);
+    // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
+    // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
+    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > WEIGHT_LIMIT), 0))
+        wgmma_wait<0>();
+    await_pv(c);
+    pin<KEYS / 2>(c->s);
+    try_weights<EARLY, KEYS / 2>(params, c->s, c->terms, w, sum);
+    if (!SCORE_MODS) pack_weights<KEYS>(params, c, w);
+    if (MAXIMUM == RUNNING) {
+        rescale_output(c, rescale);
+    } else if (needs_redo(sum, c->sum)) {
+        update_row_max<KEYS>(params, c, sum, row_max, rescale);
+        rescale_output(c, rescale);
+        redo_weights<KEYS / 2>(params, c->s, row_max, w, sum);
+        if (!SCORE_MODS) pack_weights<KEYS>(params, c, w);
+    }
+    if (SCORE_MODS) pack_weights<KEYS>(params, c, w);
+    UNROLL
+    for (int r = 0; r < 2; r++) c->sum[r] += sum[r];
+    pin<KEYS / 4>(c->p);
+    pin<HEAD_SIZE / 2>(c->o);
+    end_block(c);
+}
+
+// Each warp stores its own 16 rows, so warps do not wait for each other.
+DEVICE void store_rows(const Params *params, const Consumer *c, const float *norm) {
+    enum { WARPS_PER_SLOT = 2 * CONSUMERS };
+    const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_SLOT * WARP_ROWS;
+    auto *buffer = smem.kv[warp / WARPS_PER_SLOT][c->slot % KV_SLOTS];
+    store_m_tile<HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
+                            warp * WARP_ROWS);
+}
+
+template <int KEYS> DEVICE void end_tile(const Params *params, Consumer *c) {
+    issue_pv<KEYS>(c);
+    const float row_max[] = {stored_row_max().x, stored_row_max().y};
+    float norm[2] = {};
+    if (!is_split_kv()) finish_rows(coord_of(params, c), row_max, c->sum, norm);
+    await_pv(c);
+    consumer_wait(&smem.kv_pipeline[K], c->slot);
+    consumer_wait(&smem.kv_pipeline[V], c->slot);
+    if (is_split_kv())
+        store_partial(coord_of(params, c), row_max, c->sum, c->o);
+    else
+        store_rows(params, c, norm);
+    c->slot++;
+    c->tiles++;
+}
+
+DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
+    const Tile *t = tile_of(c);
+    const int row = t->row + 64 * c->warpgroup;
+    const range unmasked = keys_seen_by_all(&t->seq, row, row + 64);
+    c->unmasked = {uniform(unmasked.begin), uniform(unmasked.end)};
+    c->key = uniform(t->first_key);
+    c->last_key = c->key + (blocks - 1) * BLOCK_KEYS;
+    // This warpgroup may see nothing in the second half of the last block.
+    const bool half =
+        !SCORE_MODS && blocks > 1 &&
+        uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + HALF_KEYS;
+    const int end = c->last_key + !half;
+    if (Q_IN_REGISTERS) {
+        UNROLL
+        for (int i = 0; i < STEPS; i++)
+            ldmatrix_x4(c->q + 4 * i, lane_fragment(smem.q[0], WARP_ROWS * consumer_warp(), i));
+    }
+
+    first_block(params, c);
+    if (SCORE_MODS && has(&params->problem.alibi)) {
+        NO_UNROLL
+        while (c->key < end) later_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);
+    }
+    // Even when skipped, the code for hiding delays the softmax. So most blocks have a loop
+    // without.
+    const int last_unmasked = min_int(c->unmasked.end, c->last_key) - BLOCK_KEYS;
+    NO_UNROLL
+    while (c->key < end) {
+        NO_UNROLL
+        while (!SCORE_MODS && c->key >= c->unmasked.begin && c->key <= last_unmasked)
+            later_block<BLOCK_KEYS, UNMASKED>(params, c);
+        if (c->key < end) later_block<BLOCK_KEYS>(params, c);
+    }
+    if (half) {
+        later_block<HALF_KEYS>(params, c);
+        end_tile<HALF_KEYS>(params, c);
+    } else {
+        end_tile<BLOCK_KEYS>(params, c);
+    }
+}
+
+// A warpgroup whose rows are past the last query only passes on its turns and its slots.
+DEVICE void sit_out_tile(Consumer *c, int blocks) {
+    NO_UNROLL
+    for (int j = 0; j < blocks; j++, c->slot++) {
+        consumer_wait(&smem.kv_pipeline[K], c->slot);
+        ping_pong_wait(c->warpgroup);
+        ping_pong_signal(c->warpgroup);
+        if (j == 0 && c->tiles > 0) return_out_slots(c->slot - 1);
+        if (j == 0) consumer_release_by_lane(&smem.q_pipeline, c->tiles);
+        consumer_release(&smem.kv_pipeline[K], c->slot);
+        consumer_wait(&smem.kv_pipeline[V], c->slot);
+        __syncwarp();
+        consumer_release(&smem.kv_pipeline[V], c->slot);
+    }
+    consumer_wait(&smem.kv_pipeline[K], c->slot);
+    consumer_wait(&smem.kv_pipeline[V], c->slot);
+    c->slot++;
+    c->tiles++;
+}
+
+DEVICE void consume(const Params *params, int warpgroup) {
+    Consumer state, *c = &state;
+    c->tiles = c->slot = 0;
+    c->warpgroup = warpgroup;
+    if (warpgroup == CONSUMERS - 1) ping_pong_signal(warpgroup);
+    for (;;) {
+        consumer_wait(&smem.q_pipeline, c->tiles);
+        const int blocks = uniform(tile_of(c)->blocks);
+        if (blocks == 0) break;
+        if (uniform(tile_of(c)->row + 64 * warpgroup < tile_of(c)->seq.q_length))
+            consume_tile(params, c, blocks);
+        else
+            sit_out_tile(c, blocks);
+    }
+    bulk_wait_read();
+}
+
+KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
+    set_up(&params);
+    __syncthreads();
+
+    const int warpgroup = uniform(threadIdx.x / 128);
+    if (warpgroup == 0) {
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
+        const int warp = uniform(threadIdx.x / 32);
+        if (warp == 0) {
+            if (elect_one()) produce(&params);
+        } else if (warp >= 2 && is_mapped(&params.problem.cache)) {
+            load_pages(&params, warp - 2);
+        }
+    } else {
+        setmaxnreg_inc<CONSUMER_REGISTERS>();
+        consume(&params, warpgroup - 1);
+    }
+}

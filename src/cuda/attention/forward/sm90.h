@@ -1,0 +1,57 @@
+/* What the host and forward.cu agree on. */
+#pragma once
+
+#include <cuda.h>
+
+#include "core/cache.h"
+#include "cuda/attention/tile_scheduler.h"
+#include "cuda/tma_rows.h"
+
+typedef struct {
+    int consumers; /* warpgroups */
+    int tile_rows, block_keys;
+    int q_slots, kv_slots;
+    int threads, smem_bytes;
+} sm90_forward_shape;
+
+CONSTEXPR sm90_forward_shape ring_shape(int head_size, int consumers, int consumer_rows,
+                                        int block_keys, int q_slots, int kv_slots) {
+    const int rows = q_slots * consumer_rows * consumers + 2 * kv_slots * block_keys;
+    const sm90_forward_shape shape = {consumers,
+                                      consumer_rows * consumers,
+                                      block_keys,
+                                      q_slots,
+                                      kv_slots,
+                                      128 * (consumers + 1),
+                                      rows * slabs_for(head_size) * SLAB_ROW_BYTES +
+                                          1024 * (1 + consumers)};
+    return shape;
+}
+
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool score_mods) {
+    /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. */
+    const int consumers = head_size == 64 && !score_mods ? 3 : 2;
+    const int block_keys = head_size <= 128   ? 128
+                           : head_size <= 192 ? (score_mods ? 96 : 112)
+                           : score_mods       ? 64
+                                              : 80;
+    const int q_slots = head_size == 64 ? 2 : 1;
+    const int kv_slots = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;
+    return ring_shape(head_size, consumers, 64, block_keys, q_slots, kv_slots);
+}
+
+/* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
+ * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
+INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
+    if (!has_page_ends(&p->cache)) return block_keys;
+    const int sizes = run_length(&p->cache) | block_keys, keys = sizes & -sizes;
+    return keys < 8 || p->key_begin.data ? 0 : keys;
+}
+
+typedef struct {
+    CUtensorMap q, k, v, out;
+    attention_problem problem;
+    tile_scheduler scheduler;
+    float scale_log2;
+    int box_keys; /* the rows of a box of k or v */
+} sm90_forward_params;

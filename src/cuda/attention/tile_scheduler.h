@@ -1,0 +1,136 @@
+/* Which tiles a kernel has, and in what order. A tile is some rows of one head of one sequence,
+ * and a ticket is its place in the order.
+ *
+ * Heads go in groups whose streamed rows fit in the L2 cache. Within a group the tiles go by rank,
+ * longest first, so that the SMs end together. Packed sequences are
+ * first sorted by length on the device, by list_tiles.cu. */
+#pragma once
+
+#include "core/sequence.h"
+#include "cuda/fault_record.h"
+
+typedef struct __attribute__((aligned(16))) {
+    unsigned drawn;       /* tickets taken so far, for persistent kernels */
+    unsigned count;       /* of tickets */
+    int valid;            /* see find_sequence */
+    unsigned valid_count; /* the tickets after these are of spare or faulty sequences */
+} tile_list;
+
+/* The list is followed by one of these for each tile of one head. */
+typedef struct __attribute__((aligned(16))) {
+    int sequence;
+    unsigned first_slot; /* this slot minus its rank in that sequence */
+    range queries;       /* its rows, which spares short tiles a trip to the offsets */
+} tile_slot;
+
+typedef struct {
+    int tile_rows;
+    bool over_keys;   /* tiles hold keys and stream queries, instead of the reverse */
+    bool both_sides;  /* tile i holds the i-th rows of both, and is as long as the other tiles */
+    bool sides_alike; /* keys have the same rows as queries */
+    bool interleaved; /* the packed sequences' tiles go by their own lengths, with all heads
+                         together */
+    bool unlisted;    /* each packed sample is one tile, so only the other sequences are listed */
+    bool checked_beside; /* the kernel starts once list_tiles.cu has, and awaits only `valid` */
+    int heads;
+    int heads_sharing;   /* neighbouring heads that stream the same rows */
+    int cached_rows;     /* how many streamed rows a group may have */
+    int mixed_samples;   /* if short, these first ones keep their order */
+    unsigned tile_count; /* if packed, an upper bound */
+
+    /* For dense problems. A pair is a head of a sample. */
+    bool samples_first; /* neighbouring pairs share a head's bias, instead of a sample */
+    int ranks;
+    unsigned group, last_group; /* pairs in a group; first pair of the last, which may be larger */
+
+    tile_list *list; /* in the workspace; may be NULL if dense */
+    fault_record faults;
+} tile_scheduler;
+
+typedef struct {
+    sequence seq;
+    int index; /* of the sequence */
+    int head;
+    int rank, ranks;
+} tile;
+
+#define LIST_THREADS 1024
+#define MAX_LISTS 5
+
+typedef struct {
+    attention_problem problem;
+    tile_scheduler schedulers[MAX_LISTS]; /* one for each CTA */
+} list_params;
+
+INLINE tile_slot *slots_of(tile_list *list) { return (tile_slot *)(list + 1); }
+
+INLINE int tiles_in(const tile_scheduler *scheduler, const sequence *s) {
+    const int rows = scheduler->both_sides  ? max_int(s->q_length, s->k_length)
+                     : scheduler->over_keys ? s->k_length
+                                            : s->q_length;
+    return (int)((unsigned)(rows + scheduler->tile_rows - 1) / (unsigned)scheduler->tile_rows);
+}
+
+INLINE int streamed_rows(const tile_scheduler *scheduler, const sequence *s) {
+    return scheduler->over_keys ? s->q_length : s->k_length;
+}
+
+/* Under a causal mask the last queries and the first keys have the most work. */
+INLINE range tile_rows(const tile_scheduler *scheduler, const tile *t) {
+    const int begin =
+        (scheduler->over_keys ? t->rank : t->ranks - 1 - t->rank) * scheduler->tile_rows;
+    const int length = scheduler->over_keys ? t->seq.k_length : t->seq.q_length;
+    const range rows = {begin, min_int(begin + scheduler->tile_rows, length)};
+    return rows;
+}
+
+/* Returns the pair, and gives the rank. */
+INLINE unsigned place_tile_id(unsigned tile_id, unsigned pairs, unsigned group, unsigned last_group,
+                              tile *t) {
+    const unsigned grouped = tile_id / (group * (unsigned)t->ranks) * group;
+    const unsigned first = grouped < last_group ? grouped : last_group;
+    const unsigned pairs_in_group = first == last_group ? pairs - first : group;
+    const unsigned within = tile_id - first * (unsigned)t->ranks;
+    t->rank = (int)(within / pairs_in_group);
+    return first + within % pairs_in_group;
+}
+
+INLINE unsigned heads_in_group(const tile_scheduler *scheduler, const sequence *s) {
+    if (scheduler->interleaved || scheduler->heads == scheduler->heads_sharing)
+        return (unsigned)scheduler->heads;
+    const int fitting = scheduler->cached_rows / max_int(streamed_rows(scheduler, s), 1);
+    return (unsigned)(scheduler->heads_sharing *
+                      clamp_int(fitting, 1, scheduler->heads / scheduler->heads_sharing));
+}
+
+/* False if the ticket is past the last tile. */
+INLINE bool find_tile(const attention_problem *p, const tile_scheduler *scheduler, unsigned tile_id,
+                      tile *t) {
+    const unsigned heads = (unsigned)scheduler->heads;
+    int valid = p->samples;
+    if (tile_id >= scheduler->tile_count) return false;
+    if (is_varlen(p)) {
+        /* These are read together, though the slot may be unset. */
+        const tile_list list = *scheduler->list;
+        const tile_slot slot = slots_of(scheduler->list)[tile_id / heads];
+        if (tile_id >= list.count) return false;
+        t->index = slot.sequence;
+        tile_id -= slot.first_slot * heads;
+        valid = list.valid;
+    } else {
+        t->ranks = scheduler->ranks;
+        const unsigned pair = place_tile_id(tile_id, (unsigned)p->samples * heads, scheduler->group,
+                                            scheduler->last_group, t);
+        const unsigned inner = scheduler->samples_first ? (unsigned)p->samples : heads;
+        t->index = (int)(scheduler->samples_first ? pair % inner : pair / inner);
+        t->head = (int)(scheduler->samples_first ? pair / inner : pair % inner);
+    }
+    const fault found = find_sequence(p, valid, t->index, &t->seq);
+    if (found) record_fault(&scheduler->faults, found, t->index);
+    if (is_varlen(p)) {
+        const unsigned group = heads_in_group(scheduler, &t->seq);
+        t->ranks = tiles_in(scheduler, &t->seq);
+        t->head = (int)place_tile_id(tile_id, heads, group, (heads - 1) / group * group, t);
+    }
+    return true;
+}

@@ -1,2 +1,0 @@
-constexpr bool DETERMINISTIC = false;
-#include "cuda/kernels/decode/step.cuh"

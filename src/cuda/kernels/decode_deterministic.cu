@@ -1,2 +1,0 @@
-constexpr bool DETERMINISTIC = true;
-#include "cuda/kernels/decode/step.cuh"

@@ -1,2 +1,0 @@
-#define PASS PASS_KV
-#include "cuda/kernels/sm80/backward.cuh"

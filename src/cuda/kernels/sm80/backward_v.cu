@@ -1,2 +1,0 @@
-#define PASS PASS_V
-#include "cuda/kernels/sm80/backward.cuh"

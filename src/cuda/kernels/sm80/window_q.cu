@@ -1,2 +1,0 @@
-#define PASS WINDOW_Q
-#include "cuda/kernels/sm80/window.cuh"

@@ -1,2 +1,0 @@
-#define PASS PASS_K
-#include "cuda/kernels/sm90/backward.cuh"

@@ -1,2 +1,0 @@
-#define PASS WINDOW_FORWARD
-#include "cuda/kernels/sm90/window.cuh"

@@ -1,2 +1,0 @@
-#define PASS WINDOW_KV
-#include "cuda/kernels/sm90/window.cuh"

@@ -1,0 +1,12 @@
+/* A warp's scores lie in eight rows at once, so reading their bias where it is costs four times the
+ * cache accesses that its bytes need, or eight if the rows are not aligned. A 16-bit bias that
+ * several samples or heads share is therefore copied into fragments, in the order of the registers.
+ */
+#pragma once
+
+#include <stdint.h>
+
+/* 16 queries and 16 keys, with zeros past the end of either. */
+typedef struct __attribute__((aligned(16))) {
+    uint16_t lanes[32][8];
+} bias_fragment;

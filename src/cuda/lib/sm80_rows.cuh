@@ -1,0 +1,101 @@
+// Rows of q, k, v and their like in shared memory, and how they get there and back.
+#pragma once
+
+#include "core/cache.h"
+#include "cuda/lib/sm80_rows.h"
+#include "cuda/ptx/common.cuh"
+
+enum {
+    ELEMENT_BYTES = dtype_bytes(math_dtype(MATH)),
+    VECTOR_ELEMENTS = 16 / ELEMENT_BYTES,
+    ROW_VECTORS = HEAD_SIZE / VECTOR_ELEMENTS,
+    PITCH = sm80_pitch(MATH, HEAD_SIZE),
+    SWIZZLED = PITCH % 128 == 0,
+    ROW_LANES = SWIZZLED ? 8 : 4, // threads that copy one row together
+    STEPS = HEAD_SIZE / 16,
+};
+
+typedef char Row[PITCH];
+
+// Byte `own + shared` of a row, where `own` varies by lane and `shared` is a constant whose bits it
+// does not have. Written so, all of a lane's addresses come from a few registers.
+DEVICE char *row_byte(Row *rows, int row, int own, int shared) {
+    if (!SWIZZLED) return rows[row] + own + shared;
+    return rows[0] + ((row * PITCH + (own ^ row % 8 * 16)) ^ shared % 128) + shared / 128 * 128;
+}
+
+// Some rows of a tensor. Rows from `count` on, and columns from `columns` on, do not exist.
+struct Rows {
+    char *first;
+    int64_t stride;
+    int count, columns;
+};
+
+DEVICE Rows rows_at(const view *v, int sample, int head, int first, int count, int columns) {
+    return {view_at(v, sample, head, first, 0), v->row_stride, count, columns};
+}
+
+// Waits for the whole CTA's loads so far, and for its reads of shared memory.
+DEVICE void await_loads() {
+    cp_async_wait_all();
+    __syncthreads();
+}
+
+// Calls visit(shared address, global address, whether the latter exists) for each chunk of ROWS
+// rows.
+template <int ROWS, int THREADS, typename Visit>
+DEVICE void for_each_vector(Row *shared, Rows global, Visit visit) {
+    enum { PASS_ROWS = THREADS / ROW_LANES };
+    const int row = threadIdx.x % THREADS / ROW_LANES, lane = threadIdx.x % ROW_LANES;
+    char *at = global.first + row * global.stride + 16 * lane;
+    UNROLL
+    for (int down = 0; down < ROWS; down += PASS_ROWS, at += PASS_ROWS * global.stride) {
+        if (ROWS % PASS_ROWS && row + down >= ROWS) break;
+        UNROLL
+        for (int vector = 0; vector < ROW_VECTORS; vector += ROW_LANES) {
+            const bool exists =
+                row + down < global.count && (vector + lane) * VECTOR_ELEMENTS < global.columns;
+            visit(PASS_ROWS % 8 ? row_byte(shared, row + down, 16 * lane, 16 * vector)
+                                : row_byte(shared + down, row, 16 * lane, 16 * vector),
+                  at + 16 * vector, exists);
+        }
+    }
+}
+
+// Starts to load, by the whole CTA. What does not exist becomes 0.
+template <int THREADS, int ROWS> DEVICE void load_rows(Row (&to)[ROWS], Rows from) {
+    for_each_vector<ROWS, THREADS>(to, from, [](char *shared, char *global, bool exists) {
+        cp_async(shared, global, exists);
+    });
+}
+
+// The same for one row from anywhere, by ROW_LANES neighbouring threads.
+DEVICE void load_row(Row *to, int row, const char *from, int columns) {
+    const int lane = threadIdx.x % ROW_LANES;
+    UNROLL
+    for (int vector = 0; vector < ROW_VECTORS; vector += ROW_LANES)
+        cp_async(row_byte(to, row, 16 * lane, 16 * vector), from + 16 * lane + 16 * vector,
+                 (vector + lane) * VECTOR_ELEMENTS < columns);
+}
+
+// The same for keys in a cache.
+template <int THREADS, int ROWS>
+DEVICE void load_cache_rows(Row (&to)[ROWS], const view *v, const key_map *cache, int sample,
+                            int head, range keys, int columns) {
+    UNROLL
+    for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
+        const int row = down + threadIdx.x / ROW_LANES, key = keys.begin + row;
+        const key_place at = key < keys.end ? place_key(cache, sample, key) : key_place{-1};
+        if (row < ROWS)
+            load_row(to, row, view_at(v, at.page, head, at.row, 0), at.page >= 0 ? columns : 0);
+    }
+}
+
+// A warp stores 16 rows that it has written itself.
+DEVICE void store_m_tile(Row *from, Rows to) {
+    __syncwarp();
+    for_each_vector<WARP_ROWS, 32>(from, to, [](char *shared, char *global, bool exists) {
+        if (exists) *(uint4 *)global = *(const uint4 *)shared;
+    });
+    __syncwarp();
+}

@@ -1,0 +1,44 @@
+/* The table of embedded kernels, made from variants.cmake. */
+#pragma once
+
+#include "cuda/variant.h"
+
+/* One for each ak_job there. */
+typedef enum {
+#include "jobs.inc"
+    JOBS
+} kernel_job;
+
+typedef struct {
+    const char *name;
+    kernel_job job;
+    int math;
+    int head_size, v_head_size;
+    bool score_mods; /* takes the options that has_score_mods names */
+    const char *image;
+    struct kernel_state *state;
+} kernel;
+
+/* What the driver has been told of a kernel so far. It belongs to no context, and so outlasts a
+ * device reset. */
+struct kernel_state {
+    void *_Atomic handle;
+    _Atomic uint64_t ready_devices;
+};
+
+/* The two readings of a line of the build's list. */
+#define KERNEL_IMAGE(name, job, math, head_size, v_head_size, score_mods, path)                    \
+    __asm__(".pushsection .rodata\n.balign 16\n.globl ak_image_" #name "\n.hidden ak_image_" #name \
+            "\nak_image_" #name ":\n.incbin \"" path "\"\n.popsection");                           \
+    extern const char ak_image_##name[];                                                           \
+    static struct kernel_state name##_state;
+#define KERNEL_ROW(name, job, math, head_size, v_head_size, score_mods, path)                      \
+    {#name, job, math, head_size, v_head_size, score_mods, ak_image_##name, &name##_state},
+
+/* The tightest variant that can do the job, or NULL. */
+const kernel *ak_find_kernel(kernel_job job, int math, int head_size, bool score_mods);
+
+/* For a job with one variant. */
+static inline const kernel *only_kernel(kernel_job job) {
+    return ak_find_kernel(job, MATH_ANY, 0, false);
+}

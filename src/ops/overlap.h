@@ -1,7 +1,0 @@
-/* Outputs must not share memory with themselves or with other arguments. */
-#pragma once
-
-#include "ops/check.h"
-
-/* The first `outputs` of the checked arguments are written. Absent ones are skipped. */
-ak_status ak_check_overlap(const argument *arguments, int count, int outputs);
