@@ -4,7 +4,7 @@
 
 #include "core/sequence.h"
 
-#define VECTOR_BYTES 16 /* what GPU kernels load at once, and what a packed key is cut into */
+#define VECTOR_BYTES 16 /* what GPU kernels load at once, and what a chunked K is cut into */
 
 typedef struct {
     int page; /* -1 if the table's entry is out of range */

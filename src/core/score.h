@@ -1,6 +1,6 @@
 /* How a product q.k becomes a score, and a row of scores becomes weights.
  *
- * Scores are in natural units. Subtract the row's base before multiplying by log2(e): a bias at
+ * Scores are in natural units. Subtract the row's maximum before multiplying by log2(e): a bias at
  * the dtype's finite minimum would overflow otherwise. */
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #include "core/sequence.h"
 
-/* A row's base before any key was seen. It is finite so that a hidden score minus it is -inf. */
+/* A row's maximum before any key was seen. It is finite so that a masked score minus it is -inf. */
 #define LOWEST_MAX (-FLT_MAX)
 
 INLINE float alibi_slope(const attention_problem *p, const sequence *s, int head) {
@@ -32,7 +32,7 @@ INLINE bool mask_keeps(const attention_problem *p, const sequence *s, int head, 
 /* Under upper_triangle, a query's weights before this key are dropped after the softmax. */
 INLINE int first_kept_key(const sequence *s, int query) { return query + s->diagonal; }
 
-/* A faulty sequence gets a NaN sink, which spreads to all its results. */
+/* An invalid sequence gets a NaN sink, which spreads to all its results. */
 INLINE float sink_score(const attention_problem *p, const sequence *s, int head) {
     if (s->invalid) return NAN;
     return has(&p->sinks) && !s->padding ? view_float(&p->sinks, 0, head, 0, 0) : -INFINITY;
@@ -43,7 +43,7 @@ typedef struct {
     float norm; /* turns the weighted sum of values into the output */
 } row_result;
 
-/* `sum` is the row's sum of e^(score - base), for a finite base. */
+/* `sum` is the row's sum of e^(score - row_max), for a finite row_max. */
 INLINE row_result finish_row(float row_max, float sum, float sink) {
     float rescale = 1;
     if (sink != -INFINITY) {
@@ -57,7 +57,7 @@ INLINE row_result finish_row(float row_max, float sum, float sink) {
 }
 
 /* The backward recomputes a weight as e^(score - lse). A row with no key has lse = -inf, where
- * +inf gives each of its hidden scores the weight 0 instead of NaN. */
+ * +inf gives each of its masked scores the weight 0 instead of NaN. */
 INLINE float backward_lse(float lse) { return lse == -INFINITY ? INFINITY : lse; }
 
 /* An lse is the row maximum plus the logarithm of a sum. From this size on, its float32 keeps too

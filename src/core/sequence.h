@@ -2,8 +2,8 @@
  *
  * Every row of every tensor belongs to exactly one sequence. With offsets there are two more
  * sequences than samples: the rows before the first sample, and those after the last. Under a
- * length limit, the excess rows of each sample follow as one more each. These spare sequences have
- * no keys in use, so a back end that treats them like any other writes every output. */
+ * length limit, the excess rows of each sample follow as one more each. These padding sequences
+ * have no keys in use, so a back end that treats them like any other writes every output. */
 #pragma once
 
 #include "core/fault.h"

@@ -1,4 +1,4 @@
-/* One kind of tensor map for every layout, dense or packed.
+/* One kind of tensor map for every layout, dense or varlen.
  *
  * TMA clips only at the end of an axis, yet a tile must stop at the end of its own sequence: the
  * next one's rows may be NaN, and are not ours to write. So a map declares MAP_ROWS rows, and its

@@ -1,6 +1,6 @@
-// Readies a schedule: resets its ticket counter and, for packed sequences, checks the offsets and
-// lists the tiles. One CTA does a schedule, by a counting sort of as many samples at a time as its
-// registers hold. Short sequences wait for all this, so it is frugal.
+// Readies a tile scheduler: resets its counter and, for varlen sequences, checks the offsets and
+// lists the tiles. One CTA does a scheduler, by a counting sort of as many samples at a time as its
+// registers hold. Short sequences wait for all this, so it is kept quick.
 //
 // Long sequences go first, longest first, so that the SMs end together. Short ones stay mixed as
 // they come, since the shortest alone would not keep memory busy; only the last few are sorted.
@@ -47,13 +47,13 @@ DEVICE void write_slots(const tile_scheduler *scheduler, tile_slot slot, int til
     for (int i = 0; i < tiles; i++) slots_of(scheduler->list)[slot.first_slot + i] = slot;
 }
 
-// Whether a sample leaves rows to a spare sequence.
+// Whether a sample leaves rows to a padding sequence.
 DEVICE bool leaves_rows(const attention_problem *p, const side *s, int sample, sample_rows rows) {
     return rows.used.end < rows.end || (sample == 0 && rows.used.begin > 0) ||
            (sample == p->samples - 1 && rows.end < s->rows);
 }
 
-// Lists the sound samples from `base` on after `slots` others, and returns the new total.
+// Lists the valid samples from `base` on after `slots` others, and returns the new total.
 template <bool ALIKE>
 DEVICE unsigned list_samples(const attention_problem *p, const tile_scheduler *scheduler, int base,
                              unsigned slots) {
@@ -109,7 +109,7 @@ DEVICE unsigned list_samples(const attention_problem *p, const tile_scheduler *s
     return slots + total;
 }
 
-// The spare and the faulty sequences go last, in any order.
+// The padding and the invalid sequences go last, in any order.
 DEVICE unsigned list_others(const attention_problem *p, const tile_scheduler *scheduler, int valid,
                             unsigned slots) {
     __shared__ unsigned total;

@@ -47,8 +47,8 @@ DEVICE void blank_bias(const Params *params, const tile *t, int first) {
             store_float(view_at(bias, t->seq.sample, t->head, query, key), bias->dtype, 0);
 }
 
-// The tiles of spare and faulty sequences could be many, but seldom exist. So that they need no CTA
-// each, the last few share them out.
+// The tiles of padding and invalid sequences could be many, but seldom exist. So that they need no
+// CTA each, the last few share them out.
 template <bool BACKWARD> DEVICE void blank_tiles(const Params *params, tile_list list) {
     const attention_problem *p = &params->problem;
     NO_UNROLL
@@ -177,7 +177,7 @@ template <int ROWS> DEVICE void issue_scores(float *s, Block &own, Block &block)
 #if MATH == MATH_TF32
 
 // sum += weights (ROWS rows of block). wgmma cannot run down rows of TF32, so mma.sync does. As in
-// sm80/mma.cuh, the terms go in the order in which a thread holds its weights.
+// lib/sm80_mma.cuh, the terms go in the order in which a thread holds its weights.
 template <int ROWS>
 DEVICE void add_weighted_rows(float *sum, const float *weights, Block &block, bool accumulate) {
     const int row = lane_id() % 4 * 2, column = lane_id() / 4;

@@ -16,7 +16,7 @@
 #define SHORT_ROWS 64     /* of a block, and of a warpgroup's part of a tile */
 #define SHORT_HEADER 1024 /* bytes of shared memory before the blocks */
 
-#define SHORT_BLANKERS 128 /* CTAs at the end of a packed grid, for the rows of no sound sample */
+#define SHORT_BLANKERS 128 /* CTAs at the end of a varlen grid, for the rows of no valid sample */
 
 typedef struct {
     int groups; /* warpgroups; two share their keys where shared memory is scarce */

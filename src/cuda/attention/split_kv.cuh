@@ -1,5 +1,5 @@
-// A kernel with too few tiles of queries for the SMs divides the keys into parts, one for each row
-// of the grid. Each part has results of its own, which a later kernel combines.
+// Split-KV, for a kernel with too few tiles of queries for the SMs. Each row of the grid takes one
+// split of the keys and leaves partial results, which a later kernel combines.
 #pragma once
 
 #include "core/sequence.h"
@@ -7,6 +7,7 @@
 
 DEVICE bool is_split_kv() { return gridDim.y > 1; }
 
+// This CTA's split.
 DEVICE range own_keys(const sequence *s) {
     enum { GRAIN = 64 };
     const range seen = keys_seen_by_any(s, 0, s->q_length);
@@ -16,14 +17,13 @@ DEVICE range own_keys(const sequence *s) {
     return {begin, min_int(begin + size, seen.end)};
 }
 
-// In a forward the parts follow each other along the rows of out and lse, for join_parts.cu. So
-// this is the sequence for the keys and the results, while the queries are still found by the whole
-// one.
+// A forward's partials follow each other along the rows of out and lse, for forward/combine.cu. The
+// result locates this split's keys and partials. Its queries are still found by the whole sequence.
 DEVICE sequence own_split(sequence s) {
     s.keys = own_keys(&s);
     s.q_start += blockIdx.y * s.q_length;
     return s;
 }
 
-// In a backward they are neighbouring heads of grad_q, for sum_heads.cu.
+// A backward's partials are neighbouring heads of grad_q, for backward/sum_heads.cu.
 DEVICE int head_of_split(int head) { return head * gridDim.y + blockIdx.y; }

@@ -1,4 +1,4 @@
-// Copies a bias into squares. A CTA reads 16 rows along their keys, and each warp writes a square.
+// Copies a bias into fragments. A CTA reads 16 rows along their keys, and each warp writes one.
 #include "cuda/attention/tile_bias.h"
 
 #include "cuda/ptx/common.cuh"

@@ -4,7 +4,7 @@
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/ptx/common.cuh"
 
-// For one thread. A schedule without a list deals its rounds forth and back, which pairs long tiles
+// For one thread. Without a counter, the rounds are dealt forth and back, which pairs long tiles
 // with short.
 DEVICE unsigned next_tile_id(const tile_scheduler *scheduler, unsigned round) {
     if (round == 0) return blockIdx.x;
@@ -13,6 +13,6 @@ DEVICE unsigned next_tile_id(const tile_scheduler *scheduler, unsigned round) {
     return gridDim.x + atomicAdd(&scheduler->list->drawn, 1);
 }
 
-// A tile that sees no keys still scores one hidden block. Its sequence may be spare rows, of which
-// there can be more than a mask or a bias has, so that block must read neither.
+// A tile that sees no keys still scores one masked block. Its sequence may be padding rows, of
+// which there can be more than a mask or a bias has, so that block must read neither.
 DEVICE void forget_keys(sequence *s) { s->k_length = 0; }

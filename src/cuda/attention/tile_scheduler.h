@@ -1,19 +1,19 @@
-/* Which tiles a kernel has, and in what order. A tile is some rows of one head of one sequence,
- * and a ticket is its place in the order.
+/* The tile scheduler: which tiles a kernel has, and in what order. A tile is some rows of one head
+ * of one sequence, and its id is its place in the order.
  *
  * Heads go in groups whose streamed rows fit in the L2 cache. Within a group the tiles go by rank,
- * longest first, so that the SMs end together. Packed sequences are
- * first sorted by length on the device, by list_tiles.cu. */
+ * longest first (LPT), so that the SMs end together. Varlen sequences are first sorted by length on
+ * the device, by list_tiles.cu. */
 #pragma once
 
 #include "core/sequence.h"
 #include "cuda/fault_record.h"
 
 typedef struct __attribute__((aligned(16))) {
-    unsigned drawn;       /* tickets taken so far, for persistent kernels */
-    unsigned count;       /* of tickets */
+    unsigned drawn;       /* tile ids taken so far, for persistent kernels */
+    unsigned count;       /* of tile ids */
     int valid;            /* see find_sequence */
-    unsigned valid_count; /* the tickets after these are of spare or faulty sequences */
+    unsigned valid_count; /* the tile ids after these are of padding or invalid sequences */
 } tile_list;
 
 /* The list is followed by one of these for each tile of one head. */
@@ -28,15 +28,15 @@ typedef struct {
     bool over_keys;   /* tiles hold keys and stream queries, instead of the reverse */
     bool both_sides;  /* tile i holds the i-th rows of both, and is as long as the other tiles */
     bool sides_alike; /* keys have the same rows as queries */
-    bool interleaved; /* the packed sequences' tiles go by their own lengths, with all heads
+    bool interleaved; /* the varlen sequences' tiles go by their own lengths, with all heads
                          together */
-    bool unlisted;    /* each packed sample is one tile, so only the other sequences are listed */
+    bool unlisted;    /* each varlen sample is one tile, so only the other sequences are listed */
     bool checked_beside; /* the kernel starts once list_tiles.cu has, and awaits only `valid` */
     int heads;
     int heads_sharing;   /* neighbouring heads that stream the same rows */
     int cached_rows;     /* how many streamed rows a group may have */
     int mixed_samples;   /* if short, these first ones keep their order */
-    unsigned tile_count; /* if packed, an upper bound */
+    unsigned tile_count; /* if varlen, an upper bound */
 
     /* For dense problems. A pair is a head of a sample. */
     bool samples_first; /* neighbouring pairs share a head's bias, instead of a sample */
@@ -103,7 +103,7 @@ INLINE unsigned heads_in_group(const tile_scheduler *scheduler, const sequence *
                       clamp_int(fitting, 1, scheduler->heads / scheduler->heads_sharing));
 }
 
-/* False if the ticket is past the last tile. */
+/* False if the id is past the last tile. */
 INLINE bool find_tile(const attention_problem *p, const tile_scheduler *scheduler, unsigned tile_id,
                       tile *t) {
     const unsigned heads = (unsigned)scheduler->heads;

@@ -64,8 +64,8 @@ DEVICE void read_pairs(FragmentCoord at, const view *pairs, Use use) {
         for_each_pair<COUNT, TRANSPOSED, Element>(at, pairs, use);
 }
 
-// Quickest, for a bias that has squares. It has them only if every warp starts at a multiple of 16
-// queries and keys.
+// Quickest, for a bias that was copied into fragments. It is only if every warp starts at a
+// multiple of 16 queries and keys.
 template <int COUNT, bool TRANSPOSED, typename Use>
 DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
     const FragmentCoord at = warp_coord<TRANSPOSED>(thread);
@@ -85,7 +85,7 @@ DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
     __syncwarp();
     UNROLL
     for (int i = 0; i < COUNT / 2; i++) {
-        // A square is transposed quarter by quarter, and two of its quarters trade places.
+        // A fragment is transposed quarter by quarter, and two of its quarters trade places.
         const uint32_t two =
             TRANSPOSED ? transposed_8x8(twos[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]) : twos[i];
         use(2 * i, (uint16_t)two);
@@ -93,7 +93,7 @@ DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
     }
 }
 
-// Brings the bias of the block that is `ahead` columns on to the L2. Squares gain nothing by it.
+// Brings the bias of the block that is `ahead` columns on to the L2. Fragments gain nothing by it.
 template <int COUNT, bool TRANSPOSED = false>
 DEVICE void prefetch_bias(FragmentCoord thread, int ahead) {
     if (!SCORE_MODS || !has(&thread.p->bias) || has(&thread.p->bias_fragments)) return;

@@ -1,11 +1,11 @@
-// Where a thread's scores are, in the accumulator layout of mma.sync and wgmma.
+// The accumulator fragment of mma.sync and wgmma: where a thread's scores are.
 //
 // A warp holds 16 rows. A thread has two, lane / 4 and 8 below it, and in each a pair of columns
 // out of every 8, from 2 * (lane % 4). Rows are queries and columns keys, unless TRANSPOSED.
 #pragma once
 
 #include "core/sequence.h"
-#include "cuda/ptx/common.cuh"
+#include "cuda/lib/row_map.cuh"
 
 // Of a thread's element i: which of its two rows, and how many columns after its first.
 CONSTEXPR int row_of(int i) { return i / 2 % 2; }
@@ -26,6 +26,14 @@ DEVICE FragmentCoord fragment_coord(const attention_problem *p, const sequence *
     return {p, seq, head, query + (TRANSPOSED ? column : row), key + (TRANSPOSED ? row : column)};
 }
 
+// For the warp whose 16 rows start at `row` of a tile.
+DEVICE FragmentCoord fragment_coord(const attention_problem *p, const sequence *seq, HeadRows map,
+                                    int row, int key) {
+    const QueryHead first = query_of_row(map, row);
+    return fragment_coord(p, seq, first.head, first.query, key);
+}
+
+// How far element i is from element 0.
 template <bool TRANSPOSED> CONSTEXPR int query_of(int i) {
     return TRANSPOSED ? column_of(i) : 8 * row_of(i);
 }

@@ -1,11 +1,17 @@
-// The rules of core/ applied to a warp's scores, in the layout of corner.cuh.
+// The score and weight rule: core/score.h and core/dropout.h applied to a fragment. In order,
+//
+//     products  -> scale_scores -> bias_scores -> apply_mask  -> scores
+//     weights   -> keep_triangle -> drop                      -> P
+//
+// Only variants with SCORE_MODS have the steps other than apply_mask, and choose them at run time.
 #pragma once
 
 #include "core/dropout.h"
 #include "cuda/lib/bias_loads.cuh"
+#include "cuda/lib/block_iterator.cuh"
 #include "cuda/lib/mask.cuh"
 
-// ---- The options of general variants ----
+// ---- Scores ----
 
 // Products become scores: scaled, and capped if asked. Every rounding from here to the softmax is
 // spelt out, since a huge score must have the same bits in each kernel that computes it.
@@ -31,7 +37,7 @@ DEVICE bool scales_with_bias(const attention_problem *p) {
 template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCoord at, float *s) {
     const attention_problem *p = at.p;
     if (!(p->alibi.dtype | p->bias.dtype | p->mask.dtype))
-        return; // each jump may miss the code cache
+        return; // one jump instead of three, since each may miss the instruction cache
     if (has(&p->alibi)) {
         const float slope = alibi_slope(p, at.seq, at.head);
         const float distance = (float)((int64_t)at.query + at.seq->diagonal - at.key);
@@ -57,6 +63,26 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
             if (!keep) s[i] = -INFINITY;
         });
 }
+
+// bias_scores for one of a thread's two rows, under a row map that gives each its own head. `s`
+// starts at the row's first score, whose key is `key`. Only the keys `seen` are looked up.
+template <int COUNT>
+DEVICE void bias_row_scores(const attention_problem *p, const sequence *seq, QueryHead row,
+                            range seen, int key, float *s) {
+    const float slope = alibi_slope(p, seq, row.head);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+        if (row_of(i)) continue;
+        const int own = key + column_of(i);
+        const bool visible = own >= seen.begin && own < seen.end;
+        s[i] = with_alibi(s[i], slope, (float)((int64_t)row.query + seq->diagonal - own));
+        if (has(&p->bias) && visible) s[i] += bias_at(p, seq, row.head, row.query, own);
+        if (has(&p->mask) && visible && !mask_keeps(p, seq, row.head, row.query, own))
+            s[i] = -INFINITY;
+    }
+}
+
+// ---- Weights ----
 
 // Calls use(i, whether dropout keeps weight i).
 template <int COUNT, bool TRANSPOSED = false, typename Use>
@@ -84,6 +110,8 @@ DEVICE void keep_triangle(FragmentCoord at, float *x) {
     for (int i = 0; i < COUNT; i++)
         if (key_of<TRANSPOSED>(i) - query_of<TRANSPOSED>(i) < first) x[i] = 0;
 }
+
+// ---- Both ----
 
 // Calls work(problem). The jumps over unused options miss the instruction cache, so dropout alone
 // and a shared bias alone each get a copy of the work, in which the compiler knows the others to be
@@ -119,6 +147,10 @@ DEVICE void finish_scores(FragmentCoord at, float *s, bool mask_start, bool mask
         bias_scores<COUNT>(at, s);
     }
     apply_mask<COUNT>(at, s, mask_start, mask_end);
+}
+
+template <int COUNT> DEVICE void finish_scores(FragmentCoord at, float *s, BlockIterator block) {
+    finish_scores<COUNT>(at, s, masks_start(block), masks_end(block, 2 * COUNT));
 }
 
 template <int COUNT> DEVICE void drop_weights(FragmentCoord at, float *w) {

@@ -1,4 +1,4 @@
-// Products by mma.sync, in 16 x 16 squares, with the same interface for every kind of arithmetic.
+// Products by mma.sync, in 16 x 16 fragments, with the same interface for every kind of arithmetic.
 #pragma once
 
 #include "cuda/lib/fragment.cuh"
@@ -54,7 +54,7 @@ DEVICE void write_fragment(Row *rows, int step, const float *x) {
 
 #else
 
-// A float is high + low, each with TF32's 11 bits. MATH_TF32 drops low.
+// 3xTF32: a float is high + low, each with TF32's 11 bits. MATH_TF32 drops low.
 struct Fragment {
     uint32_t high[8], low[8];
 };
@@ -123,7 +123,7 @@ DEVICE void mma_tf32(float *d, const uint32_t *a, const uint32_t *b) {
 }
 
 // Tensor cores round their sums toward zero, which over a long sum costs far more than float32's
-// accuracy. So they sum only DEPTH squares, small terms first.
+// accuracy. So they sum only DEPTH fragments, small terms first.
 template <int DEPTH, bool TRANSPOSED = false>
 DEVICE void multiply_add(float *d, const Fragment (&a)[DEPTH], const Fragment (&b)[DEPTH]) {
     UNROLL
@@ -155,24 +155,24 @@ DEVICE void write_fragment(Row *rows, int step, const float *x) {
 
 #endif
 
-// d += a b, for one square.
+// d += a b, for one fragment.
 DEVICE void multiply_add(float *d, const Fragment &a, const Fragment &b) {
     multiply_add<1>(d, {a}, {b});
 }
 
-// Split products take two squares at once, which saves additions, if registers allow.
+// 3xTF32 products take two fragments at once, which saves additions, if registers allow.
 CONSTEXPR int depth_for(int fragments, int m_tiles) {
     return MATH == MATH_F32 && fragments % 2 == 0 && m_tiles == 1 && HEAD_SIZE == 64 ? 2 : 1;
 }
 
-// Split products cost enough to skip the zeros that pad a head to its bucket, which is at least
+// 3xTF32 products cost enough to skip the zeros that pad a head to its bucket, which is at least
 // half full.
 DEVICE bool is_needed(int step, int columns) {
     return MATH != MATH_F32 || (HEAD_SIZE <= 64 && !SCORE_MODS) || step < STEPS / 2 ||
            16 * step < columns;
 }
 
-// A sum has all the columns, or every other 32 of them. This is where its square i belongs.
+// A sum has all the columns, or every other 32 of them. This is where its fragment i belongs.
 template <int SIZE> CONSTEXPR int step_of_fragment(int i) {
     return SIZE == HEAD_SIZE / 2 ? i : i / 2 * 4 + i % 2;
 }
@@ -194,13 +194,13 @@ DEVICE void add_row_products(float (&s)[M_TILES][COUNT], Row *own, Row *block, i
     }
 }
 
-// s = own block^T, for the warp's strips of 16 rows. TRANSPOSED rounds as block own^T would: a
+// s = own block^T, for the warp's m16 tiles. TRANSPOSED rounds as block own^T would: a
 // large score that differs from the forward's in its last bits has a visibly wrong weight.
 template <bool TRANSPOSED = false, int M_TILES, int COUNT>
 DEVICE void multiply_rows(float (&s)[M_TILES][COUNT], Row *own, Row *block,
                           int columns = HEAD_SIZE) {
-    // Split products are so long that unrolling them only costs registers. But each is a chain, and
-    // a block of one square has too few of those to keep the tensor core busy.
+    // 3xTF32 products are so long that unrolling them only costs registers. But each is a chain,
+    // and a block of one fragment has too few of those to keep the tensor core busy.
     constexpr int DEPTH = depth_for(STEPS, M_TILES);
     constexpr int AT_ONCE = MATH != MATH_F32 ? STEPS : COUNT == 8 ? 2 : DEPTH;
     UNROLL
@@ -236,7 +236,7 @@ DEVICE void add_weighted_rows(float (&sum)[M_TILES][SIZE], const float (&weights
     }
 }
 
-// Writes a strip of such a sum, times a factor for each row, to 16 rows.
+// Writes an m16 tile of such a sum, times a factor for each row, to 16 rows.
 template <int SIZE> DEVICE void write_sum(const float *sum, const float *factor, Row *rows) {
     __syncwarp();
     UNROLL

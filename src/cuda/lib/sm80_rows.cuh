@@ -1,7 +1,7 @@
 // Rows of q, k, v and their like in shared memory, and how they get there and back.
 #pragma once
 
-#include "core/cache.h"
+#include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/sm80_rows.h"
 #include "cuda/ptx/common.cuh"
 
@@ -41,7 +41,7 @@ DEVICE void await_loads() {
     __syncthreads();
 }
 
-// Calls visit(shared address, global address, whether the latter exists) for each chunk of ROWS
+// Calls visit(shared address, global address, whether the latter exists) for each vector of ROWS
 // rows.
 template <int ROWS, int THREADS, typename Visit>
 DEVICE void for_each_vector(Row *shared, Rows global, Visit visit) {
@@ -78,16 +78,24 @@ DEVICE void load_row(Row *to, int row, const char *from, int columns) {
                  (vector + lane) * VECTOR_ELEMENTS < columns);
 }
 
-// The same for keys in a cache.
-template <int THREADS, int ROWS>
-DEVICE void load_cache_rows(Row (&to)[ROWS], const view *v, const key_map *cache, int sample,
-                            int head, range keys, int columns) {
-    UNROLL
-    for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
-        const int row = down + threadIdx.x / ROW_LANES, key = keys.begin + row;
-        const key_place at = key < keys.end ? place_key(cache, sample, key) : key_place{-1};
-        if (row < ROWS)
-            load_row(to, row, view_at(v, at.page, head, at.row, 0), at.page >= 0 ? columns : 0);
+// The same for the first ROWS of `keys`. A
+// kernel that is never given a mapped source spares the registers for following it.
+template <int THREADS, bool MAY_BE_MAPPED = false, int ROWS>
+DEVICE void load_kv_rows(Row (&to)[ROWS], KvSource from, range keys) {
+    const sequence *seq = from.seq;
+    if (MAY_BE_MAPPED && is_mapped(from.map)) {
+        UNROLL
+        for (int down = 0; down < ROWS; down += THREADS / ROW_LANES) {
+            const int row = down + threadIdx.x / ROW_LANES;
+            const key_place at = locate_key(from.map, seq->sample, keys.begin + row, keys.end);
+            if (row < ROWS)
+                load_row(to, row, view_at(from.tensor, at.page, from.kv_head, at.row, 0),
+                         at.page >= 0 ? from.columns : 0);
+        }
+    } else {
+        load_rows<THREADS>(to,
+                           rows_at(from.tensor, seq->sample, from.kv_head,
+                                   seq->k_start + keys.begin, keys.end - keys.begin, from.columns));
     }
 }
 

@@ -3,8 +3,8 @@
 
 #include "cuda/ptx/sm90.cuh"
 
-// A matrix is stored as slabs of 64 columns, each one TMA box. Within a slab, 16-byte chunk c of
-// row r lies at chunk c ^ (r % 8).
+// A matrix is stored as slabs of 64 columns, each one TMA box. Within a slab, 16-byte vector c of
+// row r lies at vector c ^ (r % 8).
 template <int ROWS, int COLUMNS> using Matrix = char[slabs_for(COLUMNS)][ROWS][SLAB_ROW_BYTES];
 
 DEVICE unsigned lane_fragment_offset(int lane = lane_id()) {

@@ -1,17 +1,17 @@
-// The online softmax of a warp's 16 rows, in the layout of corner.cuh.
+// The online softmax of a warp's 16 rows, with a running maximum.
 #pragma once
 
 #include "cuda/lib/scores.cuh"
 
 struct Softmax {
-    float row_max[2]; // in the units of the scores, which plain variants leave unscaled
+    float row_max[2]; // in the units of the scores, which are unscaled without score mods
     float sum[2];     // of this thread's weights only
 };
 
 DEVICE Softmax start_softmax() { return {{LOWEST_SCORE, LOWEST_SCORE}, {0, 0}}; }
 
 // Turns a block's scores into weights, and rescales the OUTPUTS values that were summed before.
-// A row's base stands until one of its own scores tops it by SLACK in log2 units, which spares
+// A row's maximum stands until one of its own scores tops it by SLACK in log2 units, which spares
 // shuffles and rescaling.
 template <int COUNT, int OUTPUTS = V_HEAD_SIZE / 2, int SLACK = 0>
 DEVICE void online_softmax(Softmax *row, float to_log2, float *s, float *o) {

@@ -1,4 +1,4 @@
-// 16 bytes of the variant's dtype, for kernels that work element by element.
+// A vector is 16 bytes of the variant's dtype: the most that a thread loads at once.
 #pragma once
 
 #include "cuda/ptx/common.cuh"

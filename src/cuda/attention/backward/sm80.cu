@@ -10,8 +10,8 @@
 // the other dP; they trade, and each sums half of the columns.
 #include "cuda/attention/backward/gradients.cuh"
 #include "cuda/attention/sm80_shape.h"
-#include "cuda/attention/sm80_skip.cuh"
 #include "cuda/attention/split_kv.cuh"
+#include "cuda/lib/block_iterator.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 
 constexpr sm80_shape SHAPE = sm80_backward_shape(PASS, MATH, HEAD_SIZE, SCORE_MODS);

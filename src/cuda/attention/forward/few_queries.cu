@@ -1,8 +1,11 @@
-// Attention forward for a few queries that pool a packed sequence of keys, under a bias.
+// Attention forward for a few dense queries over varlen keys, under a bias, as a recommender uses
+// to pool a history.
 //
 // Such samples are many and mostly tiny, so a CTA is as small as it can be: one head of one sample,
-// with a warp for each 16 queries. They stay in registers, and the keys stream past in blocks. The
-// check of all the offsets runs beside this kernel, which waits for it only before it stores.
+// with a warp for each 16 queries. Q stays in registers, and the keys stream past in
+// double-buffered blocks, with the usual online softmax. All warps load and compute, and wait for
+// each other once a block. list_tiles.cu checks all the offsets beside this kernel, which waits for
+// it only to store.
 #include "cuda/attention/forward/few_queries.h"
 
 #include "cuda/lib/epilogue.cuh"
@@ -12,11 +15,11 @@
 enum {
     BLOCK_KEYS = FEW_QUERIES_BLOCK_KEYS,
     SCORES = BLOCK_KEYS / 2,
-    PIECES = BLOCK_KEYS / WARP_ROWS
+    M_TILES = BLOCK_KEYS / WARP_ROWS
 };
 
-// There is only one if no sequence has a second block.
-typedef Row Stage[2][PIECES][WARP_ROWS]; // K and V
+// There are two stages, or one if no sequence has a second block.
+typedef Row Stage[2][M_TILES][WARP_ROWS]; // K and V
 static_assert(sizeof(Stage) == few_queries_stage_bytes(MATH, HEAD_SIZE));
 static_assert(2 * BLOCK_KEYS >= FEW_QUERIES_QUERIES, "the output leaves through a stage");
 extern __shared__ __align__(128) Stage stages[];
@@ -37,15 +40,15 @@ DEVICE void load_queries(const few_queries_params *params, FragmentCoord at, Fra
     for (int i = 0; i < HEAD_SIZE / 4; i++) q[i / 4].r[i % 4] = x[2 * i] | x[2 * i + 1] << 16;
 }
 
-// The warps share out the pieces of K and V, and each loads its own bias.
+// The warps share out the m16 tiles of K and V, and each loads its own bias.
 DEVICE void load_block(const few_queries_params *params, FragmentCoord at, range keys, Stage &to,
                        uint32_t *bias) {
     const attention_problem *p = &params->problem;
     const int kv_head = quotient(at.head, params->group);
     NO_UNROLL
-    for (int i = threadIdx.x / 32; i < 2 * PIECES; i += blockDim.x / 32) {
-        const int side = i / PIECES, key = keys.begin + i % PIECES * WARP_ROWS;
-        load_rows<32>(to[side][i % PIECES],
+    for (int i = threadIdx.x / 32; i < 2 * M_TILES; i += blockDim.x / 32) {
+        const int side = i / M_TILES, key = keys.begin + i % M_TILES * WARP_ROWS;
+        load_rows<32>(to[side][i % M_TILES],
                       rows_at(side ? &p->v : &p->k, at.seq->sample, kv_head, at.seq->k_start + key,
                               keys.end - key, side ? p->v_head_size : p->head_size));
     }
@@ -85,13 +88,13 @@ KERNEL(2 * FEW_QUERIES_QUERIES, HEAD_SIZE == 128 ? 3 : 4)
         if (key + BLOCK_KEYS < seen.end)
             load_block(&params, start, {key + BLOCK_KEYS, seen.end}, stages[stage ^ 1], bias);
         UNROLL
-        for (int i = 0; i < STEPS * PIECES; i++)
-            multiply_add(*s + 8 * (i % PIECES), q[i / PIECES],
-                         right_along_columns(stages[stage][0][i % PIECES], i / PIECES));
+        for (int i = 0; i < STEPS * M_TILES; i++)
+            multiply_add(*s + 8 * (i % M_TILES), q[i / M_TILES],
+                         right_along_columns(stages[stage][0][i % M_TILES], i / M_TILES));
         UNROLL
         for (int i = 0; i < SCORES; i++) s[0][i] = fmaf(s[0][i], p->scale, added[i]);
         apply_mask<SCORES>(fragment_coord(p, &seq, head, first_query, key), *s,
-                           key < unmasked.begin, unmasked.end < key + BLOCK_KEYS);
+                           masks_start({unmasked, key}), masks_end({unmasked, key}, BLOCK_KEYS));
         online_softmax<SCORES>(&rows, LOG2_E, *s, *o);
         add_weighted_rows(o, s, *stages[stage][1]);
     }

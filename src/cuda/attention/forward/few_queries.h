@@ -1,4 +1,4 @@
-/* What the host and pool.cu agree on. */
+/* What the host and few_queries.cu agree on. */
 #pragma once
 
 #include "cuda/attention/sm80_shape.h"

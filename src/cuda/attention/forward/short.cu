@@ -1,7 +1,12 @@
-// Attention forward for short sequences on Hopper. See short.h.
+// Attention forward for short sequences on Hopper. attention/short.h says why it has no pipeline.
 //
-// A CTA takes one tile of queries, 64 for each warpgroup, and loads their keys by TMA in blocks,
-// last to first. Only the first step can then be partial, and it is as narrow as its keys allow.
+//     S = Q K^T      P = exp(S - row_max)      O = rescale * O + P V      out = O / sum
+//
+// A CTA takes one tile of queries, 64 for each of its one or two warpgroups, and has no producer:
+// its first four warps each start one tensor's TMA loads. Keys come in blocks of 64, last to first,
+// so only the first step can be partial, and it is as narrow as its keys allow. A warpgroup waits
+// for each load and each product in turn, and the SM's other CTAs fill the gaps. Once all have read
+// a stage, one warp refills it.
 #include "cuda/attention/short.cuh"
 #include "cuda/lib/epilogue.cuh"
 #include "cuda/lib/softmax.cuh"
@@ -10,7 +15,7 @@ constexpr short_shape SHAPE = short_shape_for(false, MATH, HEAD_SIZE, SCORE_MODS
 enum {
     GROUPS = SHAPE.groups,
     TILE_ROWS = GROUPS * SHORT_ROWS,
-    SLOTS = SHAPE.blocks - GROUPS, // which hold blocks of K and V in turn: the items
+    STAGES = SHAPE.blocks - GROUPS, // which hold blocks of K and V in turn: the items
     BY_MEMORY = 228 * 1024 / (2 * SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes),
     BY_REGISTERS = HEAD_SIZE == 64    ? 4
                    : HEAD_SIZE == 128 ? 3
@@ -21,10 +26,10 @@ enum {
 };
 
 // A key that dominates its row should have the weight 1, which P V does not round. With this much
-// slack in the base, real heads' errors are within 7% of those with none.
+// slack in row_max, real heads' errors are within 7% of those with none.
 enum { SLACK = 3 };
 
-struct Tile {
+struct ShortTile {
     sequence seq;
     int head;
     range queries;
@@ -33,11 +38,11 @@ struct Tile {
 };
 
 struct Shared {
-    Tile tile;
+    ShortTile tile;
     row_run runs[4];
-    uint64_t full[SLOTS + 1]; // Q's is the last
+    uint64_t full[STAGES + 1]; // Q's is the last
     __align__(SHORT_HEADER) Block q[GROUPS];
-    Block slots[SLOTS];
+    Block stages[STAGES];
 };
 static_assert(sizeof(Shared) == SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes);
 #define smem (*(Shared *)dynamic_smem)
@@ -47,20 +52,19 @@ DEVICE int groups_in(range queries) {
 }
 
 DEVICE void load_item(const Params *params, int map, row_run run, unsigned n, unsigned items) {
-    uint64_t *full = &smem.full[n % SLOTS];
+    uint64_t *full = &smem.full[n % STAGES];
     mbarrier_arrive_expect_tx(full, sizeof(Block));
-    load_matrix(smem.slots[n % SLOTS], &params->maps[map], run, (items - 1 - n) / 2 * SHORT_ROWS,
+    load_matrix(smem.stages[n % STAGES], &params->maps[map], run, (items - 1 - n) / 2 * SHORT_ROWS,
                 full, NO_HINT);
 }
 
-// A tile that sees no keys has one block, which is all zeros and hidden.
+// A warp starts the loads of the tensor `map`.
 DEVICE void start_tile(const Params *params, const tile *found, int map) {
     const sequence *s = &found->seq;
     // The last queries go first: under a causal mask they have the most work.
     const int first = ((unsigned)(s->q_length - 1) / TILE_ROWS - found->rank) * TILE_ROWS;
     const range queries = {first, min_int(first + TILE_ROWS, s->q_length)};
-    range keys = keys_seen_by_any(s, queries.begin, queries.end);
-    if (is_empty(keys)) keys = {s->keys.begin, s->keys.begin};
+    const range keys = keys_to_visit(s, queries);
     const unsigned blocks = (unsigned)max_int(keys.end - keys.begin - 1, 0) / SHORT_ROWS + 1;
     const bool of_keys = map == MAP_K || map == MAP_V;
     const row_run run =
@@ -69,16 +73,16 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
     if (!elect_one()) return;
     if (of_keys) {
         UNROLL
-        for (int i = 0; i < SLOTS / 2; i++)
+        for (int i = 0; i < STAGES / 2; i++)
             if (i < blocks) load_item(params, map, run, 2 * i + map - MAP_K, 2 * blocks);
     } else if (map == MAP_Q) {
         if (SCORE_MODS && params->gathered_columns) return;
-        mbarrier_arrive_expect_tx(&smem.full[SLOTS], groups_in(queries) * sizeof(Block));
+        mbarrier_arrive_expect_tx(&smem.full[STAGES], groups_in(queries) * sizeof(Block));
         UNROLL
         for (int i = 0; i < GROUPS; i++)
             if (i < groups_in(queries))
-                load_matrix(smem.q[i], &params->maps[MAP_Q], run, i * SHORT_ROWS, &smem.full[SLOTS],
-                            NO_HINT);
+                load_matrix(smem.q[i], &params->maps[MAP_Q], run, i * SHORT_ROWS,
+                            &smem.full[STAGES], NO_HINT);
     } else {
         smem.tile = {*s, found->head, queries, keys.begin + (int)(blocks - 1) * SHORT_ROWS,
                      2 * blocks};
@@ -87,10 +91,10 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
 }
 
 // TMA cannot transpose, so the threads load queries that lie along memory. Each takes a row of
-// every strip, and 16 bytes of every slab.
+// every m16 tile, and 16 bytes of every slab.
 DEVICE void gather_queries(const Params *params) {
     enum { BYTES = WIDE ? 4 : 2, WIDTH = 16 / BYTES, M_TILES = SHORT_ROWS / WARP_ROWS };
-    const Tile *t = &smem.tile;
+    const ShortTile *t = &smem.tile;
     const view *q = &params->problem.q;
     const int row = threadIdx.x % WARP_ROWS, vector = threadIdx.x / WARP_ROWS;
     const int rows = t->queries.end - t->queries.begin;
@@ -125,32 +129,31 @@ DEVICE void gather_queries(const Params *params) {
 struct Worker {
     float o[HEAD_SIZE / 2];
     Softmax rows;
-    range unmasked; // keys that all the warpgroup's queries see
-    int key;        // the block's first
+    BlockIterator block;
     unsigned item, items;
     int warp;
     bool has_queries; // or else the warp only takes part in the products
 };
 
 DEVICE FragmentCoord coord_of(const Params *params, const Worker *w) {
-    const Tile *t = &smem.tile;
+    const ShortTile *t = &smem.tile;
     return fragment_coord(&params->problem, &t->seq, t->head,
-                          t->queries.begin + WARP_ROWS * w->warp, w->key);
+                          t->queries.begin + WARP_ROWS * w->warp, w->block.key);
 }
 
 DEVICE void prefetch_own_bias(const Params *params, const Worker *w, int key) {
-    const Tile *t = &smem.tile;
+    const ShortTile *t = &smem.tile;
     prefetch_block_bias(&params->problem, &t->seq, t->head,
                         t->queries.begin + w->warp / 4 * SHORT_ROWS, key);
 }
 
 DEVICE Block &await_item(const Worker *w) {
-    mbarrier_wait(&smem.full[w->item % SLOTS], w->item / SLOTS & 1);
-    return smem.slots[w->item % SLOTS];
+    mbarrier_wait(&smem.full[w->item % STAGES], w->item / STAGES & 1);
+    return smem.stages[w->item % STAGES];
 }
 
 DEVICE void free_item(const Params *params, Worker *w, int map) {
-    const unsigned n = w->item++ + SLOTS;
+    const unsigned n = w->item++ + STAGES;
     if (n >= w->items) return;
     bar_sync(1, 128 * groups_in(smem.tile.queries));
     if (w->warp == map && elect_one()) load_item(params, map, smem.runs[map], n, w->items);
@@ -160,15 +163,14 @@ DEVICE void free_item(const Params *params, Worker *w, int map) {
 template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w) {
     float s[KEYS / 2];
     issue_scores<KEYS>(s, smem.q[w->warp / 4 % GROUPS], await_item(w));
-    if (SCORE_MODS && w->item + 2 < w->items) prefetch_own_bias(params, w, w->key - SHORT_ROWS);
+    if (SCORE_MODS && w->item + 2 < w->items)
+        prefetch_own_bias(params, w, w->block.key - SHORT_ROWS);
     wgmma_wait<0>();
     pin<KEYS / 2>(s);
     free_item(params, w, MAP_K);
 
     if (w->has_queries) {
-        const bool mask_start = w->key < w->unmasked.begin;
-        finish_scores<KEYS / 2>(coord_of(params, w), s, mask_start,
-                                w->key + KEYS > w->unmasked.end);
+        finish_scores<KEYS / 2>(coord_of(params, w), s, w->block);
         online_softmax<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, SLACK>(
             &w->rows, SCORE_MODS ? LOG2_E : params->scale_log2, s, w->o);
         if (!SCORE_MODS) keep_triangle<KEYS / 2>(coord_of(params, w), s);
@@ -177,7 +179,7 @@ template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w
 
     add_weighted_rows<KEYS>(w->o, s, await_item(w), !FIRST);
     free_item(params, w, MAP_V);
-    w->key -= SHORT_ROWS;
+    w->block.key -= SHORT_ROWS;
 }
 
 KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
@@ -188,30 +190,29 @@ KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
     if (!find_short_tile<false>(&params, &found)) return;
     if (GROUPS == 1 || w->warp < 4) start_tile(&params, &found, w->warp);
     __syncthreads();
-    const Tile *t = &smem.tile;
+    const ShortTile *t = &smem.tile;
     const int query = t->queries.begin + w->warp / 4 % GROUPS * SHORT_ROWS;
     if (GROUPS > 1 && uniform(query >= t->queries.end)) return;
 
-    const range unmasked = keys_seen_by_all(&t->seq, query, query + SHORT_ROWS);
+    const BlockIterator block = blocks_from(&t->seq, t->last_block, query, SHORT_ROWS);
     const int end = uniform(keys_seen_by_any(&t->seq, query, query + SHORT_ROWS).end);
-    w->unmasked = {uniform(unmasked.begin), uniform(unmasked.end)};
-    w->key = uniform(t->last_block);
+    w->block = uniform(block);
     w->has_queries = uniform(t->queries.begin + WARP_ROWS * w->warp < t->queries.end);
     w->item = 0;
     w->items = uniform(t->items);
     w->rows = start_softmax();
     // Under a causal mask, only the second warpgroup sees the last block.
-    if (GROUPS == 2 && w->items > 2 && end <= w->key) {
+    if (GROUPS == 2 && w->items > 2 && end <= w->block.key) {
         free_item(&params, w, MAP_K);
         free_item(&params, w, MAP_V);
-        w->key -= SHORT_ROWS;
+        w->block.key -= SHORT_ROWS;
     }
-    prefetch_own_bias(&params, w, w->key);
+    prefetch_own_bias(&params, w, w->block.key);
     if (SCORE_MODS && params.gathered_columns)
         gather_queries(&params);
     else
-        mbarrier_wait(&smem.full[SLOTS], 0);
-    at_width(end - w->key, [&](auto width) { step<width.ROWS, true>(&params, w); });
+        mbarrier_wait(&smem.full[STAGES], 0);
+    at_width(end - w->block.key, [&](auto width) { step<width.ROWS, true>(&params, w); });
     NO_UNROLL
     while (w->item < w->items) step<SHORT_ROWS, false>(&params, w);
 

@@ -1,10 +1,14 @@
-// Attention forward by mma.sync, for every dtype and option.
+// Attention forward by mma.sync, for every dtype and option: FlashAttention-2's algorithm.
 //
-// A CTA takes one tile of queries, and streams the keys that they see in blocks with the usual
-// online softmax. K and V have one buffer each: V loads under Q K^T, and the next K under P V.
+//     S = Q K^T      P = exp(S - row_max)      O = rescale * O + P V      out = O / sum
+//
+// A CTA keeps a tile of TILE_ROWS queries of one head in shared memory, and streams the keys that
+// they see in blocks of BLOCK_KEYS. A warp owns one or two m16 tiles of the queries, and all warps
+// both load and compute. K and V have one buffer each, so there are two CTA-wide waits for each
+// block: V loads under Q K^T, and the next K under the softmax and P V.
 #include "cuda/attention/sm80_shape.h"
-#include "cuda/attention/sm80_skip.cuh"
 #include "cuda/attention/split_kv.cuh"
+#include "cuda/lib/block_iterator.cuh"
 #include "cuda/lib/epilogue.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 #include "cuda/lib/softmax.cuh"
@@ -51,18 +55,10 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     const int own = threadIdx.x / 32 * M_TILES * WARP_ROWS, first_query = queries.begin + own;
 
     const auto next_block = [&](int key) {
-        while (key < seen.end &&
-               mask_hides(p, seq, t.head, queries, {key, min_int(key + BLOCK_KEYS, seen.end)}))
-            key += BLOCK_KEYS;
-        return key;
+        return skip_hidden_blocks<BLOCK_KEYS>(p, seq, t.head, queries, key, seen.end);
     };
-    const auto load_keys = [&](Row(&to)[BLOCK_KEYS], const view *v, int key, int columns) {
-        if (SCORE_MODS && is_mapped(&p->cache))
-            load_cache_rows<THREADS>(to, v, &p->cache, seq->sample, smem.kv_head, {key, seen.end},
-                                     columns);
-        else
-            load_rows<THREADS>(to, rows_at(v, seq->sample, smem.kv_head, seq->k_start + key,
-                                           seen.end - key, columns));
+    const auto load_k = [&](int key) {
+        load_kv_rows<THREADS, SCORE_MODS>(smem.k, k_source(p, seq, smem.kv_head), {key, seen.end});
     };
     const auto query_rows = [&](const view *v, int start, int query, int columns) {
         return rows_at(v, seq->sample, t.head, start + query, queries.end - query, columns);
@@ -76,29 +72,27 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     int key = next_block(seen.begin);
     if (key < seen.end) {
         load_rows<THREADS>(smem.q, query_rows(&p->q, smem.q_start, queries.begin, p->head_size));
-        load_keys(smem.k, &p->k, key, p->head_size);
+        load_k(key);
     }
-    NO_UNROLL
+    NO_UNROLL // the mainloop
     while (key < seen.end) {
         const range needed = keys_seen_by_any(seq, first_query, first_query + M_TILES * WARP_ROWS);
         const bool busy =
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
         float s[M_TILES][SCORES];
         await_loads();
-        load_keys(smem.v, &p->v, key, p->v_head_size);
+        load_kv_rows<THREADS, SCORE_MODS>(smem.v, v_source(p, seq, smem.kv_head), {key, seen.end});
         if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size);
         await_loads();
         const int next_key = next_block(key + BLOCK_KEYS);
-        if (next_key < seen.end) load_keys(smem.k, &p->k, next_key, p->head_size);
+        if (next_key < seen.end) load_k(next_key);
         if (busy) {
-            const range unmasked =
-                keys_seen_by_all(seq, first_query, first_query + M_TILES * WARP_ROWS);
+            const BlockIterator block = blocks_from(seq, key, first_query, M_TILES * WARP_ROWS);
             UNROLL
             for (int m = 0; m < M_TILES; m++) {
                 const FragmentCoord at =
-                    fragment_coord(p, seq, t.head, first_query + WARP_ROWS * m, key);
-                finish_scores<SCORES>(at, s[m], key < unmasked.begin,
-                                      unmasked.end < key + BLOCK_KEYS);
+                    fragment_coord(p, seq, HeadRows{t.head, first_query}, WARP_ROWS * m, key);
+                finish_scores<SCORES>(at, s[m], block);
                 online_softmax<SCORES>(&rows[m], SCORE_MODS ? LOG2_E : p->scale * LOG2_E, s[m],
                                        o[m]);
                 drop_weights<SCORES>(at, s[m]);
@@ -108,7 +102,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         key = next_key;
     }
 
-    UNROLL
+    UNROLL // the epilogue
     for (int m = 0; m < M_TILES; m++) {
         const int query = first_query + WARP_ROWS * m;
         const FragmentCoord at = fragment_coord(p, seq, t.head, query, 0);

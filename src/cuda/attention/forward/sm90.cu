@@ -1,61 +1,72 @@
-// Attention forward for Hopper.
+// Attention forward for Hopper: warp-specialised and persistent, like FlashAttention-3's, but with
+// no row maximum and no rescaling in its mainloop (lib/stale_max.cuh).
 //
-// One persistent CTA runs on each SM. A tile is TILE_ROWS queries of one head; it visits the keys
-// that they see in blocks, first to last. One producer thread picks tiles and loads Q, K and V by
-// TMA into rings. Each consumer warpgroup owns 64 queries, and for block j does
+//     S = Q K^T      P = exp(S - row_max)      O += P V      out = O / sum
 //
-//     issue S = Q K(j)^T, then O += P V(j-1)     warpgroups take turns at this
-//     P = exp(S - base)                          the first part overlaps its own P V
+// Tiling. One CTA runs on each SM, and takes tiles from the tile scheduler. A tile is TILE_ROWS
+// queries of one head. It visits the keys that they see in blocks of BLOCK_KEYS, first to last.
+//
+// Roles. One producer thread loads Q, K and V by TMA, each into its own pipeline (tma.cuh). Two or
+// three consumer warpgroups own 64 queries each, and hold S, P and O in registers.
+//
+// Who waits for whom. The producer waits for a stage to be empty, and a consumer for it to be full.
+// For block j a consumer also waits for its turn in the ping-pong, and then:
+//
+//     issues S(j) = Q K(j)^T and O += P(j-1) V(j-1), and passes the turn on
+//     waits for S(j), frees K(j), and computes the first weights of P(j) under its own P V
+//     waits for O, frees V(j-1), and computes the rest under the other warpgroups' products
 #include "cuda/attention/forward/sm90.h"
 
 #include "cuda/lib/sm90_mma.cuh"
 
-constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(HEAD_SIZE, SCORE_MODS);
-constexpr bool Q_IN_REGISTERS = SHAPE.q_slots == 1 && HEAD_SIZE <= 128 && !SCORE_MODS;
+constexpr sm90_forward_shape SHAPE =
+    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS);
+constexpr bool Q_IN_REGISTERS =
+    SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCORE_MODS;
 #include "cuda/attention/forward/tma.cuh"
 
 enum {
-    STEPS = HEAD_SIZE / 16,
+    STEPS = QK_HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                   ? 8
-                    : HEAD_SIZE == 256 || SCORE_MODS ? 16
-                                                     : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                     ? 8
+                    : V_HEAD_SIZE == 256 || SCORE_MODS ? 16
+                                                       : 28,
 };
 
 struct Consumer {
-    float s[BLOCK_KEYS / 2], o[HEAD_SIZE / 2];
+    float s[BLOCK_KEYS / 2], o[V_HEAD_SIZE / 2];
     uint32_t p[BLOCK_KEYS / 4], q[4 * STEPS];
-    float terms[2];       // each row's first_try_term
-    float sum[2];         // of this thread's weights only
-    range unmasked;       // keys that all the warpgroup's queries see
-    int key, last_key;    // the first of this block, and of the tile's last
-    unsigned tiles, slot; // the positions in the rings
+    float terms[2]; // each row's first_try_term
+    float sum[2];   // of this thread's weights only
+    BlockIterator block;
+    int last_key;         // the first of the tile's last block
+    unsigned tiles, item; // the pipeline states: items taken of Q, and of K and V
     int warpgroup;
     bool o_started;
 };
 
-DEVICE const Tile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % TILE_SLOTS]; }
+DEVICE const ForwardTile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % TILE_STAGES]; }
 
 DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c) {
-    const Tile *t = tile_of(c);
-    return fragment_coord(&params->problem, &t->seq, t->head, t->row + WARP_ROWS * consumer_warp(),
-                          c->key);
+    const ForwardTile *t = tile_of(c);
+    return fragment_coord(&params->problem, &t->seq, HeadRows{t->head, t->row},
+                          WARP_ROWS * consumer_warp(), c->block.key);
 }
 
 template <int KEYS> DEVICE void issue_qk(Consumer *c) {
-    const auto q = operand<ALONG_COLUMNS>(smem.q[c->tiles % Q_SLOTS], 64 * c->warpgroup);
-    const auto k = operand<ALONG_COLUMNS>(smem.kv[K][c->slot % KV_SLOTS]);
-    issue_row_products<KEYS, HEAD_SIZE, Q_IN_REGISTERS * STEPS>(c->s, q, k, c->q);
+    const auto q = operand<ALONG_COLUMNS>(smem.q[c->tiles % Q_STAGES], 64 * c->warpgroup);
+    const auto k = operand<ALONG_COLUMNS>(smem.kv[K][c->item % KV_STAGES]);
+    issue_row_products<KEYS, QK_HEAD_SIZE, Q_IN_REGISTERS * STEPS>(c->s, q, k, c->q);
 }
 
 template <int KEYS> DEVICE void issue_pv(Consumer *c) {
-    consumer_wait(&smem.kv_pipeline[V], c->slot - 1);
+    consumer_wait(&smem.kv_pipeline[V], c->item - 1);
     wgmma_fence();
-    issue_weighted_rows<KEYS, HEAD_SIZE>(c->o, c->p, smem.kv[V][(c->slot - 1) % KV_SLOTS],
-                                         c->o_started);
+    issue_weighted_rows<KEYS, V_HEAD_SIZE>(c->o, c->p, smem.kv[V][(c->item - 1) % KV_STAGES],
+                                           c->o_started);
     wgmma_commit();
     c->o_started = true;
 }
@@ -67,22 +78,21 @@ template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
-    consumer_release(&smem.kv_pipeline[K], c->slot);
+    consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == UNMASKED) return;
-    if (Q_IN_REGISTERS ? PENDING == 0 : c->key == c->last_key)
+    if (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key)
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
     with_known_options(&params->problem, [&](const attention_problem *p) {
         FragmentCoord at = coord_of(params, c);
         at.p = p;
-        finish_scores<KEYS / 2>(at, c->s, c->key < c->unmasked.begin,
-                                c->unmasked.end < c->key + KEYS);
+        finish_scores<KEYS / 2>(at, c->s, c->block);
     });
 }
 
 DEVICE void await_pv(Consumer *c) {
     wgmma_wait<0>();
-    pin<HEAD_SIZE / 2>(c->o);
-    consumer_release(&smem.kv_pipeline[V], c->slot - 1);
+    pin<V_HEAD_SIZE / 2>(c->o);
+    consumer_release(&smem.kv_pipeline[V], c->item - 1);
 }
 
 template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, float *w) {
@@ -90,7 +100,7 @@ template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, 
     pack_operand<KEYS / 2>(c->p, w);
 }
 
-// In the units of s. The four threads of a row agree on its base.
+// In the units of s. The four threads of a row agree on it.
 DEVICE float2 &stored_row_max() { return smem.row_max[threadIdx.x - 128]; }
 
 DEVICE void set_row_max(const Params *params, Consumer *c, const float *row_max) {
@@ -109,20 +119,20 @@ DEVICE void update_row_max(const Params *params, Consumer *c, const float *block
 
 DEVICE void rescale_output(Consumer *c, const float *rescale) {
     UNROLL
-    for (int i = 0; i < HEAD_SIZE / 2; i++) c->o[i] *= rescale[row_of(i)];
+    for (int i = 0; i < V_HEAD_SIZE / 2; i++) c->o[i] *= rescale[row_of(i)];
 }
 
 DEVICE void end_block(Consumer *c) {
-    c->slot++;
-    c->key += BLOCK_KEYS;
+    c->item++;
+    c->block.key += BLOCK_KEYS;
 }
 
 DEVICE void first_block(const Params *params, Consumer *c) {
-    consumer_wait(&smem.kv_pipeline[K], c->slot);
+    consumer_wait(&smem.kv_pipeline[K], c->item);
     ping_pong_wait(c->warpgroup);
     issue_qk<BLOCK_KEYS>(c);
-    ping_pong_signal(c->warpgroup);
-    if (c->tiles > 0) return_out_slots(c->slot - 1);
+    ping_pong_signal<CONSUMERS>(c->warpgroup);
+    if (c->tiles > 0) return_out_stages(c->item - 1);
     await_scores<BLOCK_KEYS, 0>(params, c);
 
     float w[BLOCK_KEYS / 2], row_max[2];
@@ -141,12 +151,12 @@ DEVICE void first_block(const Params *params, Consumer *c) {
 enum Maximum { STALE, RUNNING };
 
 template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE>
-DEVICE void later_block(const Params *params, Consumer *c) {
-    consumer_wait(&smem.kv_pipeline[K], c->slot);
+DEVICE void mainloop_block(const Params *params, Consumer *c) {
+    consumer_wait(&smem.kv_pipeline[K], c->item);
     ping_pong_wait(c->warpgroup);
     issue_qk<KEYS>(c);
     issue_pv<BLOCK_KEYS>(c);
-    ping_pong_signal(c->warpgroup);
+    ping_pong_signal<CONSUMERS>(c->warpgroup);
     await_scores<KEYS, 1, MASKING>(params, c);
 
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
@@ -154,8 +164,9 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     float w[KEYS / 2], sum[2], row_max[2], rescale[2] = {};
     if (MAXIMUM == RUNNING) update_row_max<KEYS>(params, c, outgrown, row_max, rescale);
     try_weights<0, EARLY>(params, c->s, c->terms, w, sum);
-    // This changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic block,
-    // undoing the overlap; a branch that depends on the early weights keeps them ahead of it.
+    // This wait changes no result. ptxas hoists a wgmma wait above any arithmetic in its basic
+    // block, undoing the overlap; a branch that depends on the early weights keeps them ahead of
+    // it.
     if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > WEIGHT_LIMIT), 0))
         wgmma_wait<0>();
     await_pv(c);
@@ -174,42 +185,40 @@ DEVICE void later_block(const Params *params, Consumer *c) {
     UNROLL
     for (int r = 0; r < 2; r++) c->sum[r] += sum[r];
     pin<KEYS / 4>(c->p);
-    pin<HEAD_SIZE / 2>(c->o);
+    pin<V_HEAD_SIZE / 2>(c->o);
     end_block(c);
 }
 
 // Each warp stores its own 16 rows, so warps do not wait for each other.
 DEVICE void store_rows(const Params *params, const Consumer *c, const float *norm) {
-    enum { WARPS_PER_SLOT = 2 * CONSUMERS };
-    const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_SLOT * WARP_ROWS;
-    auto *buffer = smem.kv[warp / WARPS_PER_SLOT][c->slot % KV_SLOTS];
-    store_m_tile<HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
-                            warp * WARP_ROWS);
+    enum { WARPS_PER_STAGE = 2 * CONSUMERS };
+    const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_STAGE * WARP_ROWS;
+    auto *buffer = smem.kv[warp / WARPS_PER_STAGE][c->item % KV_STAGES];
+    store_m_tile<V_HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
+                              warp * WARP_ROWS);
 }
 
-template <int KEYS> DEVICE void end_tile(const Params *params, Consumer *c) {
+template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
     issue_pv<KEYS>(c);
     const float row_max[] = {stored_row_max().x, stored_row_max().y};
     float norm[2] = {};
     if (!is_split_kv()) finish_rows(coord_of(params, c), row_max, c->sum, norm);
     await_pv(c);
-    consumer_wait(&smem.kv_pipeline[K], c->slot);
-    consumer_wait(&smem.kv_pipeline[V], c->slot);
+    consumer_wait(&smem.kv_pipeline[K], c->item);
+    consumer_wait(&smem.kv_pipeline[V], c->item);
     if (is_split_kv())
         store_partial(coord_of(params, c), row_max, c->sum, c->o);
     else
         store_rows(params, c, norm);
-    c->slot++;
+    c->item++;
     c->tiles++;
 }
 
 DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
-    const Tile *t = tile_of(c);
+    const ForwardTile *t = tile_of(c);
     const int row = t->row + 64 * c->warpgroup;
-    const range unmasked = keys_seen_by_all(&t->seq, row, row + 64);
-    c->unmasked = {uniform(unmasked.begin), uniform(unmasked.end)};
-    c->key = uniform(t->first_key);
-    c->last_key = c->key + (blocks - 1) * BLOCK_KEYS;
+    c->block = uniform(blocks_from(&t->seq, t->first_key, row, 64));
+    c->last_key = c->block.key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
     const bool half =
         !SCORE_MODS && blocks > 1 &&
@@ -224,51 +233,52 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     first_block(params, c);
     if (SCORE_MODS && has(&params->problem.alibi)) {
         NO_UNROLL
-        while (c->key < end) later_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);
+        while (c->block.key < end) mainloop_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);
     }
-    // Even when skipped, the code for hiding delays the softmax. So most blocks have a loop
+    // Even when skipped, the masking code delays the softmax. So most blocks have a loop
     // without.
-    const int last_unmasked = min_int(c->unmasked.end, c->last_key) - BLOCK_KEYS;
+    const int last_unmasked = min_int(c->block.unmasked.end, c->last_key) - BLOCK_KEYS;
     NO_UNROLL
-    while (c->key < end) {
+    while (c->block.key < end) {
         NO_UNROLL
-        while (!SCORE_MODS && c->key >= c->unmasked.begin && c->key <= last_unmasked)
-            later_block<BLOCK_KEYS, UNMASKED>(params, c);
-        if (c->key < end) later_block<BLOCK_KEYS>(params, c);
+        while (!SCORE_MODS && c->block.key >= c->block.unmasked.begin &&
+               c->block.key <= last_unmasked)
+            mainloop_block<BLOCK_KEYS, UNMASKED>(params, c);
+        if (c->block.key < end) mainloop_block<BLOCK_KEYS>(params, c);
     }
     if (half) {
-        later_block<HALF_KEYS>(params, c);
-        end_tile<HALF_KEYS>(params, c);
+        mainloop_block<HALF_KEYS>(params, c);
+        epilogue<HALF_KEYS>(params, c);
     } else {
-        end_tile<BLOCK_KEYS>(params, c);
+        epilogue<BLOCK_KEYS>(params, c);
     }
 }
 
-// A warpgroup whose rows are past the last query only passes on its turns and its slots.
+// A warpgroup whose rows are past the last query only passes on its turns and its stages.
 DEVICE void sit_out_tile(Consumer *c, int blocks) {
     NO_UNROLL
-    for (int j = 0; j < blocks; j++, c->slot++) {
-        consumer_wait(&smem.kv_pipeline[K], c->slot);
+    for (int j = 0; j < blocks; j++, c->item++) {
+        consumer_wait(&smem.kv_pipeline[K], c->item);
         ping_pong_wait(c->warpgroup);
-        ping_pong_signal(c->warpgroup);
-        if (j == 0 && c->tiles > 0) return_out_slots(c->slot - 1);
+        ping_pong_signal<CONSUMERS>(c->warpgroup);
+        if (j == 0 && c->tiles > 0) return_out_stages(c->item - 1);
         if (j == 0) consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-        consumer_release(&smem.kv_pipeline[K], c->slot);
-        consumer_wait(&smem.kv_pipeline[V], c->slot);
+        consumer_release(&smem.kv_pipeline[K], c->item);
+        consumer_wait(&smem.kv_pipeline[V], c->item);
         __syncwarp();
-        consumer_release(&smem.kv_pipeline[V], c->slot);
+        consumer_release(&smem.kv_pipeline[V], c->item);
     }
-    consumer_wait(&smem.kv_pipeline[K], c->slot);
-    consumer_wait(&smem.kv_pipeline[V], c->slot);
-    c->slot++;
+    consumer_wait(&smem.kv_pipeline[K], c->item);
+    consumer_wait(&smem.kv_pipeline[V], c->item);
+    c->item++;
     c->tiles++;
 }
 
 DEVICE void consume(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
-    c->tiles = c->slot = 0;
+    c->tiles = c->item = 0;
     c->warpgroup = warpgroup;
-    if (warpgroup == CONSUMERS - 1) ping_pong_signal(warpgroup);
+    if (warpgroup == CONSUMERS - 1) ping_pong_signal<CONSUMERS>(warpgroup);
     for (;;) {
         consumer_wait(&smem.q_pipeline, c->tiles);
         const int blocks = uniform(tile_of(c)->blocks);

@@ -1,4 +1,4 @@
-/* What the host and forward.cu agree on. */
+/* What the host and sm90.cu agree on. */
 #pragma once
 
 #include <cuda.h>
@@ -10,18 +10,18 @@
 typedef struct {
     int consumers; /* warpgroups */
     int tile_rows, block_keys;
-    int q_slots, kv_slots;
+    int q_stages, kv_stages;
     int threads, smem_bytes;
 } sm90_forward_shape;
 
-CONSTEXPR sm90_forward_shape ring_shape(int head_size, int consumers, int consumer_rows,
-                                        int block_keys, int q_slots, int kv_slots) {
-    const int rows = q_slots * consumer_rows * consumers + 2 * kv_slots * block_keys;
+CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int consumer_rows,
+                                            int block_keys, int q_stages, int kv_stages) {
+    const int rows = q_stages * consumer_rows * consumers + 2 * kv_stages * block_keys;
     const sm90_forward_shape shape = {consumers,
                                       consumer_rows * consumers,
                                       block_keys,
-                                      q_slots,
-                                      kv_slots,
+                                      q_stages,
+                                      kv_stages,
                                       128 * (consumers + 1),
                                       rows * slabs_for(head_size) * SLAB_ROW_BYTES +
                                           1024 * (1 + consumers)};
@@ -35,9 +35,9 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool score_mo
                            : head_size <= 192 ? (score_mods ? 96 : 112)
                            : score_mods       ? 64
                                               : 80;
-    const int q_slots = head_size == 64 ? 2 : 1;
-    const int kv_slots = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;
-    return ring_shape(head_size, consumers, 64, block_keys, q_slots, kv_slots);
+    const int q_stages = head_size == 64 ? 2 : 1;
+    const int kv_stages = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;
+    return pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
 }
 
 /* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would

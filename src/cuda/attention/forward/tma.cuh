@@ -1,29 +1,28 @@
-// What the Hopper and Blackwell forwards share: the rings, the producer that fills them, and the
-// softmax. The kernel defines SHAPE and Q_IN_REGISTERS before it includes this.
+// What the Hopper and Blackwell forwards share: the pipelines, and the producer that fills them by
+// TMA. The kernel defines SHAPE and Q_IN_REGISTERS before it includes this.
 //
-// Warpgroup 0 produces, and the others consume. A tile's output leaves through one more slot of the
-// K ring and one of the V ring.
+// Warpgroup 0 produces, and the others consume. The epilogue has no buffer of its own: after a
+// tile's blocks, the producer lends it one more stage of K and one of V.
 #pragma once
 
-#include "cuda/attention/forward/sm90.h"
+#include "cuda/attention/forward/tma_softmax.cuh"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/attention/tile_scheduler.cuh"
 #include "cuda/lib/epilogue.cuh"
+#include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_matrix.cuh"
-#include "cuda/lib/stale_max.cuh"
 
-typedef sm90_forward_params Params;
 enum {
     CONSUMERS = SHAPE.consumers,
     TILE_ROWS = SHAPE.tile_rows,
     BLOCK_KEYS = SHAPE.block_keys,
-    Q_SLOTS = SHAPE.q_slots,
-    KV_SLOTS = SHAPE.kv_slots,
-    TILE_SLOTS = 4, // more than Q_SLOTS, so a description outlives its tile without a barrier
+    Q_STAGES = SHAPE.q_stages,
+    KV_STAGES = SHAPE.kv_stages,
+    TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
 };
 
-struct Tile {
+struct ForwardTile {
     sequence seq;
     int head, row;
     int first_key;
@@ -31,20 +30,25 @@ struct Tile {
     row_run out;
 };
 
-typedef Matrix<BLOCK_KEYS, HEAD_SIZE> KvBlock;
-struct Shared {
-    Matrix<TILE_ROWS, HEAD_SIZE> q[Q_SLOTS];
-    KvBlock kv[2][KV_SLOTS];
-    Tile tiles[TILE_SLOTS];
-    float2
-        row_max[128 * CONSUMERS]; // of each Hopper consumer's rows, which its registers cannot hold
-    Pipeline<Q_SLOTS> q_pipeline;
-    Pipeline<KV_SLOTS> kv_pipeline[2];
-    uint64_t pages_issued; // for a tile of a cache
-};
 enum { K, V };
+CONSTEXPR int columns_of(int which) { return which == K ? QK_HEAD_SIZE : V_HEAD_SIZE; }
+CONSTEXPR int block_bytes(int which) {
+    return slabs_for(columns_of(which)) * BLOCK_KEYS * SLAB_ROW_BYTES;
+}
+
+// The stages of K and V are equally wide, since either must hold half of the output.
+typedef Matrix<BLOCK_KEYS, max_int(QK_HEAD_SIZE, V_HEAD_SIZE)> KvBlock;
+struct Shared {
+    Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
+    KvBlock kv[2][KV_STAGES];
+    ForwardTile tiles[TILE_STAGES];
+    float2 row_max[128 * CONSUMERS]; // Hopper's consumers have no registers for theirs
+    Pipeline<Q_STAGES> q_pipeline;
+    Pipeline<KV_STAGES> kv_pipeline[2];
+    uint64_t pages_issued; // of a paged tile
+};
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
-static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one slot");
+static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
 
 extern __shared__ __align__(1024) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
@@ -68,100 +72,101 @@ DEVICE void set_up(const Params *params) {
 
 // ---- Producer ----
 
-DEVICE void load_block(const CUtensorMap *map, int which, unsigned n, row_run rows, int block) {
-    uint64_t *full = producer_acquire(&smem.kv_pipeline[which], n);
-    mbarrier_arrive_expect_tx(full, sizeof(KvBlock));
-    load_matrix(smem.kv[which][n % KV_SLOTS], map, rows, block * BLOCK_KEYS, full, READ_AGAIN);
+template <int WHICH>
+DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int block) {
+    typedef Matrix<BLOCK_KEYS, columns_of(WHICH)> Used;
+    uint64_t *full = producer_acquire(&smem.kv_pipeline[WHICH], n);
+    mbarrier_arrive_expect_tx(full, sizeof(Used));
+    load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
+                READ_AGAIN);
 }
 
-// Gives slot n - 1 of a ring to the tile before, for its output. This may have to wait, so it comes
-// as late as the ring's order allows.
-DEVICE void lend_slot(int which, unsigned n) {
+// Lends item n - 1 of a pipeline to the tile before, for its output. This may have to wait, so it
+// comes as late as the pipeline's order allows.
+DEVICE void lend_stage(int which, unsigned n) {
     if (n > 0) mbarrier_arrive(producer_acquire(&smem.kv_pipeline[which], n - 1));
 }
 
-// Returns the number of blocks. A tile that sees no keys has one, which is all zeros and hidden.
-DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned slot) {
+// Returns the number of blocks, which is at least 1.
+DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned item) {
     const attention_problem *p = &params->problem;
-    const sequence part = own_split(found->seq), *s = &part;
+    const sequence split = own_split(found->seq), *s = &split;
     const range queries = tile_rows(&params->scheduler, found);
-    range keys = keys_seen_by_any(s, queries.begin, queries.end);
-    if (is_empty(keys)) keys = {s->keys.begin, s->keys.begin};
+    range keys = keys_to_visit(s, queries);
     if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
     const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
-    smem.tiles[tiles % TILE_SLOTS] = {
+    smem.tiles[tiles % TILE_STAGES] = {
         *s,         found->head, queries.begin,
         keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
-    if (SCORE_MODS && is_empty(keys)) forget_keys(&smem.tiles[tiles % TILE_SLOTS].seq);
+    if (SCORE_MODS && is_empty(keys)) forget_keys(&smem.tiles[tiles % TILE_STAGES].seq);
     const int kv_head = (unsigned)found->head / p->group;
     const row_run q = query_run(&p->q, &found->seq, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
-    if (Q_SLOTS == 1 && !Q_IN_REGISTERS && tiles > 0) {
-        // The tile before holds the slot until its last block, which leaves no time for a miss.
+    if (Q_STAGES == 1 && !Q_IN_REGISTERS && tiles > 0) {
+        // The tile before holds the stage until its last block, which leaves no time for a miss.
         UNROLL
-        for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++) tma_prefetch(&params->q, q, slab);
+        for (int slab = 0; slab < slabs_for(QK_HEAD_SIZE); slab++)
+            tma_prefetch(&params->q, q, slab);
     }
     uint64_t *full = producer_acquire(&smem.q_pipeline, tiles);
     pdl_wait();
     mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
-    load_matrix(smem.q[tiles % Q_SLOTS], &params->q, q, 0, full, READ_ONCE);
+    load_matrix(smem.q[tiles % Q_STAGES], &params->q, q, 0, full, READ_ONCE);
     if (is_mapped(&p->cache)) return blocks;
 
     // V trails K by one block, the order in which the consumers free them.
-    lend_slot(K, slot);
+    lend_stage(K, item);
     NO_UNROLL
     for (int j = 0; j <= blocks; j++) {
-        if (j < blocks) load_block(&params->k, K, slot + j, k, j);
-        if (j == 0) lend_slot(V, slot);
-        if (j > 0) load_block(&params->v, V, slot + j - 1, v, j - 1);
+        if (j < blocks) load_block<K>(&params->k, item + j, k, j);
+        if (j == 0) lend_stage(V, item);
+        if (j > 0) load_block<V>(&params->v, item + j - 1, v, j - 1);
     }
     return blocks;
 }
 
 DEVICE void produce(const Params *params) {
     if (has_sequence_tensors(&params->problem)) pdl_wait();
-    unsigned tiles = 0, slot = 0;
+    unsigned tiles = 0, item = 0;
     tile found;
     while (find_tile(&params->problem, &params->scheduler, next_tile_id(&params->scheduler, tiles),
                      &found)) {
-        slot += load_tile(params, &found, tiles, slot) + 1;
+        item += load_tile(params, &found, tiles, item) + 1;
         if (is_mapped(&params->problem.cache)) mbarrier_wait_watched(&smem.pages_issued, tiles % 2);
         tiles++;
     }
     if (!is_mapped(&params->problem.cache)) {
-        lend_slot(K, slot);
-        lend_slot(V, slot);
+        lend_stage(K, item);
+        lend_stage(V, item);
     }
-    smem.tiles[tiles % TILE_SLOTS].blocks = 0;
+    smem.tiles[tiles % TILE_STAGES].blocks = 0;
     mbarrier_arrive(producer_acquire(&smem.q_pipeline, tiles));
 }
 
-DEVICE row_run find_box(const Params *params, int which, const Tile *t, int box) {
+DEVICE row_run find_box(const Params *params, int which, const ForwardTile *t, int box) {
     const attention_problem *p = &params->problem;
-    const int key = t->first_key + box * params->box_keys;
-    const int count = min_int(t->seq.keys.end - key, params->box_keys);
-    const key_place at = count > 0 ? place_key(&p->cache, t->seq.sample, key) : key_place{-1};
-    return rows_from(which == K ? &p->k : &p->v, max_int(at.page, 0), (unsigned)t->head / p->group,
-                     at.row, at.page < 0 ? 0 : count);
+    const int kv_head = (unsigned)t->head / p->group;
+    return box_run(which == K ? k_source(p, &t->seq, kv_head) : v_source(p, &t->seq, kv_head),
+                   t->first_key + box * params->box_keys, params->box_keys);
 }
 
-// A cache's K and V each have a warp instead, which follows the producer's tiles. A block is
-// several boxes, none across a page's end. Every instruction here delays a consumer, so the lanes
-// find 32 boxes at once.
+// For paged KV, K and V each have a warp that loads them, following the producer's tiles. A block
+// is several boxes, none across a page's end. Every instruction here delays a consumer, so the
+// lanes find 32 boxes at once.
 DEVICE void load_pages(const Params *params, int which) {
     pdl_wait();
-    for (unsigned tiles = 0, slot = 0;; tiles++, slot++) {
+    for (unsigned tiles = 0, item = 0;; tiles++, item++) {
         consumer_wait(&smem.q_pipeline, tiles);
-        const Tile *t = &smem.tiles[tiles % TILE_SLOTS];
-        if (elect_one()) lend_slot(which, slot);
-        const unsigned end = slot + uniform(t->blocks);
-        if (slot == end) return;
+        const ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
+        if (elect_one()) lend_stage(which, item);
+        const unsigned end = item + uniform(t->blocks);
+        if (item == end) return;
         row_run own = {};
         NO_UNROLL
-        for (unsigned box = 0; slot != end; slot++) {
-            uint64_t *full = producer_acquire(&smem.kv_pipeline[which], slot);
-            if (elect_one()) mbarrier_arrive_expect_tx(full, sizeof(KvBlock));
+        for (unsigned box = 0; item != end; item++) {
+            uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
+            if (elect_one()) mbarrier_arrive_expect_tx(full, block_bytes(which));
             NO_UNROLL
             for (int row = 0; row < BLOCK_KEYS; row += params->box_keys, box++) {
                 if (box % 32 == 0) own = find_box(params, which, t, box + lane_id());
@@ -170,8 +175,8 @@ DEVICE void load_pages(const Params *params, int which) {
                                      __shfl_sync(ALL_LANES, own.coarse, box)};
                 if (elect_one()) {
                     UNROLL
-                    for (int slab = 0; slab < slabs_for(HEAD_SIZE); slab++)
-                        tma_load(smem.kv[which][slot % KV_SLOTS][slab][row],
+                    for (int slab = 0; slab < slabs_for(columns_of(which)); slab++)
+                        tma_load(smem.kv[which][item % KV_STAGES][slab][row],
                                  which == K ? &params->k : &params->v, run, 0, slab, full,
                                  READ_AGAIN);
                 }
@@ -185,79 +190,10 @@ DEVICE void load_pages(const Params *params, int which) {
 
 DEVICE int consumer_warp() { return threadIdx.x / 32 - 4; }
 
-DEVICE void ping_pong_wait(int warpgroup) { bar_sync(1 + warpgroup, 256); }
-DEVICE void ping_pong_signal(int warpgroup) {
-    bar_arrive(warpgroup == CONSUMERS - 1 ? 1 : 2 + warpgroup, 256);
-}
-
-// The slots that held a tile's output are free once its store has read them.
-DEVICE void return_out_slots(unsigned slot) {
+// The stages that held a tile's output are free once its store has read them.
+DEVICE void return_out_stages(unsigned item) {
     bulk_wait_read();
     __syncwarp();
-    consumer_release(&smem.kv_pipeline[K], slot);
-    consumer_release(&smem.kv_pipeline[V], slot);
-}
-
-// ---- Softmax: see stale_max.cuh ----
-
-DEVICE float to_log2(const Params *params) { return SCORE_MODS ? LOG2_E : params->scale_log2; }
-
-// w[FROM..TO) = the weights of those scores. `sum` runs over the block, so FROM = 0 starts it
-// afresh.
-template <int FROM, int TO>
-DEVICE void exponentiate(const Params *params, const float *s, const Exponent (&rows)[2], float *w,
-                         float *sum) {
-    const float factor = to_log2(params);
-    UNROLL
-    for (int i = FROM; i < TO; i++) {
-        const Exponent e = rows[row_of(i)];
-        w[i] =
-            ex2(SCORE_MODS ? (s[i] - e.shift) * factor : fmaf(s[i] - e.shift, factor, -e.offset));
-        sum[row_of(i)] = i == 0 || i == 2 ? w[i] : sum[row_of(i)] + w[i];
-    }
-}
-
-template <int FROM, int TO>
-DEVICE void try_weights(const Params *params, const float *s, const float *terms, float *w,
-                        float *sum) {
-    if (SCORE_MODS)
-        exponentiate<FROM, TO>(params, s, {{-terms[0], 0}, {-terms[1], 0}}, w, sum);
-    else
-        exponentiate<FROM, TO>(params, s, {{0, -terms[0]}, {0, -terms[1]}}, w, sum);
-}
-
-template <int COUNT>
-DEVICE void redo_weights(const Params *params, const float *s, const float *row_max, float *w,
-                         float *sum) {
-    const float factor = to_log2(params);
-    exponentiate<0, COUNT>(
-        params, s, {exponent_for(row_max[0], factor), exponent_for(row_max[1], factor)}, w, sum);
-}
-
-constexpr float WEIGHT_LIMIT = 6e4F; // what fp16 holds
-
-// The most that a thread's weights for a row may sum to in one block, from their sum before it.
-// P V takes a weight rounded while the sum takes it whole. That shows when one key dominates its
-// row, unless its weight is exactly 1. With these factors real heads' errors are within 15% of a
-// running maximum's; 8 in place of the 2 gives 22%.
-DEVICE float block_limit(float sum) { return fminf(fmaf(sum, 32, 2), WEIGHT_LIMIT); }
-
-DEVICE bool needs_redo(const float *block_sum, const float *sum) {
-    return __builtin_expect(
-        any_above(block_sum[0], block_limit(sum[0]), block_sum[1], block_limit(sum[1])), 0);
-}
-
-// Raises the bases that were outgrown to the block's maxima. The caller must multiply O by
-// `rescale`.
-template <int KEYS>
-DEVICE void raise_row_max(const Params *params, const float *s, const float *block_sum,
-                          float *row_max, float *sum, float *rescale) {
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-        const float top = fmaxf(row_max[r], reduce_row_max<KEYS / 2>(s, r));
-        const float raised = any_in_row(block_sum[r] > block_limit(sum[r])) ? top : row_max[r];
-        rescale[r] = rescale_factor(row_max[r], raised, to_log2(params));
-        row_max[r] = raised;
-        sum[r] *= rescale[r];
-    }
+    consumer_release(&smem.kv_pipeline[K], item);
+    consumer_release(&smem.kv_pipeline[V], item);
 }
