@@ -1,4 +1,5 @@
-/* A decode call after its checks, and what one sample's step is. */
+/* A decode call after its checks, and one sample's step: where it reads and writes the cache, and
+ * whether it is valid. */
 #pragma once
 
 #include "core/cache.h"
@@ -11,11 +12,11 @@ typedef struct {
 
     view new_k, new_v;
     int new_keys;
-    integers lengths;
-    int length; /* if there are no lengths */
+    integers lengths; /* of each sample before the step; optional */
+    int length;       /* if there are no lengths */
     rotary rotation;
-    integers chosen;  /* query heads */
-    int chosen_count; /* -1 if all run */
+    integers chosen;  /* the subset of the query heads to compute */
+    int chosen_count; /* -1 for all heads */
 } decode_problem;
 
 /* Where a sample's step reads and writes. It is within bounds whatever the tensors hold. */
@@ -37,7 +38,7 @@ INLINE bool is_like_decode(const attention_problem *p) {
            (p->queries.rows == 1 || p->keys.rows >= 256);
 }
 
-/* Such a call is a step that appends nothing. */
+/* A call of attention, as a step that appends nothing. */
 INLINE decode_problem as_decode(const attention_problem *p) {
     decode_problem d;
     memset(&d, 0, sizeof d);
@@ -51,12 +52,13 @@ INLINE int64_t length_before(const decode_problem *d, int sample) {
     return d->lengths.data ? integer_at(&d->lengths, sample) : d->length;
 }
 
+/* A sample's entry of an optional list, clamped. */
 INLINE int entry_within(const integers *list, int sample, int otherwise, int low, int high) {
     if (__builtin_expect(!list->data, 1)) return otherwise;
     return clamp_int(integer_at(list, sample), low, high);
 }
 
-/* By any sample, from what the host knows. */
+/* A bound on the keys that any sample uses, from what the host knows. */
 INLINE int most_keys_used(const decode_problem *d) {
     const attention_problem *p = &d->attention;
     const int longest = d->lengths.data ? p->keys.rows : d->length + d->new_keys;
@@ -65,7 +67,8 @@ INLINE int most_keys_used(const decode_problem *d) {
                                      max_int(p->queries.rows, d->new_keys));
 }
 
-/* A GPU step can load nothing before it has this, so the checks are left to find_step. */
+/* Clamps bad values, and leaves it to check_step to report them: a GPU can start no load of keys
+ * until it has the place. */
 INLINE step_place place_step(const decode_problem *d, int sample) {
     const attention_problem *p = &d->attention;
     const int queries = p->queries.rows, last = AK_MAX_LENGTH;
@@ -114,7 +117,7 @@ INLINE bool is_chosen_valid(const decode_problem *d, int index) {
     return (uint64_t)integer_at(&d->chosen, index) < (uint64_t)d->attention.heads;
 }
 
-/* Whether any of `count` query heads from `first` on runs. */
+/* Whether the subset has any of the `count` query heads from `first` on. */
 INLINE bool runs_any(const decode_problem *d, int first, int count) {
     bool found = d->chosen_count < 0;
     for (int i = 0; i < d->chosen_count; i++)

@@ -1,6 +1,6 @@
-/* Merging partial results: the problem after its checks, and the rule for one row.
- *
- * Parts are folded in one pass, as a softmax folds keys, with each part's lse as its score. */
+/* ak_merge, which combines a caller's partial results, its `parts`: the problem after its checks,
+ * and the rule for one row. The rule is an online softmax over the parts, with each part's lse as
+ * its score and its out as its value. */
 #pragma once
 
 #include "core/score.h"
@@ -21,7 +21,7 @@ typedef struct {
     partial_result grad_parts[AK_MAX_PARTS];
 } merge_backward_problem;
 
-/* One row of one head. Lines are numbered in the usual order of memory, heads first. */
+/* A line is one row of one head. Lines are numbered as (B, L, H) lies in memory: heads fastest. */
 typedef struct {
     int sample, head, row;
 } merge_line;
@@ -44,10 +44,10 @@ INLINE float *part_lse(const partial_result *part, merge_line l) {
     return (float *)line_start(&part->lse, l);
 }
 
-/* Some libraries mark a row without keys by +inf. Its out may hold anything. */
+/* A row without keys has lse -inf, or +inf in some libraries. Its out may hold anything. */
 INLINE bool is_empty_part(float lse) { return fabsf(lse) == INFINITY; }
 
-/* Starts as {LOWEST_MAX, 0}. */
+/* The online softmax's state, which starts as {LOWEST_MAX, 0}. */
 typedef struct {
     float row_max, sum;
 } merge_state;
@@ -57,7 +57,7 @@ typedef struct {
     float keep, weight;
 } merge_step;
 
-/* For a part that is not empty. */
+/* Adds a part that is not empty. One of the two factors is 1, so one exponential serves. */
 INLINE merge_step fold_part(merge_state *state, float lse) {
     const bool is_top = lse > state->row_max;
     const float lesser = is_top && state->sum == 0 ? 0 : expf(-fabsf(lse - state->row_max));
@@ -71,12 +71,12 @@ INLINE row_result finish_merge(merge_state state) {
     return finish_row(state.row_max, state.sum, -INFINITY);
 }
 
-/* A part's weight in the result. Its out has the gradient share * grad_out. */
+/* A part's weight in the result. The part's out has the gradient weight * grad_out. */
 INLINE float share_of_part(merge_state state, float lse) {
     return expf(lse - state.row_max) / state.sum;
 }
 
-/* Its lse has the gradient share * (grad_out . its out - delta), where delta is as in score.h.
+/* A part's lse has the gradient weight * (grad_out . its out - delta), with delta as in score.h.
  * `dots` is the running total of grad_out . out. */
 INLINE float merge_delta(const merge_problem *p, merge_line l, merge_state state, float dots) {
     return dots / state.sum - (has(&p->merged.lse) ? *part_lse(&p->merged, l) : 0);

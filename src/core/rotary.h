@@ -1,4 +1,5 @@
-/* Rotary embedding: which columns of a token form pairs, and how far each pair turns. */
+/* RoPE, the rotary position embedding: which columns of a token form pairs, and each pair's angle.
+ */
 #pragma once
 
 #include "core/view.h"
@@ -6,12 +7,12 @@
 typedef struct {
     int pairs; /* R / 2, or 0 for no rotation */
     bool interleaved;
-    bool same_queries;
-    bool by_token;  /* the tables' rows count the call's tokens, not positions */
-    int last_start; /* the latest position that a call's token 0 may have */
-    integers start;
-    view cos, sin; /* optional */
-    double ratio;  /* without tables: a pair's angle over that of the pair before */
+    bool same_queries; /* all queries take token 0's position */
+    bool by_token;     /* the tables' rows count the call's tokens, not positions */
+    int last_start;    /* the latest position that a call's token 0 may have */
+    integers start;    /* each sample's position of token 0; optional */
+    view cos, sin;     /* tables; optional */
+    double ratio;      /* without tables: a pair's angle over that of the pair before */
 } rotary;
 
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
     int first, second;
 } column_pair;
 
-/* Pairs past the rotary part are neighbours, so that the pairs cover any row. */
+/* Pairs past the rotated columns are neighbours, so that the pairs cover any row. */
 INLINE column_pair columns_of_pair(const rotary *r, int pair) {
     const bool neighbours = r->interleaved || pair >= r->pairs;
     const column_pair c = {neighbours ? 2 * pair : pair,
@@ -30,24 +31,24 @@ INLINE column_pair columns_of_pair(const rotary *r, int pair) {
     return c;
 }
 
-/* In float32 an angle would be off by 0.06 at position one million, so whole turns are taken off
- * in float64. */
+/* In float32 an angle would be off by 0.06 at position one million, so whole revolutions are
+ * taken off in float64. */
 INLINE turn turn_from_base(const rotary *r, int position, int pair) {
-    double turns = position * 0.15915494309189533577, power = r->ratio;
+    double revolutions = position * 0.15915494309189533577, power = r->ratio;
     /* NOLINTNEXTLINE(cert-flp30-c): the integer ends the loop */
     for (int bit = 1; bit < AK_MAX_HEAD_SIZE / 2; bit *= 2, power *= power)
-        turns *= pair & bit ? power : 1;
-    turns -= rint(turns);
-    const float angle = (float)(turns * 6.28318530717958647692);
+        revolutions *= pair & bit ? power : 1;
+    revolutions -= rint(revolutions);
+    const float angle = (float)(revolutions * 6.28318530717958647692);
 #ifdef __CUDA_ARCH__
-    const turn t = {__cosf(angle), __sinf(angle)}; /* good to 2^-21 within half a turn */
+    const turn t = {__cosf(angle), __sinf(angle)}; /* good to 2^-21 for angles within pi of 0 */
 #else
     const turn t = {cosf(angle), sinf(angle)};
 #endif
     return t;
 }
 
-/* For token `token` of a sample whose token 0 is at `start`. */
+/* The tables' row for a token, in a sample whose token 0 is at position `start`. */
 INLINE int table_row(const rotary *r, int start, int token) {
     return r->by_token ? token : start + token;
 }

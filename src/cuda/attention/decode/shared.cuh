@@ -1,63 +1,69 @@
-// What the warps of a decode CTA share.
+// A decode CTA's shared memory, and which rows and partition it works on.
 #pragma once
 
 #include "cuda/attention/decode/combine.cuh"
 #include "cuda/attention/decode/tiles.cuh"
 
 typedef decode_params Params;
-enum { SCORES = TILE_KEYS / 2, PART_FLOATS = part_floats(HEAD_SIZE) };
+enum { SCORES = TILE_KEYS / 2, PARTIAL_FLOATS = part_floats(HEAD_SIZE) };
 
 struct Query {
     int index, head;
 };
 
 struct RowPlan {
-    range seen;
+    range seen; // keys
     char *out;
     float *lse;
     float sink;
-    bool runs;
+    bool chosen; // false if the call's subset of the heads leaves the row out
 };
 
+// What the mainloop and the epilogue need for one split, found while its first tiles load.
 struct Plan {
     RowPlan rows[WARP_ROWS];
-    char *slots[2][MOST_FRESH_KEYS]; // of the new keys and values
+    char *slots[2][MOST_FRESH_KEYS]; // in the cache, for the new keys and values
     sequence seq;
-    int piece, pieces; // of the sample
-    int owner;         // the first piece's CTA if all are in this cluster, or -1
-    int arrivals;      // if DETERMINISTIC: the CTA's pieces of the sample at its last, or else 0
-    float *parts;      // of its first piece and row
-    Counter *counters;
+    int split, num_splits; // of the sample
+    int combiner;          // the first split's rank in the cluster, or -1 if any split is outside
+    int arrivals;          // if DETERMINISTIC: see count_arrivals
+    float *partials;       // in the workspace, of the sample's first split and the CTA's first row
+    Counter *counters;     // of the sample, from the CTA's first row on
 };
 
 struct Shared {
     union {
-        Row tiles[2][TILE_KEYS];
-        float sums[WARP_ROWS][HEAD_SIZE];
+        Row tiles[2][TILE_KEYS];       // of K and V, in the mainloop
+        float o[WARP_ROWS][HEAD_SIZE]; // of the warp's partials, after it
     } warps[WARPS];
-    Row q[WARP_ROWS], fresh[2][MOST_FRESH_KEYS];
-    float2 weights[WARP_ROWS][WARPS];
+    Row q[WARP_ROWS], new_kv[2][MOST_FRESH_KEYS]; // after RoPE
+    float2 stats[WARP_ROWS][WARPS];               // the row_max and sum of the warps' partials
     Plan plan;
-    Share share;
-    Piece pieces[2]; // this one and the next, in turns
-    unsigned warp_units[WARPS];
-    uint64_t delivered[WARP_ROWS]; // to each row of the inbox
+    Partition partition;
+    Split splits[2]; // the current and the next, alternately
+    unsigned warp_iters[WARPS];
+    uint64_t delivered[WARP_ROWS]; // to each row of the inbox, which follows this struct
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
-// What a CTA works on.
 struct Work {
     int kv_head, first_row, rows;
-    int share, in_share;
-    bool valid, chosen; // the list of heads is; it has one of this group
+    int partition, in_partition; // the latter numbers the partition's CTAs
+    bool subset_valid;           // the call's subset of the heads is in range, or there is none
+    bool chosen;                 // the subset has a head of the CTA's group, or there is none
 };
 
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
+DEVICE int ctas_per_partition(const Params *params) {
+    return params->kv_heads.value * params->row_tiles.value;
+}
+
+// GQA packing. Rows past the CTA's last repeat it.
 DEVICE Query query_at(const Params *params, Work w, int row) {
-    const int folded = w.first_row + min_int(row, w.rows - 1);
-    return {quotient(folded, params->group),
-            w.kv_head * params->group.value + modulo(folded, params->group)};
+    const int packed = w.first_row + min_int(row, w.rows - 1);
+    return {quotient(packed, params->group),
+            w.kv_head * params->group.value + modulo(packed, params->group)};
 }

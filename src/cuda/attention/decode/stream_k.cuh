@@ -1,11 +1,18 @@
-// How decode's CTAs share out the keys, from lengths that only the device knows.
+// Stream-K: how decode's CTAs divide the batch's keys, from lengths that only the device knows.
 //
-// Each sample counts for a number of units, one for each tile of its keys. The samples lie end to
-// end, and are cut into equal shares. What a share has of one sample is a piece. The CTAs of one
-// share, one for each key head, walk the same slots at the same time, which suits the DRAM.
+// An *iteration* is one warp's pass over a tile of keys, and a *round* is an iteration for each
+// warp of a CTA. The samples' iterations are laid end to end and divided into equal *partitions*.
+// What a partition holds of one sample is a *split*, as in split-KV:
 //
-// A DETERMINISTIC sample is split into fixed pieces by its own length instead, and a share takes
-// those that begin within it, one at a time. The batch then decides only which CTA computes a part.
+//     samples      |        0        | 1 |    2    |
+//     partitions   |    0    |    1    |     2     |
+//     splits       |    0    |   1   |0|1|    0    |
+//
+// Every CTA works this out for itself, so no planning kernel runs. A partition has a CTA for each
+// key head and row tile. Those read the same slots at the same time, which suits the DRAM.
+//
+// A DETERMINISTIC sample has *fixed splits*, which follow from its own length alone. A partition
+// takes those that begin within it, so the batch decides only which CTA computes each partial.
 #pragma once
 
 #include "cuda/attention/decode/params.h"
@@ -14,150 +21,161 @@
 constexpr decode_shape SHAPE = decode_shape_for(MATH, HEAD_SIZE);
 enum { WARPS = SHAPE.warps, THREADS = 32 * WARPS, TILE_KEYS = SHAPE.tile_keys };
 
-struct Cuts {
-    unsigned units, count; // of the batch; the shares that it uses
-    float step;
+// The division of the whole batch.
+struct StreamK {
+    unsigned total_iters;
+    unsigned partitions; // in use; the CTAs of any others exit
+    float iters_per_partition;
 };
 
-struct Units {
+struct Iters {
     unsigned begin, end;
 };
 
-struct Share {
-    Cuts cuts;
-    unsigned begin, end;
+struct Partition {
+    StreamK stream;
+    unsigned begin, end; // its iterations
 };
 
-struct Piece {
+struct Split {
     int sample;
     step_place at;
     range keys;
-    unsigned begin, end; // the units of its sample, up to the end of this piece if that is fixed
-    unsigned index;      // among its sample's fixed pieces
+    unsigned begin,
+        end;        // the iterations of its whole sample, but a fixed split ends at its own end
+    unsigned index; // among its sample's fixed splits
 };
 
-// A sample's fixed pieces.
-struct FixedSplit {
-    unsigned pieces;
-    unsigned tiles, units; // of each
+// The division of a DETERMINISTIC sample.
+struct FixedSplits {
+    unsigned count;
+    unsigned tiles, iters; // of each
 };
 
-// Even an empty sample takes the time of one tile for each warp.
+// Even an empty sample takes the time of one round.
 DEVICE unsigned tiles_of(step_place at) {
     const unsigned tiles = (unsigned)(at.used.end - at.used.begin + TILE_KEYS - 1) / TILE_KEYS;
     return max(tiles, (unsigned)WARPS);
 }
 
-DEVICE FixedSplit split_of(const decode_params *params, step_place at) {
+DEVICE FixedSplits fixed_splits_of(const decode_params *params, step_place at) {
     const unsigned all = tiles_of(at);
-    const unsigned pieces = count_fixed_pieces((all + WARPS - 1) / WARPS, params->most_pieces);
-    const unsigned tiles = pieces == 1 ? all : (all + pieces - 1) / pieces;
-    return {pieces, tiles, min(tiles, params->most_units)};
+    const unsigned count = count_fixed_pieces((all + WARPS - 1) / WARPS, params->most_pieces);
+    const unsigned tiles = count == 1 ? all : (all + count - 1) / count;
+    return {count, tiles, min(tiles, params->most_units)};
 }
 
-DEVICE unsigned units_of(const decode_params *params, step_place at) {
+// A sample with more tiles than the cap only balances less well: its last split takes the excess.
+DEVICE unsigned iters_of(const decode_params *params, step_place at) {
     if (!DETERMINISTIC) return min(tiles_of(at), params->most_units);
-    const FixedSplit split = split_of(params, at);
-    return split.pieces * split.units;
+    const FixedSplits fixed = fixed_splits_of(params, at);
+    return fixed.count * fixed.iters;
 }
 
-// Merging through the workspace costs as much as a CTA's second round, and more with each piece. So
-// short samples stay within a cluster, and the pieces of long ones grow in number as a square root.
-DEVICE Cuts cuts_for(const decode_params *params, unsigned units) {
+// Chooses how many partitions to use, from the mean sample's rounds. Combining through the
+// workspace costs as much as a CTA's second round, and more with each split. So a short sample
+// stays within a cluster, and a long one's num_splits grows as a square root.
+DEVICE StreamK divide_batch(const decode_params *params, unsigned total_iters) {
     const int samples = params->problem.attention.samples;
-    const float rounds = __fdividef(units, samples * (float)WARPS) + 0x1p-10F;
+    const float rounds = __fdividef(total_iters, samples * (float)WARPS) + 0x1p-10F;
     const float balanced = 6 * rounds * rsqrtf(rounds);
     const unsigned cluster = params->cluster.value;
-    const unsigned pieces =
+    const unsigned num_splits =
         rounds < 2.5F * cluster ? fminf(rounds + 0.5F, cluster) : fminf(rounds, balanced);
-    const unsigned count =
-        min((unsigned)params->shares, DETERMINISTIC ? units : max(pieces, 1U) * samples);
-    return {units, count, __fdividef(units, count)};
+    const unsigned partitions =
+        min((unsigned)params->shares, DETERMINISTIC ? total_iters : max(num_splits, 1U) * samples);
+    return {total_iters, partitions, __fdividef(total_iters, partitions)};
 }
 
-// In floats, since integers divide slowly. All that matters is that every CTA agrees.
-DEVICE unsigned cut_before(Cuts cuts, unsigned share) {
-    return share < cuts.count ? __float2uint_rz(fmaf(share, cuts.step, 0.5F)) : cuts.units;
+// Computed in floats, since integers divide slowly. All that matters is that every CTA agrees.
+DEVICE unsigned first_iter_of(StreamK stream, unsigned partition) {
+    return partition < stream.partitions
+               ? __float2uint_rz(fmaf(partition, stream.iters_per_partition, 0.5F))
+               : stream.total_iters;
 }
 
-DEVICE unsigned share_with_unit(Cuts cuts, unsigned unit) {
-    const unsigned above = __float2uint_rn(__fdividef(unit + 0.5F, cuts.step));
-    return above - (cut_before(cuts, above) > unit);
+DEVICE unsigned partition_with(StreamK stream, unsigned iter) {
+    const unsigned above = __float2uint_rn(__fdividef(iter + 0.5F, stream.iters_per_partition));
+    return above - (first_iter_of(stream, above) > iter);
 }
 
-DEVICE Piece piece_of(const decode_params *params, const Share &share, int sample, step_place at,
-                      unsigned begin) {
-    const unsigned end = begin + units_of(params, at);
-    const auto key_at = [&](unsigned unit) {
-        const unsigned key = at.used.begin + (max(unit, begin) - begin) * TILE_KEYS;
-        return unit >= end ? at.used.end : (int)min(key, (unsigned)at.used.end);
+// The partition's split of the sample whose first iteration is `begin`.
+DEVICE Split split_of(const decode_params *params, const Partition &partition, int sample,
+                      step_place at, unsigned begin) {
+    const unsigned end = begin + iters_of(params, at);
+    const auto key_at = [&](unsigned iter) {
+        const unsigned key = at.used.begin + (max(iter, begin) - begin) * TILE_KEYS;
+        return iter >= end ? at.used.end : (int)min(key, (unsigned)at.used.end);
     };
-    return {sample, at, {key_at(share.begin), key_at(share.end)}, begin, end};
+    return {sample, at, {key_at(partition.begin), key_at(partition.end)}, begin, end};
 }
 
-// The fixed pieces that begin within a sample's first `units`.
-DEVICE unsigned pieces_before(FixedSplit split, unsigned units) {
-    return (units + split.units - 1) / split.units;
+// How many fixed splits begin within a sample's first `iters`.
+DEVICE unsigned splits_before(FixedSplits fixed, unsigned iters) {
+    return (iters + fixed.iters - 1) / fixed.iters;
 }
 
-// The first fixed piece that begins in `left`, the rest of a share, or false if none does. `left`
-// starts within the given sample, whose first unit is `begin`, or just after it.
-DEVICE bool find_fixed_piece(const decode_params *params, Units left, int sample, step_place at,
-                             unsigned begin, Piece *piece) {
-    FixedSplit split = split_of(params, at);
-    unsigned index = pieces_before(split, left.begin - begin);
-    const unsigned first_unit = begin + index * split.units;
-    if (first_unit >= left.end) return false;
-    if (index == split.pieces) {
+// Finds the first fixed split that begins in `left`, the rest of a partition, or returns false.
+// `left` starts within or just after the given sample, whose first iteration is `begin`.
+DEVICE bool find_fixed_split(const decode_params *params, Iters left, int sample, step_place at,
+                             unsigned begin, Split *split) {
+    FixedSplits fixed = fixed_splits_of(params, at);
+    unsigned index = splits_before(fixed, left.begin - begin);
+    const unsigned first_iter = begin + index * fixed.iters;
+    if (first_iter >= left.end) return false;
+    if (index == fixed.count) {
         at = place_step(&params->problem, ++sample);
-        split = split_of(params, at);
-        begin = first_unit;
+        fixed = fixed_splits_of(params, at);
+        begin = first_iter;
         index = 0;
     }
     const auto key_at = [&](unsigned i) {
-        return (int)min(at.used.begin + i * split.tiles * TILE_KEYS, (unsigned)at.used.end);
+        return (int)min(at.used.begin + i * fixed.tiles * TILE_KEYS, (unsigned)at.used.end);
     };
-    *piece = {sample, at, {key_at(index), key_at(index + 1)}, begin, first_unit + split.units,
+    *split = {sample, at, {key_at(index), key_at(index + 1)}, begin, first_iter + fixed.iters,
               index};
     return true;
 }
 
-// The whole CTA finds its share and that share's first piece, or false if it has none.
-DEVICE bool find_share(const decode_params *params, unsigned index, unsigned *warp_units,
-                       Share *found, Piece *piece) {
+// The whole CTA finds partition `index` and its first split, or returns false if it has no work.
+// Each thread counts the iterations of some samples, and a prefix sum places them in the batch. The
+// thread whose samples hold the partition's start then writes `found` and `split`.
+DEVICE bool find_partition(const decode_params *params, unsigned index, unsigned *warp_iters,
+                           Partition *found, Split *split) {
     const int samples = params->problem.attention.samples;
-    const int run = (unsigned)(samples + THREADS - 1) / THREADS;
-    int sample = min_int(threadIdx.x * run, samples - 1);
-    const int end = min_int((threadIdx.x + 1) * run, samples);
+    const int per_thread = (unsigned)(samples + THREADS - 1) / THREADS;
+    int sample = min_int(threadIdx.x * per_thread, samples - 1);
+    const int end = min_int((threadIdx.x + 1) * per_thread, samples);
     step_place at = place_step(&params->problem, sample);
-    unsigned units = units_of(params, at), own = threadIdx.x * run < samples ? units : 0,
+    unsigned total = iters_of(params, at), own = threadIdx.x * per_thread < samples ? total : 0,
              before = 0;
     if (samples > 1) {
         NO_UNROLL
         for (int i = sample + 1; i < end; i++)
-            own += units_of(params, place_step(&params->problem, i));
+            own += iters_of(params, place_step(&params->problem, i));
         before = warp_prefix_sum(own);
-        if (lane_id() == 31) warp_units[threadIdx.x / 32] = before;
+        if (lane_id() == 31) warp_iters[threadIdx.x / 32] = before;
         __syncthreads();
-        const unsigned other = lane_id() < WARPS ? warp_units[lane_id()] : 0;
-        units = __reduce_add_sync(ALL_LANES, other);
+        const unsigned other = lane_id() < WARPS ? warp_iters[lane_id()] : 0;
+        total = __reduce_add_sync(ALL_LANES, other);
         before += __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? other : 0) - own;
     }
-    const Cuts cuts = cuts_for(params, units);
-    const Share share = {cuts, cut_before(cuts, index), cut_before(cuts, index + 1)};
-    bool has_piece = !DETERMINISTIC && index < cuts.count;
-    if (share.begin - before < own) {
+    const StreamK stream = divide_batch(params, total);
+    const Partition partition = {stream, first_iter_of(stream, index),
+                                 first_iter_of(stream, index + 1)};
+    bool has_split = !DETERMINISTIC && index < stream.partitions;
+    if (partition.begin - before < own) {
         NO_UNROLL
-        while (__builtin_expect(before + units_of(params, at) <= share.begin, 0)) {
-            before += units_of(params, at);
+        while (__builtin_expect(before + iters_of(params, at) <= partition.begin, 0)) {
+            before += iters_of(params, at);
             at = place_step(&params->problem, ++sample);
         }
-        *found = share;
+        *found = partition;
         if (DETERMINISTIC)
-            has_piece =
-                find_fixed_piece(params, {share.begin, share.end}, sample, at, before, piece);
+            has_split = find_fixed_split(params, {partition.begin, partition.end}, sample, at,
+                                         before, split);
         else
-            *piece = piece_of(params, share, sample, at, before);
+            *split = split_of(params, partition, sample, at, before);
     }
-    return __syncthreads_or(has_piece);
+    return __syncthreads_or(has_split);
 }

@@ -1,4 +1,5 @@
-// A warp moves tiles of a cache, whose rows may each be anywhere.
+// How a decode warp moves tiles of K and V from the cache to shared memory, and new rows the other
+// way. Each key is located on its own, so pages may have any size.
 #pragma once
 
 #include "cuda/attention/decode/stream_k.cuh"
@@ -6,12 +7,12 @@
 
 enum Side { K, V };
 
-// One side of the cache.
+// K or V of the cache.
 struct Cache {
     const view *v;
-    int64_t chunk_stride;
+    int64_t chunk_stride; // between a key's vectors in chunked K, or else 0
     int columns;
-    bool in_chunks;
+    bool in_vectors; // if not, rows move element by element
 };
 
 DEVICE Cache cache_of(const decode_params *params, int side) {
@@ -20,8 +21,8 @@ DEVICE Cache cache_of(const decode_params *params, int side) {
     return {&p->k, p->cache.k_chunk_stride, p->head_size, !SCORE_MODS || params->k_in_chunks};
 }
 
-DEVICE int64_t chunk_offset(Cache c, unsigned chunk) {
-    return c.chunk_stride ? chunk * c.chunk_stride : chunk * VECTOR_BYTES;
+DEVICE int64_t vector_offset(Cache c, unsigned vector) {
+    return c.chunk_stride ? vector * c.chunk_stride : vector * VECTOR_BYTES;
 }
 
 DEVICE void copy_element(char *to, const char *from, bool exists) {
@@ -31,65 +32,72 @@ DEVICE void copy_element(char *to, const char *from, bool exists) {
         *(uint16_t *)to = exists ? *(const uint16_t *)from : 0;
 }
 
-DEVICE void commit_tile() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
+// A warp has two groups of copies in flight, a K tile and a V tile. It waits for the older.
 DEVICE void await_older_tile() {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    cp_async_wait<1>();
     __syncwarp();
 }
 
-// In a packed K, 128 bytes hold one chunk of eight keys. cp.async is several times slower unless
-// they stay together, so each square of 8 keys and 8 chunks arrives transposed. A lane moves chunks
-// of its own key.
-enum { PACKED_STEP = 32 / TILE_KEYS, LANE_CHUNKS = ROW_VECTORS / PACKED_STEP };
+// ---- Chunked K ----
+//
+// In FasterTransformer's layout, 128 bytes hold one vector from each of eight keys. cp.async is
+// several times slower unless they stay together, so each block of 8 keys by 8 vectors lands
+// transposed, and is put right in shared memory. A lane moves vectors of its own key.
 
-DEVICE bool is_packed_k(Cache c) { return c.in_chunks && c.chunk_stride; }
-DEVICE int packed_chunk(int i) { return PACKED_STEP * i + lane_id() / TILE_KEYS; }
+enum { KEY_LANES = 32 / TILE_KEYS, LANE_VECTORS = ROW_VECTORS / KEY_LANES };
 
-DEVICE char *packed_place(Row *tile, int i) {
-    const int key = lane_id() % TILE_KEYS, chunk = PACKED_STEP * i;
-    return tile[key / 8 * 8 + packed_chunk(0) + chunk % 8] + chunk / 8 * 128 + key % 8 * 16;
+DEVICE bool is_chunked_k(Cache c) { return c.in_vectors && c.chunk_stride; }
+
+// Which of its key's vectors a lane's i-th is, and where that lands.
+DEVICE int lane_vector(int i) { return KEY_LANES * i + lane_id() / TILE_KEYS; }
+
+DEVICE char *landing_place(Row *tile, int i) {
+    const int key = lane_id() % TILE_KEYS, vector = KEY_LANES * i;
+    return tile[key / 8 * 8 + lane_vector(0) + vector % 8] + vector / 8 * 128 + key % 8 * 16;
 }
 
-DEVICE void unpack_tile(Row *tile) {
-    enum { FRAGMENT = 8 / PACKED_STEP };
+DEVICE void transpose_chunked_tile(Row *tile) {
+    enum { PER_BLOCK = 8 / KEY_LANES };
     UNROLL
-    for (int first = 0; first < LANE_CHUNKS; first += FRAGMENT) {
-        uint4 chunks[FRAGMENT];
+    for (int first = 0; first < LANE_VECTORS; first += PER_BLOCK) {
+        uint4 vectors[PER_BLOCK];
         UNROLL
-        for (int i = 0; i < FRAGMENT; i++) chunks[i] = *(uint4 *)packed_place(tile, first + i);
+        for (int i = 0; i < PER_BLOCK; i++) vectors[i] = *(uint4 *)landing_place(tile, first + i);
         __syncwarp();
         UNROLL
-        for (int i = 0; i < FRAGMENT; i++)
-            *(uint4 *)row_byte(tile, lane_id() % TILE_KEYS, 16 * packed_chunk(0),
-                               16 * PACKED_STEP * (first + i)) = chunks[i];
+        for (int i = 0; i < PER_BLOCK; i++)
+            *(uint4 *)row_byte(tile, lane_id() % TILE_KEYS, 16 * lane_vector(0),
+                               16 * KEY_LANES * (first + i)) = vectors[i];
     }
     __syncwarp();
 }
 
-// Lane i has the place of key i. What does not exist becomes 0.
+// ---- Tiles and rows ----
+
+// Starts to load a tile, as one group of copies. Lane i has the place of key i. Keys without a
+// page, and columns past the head, become 0.
 DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0);
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
     const unsigned existing = __ballot_sync(ALL_LANES, at.page >= 0);
     __syncwarp();
-    if (is_packed_k(c)) {
-        const char *from = (const char *)own + packed_chunk(0) * c.chunk_stride;
+    if (is_chunked_k(c)) {
+        const char *from = (const char *)own + lane_vector(0) * c.chunk_stride;
         UNROLL
-        for (int i = 0; i < LANE_CHUNKS; i++, from += PACKED_STEP * c.chunk_stride)
-            cp_async(packed_place(to, i), from,
-                     at.page >= 0 && packed_chunk(i) * VECTOR_ELEMENTS < c.columns);
-    } else if (c.in_chunks) {
+        for (int i = 0; i < LANE_VECTORS; i++, from += KEY_LANES * c.chunk_stride)
+            cp_async(landing_place(to, i), from,
+                     at.page >= 0 && lane_vector(i) * VECTOR_ELEMENTS < c.columns);
+    } else if (c.in_vectors) {
         const int lane = lane_id() % 8;
         UNROLL
         for (int down = 0; down < TILE_KEYS; down += 4) {
             const int row = down + lane_id() / 8;
             const char *from = row_start(row);
             UNROLL
-            for (int chunk = 0; chunk < ROW_VECTORS; chunk += 8)
-                cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * chunk),
-                         from + VECTOR_BYTES * (chunk + lane),
-                         existing >> row & (chunk + lane) * VECTOR_ELEMENTS < c.columns);
+            for (int vector = 0; vector < ROW_VECTORS; vector += 8)
+                cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * vector),
+                         from + VECTOR_BYTES * (vector + lane),
+                         existing >> row & (vector + lane) * VECTOR_ELEMENTS < c.columns);
         }
     } else {
         NO_UNROLL
@@ -107,30 +115,31 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
                              true);
         }
     }
-    commit_tile();
+    cp_async_commit();
 }
 
-// Copies rows to a tile's row `first` on, as far as they fall within it.
+// Copies each of `rows` from `from` to row `first + row` of a tile, if the tile has such a row.
 DEVICE void insert_rows(Row *tile, int first, Row *from, range rows) {
     NO_UNROLL
     for (int i = lane_id(); i < rows.end * ROW_VECTORS; i += 32) {
         const int row = (unsigned)i / ROW_VECTORS, byte = (unsigned)i % ROW_VECTORS * 16;
         if (row >= rows.begin && (unsigned)(first + row) < TILE_KEYS)
-            *(uint4 *)row_byte(tile, first + row & TILE_KEYS - 1, byte, 0) =
+            *(uint4 *)row_byte(tile, (first + row) & (TILE_KEYS - 1), byte, 0) =
                 *(const uint4 *)row_byte(from, row, byte, 0);
     }
     __syncwarp();
 }
 
-DEVICE void store_rows(Cache c, char *const *slots, Row *from, int count) {
-    const int shift = c.in_chunks ? VECTOR_ELEMENTS : 1;
+// Writes `count` new rows to their slots in the cache.
+DEVICE void append_rows(Cache c, char *const *slots, Row *from, int count) {
+    const int width = c.in_vectors ? VECTOR_ELEMENTS : 1;
     NO_UNROLL
-    for (unsigned i = lane_id() * shift; i < count * HEAD_SIZE; i += 32 * shift) {
+    for (unsigned i = lane_id() * width; i < count * HEAD_SIZE; i += 32 * width) {
         const int row = i / HEAD_SIZE, column = i % HEAD_SIZE;
         const char *source = row_byte(from, row, column * ELEMENT_BYTES, 0);
         if (column >= c.columns) continue;
-        if (c.in_chunks)
-            *(uint4 *)(slots[row] + chunk_offset(c, column / VECTOR_ELEMENTS)) =
+        if (c.in_vectors)
+            *(uint4 *)(slots[row] + vector_offset(c, column / VECTOR_ELEMENTS)) =
                 *(const uint4 *)source;
         else
             copy_element(slots[row] + column_offset(c.v, c.chunk_stride, column), source, true);
