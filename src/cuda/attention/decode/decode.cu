@@ -24,36 +24,25 @@
 #include "cuda/attention/decode/epilogue.cuh"
 #include "cuda/attention/decode/head_subset.cuh"
 #include "cuda/attention/decode/prefetch.cuh"
+#include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 
 // A dependent kernel that starts early lands unevenly on the SMs, which only a short step repays.
 enum { PDL_MAX_ROUNDS = 8 };
 
-// ALiBi, the bias and the mask, for a row with a head of its own. `s` starts at its first score.
-DEVICE void bias_row(const attention_problem *p, Query q, range seen, int key, float *s) {
-    const sequence *seq = &smem.plan.seq;
-    const float slope = alibi_slope(p, seq, q.head);
-    UNROLL
-    for (int i = 0; i < SCORES; i++) {
-        const int own = key + column_of(i);
-        if (row_of(i)) continue;
-        const bool visible = own >= seen.begin && own < seen.end;
-        s[i] = with_alibi(s[i], slope, (float)((int64_t)q.index + seq->diagonal - own));
-        if (has(&p->bias) && visible) s[i] += bias_at(p, seq, q.head, q.index, own);
-        if (has(&p->mask) && visible && !mask_keeps(p, seq, q.head, q.index, own)) s[i] = -INFINITY;
-    }
-}
-
+// finish_scores under GQA packing, where a thread's two rows may differ in head. The keys that each
+// row sees come from the Plan.
 DEVICE void finish_packed_scores(const Params *params, Work w, int first_key, float *s) {
     const attention_problem *p = &params->problem.attention;
     const int key = first_key + lane_id() % 4 * 2, row = lane_id() / 4;
     const range seen[] = {smem.plan.rows[row].seen, smem.plan.rows[row + 8].seen};
     scale_scores<SCORES>(p, s);
-    if (SCORE_MODS && (has(&p->alibi) || has(&p->bias) || has(&p->mask))) {
+    if (SCORE_MODS && (has_rare_options(p) || has(&p->bias))) {
         UNROLL
         for (int r = 0; r < 2; r++)
             if (8 * r < w.rows)
-                bias_row(p, query_at(params, w, row + 8 * r), seen[r], key, s + 2 * r);
+                bias_row_scores<SCORES>(p, &smem.plan.seq, query_at(params, w, row + 8 * r),
+                                        seen[r], key, s + 2 * r);
     }
     UNROLL
     for (int i = 0; i < SCORES; i++) {
@@ -79,8 +68,7 @@ DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
     // A lane's key of the tile at `first`. New keys and left padding are not read from the cache.
     const auto locate = [&](int first) {
         const int key = first + lane_id() % TILE_KEYS;
-        key_place at = {-1, 0};
-        if (key < end) at = place_key(&params->problem.attention.cache, sample, key);
+        key_place at = locate_key(&params->problem.attention.cache, sample, key, end);
         bad_page |= key < end && at.page < 0;
         if (key >= first_new || key < split.at.padding) at.page = -1;
         return at;

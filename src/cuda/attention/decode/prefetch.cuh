@@ -54,7 +54,7 @@ DEVICE void prefetch_first_split(const Params *params, Work w) {
         d->lengths.data ? peek(d->lengths.data + sample * d->lengths.stride) : d->length;
     if (threadIdx.x < token_rows(params, w)) {
         const TokenRow t = token_row(params, w, threadIdx.x);
-        prefetch_row(t.from, sample, t.at.head, t.at.index,
+        prefetch_row(t.from, sample, t.at.head, t.at.query,
                      t.is_value ? p->v_head_size : p->head_size);
     }
     const int length = min(given, (unsigned)p->keys.rows), seen = min_i64(length, p->window_left);

@@ -11,7 +11,7 @@
 // time.
 struct TokenRow {
     const view *from;
-    Query at;
+    QueryHead at; // for a new key or value, its number and key head
     bool is_query, is_value;
 };
 
@@ -23,8 +23,8 @@ DEVICE TokenRow token_row(const Params *params, Work w, int row) {
     return {is_query   ? &d->attention.q
             : is_value ? &d->new_v
                        : &d->new_k,
-            is_query ? query_at(params, w, row) : Query{(row - w.rows) >> 1, w.kv_head}, is_query,
-            is_value};
+            is_query ? query_at(params, w, row) : QueryHead{(row - w.rows) >> 1, w.kv_head},
+            is_query, is_value};
 }
 
 struct LoadingToken {
@@ -36,10 +36,10 @@ struct LoadingToken {
 DEVICE LoadingToken start_token(const Params *params, TokenRow t, const Split &split) {
     const attention_problem *p = &params->problem.attention;
     const rotary *r = &params->problem.rotation;
-    return {load_token(r, view_at(t.from, split.sample, t.at.head, t.at.index, 0),
+    return {load_token(r, view_at(t.from, split.sample, t.at.head, t.at.query, 0),
                        t.from->column_stride, t.is_value ? p->v_head_size : p->head_size),
             load_cos_sin(r, split.sample, split.at.rotary_start,
-                         t.is_query ? token_of_query(r, t.at.index) : t.at.index)};
+                         t.is_query ? token_of_query(r, t.at.query) : t.at.query)};
 }
 
 // Applies RoPE to a query or key, and stores the token in shared memory.
@@ -48,7 +48,7 @@ DEVICE void finish_token(const Params *params, TokenRow t, int row, LoadingToken
     Row *to = t.is_query ? smem.q : smem.new_kv[t.is_value];
     if (!t.is_value) apply_rope(r, loading.angles, &loading.x);
     store_token(r, loading.x, [&](int column) {
-        return row_byte(to, t.is_query ? row : t.at.index, column * ELEMENT_BYTES, 0);
+        return row_byte(to, t.is_query ? row : t.at.query, column * ELEMENT_BYTES, 0);
     });
 }
 
@@ -58,7 +58,7 @@ DEVICE void finish_token(const Params *params, TokenRow t, int row, LoadingToken
 DEVICE void plan_rows(const Params *params, Work w, const Split &split) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
-    const Query q = query_at(params, w, lane_id());
+    const QueryHead q = query_at(params, w, lane_id());
     sequence s;
     const fault found = check_step(d, split.sample, split.at, &s);
     s.invalid |= !w.subset_valid;
@@ -66,8 +66,8 @@ DEVICE void plan_rows(const Params *params, Work w, const Split &split) {
     if (lane_id() == 0) smem.plan.seq = s;
     if (lane_id() < WARP_ROWS)
         smem.plan.rows[lane_id()] = {
-            keys_seen_by(&s, q.index), view_at(&p->out, split.sample, q.head, q.index, 0),
-            has(&p->lse) ? (float *)view_at(&p->lse, split.sample, q.head, q.index, 0) : NULL,
+            keys_seen_by(&s, q.query), view_at(&p->out, split.sample, q.head, q.query, 0),
+            has(&p->lse) ? (float *)view_at(&p->lse, split.sample, q.head, q.query, 0) : NULL,
             sink_score(p, &s, q.head), !SCORE_MODS || runs_any(d, q.head, 1)};
 }
 

@@ -3,13 +3,10 @@
 
 #include "cuda/attention/decode/combine.cuh"
 #include "cuda/attention/decode/tiles.cuh"
+#include "cuda/lib/row_map.cuh"
 
 typedef decode_params Params;
 enum { SCORES = TILE_KEYS / 2, PARTIAL_FLOATS = part_floats(HEAD_SIZE) };
-
-struct Query {
-    int index, head;
-};
 
 struct RowPlan {
     range seen; // keys
@@ -61,9 +58,8 @@ DEVICE int ctas_per_partition(const Params *params) {
     return params->kv_heads.value * params->row_tiles.value;
 }
 
-// GQA packing. Rows past the CTA's last repeat it.
-DEVICE Query query_at(const Params *params, Work w, int row) {
-    const int packed = w.first_row + min_int(row, w.rows - 1);
-    return {quotient(packed, params->group),
-            w.kv_head * params->group.value + modulo(packed, params->group)};
+// Rows past the CTA's last repeat it, so that they stay in bounds.
+DEVICE QueryHead query_at(const Params *params, Work w, int row) {
+    return query_of_row(PackedGqaRows{params->group, w.kv_head, w.first_row},
+                        min_int(row, w.rows - 1));
 }
