@@ -38,7 +38,8 @@ INLINE range watchers_of(axis_rule rule, int length, int key) {
     return queries;
 }
 
-/* The other side's positions that a query or a key meets. Past the end, the last stands in. */
+/* The streamed positions that a resident query or key pairs with. A position past the end counts
+ * as the last. */
 INLINE range met_by(axis_rule rule, int length, bool is_key, int position) {
     position = min_int(position, length - 1);
     return is_key ? watchers_of(rule, length, position) : window_of(rule, length, position);
@@ -93,15 +94,16 @@ typedef struct {
     int length[GRID_AXES], step[GRID_AXES];
 } lattice;
 
-/* Outside the lattice the result means nothing, and may have wrapped. */
+/* The token at a position. Outside the lattice the result means nothing, and may have wrapped. */
 INLINE int token_at(const lattice *l, int y, int x) {
     return (int)(l->first + (unsigned)y * l->step[AXIS_Y] + (unsigned)x * l->step[AXIS_X]);
 }
 
 /* ---- Tiles: rectangles of one lattice and one head ---- */
 
-/* Heads vary fastest, then lattices, and tiles go down the columns of a band this high. Those that
- * run together then share their halos in the cache, however large the grid. */
+/* The order of tiles, for locality: heads vary fastest, then lattices, and tiles go down the
+ * columns of a band of BAND_TILES rows. Those that run together then have their overlapping
+ * halos in the cache, however large the grid. */
 #define BAND_TILES 16U
 
 typedef struct {
@@ -141,7 +143,7 @@ INLINE unsigned take_digit(unsigned *number, unsigned base) {
     return whole - *number * base;
 }
 
-/* Returns whether the tile has any tokens. */
+/* Describes a sample's tile number `index`, and returns whether it has any tokens. */
 INLINE bool find_grid_tile(grid g, const grid_tiling *t, unsigned index, grid_tile *found) {
     unsigned phase[GRID_AXES], place[GRID_AXES];
     found->head = (int)take_digit(&index, t->heads);
@@ -167,15 +169,16 @@ INLINE bool find_grid_tile(grid g, const grid_tiling *t, unsigned index, grid_ti
     return !empty;
 }
 
-/* ---- Passes. Each keeps a tile of one side and streams the other side's tokens past it, and alone
- * writes that tile's results. ---- */
+/* ---- Passes. Each has a resident tile of one side, streams the other side's tokens past it,
+ * and alone writes that tile's results. ---- */
 
-/* The last three keep keys. Wide heads on a GPU have no registers for two gradients. */
+/* The last three have resident keys. Wide heads on a GPU have no registers for both dK and dV,
+ * and take WINDOW_K and WINDOW_V in place of WINDOW_KV. */
 typedef enum { WINDOW_FORWARD, WINDOW_Q, WINDOW_KV, WINDOW_K, WINDOW_V } window_pass;
 
 CONSTEXPR bool keeps_keys(window_pass pass) { return pass >= WINDOW_KV; }
 
-/* What WINDOW_Q leaves for the passes over keys: one for each sample, head and token. */
+/* What WINDOW_Q leaves for the passes with resident keys: one for each sample, head and token. */
 typedef struct {
     float lse, delta;
 } query_stats;

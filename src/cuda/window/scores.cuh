@@ -1,5 +1,7 @@
-// What a warp of a window pass does between its products. Its strip is two rows of 8 tokens: a
-// thread has the token at lane / 4 in both, and meets two neighbours in each row of a block.
+// What a warp of a window pass does between its GEMMs: masks, online softmax, and its backward.
+//
+// The warp's m16 tile is two rows of 8 resident tokens. A thread has the token at lane / 4 in both,
+// and holds its scores with two neighbouring tokens in each row of the streamed block.
 #pragma once
 
 #include "cuda/attention/backward/split_lse.h"
@@ -7,76 +9,76 @@
 #include "cuda/lib/vector.cuh"
 #include "cuda/window/patches.cuh"
 
-// ---- Who meets whom ----
+// ---- Masking: a window is an interval on each axis, so rows and columns are tested apart ----
 
-DEVICE range met_on(const window_params *params, const Tile &t, int axis, int position) {
-    return met_by(params->problem.rules[axis], t.on.length[axis], OVER_KEYS, position);
+DEVICE range streamed_on(const window_params *params, const WindowTile &t, int axis, int position) {
+    return met_by(params->problem.rules[axis], t.on.length[axis], KEYS_RESIDENT, position);
 }
 
-// Where a block lies within what is met: the column of the thread's first score, and the row of the
-// score that has the lane's number.
-struct Reach {
+// A block's place relative to the windows, and their size. x is the column of the thread's first
+// score. y is the row of the score that has the lane's number, so that one ballot tests all rows.
+struct MaskBounds {
     unsigned y, height, x, width;
 };
 
-DEVICE Reach reach_at(const window_params *params, const Tile &t, Position m_tile,
-                      Position corner) {
-    const range rows = met_on(params, t, AXIS_Y, m_tile.y + row_of(lane_id()));
-    const range columns = met_on(params, t, AXIS_X, m_tile.x + lane_id() / 4);
-    Reach r;
+DEVICE MaskBounds mask_bounds(const window_params *params, const WindowTile &t, Position m_tile,
+                              Position corner) {
+    const range rows = streamed_on(params, t, AXIS_Y, m_tile.y + row_of(lane_id()));
+    const range columns = streamed_on(params, t, AXIS_X, m_tile.x + lane_id() / 4);
+    MaskBounds r;
     r.y = corner.y + lane_id() / 4 - rows.begin, r.height = rows.end - rows.begin;
     r.x = corner.x + lane_id() % 4 * 2 - columns.begin, r.width = columns.end - columns.begin;
     return r;
 }
 
-// Score i counts if bit i of `rows` is set, and so is columns[i % 2].
-struct Visible {
+// Score i is visible if bit i of `rows` is set, and so is columns[i % 2].
+struct FragmentMask {
     unsigned rows;
     bool columns[2];
 };
 
-DEVICE Visible visible_at(Reach r, int dy, int dx) {
+DEVICE FragmentMask mask_at(MaskBounds r, int dy, int dx) {
     return {__ballot_sync(ALL_LANES, r.y + dy < r.height),
             {r.x + dx < r.width, r.x + dx + 1 < r.width}};
 }
 
-// The token of the thread's row r, or -1.
-DEVICE int own_token(const Tile &t, Position m_tile, int r) {
+// The token of the thread's row r, or -1 if that lies outside the tile.
+DEVICE int resident_token(const WindowTile &t, Position m_tile, int r) {
     const int y = m_tile.y + r, x = m_tile.x + lane_id() / 4;
     return y < t.own[AXIS_Y].end && x < t.own[AXIS_X].end ? token_at(&t.on, y, x) : -1;
 }
 
-// ---- The forward: see stale_max.cuh ----
+// ---- The forward's online softmax, against a stale maximum: see lib/stale_max.cuh ----
 //
-// A window's first block holds few of a row's keys, so raising the base for every key that might
+// A window's first block holds few of a row's keys, so raising row_max for every key that might
 // dominate would redo most blocks. Instead the output is divided by the sum of the weights as P V
-// takes them, which cancels their rounding. So a base rises only when a thread's weights for a
-// block sum to more than this: what fp16 holds, or costs float32 no accuracy.
-constexpr float MOST_WEIGHT = MATH == MATH_BF16 ? 0x1p40F : 0x1p15F;
+// takes them, which cancels their rounding. So row_max rises only when a thread's weights for a
+// block sum to more than MAX_BLOCK_SUM: what fp16 holds, or what costs float32 no accuracy.
+constexpr float MAX_BLOCK_SUM = MATH == MATH_BF16 ? 0x1p40F : 0x1p15F;
 constexpr bool ROUNDS_WEIGHTS = MATH != MATH_F32;
 
-struct Softmax {
-    float row_max[2] = {LOWEST_MAX, LOWEST_MAX}; // a product, times the sign of the scale
+struct WindowSoftmax {
+    float row_max[2] = {LOWEST_MAX, LOWEST_MAX}; // of Q K^T, times the scale's sign
     float terms[2] = {};                         // each row's first_try_term
     float sum[2] = {};                           // of this thread's weights only
     float rounded_sum[2] = {};                   // of the whole row, as P V takes the weights
     bool started = false;
 };
 
-// Raises the bases of the rows whose `block_sum` is too large, and leaves s and `terms` ready for
-// the redo.
+// Raises row_max in the rows whose `block_sum` is too large, rescales their sums and O, and leaves
+// s and `terms` ready for the redo.
 template <int COUNT>
-DEVICE void raise_row_max(float scale_log2, Softmax *row, const float *block_sum, Visible visible,
-                          float *s, float *terms, float *o) {
+DEVICE void raise_row_max(float scale_log2, WindowSoftmax *row, const float *block_sum,
+                          FragmentMask mask, float *s, float *terms, float *o) {
     // The largest score comes from the smallest product if the scale is negative.
     const float sign = copysignf(1, scale_log2), to_log2 = fabsf(scale_log2);
     const float none = sign * -INFINITY;
     float top[] = {none, none, none, none}, rescale[2] = {};
     bool shifts = false;
-    const auto search = [&](float (*further)(float, float)) {
+    const auto search = [&](float (*extreme)(float, float)) {
         UNROLL
         for (int i = 0; i < COUNT; i++)
-            if (visible.rows >> i / 2 * 2 & 1) top[i % 4] = further(top[i % 4], s[i]);
+            if (mask.rows >> i / 2 * 2 & 1) top[i % 4] = extreme(top[i % 4], s[i]);
     };
     if (sign < 0)
         search(fminf);
@@ -84,13 +86,13 @@ DEVICE void raise_row_max(float scale_log2, Softmax *row, const float *block_sum
         search(fmaxf);
     UNROLL
     for (int i = 0; i < 4; i++)
-        top[i] = fmaxf(row->row_max[row_of(i)], visible.columns[i % 2] ? top[i] * sign : -INFINITY);
+        top[i] = fmaxf(row->row_max[row_of(i)], mask.columns[i % 2] ? top[i] * sign : -INFINITY);
     UNROLL
     for (int r = 0; r < 2; r++) {
         const float highest = reduce_row_max<4>(top, r);
         float row_max = highest;
         if (row->started) {
-            if (!any_in_row(block_sum[r] > MOST_WEIGHT)) row_max = row->row_max[r];
+            if (!any_in_row(block_sum[r] > MAX_BLOCK_SUM)) row_max = row->row_max[r];
             rescale[r] = rescale_factor(row->row_max[r], row_max, to_log2);
         }
         row->row_max[r] = row_max;
@@ -111,33 +113,34 @@ DEVICE void raise_row_max(float scale_log2, Softmax *row, const float *block_sum
     for (int i = 0; i < HEAD_SIZE / 2; i++) o[i] *= rescale[row_of(i)];
 }
 
-// Calls keep(i, weights, whether they count) for the pair of weights from each even score i,
-// perhaps twice. Hiding a column is part of the exponent, and so costs nothing for each score.
-template <int COUNT, typename Keep>
-DEVICE void online_softmax(const window_params *params, Softmax *row, float *s, Visible visible,
-                           float *o, Keep keep) {
+// Calls emit(i, weights, whether they are visible) for the pair of weights from each even score i,
+// and again after a redo. A column's mask is a term of the exponent, and so costs nothing for each
+// score.
+template <int COUNT, typename Emit>
+DEVICE void online_softmax(const window_params *params, WindowSoftmax *row, float *s,
+                           FragmentMask mask, float *o, Emit emit) {
     float sum[2] = {}, terms[] = {row->terms[0], row->terms[1]};
     const auto weight = [&](int i) {
-        const float term = visible.columns[i % 2] ? terms[row_of(i)] : -INFINITY;
+        const float term = mask.columns[i % 2] ? terms[row_of(i)] : -INFINITY;
         return ex2(fmaf(s[i], params->scale_log2, term));
     };
-    const auto weigh_rows = [&](unsigned rows) {
+    const auto exponentiate_rows = [&](unsigned rows) {
         sum[0] = sum[1] = -0.0F;
         UNROLL
         for (int i = 0; i < COUNT; i += 2) {
             const float2 pair = {weight(i), weight(i + 1)};
             if (rows >> i & 1) sum[row_of(i)] += pair.x + pair.y;
-            keep(i, pair, rows >> i & 1);
+            emit(i, pair, rows >> i & 1);
         }
     };
     NO_UNROLL
     for (bool redo = !row->started;; redo = true) {
-        if (redo) raise_row_max<COUNT>(params->scale_log2, row, sum, visible, s, terms, o);
-        if (COUNT == 32 && visible.rows == ~0U)
-            weigh_rows(~0U);
+        if (redo) raise_row_max<COUNT>(params->scale_log2, row, sum, mask, s, terms, o);
+        if (COUNT == 32 && mask.rows == ~0U)
+            exponentiate_rows(~0U);
         else
-            weigh_rows(visible.rows);
-        if (redo || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MOST_WEIGHT)) break;
+            exponentiate_rows(mask.rows);
+        if (redo || !__any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > MAX_BLOCK_SUM)) break;
     }
     UNROLL
     for (int r = 0; r < 2; r++) row->sum[r] += sum[r];
@@ -145,21 +148,21 @@ DEVICE void online_softmax(const window_params *params, Softmax *row, float *s, 
 }
 
 // `sums` is the product of a block's rounded weights with 8 columns of ones.
-DEVICE void add_rounded_sums(Softmax *row, const float *sums) {
+DEVICE void add_rounded_sums(WindowSoftmax *row, const float *sums) {
     UNROLL
     for (int r = 0; r < 2; r++) row->rounded_sum[r] += sums[2 * r];
 }
 
-// Stores the lse, and gives the factors that turn the sums of values into the output.
-DEVICE void close_m_tile(const window_params *params, const Tile &t, Position m_tile,
-                         const Softmax &row, float *norm) {
+// The forward's epilogue: stores the lse, and gives the factors that turn P V into the output.
+DEVICE void finish_softmax(const window_params *params, const WindowTile &t, Position m_tile,
+                           const WindowSoftmax &row, float *norm) {
     const float sum[] = {reduce_row_sum(row.sum[0]), reduce_row_sum(row.sum[1])};
     UNROLL
     for (int r = 0; r < 2; r++)
         norm[r] = sum[r] == 0 ? 0 : __fdividef(1, ROUNDS_WEIGHTS ? row.rounded_sum[r] : sum[r]);
     const attention_problem *p = &params->problem.attention;
     if (!has(&p->lse)) return;
-    const int r = lane_id() % 2, token = own_token(t, m_tile, r);
+    const int r = lane_id() % 2, token = resident_token(t, m_tile, r);
     const Exponent row_max =
         exponent_for(r ? row.row_max[1] : row.row_max[0], fabsf(params->scale_log2));
     if (token >= 0 && lane_id() % 4 < 2)
@@ -174,13 +177,14 @@ struct MTileStats {
     query_stats row[2];
 };
 
-// Works out the statistics of a strip of queries, and stores them for the passes over keys.
-DEVICE MTileStats find_stats(const window_params *params, const Tile &t, Position m_tile) {
+// Loads the lse of an m16 tile of queries and computes delta = rowsum(dO * O). Also stores both for
+// the passes with resident keys.
+DEVICE MTileStats find_stats(const window_params *params, const WindowTile &t, Position m_tile) {
     const attention_problem *p = &params->problem.attention;
     const attention_gradients *grads = &params->grads;
     constexpr int AT_ONCE = min_int(ROW_VECTORS / 4, 4);
     // So that all loads go out together, a row outside the tile repeats the tile's first.
-    const int tokens[] = {own_token(t, m_tile, 0), own_token(t, m_tile, 1)};
+    const int tokens[] = {resident_token(t, m_tile, 0), resident_token(t, m_tile, 1)};
     const auto row = [&](const view *v, int r) {
         const int first = token_at(&t.on, t.own[AXIS_Y].begin, t.own[AXIS_X].begin);
         return view_at(v, t.sample, t.head, tokens[r] < 0 ? first : tokens[r], 0);
@@ -221,45 +225,48 @@ DEVICE MTileStats find_stats(const window_params *params, const Tile &t, Positio
     return stats;
 }
 
-// Of score i's query: one of the strip's, or over keys one of the block's.
-DEVICE query_stats stats_for(const MTileStats &own, const query_stats *block, int i) {
-    if (!OVER_KEYS) return own.row[row_of(i)];
-    const float4 two = ((const float4 *)block)[i / 4 * 4 + lane_id() % 4];
+// The statistics of score i's query, which is in the streamed block if keys are resident.
+DEVICE query_stats stats_for(const MTileStats &resident, const query_stats *streamed, int i) {
+    if (!KEYS_RESIDENT) return resident.row[row_of(i)];
+    const float4 two = ((const float4 *)streamed)[i / 4 * 4 + lane_id() % 4];
     return i % 2 ? query_stats{two.z, two.w} : query_stats{two.x, two.y};
 }
 
-// For the rare call in which has_split_rows holds. It changes nothing in the other rows.
+// For the rare call with huge scores (has_split_rows), whose lse was split into a row maximum and a
+// log-sum. The other rows have a maximum of 0.
 template <int COUNT>
-DEVICE void subtract_row_max(const window_params *params, const Tile &t, int member,
+DEVICE void subtract_row_max(const window_params *params, const WindowTile &t, int member,
                              Position m_tile, Position block, float *s) {
-    const float *row_max = (const float *)view_at(&params->problem.attention.row_max, t.sample,
-                                                  OVER_KEYS ? t.other_head + member : t.head, 0, 0);
+    const float *row_max =
+        (const float *)view_at(&params->problem.attention.row_max, t.sample,
+                               KEYS_RESIDENT ? t.streamed_head + member : t.head, 0, 0);
     const unsigned lane = fresh_lane_id();
-    const Spot first =
-        OVER_KEYS ? spot_at(t, t.met, block, lane % 4 * 2) : spot_at(t, t.own, m_tile, lane / 4);
+    const TokenCoord first = KEYS_RESIDENT ? token_coord(t, t.streamed, block, lane % 4 * 2)
+                                           : token_coord(t, t.own, m_tile, lane / 4);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-        const Spot query = OVER_KEYS ? moved(first, i / 4, i % 2) : moved(first, row_of(i), 0);
+        const TokenCoord query =
+            KEYS_RESIDENT ? moved_by(first, i / 4, i % 2) : moved_by(first, row_of(i), 0);
         s[i] -= exists(query) ? row_max[query.token] : 0;
     }
 }
 
-// Rows that do not count are left to the caller, and may hold anything.
+// P = exp(S - lse). Masked rows are left to the caller, and may hold anything.
 template <int COUNT>
-DEVICE void recompute_weights(const window_params *params, const MTileStats &own,
-                              const query_stats *block, float *s, Visible visible) {
+DEVICE void recompute_weights(const window_params *params, const MTileStats &resident,
+                              const query_stats *streamed, float *s, FragmentMask mask) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-        const float shift = visible.columns[i % 2] ? -stats_for(own, block, i).lse : -INFINITY;
+        const float shift = mask.columns[i % 2] ? -stats_for(resident, streamed, i).lse : -INFINITY;
         s[i] = ex2(fmaf(s[i], params->scale_log2, shift));
     }
 }
 
-// The weights' gradients become the scores'.
+// dS = P * (dP - delta), in place of dP.
 template <int COUNT>
-DEVICE void differentiate_weights(const MTileStats &own, const query_stats *block,
+DEVICE void differentiate_weights(const MTileStats &resident, const query_stats *streamed,
                                   const float *weights, float *grads) {
     UNROLL
     for (int i = 0; i < COUNT; i++)
-        grads[i] = weights[i] * (grads[i] - stats_for(own, block, i).delta);
+        grads[i] = weights[i] * (grads[i] - stats_for(resident, streamed, i).delta);
 }

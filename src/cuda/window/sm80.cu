@@ -1,11 +1,18 @@
-// One pass of window attention by mma.sync, for every dtype; the including file defines PASS.
+// One pass of window attention by mma.sync, for every dtype. variants.cmake defines PASS.
 //
-// A CTA keeps one patch of the pair `own`, and streams the blocks of the other pair that it meets:
+// A pass keeps a tile of one side resident in shared memory, and streams past it the blocks of the
+// other side that its windows touch. The sides are (Q, dO) and (K, V):
 //
-//     S = own[0] block[0]^T      dP = own[1] block[1]^T
-//     dQ or dK += dS block[0]    O or dV += P block[1]
+//     S = resident[0] streamed[0]^T    P = exp(scale * S - lse)    O or dV  += P streamed[1]
+//     dP = resident[1] streamed[1]^T   dS = P * (dP - delta)       dQ or dK += dS streamed[0]
 //
-// A warp skips the blocks that lie above or below the windows of its two rows.
+// The forward and WINDOW_Q have resident queries, and the other passes resident keys. The forward
+// makes P by an online softmax. Each result has one writer, so there are no atomics.
+//
+// A tile is a patch of 8 x 8 tokens of one head, or 4 x 8 for the widest heads, and each warp has
+// two of its rows as an m16 tile. A block is 4 x 8 or 2 x 8 tokens. All warps load by cp.async, one
+// block ahead if two stages fit, and meet at a __syncthreads for each block. A warp skips the GEMMs
+// of blocks above or below its windows. Warp 0 describes the CTA's tiles, four at a time.
 #include "cuda/lib/sm80_mma.cuh"
 
 typedef uint64_t Stride;
@@ -14,25 +21,25 @@ typedef uint64_t Stride;
 constexpr sm80_window_shape SHAPE = sm80_window_shape_for(PASS, MATH, HEAD_SIZE);
 enum {
     THREADS = 32 * SHAPE.warps,
-    OWN_TOKENS = WARP_ROWS * SHAPE.warps,
+    RESIDENT_TOKENS = WARP_ROWS * SHAPE.warps,
     BLOCK_TOKENS = SHAPE.block_tokens,
     STAGES = SHAPE.stages,
     SCORES = BLOCK_TOKENS / 2,
-    PRODUCTS = window_products(PASS),
+    RESIDENT_OPERANDS = window_resident_operands(PASS),
 };
 
 struct Shared {
-    Row own[PRODUCTS][OWN_TOKENS];
-    Row block[STAGES][2][BLOCK_TOKENS];
+    Row resident[RESIDENT_OPERANDS][RESIDENT_TOKENS];
+    Row streamed[STAGES][2][BLOCK_TOKENS];
     query_stats stats[STAGES][BLOCK_TOKENS];
-    Tile tiles[4];
-    Cursor cursor;
+    WindowTile tiles[4];
+    TileScheduler scheduler;
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
-template <int TOKENS> DEVICE void load_patch(Row (&to)[TOKENS], Head head, Spot first) {
+template <int TOKENS> DEVICE void load_patch(Row (&to)[TOKENS], HeadView head, TokenCoord first) {
     for_each_patch_vector<TOKENS, THREADS, ROW_VECTORS>(
         head, first, [&](int token, int vector, char *at, bool exists) {
             cp_async(
@@ -43,43 +50,45 @@ template <int TOKENS> DEVICE void load_patch(Row (&to)[TOKENS], Head head, Spot 
 
 struct Block {
     Position corner;
-    int member; // of the streamed heads
+    int member; // of the GQA group, if queries are streamed
 };
 
-DEVICE Block block_after(const Tile &t, Block b) {
-    if ((b.corner.x += PATCH_WIDTH) < t.met[AXIS_X].end) return b;
-    b.corner.x = t.corner[AXIS_X];
-    if ((b.corner.y += BLOCK_TOKENS / PATCH_WIDTH) < t.met[AXIS_Y].end) return b;
-    return {{t.corner[AXIS_Y], b.corner.x}, b.member + 1};
+DEVICE Block block_after(const WindowTile &t, Block b) {
+    if ((b.corner.x += PATCH_WIDTH) < t.streamed[AXIS_X].end) return b;
+    b.corner.x = t.block_origin[AXIS_X];
+    if ((b.corner.y += BLOCK_TOKENS / PATCH_WIDTH) < t.streamed[AXIS_Y].end) return b;
+    return {{t.block_origin[AXIS_Y], b.corner.x}, b.member + 1};
 }
 
-DEVICE void load_block(const window_params *params, const Tile &t, int stage, Block b) {
-    if (b.member == other_heads(params)) return;
-    const int head = t.other_head + b.member;
-    const Spot first = spot_at(t, t.met, b.corner, thread_token<THREADS>());
+DEVICE void load_block(const window_params *params, const WindowTile &t, int stage, Block b) {
+    if (b.member == streamed_heads(params)) return;
+    const int head = t.streamed_head + b.member;
+    const TokenCoord first = token_coord(t, t.streamed, b.corner, thread_token<THREADS>());
     UNROLL
     for (int i = 0; i < 2; i++)
-        load_patch(smem.block[stage][i],
-                   head_of(pair_of(params, !OVER_KEYS, i), t, head, columns_of(params, i)), first);
+        load_patch(smem.streamed[stage][i],
+                   head_view(operand_of(params, !KEYS_RESIDENT, i), t, head, columns_of(params, i)),
+                   first);
     load_stats<BLOCK_TOKENS, THREADS>(smem.stats[stage], stats_of(params, t, head), first);
 }
 
-// Through the warp's own 16 rows.
-DEVICE void store_result(const window_params *params, const Tile &t, int which, const float *sum,
-                         const float *factor, Row *rows, Position m_tile) {
+// The epilogue's store, staged in the warp's 16 resident rows.
+DEVICE void store_result(const window_params *params, const WindowTile &t, int which,
+                         const float *sum, const float *factor, Row *rows, Position m_tile) {
     write_sum<HEAD_SIZE / 2>(sum, factor, rows);
     __syncwarp();
     for_each_patch_vector<WARP_ROWS, 32, ROW_VECTORS>(
-        head_of(result_of(params, which), t, t.head, columns_of(params, which)),
-        spot_at(t, t.own, m_tile, thread_token<32>()),
+        head_view(result_of(params, which), t, t.head, columns_of(params, which)),
+        token_coord(t, t.own, m_tile, thread_token<32>()),
         [&](int token, int vector, char *at, bool exists) {
             const char *from =
                 row_byte(rows, thread_token<32>() + token, 16 * thread_vector(), 16 * vector);
-            store_if(exists, at, *(const uint4 *)from);
+            store_streaming_if(exists, at, *(const uint4 *)from);
         });
 }
 
-DEVICE void sum_rounded_weights(Softmax *softmax, const float *weights) {
+// Sums each row's weights as P V takes them, by an MMA with ones.
+DEVICE void sum_rounded_weights(WindowSoftmax *softmax, const float *weights) {
     const uint32_t ones[] = {pack_halves(1, 1), pack_halves(1, 1)};
     uint32_t packed[SCORES / 2];
     float sums[4] = {};
@@ -89,50 +98,54 @@ DEVICE void sum_rounded_weights(Softmax *softmax, const float *weights) {
     add_rounded_sums(softmax, sums);
 }
 
-DEVICE void do_tile(const window_params *params, const Tile &t, int warp, bool split) {
+DEVICE void compute_tile(const window_params *params, const WindowTile &t, int warp,
+                         bool has_row_max) {
     const Position corner = {t.own[AXIS_Y].begin, t.own[AXIS_X].begin};
     const Position m_tile = {corner.y + 2 * warp, corner.x};
-    const int own = warp * WARP_ROWS;
-    Block block = {{t.corner[AXIS_Y], t.corner[AXIS_X]}, 0};
+    const int row = warp * WARP_ROWS;
+    Block block = {{t.block_origin[AXIS_Y], t.block_origin[AXIS_X]}, 0};
     UNROLL
-    for (int i = 0; i < PRODUCTS; i++)
-        load_patch(smem.own[i],
-                   head_of(pair_of(params, OVER_KEYS, i), t, t.head, columns_of(params, i)),
-                   spot_at(t, t.own, corner, thread_token<THREADS>()));
+    for (int i = 0; i < RESIDENT_OPERANDS; i++)
+        load_patch(
+            smem.resident[i],
+            head_view(operand_of(params, KEYS_RESIDENT, i), t, t.head, columns_of(params, i)),
+            token_coord(t, t.own, corner, thread_token<THREADS>()));
     load_block(params, t, 0, block);
 
     const MTileStats stats = PASS == WINDOW_Q ? find_stats(params, t, m_tile) : MTileStats{};
-    const Reach reach = reach_at(params, t, m_tile, {0, 0});
-    float first[1][HEAD_SIZE / 2] = {}, second[1][HEAD_SIZE / 2] = {};
-    Softmax softmax;
+    const MaskBounds bounds = mask_bounds(params, t, m_tile, {0, 0});
+    float acc_ds[1][HEAD_SIZE / 2] = {}, acc_pv[1][HEAD_SIZE / 2] = {};
+    WindowSoftmax softmax;
+    // The mainloop.
     NO_UNROLL
-    for (int stage = 0; block.member < other_heads(params); stage ^= STAGES - 1) {
+    for (int stage = 0; block.member < streamed_heads(params); stage ^= STAGES - 1) {
         await_loads();
         if (STAGES == 2) load_block(params, t, stage ^ 1, block_after(t, block));
-        const Visible visible = visible_at(reach, block.corner.y, block.corner.x);
-        if (visible.rows << (32 - SCORES) && m_tile.y < t.own[AXIS_Y].end) {
+        const FragmentMask mask = mask_at(bounds, block.corner.y, block.corner.x);
+        if (mask.rows << (32 - SCORES) && m_tile.y < t.own[AXIS_Y].end) {
             float s[1][SCORES], weights[1][SCORES];
-            const auto keep = [&](int i, float2 pair, bool counts) {
-                weights[0][i] = counts ? pair.x : 0;
-                weights[0][i + 1] = counts ? pair.y : 0;
+            const auto emit = [&](int i, float2 pair, bool visible) {
+                weights[0][i] = visible ? pair.x : 0;
+                weights[0][i + 1] = visible ? pair.y : 0;
             };
-            multiply_rows<OVER_KEYS>(s, smem.own[0] + own, smem.block[stage][0]);
+            multiply_rows<KEYS_RESIDENT>(s, smem.resident[0] + row, smem.streamed[stage][0]);
             if (PASS == WINDOW_FORWARD) {
-                online_softmax<SCORES>(params, &softmax, s[0], visible, second[0], keep);
+                online_softmax<SCORES>(params, &softmax, s[0], mask, acc_pv[0], emit);
                 if (ROUNDS_WEIGHTS) sum_rounded_weights(&softmax, weights[0]);
             } else {
-                if (split)
+                if (has_row_max)
                     subtract_row_max<SCORES>(params, t, block.member, m_tile, block.corner, s[0]);
-                recompute_weights<SCORES>(params, stats, smem.stats[stage], s[0], visible);
+                recompute_weights<SCORES>(params, stats, smem.stats[stage], s[0], mask);
                 UNROLL
                 for (int i = 0; i < SCORES; i += 2)
-                    keep(i, {s[0][i], s[0][i + 1]}, visible.rows >> i & 1);
+                    emit(i, {s[0][i], s[0][i + 1]}, mask.rows >> i & 1);
             }
-            if (MAKES_SECOND) add_weighted_rows(second, weights, smem.block[stage][1]);
-            if (MAKES_FIRST) {
-                multiply_rows(s, smem.own[PRODUCTS - 1] + own, smem.block[stage][1]);
+            if (HAS_PV_GEMM) add_weighted_rows(acc_pv, weights, smem.streamed[stage][1]);
+            if (HAS_DS_GEMM) {
+                multiply_rows(s, smem.resident[RESIDENT_OPERANDS - 1] + row,
+                              smem.streamed[stage][1]);
                 differentiate_weights<SCORES>(stats, smem.stats[stage], weights[0], s[0]);
-                add_weighted_rows(first, s, smem.block[stage][0]);
+                add_weighted_rows(acc_ds, s, smem.streamed[stage][0]);
             }
         }
         block = block_after(t, block);
@@ -144,25 +157,26 @@ DEVICE void do_tile(const window_params *params, const Tile &t, int warp, bool s
 
     const float scale = params->problem.attention.scale, scales[] = {scale, scale};
     float norm[] = {1, 1};
-    if (PASS == WINDOW_FORWARD) close_m_tile(params, t, m_tile, softmax, norm);
-    if (MAKES_FIRST) store_result(params, t, 0, first[0], scales, smem.own[0] + own, m_tile);
-    if (MAKES_SECOND) store_result(params, t, 1, second[0], norm, smem.own[0] + own, m_tile);
+    if (PASS == WINDOW_FORWARD) finish_softmax(params, t, m_tile, softmax, norm);
+    if (HAS_DS_GEMM) store_result(params, t, 0, acc_ds[0], scales, smem.resident[0] + row, m_tile);
+    if (HAS_PV_GEMM) store_result(params, t, 1, acc_pv[0], norm, smem.resident[0] + row, m_tile);
 }
 
 KERNEL(THREADS, 2)(const __grid_constant__ window_params params) {
     const int warp = uniform(threadIdx.x / 32);
-    const bool split = PASS != WINDOW_FORWARD && has_split_rows(&params.problem.attention);
+    const bool has_row_max = PASS != WINDOW_FORWARD && has_split_rows(&params.problem.attention);
     fill_padding(&params, warp, SHAPE.warps);
-    if (threadIdx.x == 0) smem.cursor = first_cursor();
+    if (threadIdx.x == 0) smem.scheduler = start_scheduler();
     for (int i = 0;; i = (i + 1) % COUNT_OF(smem.tiles)) {
         __syncthreads();
         if (i == 0) {
             if (warp == 0)
-                describe_tiles<1, OWN_TOKENS / PATCH_WIDTH>(&params.problem, &smem.cursor,
-                                                            smem.tiles);
+                describe_tiles<1, RESIDENT_TOKENS / PATCH_WIDTH>(&params.problem, &smem.scheduler,
+                                                                 smem.tiles);
             __syncthreads();
         }
-        if (smem.tiles[i].kind == Tile::END) return;
-        if (smem.tiles[i].kind == Tile::REAL) do_tile(&params, smem.tiles[i], warp, split);
+        if (smem.tiles[i].kind == WindowTile::END) return;
+        if (smem.tiles[i].kind == WindowTile::VALID)
+            compute_tile(&params, smem.tiles[i], warp, has_row_max);
     }
 }

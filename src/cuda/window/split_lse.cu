@@ -1,4 +1,5 @@
-// Splits the lse of window attention, before its backward. See split_lse.h.
+// Runs before window attention's backward, and splits the lse of rows with huge scores into a row
+// maximum and a log-sum: see attention/backward/split_lse.h.
 #include "cuda/attention/backward/split_lse.cuh"
 
 // The places on one axis of a grid that a query sees: every dilation-th of this range.
@@ -9,8 +10,9 @@ DEVICE range places_seen(axis_rule rule, int size, int place) {
     return {phase + seen.begin * rule.dilation, phase + (seen.end - 1) * rule.dilation + 1};
 }
 
-// A tile is a run of one row of the grid, so its queries see the same rows of keys. `sign` is the
-// scale's, and makes the largest product that of the largest score.
+// Recomputes a tile's softmax statistics. A tile lies within one row of the grid, so its queries
+// see the same rows of keys. `sign` is the scale's, and makes the largest product that of the
+// largest score.
 DEVICE TileSoftmax recompute(const window_split_lse_params *params, float sign, Query first) {
     const window_problem *w = &params->problem;
     const attention_problem *p = &w->attention;
@@ -18,15 +20,15 @@ DEVICE TileSoftmax recompute(const window_split_lse_params *params, float sign, 
     if (is_padding(g, first.row)) return {start_softmax(), 1, -INFINITY};
     const axis_rule down = w->rules[AXIS_Y], across = w->rules[AXIS_X];
     const int width = g.size[AXIS_X], left = first.row % g.pitch,
-              own = threadIdx.x / 32 * WARP_ROWS;
+              warp_row = threadIdx.x / 32 * WARP_ROWS;
     TileSoftmax tile = {start_softmax(), min_int(width - left, TILE_ROWS), -INFINITY};
 
     const range rows = places_seen(down, g.size[AXIS_Y], first.row / g.pitch);
     range seen[2], columns = {width, 0};
     UNROLL
     for (int r = 0; r < 2; r++)
-        seen[r] =
-            places_seen(across, width, left + min_int(own + 8 * r + lane_id() / 4, tile.rows - 1));
+        seen[r] = places_seen(across, width,
+                              left + min_int(warp_row + 8 * r + lane_id() / 4, tile.rows - 1));
     for (int x = left + lane_id(); x < left + tile.rows; x += 32) {
         const range one = places_seen(across, width, x);
         columns = {min_int(columns.begin, one.begin), max_int(columns.end, one.end)};
@@ -46,13 +48,13 @@ DEVICE TileSoftmax recompute(const window_split_lse_params *params, float sign, 
                                        columns.end - x, p->head_size));
             await_loads();
             float s[1][SCORES];
-            multiply_rows(s, smem.q + own, smem.k[stage], p->head_size);
+            multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size);
             UNROLL
             for (int i = 0; i < SCORES; i++) {
-                const range own_keys = seen[row_of(i)];
+                const range keys = seen[row_of(i)];
                 const int key = x + lane_id() % 4 * 2 + column_of(i);
-                const bool visible = key >= own_keys.begin && key < own_keys.end &&
-                                     modulo(key - own_keys.begin, params->dilation) == 0;
+                const bool visible = key >= keys.begin && key < keys.end &&
+                                     modulo(key - keys.begin, params->dilation) == 0;
                 s[0][i] = visible ? sign * s[0][i] : -INFINITY;
             }
             online_softmax<SCORES, 0>(&tile.softmax, fabsf(p->scale) * LOG2_E, s[0], nullptr);
