@@ -32,10 +32,19 @@ typedef struct {
     sequence s; /* over the old keys and the new */
 } decode_step;
 
+/* What the decode kernels take, on the CPU and on the GPU. They apply score mods by code of their
+ * own, so a new one goes here only once both have it. */
+enum {
+    DECODE_FEATURES = FEATURE_MASK | FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP |
+                      FEATURE_UNUSUAL_SCALE | FEATURE_SINKS | FEATURE_OUT_SCALE | FEATURE_WINDOW |
+                      FEATURE_DIAGONAL | FEATURE_KEY_BEGIN | FEATURE_KEY_END | FEATURE_PAGED |
+                      FEATURE_RING | FEATURE_CHUNKED_K | FEATURE_DETERMINISTIC |
+                      FEATURE_HEAD_SUBSET | FEATURE_UNALIGNED_CACHE | FEATURE_ANY_CAPACITY
+};
+
 /* Whether the decode kernels can take a call of attention, and may be the best for it. */
 INLINE bool is_like_decode(const attention_problem *p) {
-    return !is_varlen(p) && !p->dropout_seed && !p->upper_triangle &&
-           (p->queries.rows == 1 || p->keys.rows >= 256);
+    return !(features_of(p) & ~DECODE_FEATURES) && (p->queries.rows == 1 || p->keys.rows >= 256);
 }
 
 /* A call of attention, as a step that appends nothing. */

@@ -75,13 +75,70 @@ typedef struct {
     bool deterministic;
 } attention_gradients;
 
+/* ---- Features ----
+ *
+ * A feature is anything beyond plain attention that a kernel must know about to give the right
+ * result. Kernels list those that they take, so a new one is refused until some kernel lists it.
+ * Each line has the constant, its name in a message, and whether problem `p` has it. */
+
+/* Score mods that kernels test for with one branch. A new score option goes here. */
+#define RARE_OPTION_LIST(X)                                                                        \
+    X(FEATURE_MASK, "a mask", has(&p->mask))                                                       \
+    X(FEATURE_ALIBI, "ALiBi", has(&p->alibi))                                                      \
+    X(FEATURE_SOFTCAP, "a softcap", p->softcap != 0)                                               \
+    X(FEATURE_UPPER_TRIANGLE, "upper_triangle", p->upper_triangle)
+
+/* The bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
+#define OTHER_SCORE_MOD_LIST(X)                                                                    \
+    X(FEATURE_BIAS, "a bias", has(&p->bias))                                                       \
+    X(FEATURE_DROPOUT, "dropout", p->dropout_seed)                                                 \
+    X(FEATURE_UNUSUAL_SCALE, "a scale outside 2^-20 to 2^20",                                      \
+      !(p->scale > 0x1p-20F && p->scale < 0x1p20F))
+
+#define FEATURE_LIST(X)                                                                            \
+    RARE_OPTION_LIST(X)                                                                            \
+    OTHER_SCORE_MOD_LIST(X)                                                                        \
+    X(FEATURE_SINKS, "sinks", has(&p->sinks))                                                      \
+    X(FEATURE_OUT_SCALE, "out_scale", p->out_scale != 1)                                           \
+    X(FEATURE_VARLEN_Q, "q_offsets", p->queries.offsets.data)                                      \
+    X(FEATURE_VARLEN_K, "k_offsets", p->keys.offsets.data)                                         \
+    X(FEATURE_WINDOW, "causality or a window",                                                     \
+      p->window_left < NO_WINDOW || p->window_right < NO_WINDOW)                                   \
+    X(FEATURE_DIAGONAL, "a diagonal or top-left alignment", p->diagonal.data || p->top_left)       \
+    X(FEATURE_KEY_BEGIN, "key_begin", p->key_begin.data)                                           \
+    X(FEATURE_KEY_END, "key_end", p->key_end.data)                                                 \
+    X(FEATURE_PAGED, "a page table", p->cache.table.data)                                          \
+    X(FEATURE_RING, "a ring cache", p->cache.ring.value)                                           \
+    X(FEATURE_CHUNKED_K, "a cache of chunked keys", p->cache.k_chunk_stride)                       \
+    X(FEATURE_DETERMINISTIC, "deterministic", p->deterministic)                                    \
+    /* Only a decode step knows of these, and adds them. */                                        \
+    X(FEATURE_HEAD_SUBSET, "a subset of the heads", false)                                         \
+    X(FEATURE_UNALIGNED_CACHE, "a cache whose rows are not aligned to 16 bytes", false)            \
+    X(FEATURE_ANY_CAPACITY, "results that do not depend on the cache's capacity", false)
+
+#define FEATURE_INDEX(constant, name, test) constant##_INDEX,
+#define FEATURE_BIT(constant, name, test) constant = 1 << constant##_INDEX,
+#define ADD_FEATURE(constant, name, test) | ((test) ? constant : 0)
+#define OR_FEATURE(constant, name, test) || (test)
+
+enum { FEATURE_LIST(FEATURE_INDEX) };
+enum { FEATURE_LIST(FEATURE_BIT) };
+typedef unsigned feature_set;
+
+INLINE feature_set features_of(const attention_problem *p) { return 0 FEATURE_LIST(ADD_FEATURE); }
+
 INLINE bool has_rare_options(const attention_problem *p) {
-    return has(&p->mask) || has(&p->alibi) || p->softcap != 0 || p->upper_triangle;
+    return false RARE_OPTION_LIST(OR_FEATURE);
 }
 
-/* False if a weight is just e^(scale * q.k - lse), with the largest product the largest score. The
- * bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
+/* False if a weight is just e^(scale * q.k - lse), with the largest product the largest score. */
 INLINE bool has_score_mods(const attention_problem *p) {
-    return has_rare_options(p) || has(&p->bias) || p->dropout_seed ||
-           !(p->scale > 0x1p-20F && p->scale < 0x1p20F);
+    return has_rare_options(p) OTHER_SCORE_MOD_LIST(OR_FEATURE);
+}
+
+/* The name of the first feature of a set that is not empty. */
+static inline const char *feature_name(feature_set features) {
+#define FEATURE_NAME(constant, name, test) name,
+    static const char *const names[] = {FEATURE_LIST(FEATURE_NAME)};
+    return names[__builtin_ctz(features)];
 }

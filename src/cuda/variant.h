@@ -8,6 +8,7 @@
 #define MATH_BF16 2
 #define MATH_F32 3  /* three TF32 products for each, which keeps float32's accuracy */
 #define MATH_TF32 4 /* float32 data in one TF32 product */
+#define MATHS 5
 
 CONSTEXPR ak_dtype math_dtype(int math) {
     return math == MATH_F16 ? AK_F16 : math == MATH_BF16 ? AK_BF16 : AK_F32;

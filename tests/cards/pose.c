@@ -62,7 +62,7 @@ static void note_arithmetic(const launch *l, const void *params) {
     const int pieces = job == JOB_SUM_HEADS ? ((const sum_heads_params *)params)->shares
                        : job == JOB_DECODE_DETERMINISTIC
                            ? ((const decode_params *)params)->most_pieces
-                           : max_int(l->parts, 1);
+                           : max_int(l->num_splits, 1);
     arithmetic = (arithmetic * 1000003 + (uintptr_t)l->kernel) * 1009 + (uint64_t)pieces;
 }
 

@@ -1,22 +1,22 @@
-/* Rough times in microseconds, by which the planner chooses between kernels and divides their work.
- * They leave out what all choices have in common, such as the traffic with memory. */
+/* The cost model: rough times in microseconds, by which the table chooses between kernels and the
+ * planners divide their work. They leave out what all choices have in common, such as the traffic
+ * with memory. A deterministic problem's cost never depends on its batch. */
 #pragma once
 
-#include "core/problem.h"
+#include "cuda/attention/kernel.h"
 
-/* What the planner estimates by, so that a deterministic sample gets the same kernels in any batch.
- * That is the problem itself, or else `samples` like one of its own, with a typical length on each
- * packed side. */
-attention_problem ak_problem_to_estimate(const attention_problem *p, int samples);
+/* Of the sm90 kernels, with their work divided in the best way. */
+double ak_sm90_forward_cost(const attention_problem *p, int sms);
+double ak_sm90_backward_cost(const attention_problem *p, int sms);
 
-/* With the keys in `parts`. */
-double ak_forward_time(const attention_problem *p, int tile_rows, int parts, int sms);
+double ak_short_forward_cost(const attention_problem *p, int sms);
+double ak_short_backward_cost(const attention_problem *p, int sms);
 
-/* With each group of query heads in `shares`. */
-double ak_backward_time(const attention_problem *p, int shares, int sms);
+bool ak_may_split_kv(const attention_problem *p);
 
-double ak_short_forward_time(const attention_problem *p, int sms);
-double ak_short_backward_time(const attention_problem *p, int sms);
+/* The cheapest num_splits for split-KV, if `resident_ctas` tiles of queries run at once. */
+int ak_count_kv_splits(const attention_problem *p, int tile_rows, int resident_ctas);
 
-/* The quickest number of shares, if none may have more than `most_members` query heads. */
-int ak_count_head_splits(const attention_problem *given, int most_members, int sms);
+/* The cheapest number of head splits: the pieces into which a backward divides each GQA group, to
+ * have more tiles of keys. None has more than `most_heads` query heads. */
+int ak_count_head_splits(const attention_problem *p, int most_heads, int sms);

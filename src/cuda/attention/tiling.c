@@ -108,14 +108,17 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
 ak_status ak_list_tiles(const ak_context *context, const attention_problem *p, operation source,
                         tile_scheduler *schedulers, int count) {
     list_params params;
-    launch l = {.kernel = only_kernel(JOB_LIST_TILES),
-                .threads = is_varlen(p) ? LIST_THREADS : 32,
-                .pdl = true};
+    int lists = 0;
     for (int i = 0; i < count; i++) {
         if (!schedulers[i].faults.word)
             TRY(ak_open_fault_record(context, source, &schedulers[i].faults));
-        if (schedulers[i].list) params.schedulers[l.ctas++] = schedulers[i];
+        if (schedulers[i].list) params.schedulers[lists++] = schedulers[i];
     }
-    if (l.ctas) params.problem = *p;
+    if (lists == 0) return AK_OK;
+    params.problem = *p;
+    const launch l = {.kernel = only_kernel(JOB_LIST_TILES),
+                      .ctas = lists,
+                      .threads = is_varlen(p) ? LIST_THREADS : 32,
+                      .pdl = true};
     return ak_launch(context, &l, &params);
 }

@@ -16,7 +16,7 @@ static void plan_softmax(jagged_params *params, launch *l) {
     const jagged_problem *p = &params->problem;
     const jagged *out = &p->operands[OPERAND_OUT];
     const bool backward = has(&p->operands[OPERAND_B].values);
-    l->kernel = ak_find_kernel(JOB_JAGGED_SOFTMAX, math_for(out->values.dtype, false), 0, false);
+    l->kernel = kernel_for_dtype(JOB_JAGGED_SOFTMAX, out->values.dtype);
     /* Strips of unaligned rows have two ragged ends each, and so should be wide. */
     l->threads = ak_jagged_threads(
         p, 32, p->down_columns && out->blocks ? JAGGED_THREADS : JAGGED_THREADS / 2);

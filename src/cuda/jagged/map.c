@@ -92,5 +92,5 @@ void ak_plan_jagged_map(jagged_plan *plan, const gpu *device) {
     }
     const ak_dtype dtype = p->operands[OPERAND_OUT].values.dtype;
     l->kernel = ak_find_kernel(
-        job, dtype == AK_I32 || dtype == AK_I64 ? MATH_ANY : math_for(dtype, false), 0, false);
+        job, dtype == AK_I32 || dtype == AK_I64 ? MATH_ANY : math_for(dtype, false), 0, 0, false);
 }

@@ -1,8 +1,9 @@
 /* What the planners of the jagged kernels share. */
 #pragma once
 
-#include "cuda/attention/plan.h"
+#include "core/call.h"
 #include "cuda/jagged/params.h"
+#include "cuda/runtime/driver.h"
 
 typedef struct {
     launch main, multiply, sum; /* the last two are usually empty */

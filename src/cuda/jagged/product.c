@@ -162,8 +162,7 @@ static void plan_parts(jagged_plan *plan, ak_call *call) {
     plan->multiplied = (parts_params){*p, parts, tiles};
     plan->summed = (parts_params){*p, parts, sums};
     plan->multiply =
-        (launch){.kernel = ak_find_kernel(JOB_JAGGED_PRODUCT_PARTS,
-                                          math_for(out->values.dtype, false), 0, false),
+        (launch){.kernel = kernel_for_dtype(JOB_JAGGED_PRODUCT_PARTS, out->values.dtype),
                  .ctas = size ? 2 * segments * tiles : 0,
                  .threads = JAGGED_THREADS,
                  .smem_bytes = PIECE_BYTES + product_smem_bytes(64),
@@ -183,6 +182,6 @@ void ak_plan_jagged_product(jagged_plan *plan, const gpu *device, ak_call *call)
     const bool by_tiles = !suits_patches(p) || suits_tiles(p, &size);
     const kernel_job job =
         by_tiles ? plan_tiles(plan, math) : plan_patches(plan, &size, device->sms);
-    plan->main.kernel = ak_find_kernel(job, math, 0, false);
+    plan->main.kernel = ak_find_kernel(job, math, 0, 0, false);
     plan_parts(plan, call);
 }

@@ -168,9 +168,13 @@ static ak_status prepare_kernel(const ak_context *context, const launch *l) {
     return ak_set_up(load_kernel, &(kernel_request){l, context->device_index});
 }
 
+ak_status ak_too_many_ctas(void) {
+    return FAIL(AK_UNSUPPORTED, "the call needs more than 2^31 blocks of GPU threads");
+}
+
 static CUlaunchConfig config_of(const ak_context *context, const launch *l) {
     return (CUlaunchConfig){.gridDimX = (unsigned)l->ctas,
-                            .gridDimY = (unsigned)max_int(l->parts, 1),
+                            .gridDimY = (unsigned)max_int(l->num_splits, 1),
                             .gridDimZ = 1,
                             .blockDimX = (unsigned)l->threads,
                             .blockDimY = 1,

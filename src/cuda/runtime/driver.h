@@ -46,7 +46,6 @@ typedef struct {
     int sms;
     int smem_bytes; /* the most that one CTA can have */
     int l2_bytes;
-    const char *forced; /* the family that AK_KERNEL names, or NULL: see ak_find_target */
 } gpu;
 
 ak_status ak_find_gpu(const ak_context *context, const gpu **found);
@@ -62,10 +61,15 @@ typedef struct {
     const kernel *kernel;
     int64_t ctas; /* 0 launches nothing */
     int threads, smem_bytes;
-    bool pdl;    /* may start before the previous kernel ends, and waits for it itself */
-    int cluster; /* CTAs in each, if more than 1; sm90 on */
-    int parts;   /* rows of the grid, if more than 1; each has `ctas` */
+    bool pdl;       /* may start before the previous kernel ends, and so must call pdl_wait */
+    int cluster;    /* CTAs in each, if more than 1; sm90 on */
+    int num_splits; /* of split-KV, if more than 1: the grid's rows, each of which has `ctas` */
 } launch;
+
+#define MAX_CTAS INT32_MAX
+
+/* The error for a plan that needs more. */
+ak_status ak_too_many_ctas(void);
 
 /* Only within ak_on_gpu. Every kernel takes one struct by value. */
 ak_status ak_launch(const ak_context *context, const launch *l, const void *params);

@@ -12,25 +12,32 @@ static const kernel kernels[] = {
 #undef VARIANT
 };
 
-/* The rows between which each job's variants lie. A small call would notice a search of all. */
-static struct { int begin, end; } rows_of[JOBS];
+/* Variants that differ only in their head sizes form a list, from the tightest to the widest. A
+ * tiny call would notice a search of all. */
+static const kernel *tightest[JOBS][MATHS][2], *next_wider[COUNT_OF(kernels)];
 
-static void index_kernels(void) {
-    for (int row = 0; row < COUNT_OF(kernels); row++) {
-        if (!rows_of[kernels[row].job].end) rows_of[kernels[row].job].begin = row;
-        rows_of[kernels[row].job].end = row + 1;
+static int width_of(const kernel *k) { return k->head_size + k->v_head_size; }
+
+static void link_variants(void) {
+    for (const kernel *k = kernels; k < kernels + COUNT_OF(kernels); k++) {
+        const kernel **link = &tightest[k->job][k->math][k->score_mods];
+        while (*link && width_of(*link) <= width_of(k)) link = &next_wider[*link - kernels];
+        next_wider[k - kernels] = *link;
+        *link = k;
     }
 }
 
-const kernel *ak_find_kernel(kernel_job job, int math, int head_size, bool score_mods) {
+const kernel *ak_find_kernel(kernel_job job, int math, int head_size, int v_head_size,
+                             bool score_mods) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, index_kernels);
-    const kernel *best = NULL;
-    for (const kernel *k = kernels + rows_of[job].begin; k < kernels + rows_of[job].end; k++) {
-        const bool able = k->job == job && k->math == math && k->head_size >= head_size &&
-                          k->score_mods == score_mods;
-        if (able && (!best || k->head_size < best->head_size)) best = k;
-    }
+    pthread_once(&once, link_variants);
+    for (const kernel *k = tightest[job][math][score_mods]; k; k = next_wider[k - kernels])
+        if (k->head_size >= head_size && k->v_head_size >= v_head_size) return k;
     /* Full accuracy is always allowed. */
-    return best || math != MATH_TF32 ? best : ak_find_kernel(job, MATH_F32, head_size, score_mods);
+    return math == MATH_TF32 ? ak_find_kernel(job, MATH_F32, head_size, v_head_size, score_mods)
+                             : NULL;
+}
+
+ak_status ak_no_kernel(void) {
+    return FAIL(AK_UNSUPPORTED, "this build has no kernel for the problem");
 }

@@ -1,7 +1,8 @@
 #include "cuda/attention/backward/split_lse_plan.h"
-#include "cuda/attention/plan.h"
+#include "cuda/attention/family.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
+#include "cuda/runtime/repack.h"
 #include "cuda/window/params.h"
 
 /* An sm80 CTA takes a fixed share of the tiles. This many make whole waves, whether an SM holds 1,
@@ -20,7 +21,7 @@ typedef struct {
 static bool add_sm90_pass(window_plan *plan, window_pass pass, const gpu *device) {
     const attention_problem *p = &plan->params.problem.attention;
     const kernel *k = ak_find_kernel(JOB_SM90_WINDOW_FORWARD + pass, math_for(p->q.dtype, false),
-                                     max_int(p->head_size, p->v_head_size), false);
+                                     p->head_size, p->v_head_size, false);
     if (!k) return false;
     plan->passes[plan->pass_count++] =
         (launch){.kernel = k,
@@ -34,7 +35,7 @@ static bool add_sm90_pass(window_plan *plan, window_pass pass, const gpu *device
 static bool add_sm80_pass(window_plan *plan, window_pass pass, const gpu *device) {
     const attention_problem *p = &plan->params.problem.attention;
     const kernel *k = ak_find_kernel(JOB_SM80_WINDOW_FORWARD + pass, math_for(p->q.dtype, false),
-                                     max_int(p->head_size, p->v_head_size), false);
+                                     p->head_size, p->v_head_size, false);
     if (!k) return false;
     const sm80_window_shape shape = sm80_window_shape_for(pass, k->math, k->head_size);
     /* A guess, since the grids may be on the device. Any count gives the same results. */
@@ -62,10 +63,7 @@ static void reserve(window_plan *plan, ak_call *call) {
     attention_problem *p = &plan->params.problem.attention;
     attention_gradients *grads = &plan->params.grads;
     if (plan->source == OP_WINDOW_BACKWARD) {
-        ak_repack_queries(&plan->repacked, p, &grads->out, p->v_head_size, READ, call);
-        ak_repack_queries(&plan->repacked, p, &grads->q, p->head_size, WRITTEN, call);
-        ak_repack_keys(&plan->repacked, p, &grads->k, p->head_size, WRITTEN, call);
-        ak_repack_keys(&plan->repacked, p, &grads->v, p->v_head_size, WRITTEN, call);
+        ak_repack_gradients(&plan->repacked, p, grads, call);
         plan->params.stats =
             ak_reserve(call, size_product(first_stats(p, p->samples, 0), sizeof(query_stats)));
     }
@@ -100,13 +98,13 @@ ak_status ak_cuda_window(const window_problem *w, const attention_gradients *gra
     window_plan plan = {.params = {.problem = *w, .scale_log2 = p->scale * LOG2_E},
                         .source = grads ? OP_WINDOW_BACKWARD : OP_WINDOW};
     if (grads) plan.params.grads = *grads;
-    gpu device;
-    family chosen;
-    TRY(ak_find_target(call->context, &device));
-    TRY(ak_choose_family(p, &device, &chosen));
+    const gpu *device;
+    kernel_families families;
+    TRY(ak_find_gpu(call->context, &device));
+    TRY(ak_find_families(device, &families));
     reserve(&plan, call);
-    if (!has_short_strides(&plan.params)) chosen = SM80;
-    if (!add_passes(&plan, chosen, &device) && !add_passes(&plan, SM80, &device))
+    const family chosen = families.allowed & SM90 && has_short_strides(&plan.params) ? SM90 : SM80;
+    if (!add_passes(&plan, chosen, device) && !add_passes(&plan, SM80, device))
         return ak_no_kernel();
     if (grads)
         TRY(ak_plan_lse_split(JOB_WINDOW_SPLIT_LSE, plan.passes[0].kernel,

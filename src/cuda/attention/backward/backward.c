@@ -1,108 +1,54 @@
+/* The attention backward on a GPU: choose a kernel, plan it, and run it between the kernels that
+ * every backward shares. */
 #include "cuda/attention/backward/plan.h"
-#include "cuda/attention/backward/sm90.h"
-#include "cuda/attention/short_plan.h"
+#include "cuda/attention/table.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
-#include "cuda/runtime/tensor_map.h"
-
-static backward_params params_for(const backward_plan *plan, int scheduler) {
-    backward_params params = plan->common;
-    params.scheduler = plan->schedulers[scheduler];
-    return params;
-}
 
 static ak_status launch_split_lse(const ak_context *context, const backward_plan *plan) {
-    const tile_list *list =
-        plan->schedulers[QUERY_SCHEDULER].list; /* which the short kernel may lack */
+    /* Any list will do, and the short kernel may run without prepare.cu's. */
+    const tile_list *list = plan->schedulers[QUERY_SCHEDULER].list;
     split_lse_params params = {.problem = plan->common.problem,
                                .source = plan->lse_split.source,
                                .list = list ? list : plan->schedulers[FIRST_PASS_SCHEDULER].list,
-                               .ties_to_even = plan->family == SHORT};
-    params.problem.bias_fragments = (view){0}; /* its strips start at any query */
+                               .ties_to_even = plan->ties_to_even};
+    params.problem.bias_fragments = (view){0}; /* its m16 tiles start at any query */
     return ak_launch(context, &plan->lse_split.launch, &params);
 }
 
 static ak_status launch_prepare(const ak_context *context, const backward_plan *plan) {
+    const int64_t tiles = (int64_t)plan->schedulers[QUERY_SCHEDULER].tile_count +
+                          plan->schedulers[KEY_SCHEDULER].tile_count;
+    if (tiles == 0) return AK_OK;
     prepare_params params = {
-        .common = params_for(plan, QUERY_SCHEDULER),
+        .common = params_with_scheduler(plan, QUERY_SCHEDULER),
         .key_scheduler = plan->schedulers[KEY_SCHEDULER],
         .sink_terms = plan->sink_terms,
         .unit = plan->passes[0].main.kernel->score_mods ? 1 : plan->common.problem.scale,
-        .counts = plan->fused ? plan->sums.counts : NULL,
+        .counts = plan->sums.counts,
         .fused_block_rows = fused_block_rows(plan->passes[0].main.kernel->head_size)};
     for (int i = 0; i < plan->pass_count; i++)
         params.lists[i] = plan->schedulers[FIRST_PASS_SCHEDULER + i].list;
-    const int math = math_for(plan->common.problem.q.dtype, false);
-    const launch l = {.kernel = ak_find_kernel(JOB_PREPARE_BACKWARD, math, 0, false),
-                      .ctas = (int64_t)params.common.scheduler.tile_count +
-                              params.key_scheduler.tile_count,
+    const launch l = {.kernel =
+                          kernel_for_dtype(JOB_PREPARE_BACKWARD, plan->common.problem.q.dtype),
+                      .ctas = tiles,
                       .threads = PREPARE_THREADS,
                       .pdl = true};
     return ak_launch(context, &l, &params);
 }
 
-static ak_status launch_fused(const ak_context *context, const backward_plan *plan) {
-    const attention_problem *p = &plan->common.problem;
-    const attention_gradients *grads = &plan->common.grads;
-    const kernel *k = plan->passes[0].main.kernel;
-    const int block_rows = fused_block_rows(k->head_size);
-    fused_params params = {.common = params_for(plan, FIRST_PASS_SCHEDULER),
-                           .sums = plan->sums,
-                           .finish = plan->finish};
-    const struct {
-        const view *rows;
-        int columns, box_rows;
-    } tensors[] = {
-        [FUSED_Q] = {&p->q, p->head_size, block_rows},
-        [FUSED_GRAD_OUT] = {&grads->out, p->v_head_size, block_rows},
-        [FUSED_GRAD_Q] = {&grads->q, p->head_size, WARP_ROWS},
-        [FUSED_K] = {&p->k, p->head_size, FUSED_TILE_KEYS},
-        [FUSED_V] = {&p->v, p->v_head_size, FUSED_TILE_KEYS},
-        [FUSED_GRAD_V] = {&grads->v, p->v_head_size, FUSED_TILE_KEYS},
-        [FUSED_GRAD_K] = {&grads->k, p->head_size, FUSED_TILE_KEYS},
-    };
-    for (int i = 0; i < FUSED_TENSORS; i++) {
-        params.views[i] = *tensors[i].rows;
-        TRY(ak_map_rows(&params.maps[i], tensors[i].rows, tensors[i].columns, tensors[i].box_rows));
-    }
-    TRY(ak_launch(context, &plan->passes[0].main, &params));
-    if (plan->finish) return AK_OK;
-
-    const convert_params convert = {params_for(plan, QUERY_SCHEDULER), plan->sums};
-    const launch l = {.kernel =
-                          ak_find_kernel(JOB_SM90_CONVERT_GRAD_Q, k->math, k->head_size, false),
-                      .ctas = convert.common.scheduler.tile_count,
-                      .threads = convert_threads(k->head_size),
-                      .pdl = true};
-    return ak_launch(context, &l, &convert);
-}
-
-static ak_status launch_pass(const ak_context *context, const backward_plan *plan, int index) {
-    const planned_pass *pass = &plan->passes[index];
-    sm90_pass_params params = {.common = params_for(plan, FIRST_PASS_SCHEDULER + index)};
-    if (plan->family == SM80) return ak_launch(context, &pass->main, &params.common);
-
-    const attention_problem *p = &plan->common.problem;
-    const attention_gradients *grads = &plan->common.grads;
-    if (plan->family == SHORT)
-        return ak_launch_short(context, &pass->main, p, grads, &params.common.scheduler, 0);
-    const kernel *k = pass->main.kernel;
-    const int block_rows = sm90_pass_shape_for(pass->pass, k->head_size, k->score_mods).block_rows;
-    const view *const inputs[2][2] = {{&p->q, &grads->out}, {&p->k, &p->v}};
-    const bool over_keys = pass->pass != PASS_Q;
-    const view *const outputs[2] = {over_keys ? &grads->k : &grads->q, &grads->v};
-    for (int i = 0; i < 2; i++) {
-        const int columns = i ? p->v_head_size : p->head_size;
-        TRY(ak_map_rows(&params.own[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
-        TRY(ak_map_rows(&params.block[i], inputs[!over_keys][i], columns, block_rows));
-        if (over_keys || i == 0) TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
-    }
-    return ak_launch(context, &pass->main, &params);
+static ak_status launch_sums(const ak_context *context, backward_plan *plan) {
+    TRY(ak_launch(context, &plan->sum_head_splits.launch, &plan->sum_head_splits.params));
+    TRY(ak_launch(context, &plan->sum_kv_splits.launch, &plan->sum_kv_splits.params));
+    if (plan->bias.ctas) plan->bias_params.common = params_with_scheduler(plan, QUERY_SCHEDULER);
+    TRY(ak_launch(context, &plan->bias, &plan->bias_params));
+    TRY(ak_launch(context, &plan->bias_sum.launch, &plan->bias_sum.params));
+    return ak_launch(context, &plan->sink_sum.launch, &plan->sink_sum.params);
 }
 
 static ak_status run(const ak_context *context, void *data) {
     backward_plan *plan = data;
-    TRY(ak_copy_repacked(context, &plan->repacked, READ));
+    TRY(ak_prepare_inputs(context, &plan->inputs));
     const int schedulers = FIRST_PASS_SCHEDULER + plan->pass_count;
     if (is_varlen(&plan->common.problem))
         TRY(ak_list_tiles(context, &plan->common.problem, OP_ATTENTION_BACKWARD, plan->schedulers,
@@ -111,27 +57,48 @@ static ak_status run(const ak_context *context, void *data) {
         TRY(ak_open_fault_record(context, OP_ATTENTION_BACKWARD, &plan->schedulers[i].faults));
     TRY(launch_split_lse(context, plan));
     TRY(launch_prepare(context, plan));
-    for (int i = 0; i < plan->pass_count; i++) {
-        const bool has_work = plan->family == SHORT || plan->schedulers[QUERY_SCHEDULER].tile_count;
-        if (!plan->passes[i].main.ctas || !has_work) continue;
-        TRY(plan->fused ? launch_fused(context, plan) : launch_pass(context, plan, i));
-    }
-    TRY(ak_launch(context, &plan->shares_sum.launch, &plan->shares_sum.params));
-    TRY(ak_launch(context, &plan->parts_sum.launch, &plan->parts_sum.params));
-    plan->bias_params.common = params_for(plan, QUERY_SCHEDULER);
-    TRY(ak_launch(context, &plan->bias, &plan->bias_params));
-    TRY(ak_launch(context, &plan->bias_sum.launch, &plan->bias_sum.params));
-    TRY(ak_launch(context, &plan->sink_sum.launch, &plan->sink_sum.params));
-    return ak_copy_repacked(context, &plan->repacked, WRITTEN);
+    for (int i = 0; i < plan->pass_count; i++)
+        if (plan->passes[i].main.ctas) TRY(plan->row->backward.launch(context, plan, i));
+    TRY(launch_sums(context, plan));
+    return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
+}
+
+/* Weights come back from lse only by the forward's arithmetic, and some forwards have no TF32. */
+static void match_forward_math(const attention_request *r, attention_problem *p) {
+    if (!p->allow_tf32 || p->q.dtype != AK_F32) return;
+    kernel_choice forward;
+    if (ak_choose_forward(r, &forward) == AK_OK) p->allow_tf32 = forward.variant->math == MATH_TF32;
+}
+
+static ak_status plan_backward(const attention_request *r, ak_call *call, backward_plan *plan) {
+    attention_problem *p = &plan->common.problem;
+    attention_gradients *grads = &plan->common.grads;
+    kernel_choice choice;
+    TRY(ak_choose_backward(r, &choice));
+    plan->row = choice.row;
+    plan->passes[plan->pass_count++] = (planned_pass){PASS_KV, {.kernel = choice.variant}};
+    plan->sums_bias = has(&grads->bias);
+
+    ak_repack_gradients(&plan->inputs.repacked, p, grads, call);
+    ak_plan_inputs(&plan->inputs, p, READ, call);
+    if (!grads->out.data) grads->out.data = p->q.data; /* even an empty tensor map needs a base */
+    TRY(ak_plan_lse_split(JOB_SPLIT_LSE, choice.variant, p, call, &plan->lse_split));
+    TRY(choice.row->backward.plan(r, call, plan));
+    return ak_plan_summed_gradients(r->device, call, plan);
 }
 
 ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                      ak_call *call) {
-    gpu device;
-    backward_plan plan;
-    TRY(ak_find_target(call->context, &device));
-    TRY(ak_plan_backward(p, grads, &device, call, &plan));
+    backward_plan plan = {
+        .common = {.problem = *p, .grads = *grads, .scale_log2 = p->scale * LOG2_E}};
+    attention_request request;
+    TRY(ak_make_request(&plan.common.problem, call->context, &request));
+    match_forward_math(&request, &plan.common.problem);
+    if (grads->deterministic) request.features |= FEATURE_DETERMINISTIC;
+
+    TRY(plan_backward(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
+
     ak_set_kernel(plan.passes[0].main.kernel->name);
     return ak_on_gpu(call->context, run, &plan);
 }

@@ -1,9 +1,12 @@
-/* Which kernels a backward runs, and how it divides the workspace. See kernels/backward.h. */
+/* A planned backward, and the steps that the kernels' rows build theirs from. params.h says what
+ * each kernel does. */
 #pragma once
 
 #include "cuda/attention/backward/fused.h"
 #include "cuda/attention/backward/split_lse_plan.h"
-#include "cuda/attention/plan.h"
+#include "cuda/attention/inputs.h"
+#include "cuda/attention/kernel.h"
+#include "cuda/attention/tiling.h"
 
 typedef struct {
     backward_pass pass;
@@ -20,33 +23,64 @@ typedef struct {
     sum_heads_params params;
 } planned_head_sum;
 
-typedef struct {
-    backward_params common; /* after staging */
-    repacking repacked;
-    family family;
-    planned_lse_split lse_split;
+/* prepare.cu has the first two schedulers, and each pass has one. */
+enum { QUERY_SCHEDULER, KEY_SCHEDULER, FIRST_PASS_SCHEDULER };
 
-    /* Prepare's two, then one for each pass. */
-    tile_scheduler schedulers[2 + MAX_PASSES];
+/* A row's `plan` finds the inputs and the split of lse planned, and one pass that has its variant.
+ */
+struct backward_plan {
+    const attention_kernel *row;
+    backward_params common;
+    input_plan inputs;
+    planned_lse_split lse_split;
+    bool ties_to_even; /* how the passes round to TF32, which split_lse.cu must match */
+
+    tile_scheduler schedulers[FIRST_PASS_SCHEDULER + MAX_PASSES];
     planned_pass passes[MAX_PASSES];
     int pass_count;
 
-    /* If fused, there is one pass. */
-    bool fused, finish;
+    /* Of the fused kernel. */
     query_sums sums;
+    bool finishes_grad_q;
 
+    /* What is summed after the passes. */
+    planned_head_sum sum_head_splits, sum_kv_splits;
     bool sums_bias; /* grad_bias is wanted, and needs a kernel of its own */
-    float *sink_terms;
     launch bias;
     bias_gradient_params bias_params; /* but for their `common` */
     planned_sum bias_sum, sink_sum;
-    planned_head_sum shares_sum, parts_sum;
-} backward_plan;
+    float *sink_terms;
+};
 
-enum { QUERY_SCHEDULER, KEY_SCHEDULER, FIRST_PASS_SCHEDULER };
+/* Of the whole batch. */
+static inline int64_t all_rows(const attention_problem *p, const side *s) {
+    return (int64_t)s->rows * (s->offsets.data ? 1 : p->samples);
+}
 
-ak_status ak_plan_backward(const attention_problem *p, const attention_gradients *grads,
-                           const gpu *device, ak_call *call, backward_plan *plan);
+static inline backward_params params_with_scheduler(const backward_plan *plan, int scheduler) {
+    backward_params params = plan->common;
+    params.scheduler = plan->schedulers[scheduler];
+    return params;
+}
 
-/* The part of it for the gradients of the bias and the sinks. */
+/* Divides each GQA group, and plans the sum of the splits' grad_k and grad_v. */
+void ak_plan_head_splits(int head_splits, ak_call *call, backward_plan *plan);
+
+/* Plans prepare.cu, after the head splits. With `clears_keys` it also zeroes the gradients of the
+ * keys that no query sees. */
+ak_status ak_plan_prepare(const gpu *device, bool clears_keys, ak_call *call, backward_plan *plan);
+
+/* Plans the tiles and the grid of one pass, after prepare.cu. A pass over the queries gets split-KV
+ * if its tiles are too few. An SM holds `ctas_per_sm` of its CTAs at once. */
+ak_status ak_plan_pass(int index, tiling t, int ctas_per_sm, ak_call *call, backward_plan *plan);
+
+/* A family of separate passes has one job for each backward_pass. Its variant is the first pass's:
+ * PASS_KV, or PASS_K for heads that are too wide. */
+const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p);
+
+/* Adds the other passes of such a family, and plans the head splits and prepare.cu. */
+ak_status ak_add_passes(const kernel_job *jobs, const gpu *device, ak_call *call,
+                        backward_plan *plan);
+
+/* Plans the gradients of the bias and the sinks, after the row's own plan. */
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan);

@@ -34,8 +34,7 @@ static void divide_axis(int bias_size, int longest, int tile_size, int *tiles, i
 static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
-    const kernel *k = ak_find_kernel(JOB_SM80_BIAS_GRADIENT, math_for(p->q.dtype, p->allow_tf32),
-                                     max_int(p->head_size, p->v_head_size), true);
+    const kernel *k = variant_for(JOB_SM80_BIAS_GRADIENT, p, true);
     if (!k) return ak_no_kernel();
     const sm80_shape shape = sm80_bias_shape(k->math, k->head_size);
     bias_gradient_params *b = &plan->bias_params;

@@ -1,0 +1,56 @@
+#include "cuda/attention/forward/plan.h"
+
+#include "cuda/attention/cost.h"
+
+/* Points the results at split-KV partials in the workspace, which combine.cu reads. */
+static void reserve_partials(ak_call *call, forward_plan *plan) {
+    attention_problem *p = &plan->problem;
+    const partial_result combined = {p->out, p->lse};
+    const int rows = plan->main.num_splits * p->queries.rows;
+    p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
+    p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
+    p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
+    plan->combine = (combine_params){.parts = {p->out, p->lse},
+                                     .combined = combined,
+                                     .row_max = p->row_max,
+                                     .unit = plan->main.kernel->score_mods ? 1 : p->scale,
+                                     .count = plan->main.num_splits,
+                                     .samples = p->samples,
+                                     .heads = p->heads,
+                                     .rows = p->queries.rows,
+                                     .columns = p->v_head_size};
+}
+
+static ak_status launch_combine(const ak_context *context, const combine_params *combine) {
+    const int64_t threads =
+        (int64_t)combine->samples * combine->heads * combine->rows * combine->columns / 4;
+    const launch l = {.kernel = kernel_for_dtype(JOB_COMBINE, combine->combined.out.dtype),
+                      .ctas = divide_up(threads, COMBINE_THREADS),
+                      .threads = COMBINE_THREADS,
+                      .pdl = true};
+    return ak_launch(context, &l, combine);
+}
+
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int ctas_per_sm,
+                                ak_call *call, forward_plan *plan) {
+    const attention_problem *p = &plan->problem;
+    /* num_splits would follow the keys' rows, which in a cache are its capacity. */
+    if (!(r->features & FEATURE_ANY_CAPACITY))
+        plan->main.num_splits = ak_count_kv_splits(p, t.tile_rows, ctas_per_sm * r->device->sms);
+    if (plan->main.num_splits > 1) {
+        reserve_partials(call, plan);
+        t.assignment = BY_BLOCK_INDEX;
+    }
+    TRY(ak_plan_tiles(p, &t, call, &plan->scheduler));
+    plan->main.ctas = ctas_for(&plan->scheduler, &t);
+    return AK_OK;
+}
+
+ak_status ak_run_forward(const ak_context *context, void *data) {
+    forward_plan *plan = data;
+    TRY(ak_prepare_inputs(context, &plan->inputs));
+    TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->scheduler, 1));
+    TRY(plan->row->forward.launch(context, plan));
+    if (plan->main.num_splits > 1) TRY(launch_combine(context, &plan->combine));
+    return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
+}

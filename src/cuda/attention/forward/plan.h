@@ -1,0 +1,29 @@
+/* A planned forward, and the steps that the kernels' rows build theirs from. */
+#pragma once
+
+#include "cuda/attention/decode/params.h"
+#include "cuda/attention/forward/combine.h"
+#include "cuda/attention/inputs.h"
+#include "cuda/attention/kernel.h"
+#include "cuda/attention/tiling.h"
+
+/* A row's `plan` finds the row, the problem and main.kernel set, and the rest zeroed. */
+struct forward_plan {
+    const attention_kernel *row;
+    attention_problem problem;
+    launch main;
+    input_plan inputs;
+    tile_scheduler scheduler; /* has the call's fault record, even if it has no tiles */
+    union {
+        combine_params combine; /* if main.num_splits > 1 */
+        decode_params decode;   /* of the decode kernel */
+    };
+};
+
+/* Plans a kernel that keeps a tile of queries and streams the keys past it, with split-KV if the
+ * tiles are too few. An SM holds `ctas_per_sm` of its CTAs at once. */
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int ctas_per_sm,
+                                ak_call *call, forward_plan *plan);
+
+/* Runs all of a planned forward. `data` is the plan. Only within ak_on_gpu. */
+ak_status ak_run_forward(const ak_context *context, void *data);

@@ -1,0 +1,39 @@
+/* The table's row for sm80.cu, the forward that every GPU runs. */
+#include "cuda/attention/cost.h"
+#include "cuda/attention/forward/plan.h"
+#include "cuda/attention/sm80_shape.h"
+
+/* The variants without score mods have no registers to spare for following pages. */
+static const kernel *find_variant(const attention_request *r) {
+    const attention_problem *p = r->problem;
+    return variant_for(JOB_SM80_FORWARD, p, has_score_mods(p) || is_mapped(&p->cache));
+}
+
+/* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
+static double cost(const attention_request *r) {
+    const bool replaces_sm90 = r->families.allowed & SM90 && has_mask_rows(r->problem);
+    return replaces_sm90 ? ak_sm90_forward_cost(r->problem, r->device->sms) : LAST_RESORT;
+}
+
+static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_plan *plan) {
+    const kernel *k = plan->main.kernel;
+    const sm80_shape shape = sm80_forward_shape(k->math, k->head_size, k->score_mods);
+    plan->main.threads = 32 * shape.warps;
+    plan->main.smem_bytes = shape.smem_bytes;
+    ak_plan_inputs(&plan->inputs, &plan->problem, WRITTEN, call);
+    const tiling t = ak_tiling_for(&plan->problem, r->device, shape.tile_rows);
+    return ak_plan_tiled_forward(r, t, 2, call, plan);
+}
+
+static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
+    return ak_launch(context, &plan->main, &(sm80_forward_params){plan->problem, plan->scheduler});
+}
+
+const attention_kernel ak_sm80_forward = {
+    .family = SM80,
+    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PAGED |
+                FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
+    .variant = find_variant,
+    .cost = cost,
+    .forward = {plan_kernel, launch_kernel},
+};

@@ -1,0 +1,35 @@
+/* The table's row for sm90.cu, the persistent Hopper forward. */
+#include "cuda/attention/cost.h"
+#include "cuda/attention/forward/tma.h"
+
+static sm90_forward_shape shape_of(const kernel *k) {
+    return sm90_forward_shape_for(k->head_size, k->score_mods);
+}
+
+/* A cache's pages must also divide into TMA boxes. */
+static const kernel *find_variant(const attention_request *r) {
+    const kernel *k = variant_for(JOB_SM90_FORWARD, r->problem, has_score_mods(r->problem));
+    return k && sm90_box_keys(r->problem, shape_of(k).block_keys) ? k : NULL;
+}
+
+static double cost(const attention_request *r) {
+    if (has_mask_rows(r->problem)) return LAST_RESORT;
+    return ak_sm90_forward_cost(r->problem, r->device->sms);
+}
+
+static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_plan *plan) {
+    return ak_plan_tma_forward(r, shape_of(plan->main.kernel), call, plan);
+}
+
+static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
+    return ak_launch_tma_forward(context, shape_of(plan->main.kernel), plan);
+}
+
+const attention_kernel ak_sm90_forward = {
+    .family = SM90,
+    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PAGED |
+                FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
+    .variant = find_variant,
+    .cost = cost,
+    .forward = {plan_kernel, launch_kernel},
+};

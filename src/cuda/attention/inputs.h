@@ -1,0 +1,22 @@
+/* What a forward or a backward does to its tensors before the main kernel: repacking, finding the
+ * key range that a padding mask leaves, and copying a shared bias into fragment order. */
+#pragma once
+
+#include "cuda/attention/tile_bias.h"
+#include "cuda/attention/trim_keys.h"
+#include "cuda/runtime/driver.h"
+#include "cuda/runtime/repack.h"
+
+typedef struct {
+    repacking repacked;
+    launch trim_keys, tile_bias;
+    trim_params trim_params;
+    tile_bias_params tile_params;
+} input_plan;
+
+/* Points the problem at what it reserves. `out` is WRITTEN in a forward. The plan starts zeroed,
+ * but for any repacking that the caller has begun. */
+void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call);
+
+/* Only within ak_on_gpu. */
+ak_status ak_prepare_inputs(const ak_context *context, const input_plan *plan);
