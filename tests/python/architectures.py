@@ -7,6 +7,7 @@ prints a verdict for each and then the counts, and fails if any is wrong.
 
 import collections
 import contextlib
+import copy
 import gc
 import inspect
 import os
@@ -39,7 +40,9 @@ def tensors_in(x):
     """A model's floating-point results."""
     if isinstance(x, torch.Tensor):
         return [x] if x.is_floating_point() and x.numel() else []
-    items = x.values() if isinstance(x, Mapping) else x if isinstance(x, (list, tuple)) else ()
+    if isinstance(x, Mapping):  # only eager attention has weights to return
+        x = [item for name, item in x.items() if "attentions" not in str(name)]
+    items = x if isinstance(x, (list, tuple)) else ()
     return [tensor for item in items for tensor in tensors_in(item)]
 
 
@@ -47,7 +50,7 @@ def forward(model, inputs, used=None, gradients=True):
     """The results at the positions in use, then all the weights' gradients as one."""
     torch.manual_seed(0)
     with torch.set_grad_enabled(gradients):
-        results = tensors_in(model(**tiny.to(model.device, inputs)))
+        results = tensors_in(model(**tiny.fit(model, inputs)))
     if used is not None:
         results = [x[used] if x.shape[:2] == used.shape else x for x in results]
     losses = [x[x.abs() < 1e30].sin().sum() for x in results if x.requires_grad]
@@ -63,7 +66,7 @@ def generate(model, inputs, cache):
     options |= {"cache_implementation": cache, "disable_compile": True, "use_cache": True}
     options |= {"output_logits": True, "return_dict_in_generate": True, "decoder_start_token_id": 2}
     torch.manual_seed(0)
-    return [torch.stack(model.generate(**tiny.to(model.device, inputs), **options).logits)]
+    return [torch.stack(model.generate(**tiny.fit(model, inputs), **options).logits)]
 
 
 @contextlib.contextmanager
@@ -81,7 +84,7 @@ def reference(documents, zero_empty_rows=False):
                 mask = torch.where(mask, 0.0, lowest)
             if documents and is_told(module, kwargs) and key.shape[2] == sum(documents):
                 same = torch.block_diag(*(query.new_ones(n, n) for n in documents)).bool()
-                mask = torch.where(same[None, None], 0.0 if mask is None else mask, lowest)
+                mask = torch.where(same[None, None], 0.0 if mask is None else mask, -torch.inf)
             out, weights = eager(module, query, key, value, mask, *args, **kwargs)
             if zero_empty_rows and mask is not None:
                 out = out * (mask.amax(3, keepdim=True) > lowest).transpose(1, 2)
@@ -95,7 +98,8 @@ def reference(documents, zero_empty_rows=False):
 
 def is_told(layer, keywords):
     """Whether a layer hears of documents. One that builds its own mask needs cu_seq_lens."""
-    own_mask = keywords.get("indices") is not None or type(layer).__name__ == "DogeAttention"
+    has_indexer = getattr(layer, "indexer", None) is not None or keywords.get("indices") is not None
+    own_mask = has_indexer or type(layer).__name__ == "DogeAttention"
     positions = keywords.get("position_ids")
     restarts = positions is not None and positions.dim() == 2 and not own_mask
     return restarts or keywords.get("cu_seq_lens_q") is not None
@@ -133,6 +137,9 @@ def trials(model, inputs):
         yield "packing without a cache", partial(forward, inputs=uncached), DOCUMENTS
     if (illustrated := tiny.with_images(model, inputs)) is not None:
         yield "images", partial(forward, inputs=illustrated), None
+        rows = torch.arange(3, dtype=torch.int32) * illustrated["input_ids"].shape[1]
+        offsets = illustrated | {"cu_seq_lens_q": rows, "cu_seq_lens_k": rows}  # for the text only
+        yield "images and cu_seq_lens", partial(forward, inputs=offsets, gradients=False), ()
         yield "generation from images", partial(generate, inputs=illustrated, cache=None), None
     if model.can_generate():
         prompt = {name: x for name, x in prompt.items() if name != "decoder_input_ids"}
@@ -154,15 +161,26 @@ def assert_same(trial, actual, expected):
             )
 
 
+def explain(mismatch, actual, trial, eager, documents):
+    """A note if the fault is eager's: its rows with no keys, or its rounding. Else raises."""
+    with contextlib.suppress(Mismatch), reference(documents, zero_empty_rows=True):
+        assert_same("", actual, trial(eager))
+        return " (reads padded positions)"
+    with contextlib.suppress(Mismatch, RuntimeError), reference(documents):
+        assert_same("", actual, trial(copy.deepcopy(eager).double()))
+        return " (against float64)"
+    raise mismatch
+
+
 def compare(ours, eager):
     """The trials that both models passed. Those that eager attention cannot run are left out."""
     failure = "no inputs are known"
     for inputs in tiny.guess_inputs(eager):
         try:
-            assert all(x.isfinite().any() for x in forward(eager, inputs, gradients=False)), "NaN"
+            forward(eager, inputs, gradients=False)
             break
         except Exception as error:
-            failure = describe(error) if failure == "no inputs are known" else failure
+            failure = describe(error)
     else:
         return [], failure
     passed = []
@@ -170,22 +188,21 @@ def compare(ours, eager):
         try:
             with reference(documents):
                 expected = trial(eager)
+            assert not any(x.isnan().any() for x in expected), "eager attention gives NaN"
         except Exception as error:
             failure = describe(error)
             continue
         try:
             actual = trial(ours)
         except NotImplementedError as error:
-            if not (documents and is_refusal(error)):
+            if documents is None or not is_refusal(error):
                 raise
             passed.append(f"refuses {name}")
             continue
         try:
             assert_same(name, actual, expected)
-        except Mismatch:
-            with reference(documents, zero_empty_rows=True):
-                assert_same(name, actual, trial(eager))
-            name += " (reads padded positions)"
+        except Mismatch as mismatch:
+            name += explain(mismatch, actual, trial, eager, documents)
         passed.append(name)
     return passed, failure
 
@@ -203,7 +220,7 @@ def uses_interface(layer):
 
 
 def judge_models(ours, eager):
-    """Runs the whole model, then each model inside it that has layers still unreached."""
+    """Runs the whole model, then each model inside it that has not run."""
     reached, attend = set(), _backend._attend
 
     def spy(layer, *args, **kwargs):
@@ -214,10 +231,10 @@ def judge_models(ours, eager):
         passed, failure = compare(ours, eager)
         parts = []
         for name, part in list(ours.named_modules())[1:]:
-            is_ours = (
-                isinstance(part, PreTrainedModel) and part.config._attn_implementation == "attnkit"
-            )
-            if is_ours and set(filter(uses_interface, part.modules())) - reached:
+            if not isinstance(part, PreTrainedModel):
+                continue
+            layers = set(filter(uses_interface, part.modules()))
+            if part.config._attn_implementation == "attnkit" and layers and not layers & reached:
                 parts += [name] if compare(part, eager.get_submodule(name))[0] else []
     layers = set(filter(uses_interface, ours.modules()))
     unreached = {type(x).__name__ for x in layers} - {type(x).__name__ for x in reached}
@@ -236,7 +253,7 @@ def judge_config(kind, config, device):
             return (REFUSED, str(error)) if is_refusal(error) else (WRONG, describe(error))
     if not any(map(uses_interface, sketch.modules())):
         return NO_ATTENTION, ""
-    if (size := sum(x.numel() for x in sketch.parameters())) > 40e6:
+    if (size := sum(x.numel() for x in sketch.parameters())) > 70e6:
         return NOT_RUN, f"still has {size} weights"
     eager = tiny.randomise(tiny.build(kind, config, "eager"))
     try:

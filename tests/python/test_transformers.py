@@ -247,7 +247,7 @@ def packed_batch(texts, form, device):
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if "alone" in form:
         del inputs["position_ids"]
-    return tiny.to(device, inputs)
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
 
 
 def each_alone(model, texts):
@@ -309,7 +309,6 @@ def test_own_mask_overrides_restarts(device):
 
 
 def test_hard33_offsets_stay_out_of_the_vision_tower(device):
-    """The three images have as many tokens as the text, so the offsets would fit them."""
     vision = {"model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4}
     vision |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
     options = {"vision_feature_select_strategy": "full", "image_token_index": 63}

@@ -23,7 +23,8 @@ ALWAYS = {
     r"max_position_embeddings|n_positions": 512,
     r"max_source_positions": LENGTH,
     r"num_frames|frames_per_clip": 4,
-    r"num_queries": 8,
+    r"num_queries|num_query_tokens": 8,
+    r"num_filters": 8,
 }
 DEPTHS = {
     r"num_kv_shared_layers|first_k_dense_replace|num_dense_layers": 1,
@@ -67,11 +68,18 @@ _BOTH_LAYERS = ["sliding_attention", "full_attention"]
 _GEMMA4 = {"global_head_dim": 16}
 _SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": 2 * _BOTH_LAYERS}
 _SERIES = {"num_time_features": 1, "context_length": 8, "prediction_length": 4}
+_SAM = {"num_pos_feats": WIDTH // 2, "output_channels": WIDTH, "global_attn_indexes": [1]}
 _EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH}
 # What the rules above get wrong, by model_type.
 OVERRIDES = {
+    "align_vision_model": {"image_size": 64, "width_coefficient": 0.25, "depth_coefficient": 0.25}
+    | {"hidden_dim": WIDTH},
+    "apertus1p5": {"image_token_offset": 32, "audio_token_offset": 48},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 16},
     "autoformer": _SERIES,
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"num_hidden_layers": 2},
+    "bridgetower_vision_model": {"hidden_size": 64},
     "cohere_compass_text": {"rope_parameters": dict.fromkeys(_BOTH_LAYERS, _MLA_ROPE)},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -79,33 +87,52 @@ OVERRIDES = {
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "dense"]},
     "diffusion_gemma_text": _GEMMA4 | _EXPERTS,
+    "efficientloftr": {"stage_num_blocks": [1, 1, 1, 1]},
     "embedding_gemma2_text": _GEMMA4,
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [8, 8], "rope_parameters": _MLA_ROPE},
-    "falcon_h1": {"mamba_d_head": 16, "mamba_n_heads": HEADS, "mamba_d_ssm": 64},
     "esmc": {"num_key_value_heads": HEADS},
+    "falcon_h1": {"mamba_d_head": 16, "mamba_n_heads": HEADS, "mamba_d_ssm": 64},
+    "florence_vision": {"embed_dim": [8, 16, 32, 32], "num_heads": [2] * 4, "num_groups": [2] * 4},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": WIDTH, "activation_sparsity_pattern": None},
     "gemma4_text": _GEMMA4 | _SHARED_KV,
     "gemma4_unified_text": _GEMMA4,
     "glm5_next_text": {"index_kpool": 2},
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
-    "blip_2_qformer": {"num_attention_heads": HEADS},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_layers_per_stack": None},
     "hy_v4_vl_text": {"qk_rope_head_dim": 8},
     "informer": _SERIES,
     "inkling_vision": {"n_layers": 2, "patch_size": 4},
-    "kolibri1_1": {"head_dim": 16, "index_topk": 32, "index_pool_size": 64},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2}
+    | dict.fromkeys(["index_layers", "kv_source_layers", "mlp_only_layers"]),
     "layoutlmv3": {"coordinate_size": 6, "shape_size": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4_vision_model": {"intermediate_size": 4 * WIDTH, "projector_input_dim": WIDTH},
     "longcat_flash": {"head_dim": 4},
     "moonshine": {"encoder_num_key_value_heads": HEADS, "decoder_num_key_value_heads": HEADS},
+    "moonshine_streaming": {"num_key_value_heads": HEADS},
+    "moonshine_streaming_encoder": {"num_key_value_heads": HEADS},
+    "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [8] * 4},
     "patchtsmixer": {"self_attn": True},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": WIDTH},
+    "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
     | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "reformer": {"is_decoder": True},
+    "sam2_hiera_det_model": {"hidden_size": 8, "embed_dim_per_stage": [8, 16, 32, 64]}
+    | {"image_size": [64, 64], "blocks_per_stage": [1, 1, 2, 1], "global_attention_blocks": [3]},
+    "sam2_prompt_encoder": {"image_size": 64, "patch_size": 16},
+    "sam2_vision_model": {"backbone_channel_list": [64, 32, 16, 8]}
+    | {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]},
+    "sam_hq_vision_model": _SAM,
+    "sam_vision_model": _SAM,
+    "sapiens2": {"num_key_value_heads_per_layer": [HEADS, 2]},
     "step3p5": {"sliding_window": 4},
     "time_series_transformer": _SERIES,
+    "unlimited_ocr_text": {"num_key_value_heads": HEADS},
+    "vibevoice_acoustic_tokenizer": {"num_filters": 2},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
+    "wavtokenizer_encoder": {"codebook_size": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 16},
 }
@@ -168,7 +195,7 @@ def _fields(config, limits):
     rope = old.get("rope_parameters") or {}
     if narrow and "rope_type" in rope and _has_mrope(config):
         new["rope_parameters"] = rope | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
-    return copy.deepcopy(new | OVERRIDES.get(config.model_type, {}))
+    return copy.deepcopy(new | OVERRIDES.get(config.model_type or type(config).__name__, {}))
 
 
 def _has_mrope(config):
@@ -244,8 +271,13 @@ def _pair(size):
     return (size, size) if isinstance(size, int) else tuple(size)[-2:]
 
 
-def to(device, inputs):
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+def fit(model, inputs):
+    """The inputs, on the model's device and in its dtype."""
+
+    def convert(x):
+        return x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
+
+    return {name: convert(x) if torch.is_tensor(x) else x for name, x in inputs.items()}
 
 
 def tokens(*shape):
@@ -289,7 +321,12 @@ def _images(config, takes):
     if "aspect_ratio_ids" in takes:
         tiles = {"aspect_ratio_ids": _ones(2, 1), "aspect_ratio_mask": _ones(2, 1, 4)}
         yield {name: torch.randn(2, 1, 4, channels, *size), **tiles}
-    if name.startswith("pixel"):
+    if "image_attention_mask" in takes:
+        yield {
+            name: torch.randn(2, 1, channels, *size),
+            "image_attention_mask": _ones(2, LENGTH, 1),
+        }
+    if name.startswith("pixel") and max(size) <= 640:
         tasks = {"task_inputs": tokens(2, 77)} if "task_inputs" in takes else {}
         yield {name: torch.randn(2, channels, *size), **tasks}
         yield {name: torch.randn(2, frames, channels, *size)}
@@ -374,12 +411,12 @@ def with_images(model, inputs):
         return None
     for images in _images(config, list(takes)):
         with contextlib.suppress(Exception):
-            features = model.get_image_features(**to(model.device, images), return_dict=True)
+            features = model.get_image_features(**fit(model, images), return_dict=True)
             counts = [x[..., 0].numel() for x in features.pooler_output]
             place = torch.arange(max(counts) + 6)
             is_image = (place >= 2) & (place < 2 + torch.tensor(counts)[:, None])
             prompt = {"input_ids": tokens(*is_image.shape).masked_fill(is_image, token), **images}
             prompt |= {x: is_image.long() for x in takes if x.endswith("token_type_ids")}
-            model(**to(model.device, prompt))
+            model(**fit(model, prompt))
             return prompt
     return None

@@ -12,12 +12,12 @@ from ._packing import find_documents, separate
 from ._rule import Rule, dense, hide, rule_of
 
 
-def _usable_rule(mask: Tensor | None, q: Tensor, k: Tensor) -> Rule | None:
+def _usable_rule(mask: Tensor | None, q_length: int, kv_length: int) -> Rule | None:
     """The rule that `mask` carries, if it describes this layer."""
     rule = rule_of(mask)
     if rule is None or not rule.holds():
         return None
-    fits = rule.shape[2] == q.shape[1] and rule.shape[3] == k.shape[1]
+    fits = rule.shape[2] == q_length and rule.shape[3] == kv_length
     return rule if fits or not rule.options else None
 
 
@@ -63,13 +63,13 @@ def _attend(
     """
     _keywords.check(kwargs)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
-        q = q.expand(k.shape[0], -1, -1, -1)
-    batch, length = q.shape[:2]
-    rule = _usable_rule(attention_mask, q, k)
+    (q_batch, length, _, _), (batch, kv_length, _, _) = q.shape, k.shape
+    if q_batch != batch:  # learned queries, shared by the batch
+        q = q.expand(batch, -1, -1, -1)
+    rule = _usable_rule(attention_mask, length, kv_length)
     options = _plain_mask(dense(attention_mask), q) if rule is None else rule.options.copy()
     if indices is not None:
-        hide(options, _selected(indices, k.shape[1]))
+        hide(options, _selected(indices, kv_length))
     if position_bias is not None:
         bias = options.get("bias")
         options["bias"] = position_bias if bias is None else position_bias + bias

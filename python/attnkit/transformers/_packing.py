@@ -9,10 +9,12 @@ from transformers.utils.import_utils import is_tracing
 
 from ._rule import Rule, hide, same_sequence
 
+_MEDIA_FIELDS = "image_size", "num_mel_bins", "conv_dim"  # some towers have a vocabulary
+
 
 def reads_text(config: Any) -> bool:
     """Whether a layer's tokens are the text's. Models pass its keywords on to their towers too."""
-    return hasattr(config, "vocab_size") and not hasattr(config, "num_mel_bins")
+    return hasattr(config, "vocab_size") and not any(hasattr(config, x) for x in _MEDIA_FIELDS)
 
 
 def offsets_from(starts: Tensor) -> Tensor:

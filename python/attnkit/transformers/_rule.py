@@ -65,27 +65,27 @@ class Rule:
         if "diagonal" in options:
             first = options["diagonal"].view(-1, 1, 1, 1)
         position = torch.arange(q_length, device=device)[:, None] + first
-        keep = torch.ones(self.shape, dtype=torch.bool, device=device)
+        keep = torch.ones((), dtype=torch.bool, device=device)
         if "causal" in options:
-            keep &= keys <= position
+            keep = keep & (keys <= position)
         if "window_left" in options:
-            keep &= keys >= position - options["window_left"]
+            keep = keep & (keys >= position - options["window_left"])
         if "window_right" in options:
-            keep &= keys <= position + options["window_right"]
+            keep = keep & (keys <= position + options["window_right"])
         if "key_begin" in options:
-            keep &= keys >= options["key_begin"].view(-1, 1, 1, 1)
-            keep &= keys < options["key_end"].view(-1, 1, 1, 1)
+            keep = keep & (keys >= options["key_begin"].view(-1, 1, 1, 1))
+            keep = keep & (keys < options["key_end"].view(-1, 1, 1, 1))
         if "q_offsets" in options:
-            keep &= same_sequence(options["q_offsets"], batch, q_length)
+            keep = keep & same_sequence(options["q_offsets"], batch, q_length)
         if "mask" in options:
-            keep &= options["mask"]
-        return keep
+            keep = keep & options["mask"]
+        return keep.expand(self.shape)
 
     def materialise(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Eager attention's mask: 0, or the dtype's minimum where a key is hidden."""
         if self.dense is None:
             zero = torch.zeros((), dtype=dtype, device=device)
-            mask = torch.where(self.visible(device), zero, torch.finfo(dtype).min)
+            mask = torch.where(self.visible(device), zero, torch.finfo(dtype).min).contiguous()
             if not is_dynamo_compiling() and mask.is_inference():  # which counts no writes
                 with torch.inference_mode(False):
                     mask = mask.clone()
