@@ -137,7 +137,8 @@ def trials(model, inputs):
         yield "packing without a cache", partial(forward, inputs=uncached), DOCUMENTS
     if (illustrated := tiny.with_images(model, inputs)) is not None:
         yield "images", partial(forward, inputs=illustrated), None
-        rows = torch.arange(3, dtype=torch.int32) * illustrated["input_ids"].shape[1]
+        batch, length = illustrated["input_ids"].shape
+        rows = torch.arange(batch + 1, dtype=torch.int32) * length
         offsets = illustrated | {"cu_seq_lens_q": rows, "cu_seq_lens_k": rows}  # for the text only
         yield "images and cu_seq_lens", partial(forward, inputs=offsets, gradients=False), ()
         yield "generation from images", partial(generate, inputs=illustrated, cache=None), None

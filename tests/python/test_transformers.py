@@ -205,6 +205,25 @@ def test_generation_in_cuda_graphs(gpu):
     assert torch.equal(ours.generate(**options), eager.generate(**options, disable_compile=True))
 
 
+@pytest.mark.parametrize(("padding", "expected"), [(None, 0), ("none", 1), ("left", 1)])
+def test_host_reads_only_the_padding_mask(padding, expected):
+    ours, _ = build("llama", "cpu")
+    inputs = batch(padding or "none", "cpu")
+    if padding is None:
+        del inputs["attention_mask"]
+    reads = []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("item", "tolist", "__bool__", "__int__", "nonzero"):
+                reads.append(func)
+            return func(*args, **kwargs or {})
+
+    with Reads():
+        ours(**inputs)
+    assert len(reads) == expected
+
+
 @compact
 def test_rule_survives_graph_breaks(device):
     ours, eager = build("mistral", device)
@@ -308,6 +327,7 @@ def test_own_mask_overrides_restarts(device):
     assert_near(ours(**inputs)[0], eager(**inputs)[0])
 
 
+@torch.backends.cudnn.flags(enabled=False)  # its convolutions round to TF32
 def test_hard33_offsets_stay_out_of_the_vision_tower(device):
     vision = {"model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4}
     vision |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
@@ -369,7 +389,7 @@ def test_hard36_layers_on_two_devices(device):
     hooks = pytest.importorskip("accelerate.hooks")
     ours, eager = build("mistral", "cpu")
     for layer, place in zip([*ours.layers, ours.norm], ["cpu", device, "cpu"], strict=True):
-        hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(place))
+        hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(place, place_submodules=True))
     inputs = batch("left", "cpu")
     used = inputs["attention_mask"] > 0
     assert_near(ours(**inputs)[0][used], eager(**inputs)[0][used])

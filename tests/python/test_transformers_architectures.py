@@ -1,11 +1,12 @@
 """A fixed sample of the sweep in architectures.py."""
 
 import pytest
+import torch
 
 from architectures import EQUAL, REFUSED, judge
 
 DECODERS = """
-    afmoe apertus bamba biogpt codegen cohere2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge
+    afmoe apertus bamba biogpt cohere2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge
     exaone4 falcon_h1 gemma2 gemma3_text gemma3n_text gemma4_text glm4_moe glm_moe_dsa gpt2
     gpt_bigcode gpt_neox gpt_oss granite_swa hy_v4 inkling_text jamba jetmoe lfm2 llama llama4_text
     mimo_v2_flash minimax mistral mixtral modernbert-decoder nemotron_h olmo3 opt phi phi3 qwen2
@@ -26,7 +27,8 @@ SAMPLE = " ".join([DECODERS, ENCODERS, SEQ2SEQ, VISION, AUDIO, MULTIMODAL]).spli
 
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_architecture_equals_eager(device, model_type):
-    verdict, details = judge(model_type, device)
+    with torch.backends.cudnn.flags(enabled=False):  # its convolutions round to TF32
+        verdict, details = judge(model_type, device)
     assert verdict == EQUAL, details
 
 

@@ -134,6 +134,7 @@ OVERRIDES = {
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "wavtokenizer_encoder": {"codebook_size": 16},
     "xmod": {"default_language": "en_XX"},
+    "yolos": {"image_size": [32, 48]},
     "zamba": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 16},
 }
 

@@ -88,24 +88,23 @@ def make_mask(
 ) -> Tensor | None:
     """Eager attention's mask, carrying its rule. As there, None hides nothing."""
     shape = batch_size, 1, q_length, kv_length
-    padding: Options = {}
-    padded: bool | Tensor = False
-    if attention_mask is not None:
-        keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        padding, padded = _padding(keep[:, kv_offset : kv_offset + kv_length].bool())
+    keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if keep is not None:
+        keep = keep[:, kv_offset : kv_offset + kv_length].bool()
 
-    options = _structure(mask_function, attention_mask is None and q_length == kv_length)
+    options = _structure(mask_function, keep is None and q_length == kv_length)
     if options is None:
         kwargs.update(allow_is_causal_skip=False, device=device)
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         options = {"mask": stock.sdpa_mask(*sizes, mask_function, attention_mask, **kwargs)}
-        return carry(Rule(shape, options, padded), dtype, device)
+        return carry(Rule(shape, options, keep is not None and ~keep.all()), dtype, device)
 
     diagonal: Any = q_offset - kv_offset  # a copy: a static cache advances its tensor in place
     if options and isinstance(diagonal, Tensor):
         options["diagonal"] = diagonal.reshape(-1)
     elif options and diagonal != kv_length - q_length:
         options["diagonal"] = torch.full((1,), diagonal, device=device)
+    padding, padded = ({}, False) if keep is None else _padding(keep)
     options.update(padding)
     may_be_packed = may_restart(shape) and reads_text(kwargs.get("config"))
     if not options and allow_is_bidirectional_skip and not may_be_packed:

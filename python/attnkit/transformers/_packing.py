@@ -77,7 +77,7 @@ def separate(options: Any, offsets: Tensor, padded: bool | Tensor, batch: int, l
     """Changes the options so that they keep documents apart."""
     options.pop("q_offsets", None)
     options.pop("k_offsets", None)
-    if isinstance(padded, Tensor):  # the trace decides: one document, if there is padding
+    if isinstance(padded, Tensor):  # the device decides: one document, if there is padding
         offsets = torch.where(padded, (offsets > 0) * (batch * length), offsets)
     # A packed sequence counts a mask's columns from its own start. That suits only the padding
     # mask of one row, which is all ones if the row has several documents.

@@ -28,7 +28,7 @@ class Rule:
     """Which keys each query sees, as options of `attention`.
 
     `shape` is the mask's, (B, 1, Lq, Lk). `padded` says whether the batch has padding, and is a
-    tensor where a trace cannot know.
+    tensor where the host has not read it.
     """
 
     def __init__(self, shape: tuple[int, ...], options: Options, padded: bool | Tensor) -> None:
