@@ -52,7 +52,7 @@ DEVICE void finish_packed_scores(const Params *params, Work w, int first_key, fl
 }
 
 // Whether the CTA's split before its `nth` was of the same sample, whose tokens it then still has.
-DEVICE bool continues_sample(const Split &split, unsigned nth) {
+DEVICE bool continues_sample(const KvSplit &split, unsigned nth) {
     return DETERMINISTIC && nth > 0 && split.index > 0;
 }
 
@@ -60,7 +60,7 @@ DEVICE bool continues_sample(const Split &split, unsigned nth) {
 // and returns whether a page was out of range.
 DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
     enum { ROUND_KEYS = WARPS * TILE_KEYS };
-    const Split &split = smem.splits[nth % 2];
+    const KvSplit &split = smem.splits[nth % 2];
     const int warp = warp_id(), end = w.chosen ? split.keys.end : 0, sample = split.sample;
     const int first_new = params->fresh_keys ? split.at.cached : end;
     Row(*tiles)[TILE_KEYS] = smem.warps[warp].tiles;
@@ -156,7 +156,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ Params params) {
 
     bool bad_page = false; // in any of the CTA's splits of this sample
     for (unsigned nth = 0;; nth++) {
-        const Split &split = smem.splits[nth % 2];
+        const KvSplit &split = smem.splits[nth % 2];
         bad_page = attend_to_split(&params, w, nth) || (bad_page && continues_sample(split, nth));
         if (smem.partition.end - smem.partition.begin <= PDL_MAX_ROUNDS * WARPS)
             pdl_launch_dependents();

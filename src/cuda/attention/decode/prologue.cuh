@@ -33,7 +33,7 @@ struct LoadingToken {
 };
 
 // Issues the loads, and does not wait for them.
-DEVICE LoadingToken start_token(const Params *params, TokenRow t, const Split &split) {
+DEVICE LoadingToken start_token(const Params *params, TokenRow t, const KvSplit &split) {
     const attention_problem *p = &params->problem.attention;
     const rotary *r = &params->problem.rotation;
     return {load_token(r, view_at(t.from, split.sample, t.at.head, t.at.query, 0),
@@ -55,7 +55,7 @@ DEVICE void finish_token(const Params *params, TokenRow t, int row, LoadingToken
 // ---- The plan ----
 
 // One warp checks the sample and plans the rows, with a lane for each.
-DEVICE void plan_rows(const Params *params, Work w, const Split &split) {
+DEVICE void plan_rows(const Params *params, Work w, const KvSplit &split) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
     const QueryHead q = query_at(params, w, lane_id());
@@ -85,7 +85,7 @@ struct CombineSite {
 // A row of the workspace has two partials for each partition, which may end one sample and start
 // another. A sample's partials lie together, from twice its first partition on.
 DEVICE CombineSite combine_site(const Params *params, Work w, const Partition &partition,
-                                const Split &split) {
+                                const KvSplit &split) {
     const int first = partition_with(partition.stream, split.begin);
     const int num_splits = partition_with(partition.stream, split.end - 1) - first + 1;
     return {first, w.partition - first, num_splits, 2 * first,
@@ -97,7 +97,7 @@ DEVICE CombineSite combine_site(const Params *params, Work w, const Partition &p
 // one after another. Its second is for the sample that goes on into later partitions, whose CTAs
 // may write at any time.
 DEVICE CombineSite fixed_combine_site(const Params *params, const Partition &partition,
-                                      const Split &split, FixedSplits fixed) {
+                                      const KvSplit &split, FixedSplits fixed) {
     const unsigned last_begin = split.begin + (fixed.count - 1) * fixed.iters;
     const int first = partition_with(partition.stream, split.begin);
     const bool needs_counter = split.begin < partition.begin || last_begin >= partition.end;
@@ -108,14 +108,14 @@ DEVICE CombineSite fixed_combine_site(const Params *params, const Partition &par
 
 // What a fixed split adds to the counter. A CTA counts all its splits of a sample with the last of
 // them, so the others add 0.
-DEVICE int count_arrivals(const Partition &partition, const Split &split, FixedSplits fixed) {
+DEVICE int count_arrivals(const Partition &partition, const KvSplit &split, FixedSplits fixed) {
     if (split.end < partition.end && split.index + 1 < fixed.count) return 0;
     return split.index + 1 - splits_before(fixed, max(partition.begin, split.begin) - split.begin);
 }
 
 // One warp finds where the new keys and the split's partials go, and the CTA's next split.
-DEVICE void plan_epilogue(const Params *params, Work w, const Split &split, bool first,
-                          Split *next) {
+DEVICE void plan_epilogue(const Params *params, Work w, const KvSplit &split, bool first,
+                          KvSplit *next) {
     const Partition partition = smem.partition;
     const bool last = split.end >= partition.end;
     if (lane_id() < params->fresh_keys) {

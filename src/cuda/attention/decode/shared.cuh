@@ -37,7 +37,7 @@ struct Shared {
     float2 stats[WARP_ROWS][WARPS];               // the row_max and sum of the warps' partials
     Plan plan;
     Partition partition;
-    Split splits[2]; // the current and the next, alternately
+    KvSplit splits[2]; // the current and the next, alternately
     unsigned warp_iters[WARPS];
     uint64_t delivered[WARP_ROWS]; // to each row of the inbox, which follows this struct
 };

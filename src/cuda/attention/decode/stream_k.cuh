@@ -37,7 +37,7 @@ struct Partition {
     unsigned begin, end; // its iterations
 };
 
-struct Split {
+struct KvSplit {
     int sample;
     step_place at;
     range keys;
@@ -100,8 +100,8 @@ DEVICE unsigned partition_with(StreamK stream, unsigned iter) {
 }
 
 // The partition's split of the sample whose first iteration is `begin`.
-DEVICE Split split_of(const decode_params *params, const Partition &partition, int sample,
-                      step_place at, unsigned begin) {
+DEVICE KvSplit split_of(const decode_params *params, const Partition &partition, int sample,
+                        step_place at, unsigned begin) {
     const unsigned end = begin + iters_of(params, at);
     const auto key_at = [&](unsigned iter) {
         const unsigned key = at.used.begin + (max(iter, begin) - begin) * TILE_KEYS;
@@ -118,7 +118,7 @@ DEVICE unsigned splits_before(FixedSplits fixed, unsigned iters) {
 // Finds the first fixed split that begins in `left`, the rest of a partition, or returns false.
 // `left` starts within or just after the given sample, whose first iteration is `begin`.
 DEVICE bool find_fixed_split(const decode_params *params, Iters left, int sample, step_place at,
-                             unsigned begin, Split *split) {
+                             unsigned begin, KvSplit *split) {
     FixedSplits fixed = fixed_splits_of(params, at);
     unsigned index = splits_before(fixed, left.begin - begin);
     const unsigned first_iter = begin + index * fixed.iters;
@@ -141,7 +141,7 @@ DEVICE bool find_fixed_split(const decode_params *params, Iters left, int sample
 // Each thread counts the iterations of some samples, and a prefix sum places them in the batch. The
 // thread whose samples hold the partition's start then writes `found` and `split`.
 DEVICE bool find_partition(const decode_params *params, unsigned index, unsigned *warp_iters,
-                           Partition *found, Split *split) {
+                           Partition *found, KvSplit *split) {
     const int samples = params->problem.attention.samples;
     const int per_thread = (unsigned)(samples + THREADS - 1) / THREADS;
     int sample = min_int(threadIdx.x * per_thread, samples - 1);
