@@ -1,7 +1,9 @@
 /* Jagged calls after their checks, and where each sample's matrices are.
  *
- * Every element of an output belongs to one sample. Beside samples 0 to B - 1 there are two spare
- * ones, -1 and B: what lies before the first offset and after the last. Their windows are empty. */
+ * Every element of an output belongs to one sample. Beside samples 0 to B - 1 there are two
+ * padding samples, -1 and B: what lies before the first offset and after the last. A sample's
+ * window is the top-left corner of its matrix that max_length lets it use. A padding sample's is
+ * empty. */
 #pragma once
 
 #include "core/fault.h"
@@ -10,10 +12,10 @@
 typedef struct {
     view values;     /* of blocks, both strides are from one element to the next */
     integers starts; /* the offsets of rows or of blocks; absent if dense */
-    int64_t limit;   /* the largest sound start */
+    int64_t limit;   /* the largest valid start */
     int rows;        /* that every sample has, beyond those that its offsets give it */
     int columns;     /* 1 for blocks */
-    int skip;
+    int skip;        /* rows left out at each sample's start */
     bool blocks, transposed;
     integers heights, widths; /* the offsets of blocks' sides, if given */
 } jagged;
@@ -46,7 +48,7 @@ INLINE char *element_of(const sample_matrix *m, int64_t row, int64_t column) {
     return m->data + row * m->row_stride + column * m->column_stride;
 }
 
-/* Of the window. */
+/* The transpose of the window. */
 INLINE sample_matrix transpose_of(sample_matrix m) {
     const sample_matrix t = {m.data,      m.column_stride, m.row_stride, m.used_columns,
                              m.used_rows, m.used_columns,  m.used_rows};
@@ -82,17 +84,17 @@ INLINE bool is_valid(offset_pair s, int64_t limit) {
     return (uint64_t)s.begin <= (uint64_t)s.end && (uint64_t)s.end <= (uint64_t)limit;
 }
 
-/* In bounds, whatever it was. */
+/* The offset, or `limit` if it is out of bounds. */
 INLINE int64_t within(int64_t offset, int64_t limit) {
     return (uint64_t)offset < (uint64_t)limit ? offset : limit;
 }
 
-/* For samples 0 to B. */
+/* A sample's first row, or a block's first element, for samples 0 to B. */
 INLINE int64_t sample_start(const jagged *t, int sample) {
     return within(integer_at(&t->starts, sample), t->limit) + (int64_t)t->rows * sample;
 }
 
-/* `m` comes as one column of the block's elements. */
+/* Gives a block its rows and columns. `m` comes in as one column of the block's elements. */
 INLINE fault shape_block(const jagged *t, int max_length, int sample, sample_matrix *m) {
     int rows, columns;
     if (t->heights.data) {
@@ -118,7 +120,7 @@ INLINE fault shape_block(const jagged *t, int max_length, int sample, sample_mat
     return NO_FAULT;
 }
 
-/* A sample that is spare, or whose offsets are bad: in bounds, and with an empty window. */
+/* The matrix of a padding sample, or of one with bad offsets: in bounds, with an empty window. */
 INLINE void find_unused(const jagged *t, int samples, int sample, sample_matrix *m) {
     const int64_t begin = sample < 0 ? 0 : sample_start(t, sample);
     const int64_t end =
@@ -127,20 +129,21 @@ INLINE void find_unused(const jagged *t, int samples, int sample, sample_matrix 
     m->rows = max_i64(end - begin, 0);
 }
 
-/* A GPU waits for this before its first load, so the usual case has few steps. */
+/* One operand's matrix for a sample. A GPU cannot load anything until it has that, so the usual
+ * case has few steps. */
 INLINE fault find_matrix(const jagged_problem *p, int role, int sample, sample_matrix *found) {
     const jagged *t = &p->operands[role];
     sample_matrix m = {
         t->values.data, t->values.row_stride, t->values.column_stride, 0, t->columns, 0, 0};
-    const bool spare = (unsigned)sample >= (unsigned)p->samples;
-    offset_pair own = {0, 0};
-    if (!spare && !is_dense(t)) own = offsets_at(&t->starts, sample);
-    fault problem = is_valid(own, t->limit) ? NO_FAULT : BAD_OFFSETS;
-    if (spare || problem) {
+    const bool is_padding = (unsigned)sample >= (unsigned)p->samples;
+    offset_pair offsets = {0, 0};
+    if (!is_padding && !is_dense(t)) offsets = offsets_at(&t->starts, sample);
+    fault problem = is_valid(offsets, t->limit) ? NO_FAULT : BAD_OFFSETS;
+    if (is_padding || problem) {
         if (!is_dense(t)) find_unused(t, p->samples, sample, &m);
     } else {
-        m.data += sample * t->values.sample_stride + (own.begin + t->skip) * m.row_stride;
-        m.rows = own.end - own.begin;
+        m.data += sample * t->values.sample_stride + (offsets.begin + t->skip) * m.row_stride;
+        m.rows = offsets.end - offsets.begin;
         if (t->blocks) {
             problem = shape_block(t, p->max_length, sample, &m);
         } else {
@@ -180,14 +183,15 @@ typedef struct {
     int samples;
 } offsets_problem;
 
-/* Negative if it is bad. */
+/* A sample's length times its width, or -1 if either is invalid. */
 INLINE int64_t sample_size(const offsets_problem *p, int sample) {
     const uint64_t length = (uint64_t)integer_at(&p->lengths, sample);
     const uint64_t width = p->widths.data ? (uint64_t)integer_at(&p->widths, sample) : 1;
     return length <= AK_MAX_LENGTH && width <= AK_MAX_LENGTH ? (int64_t)(length * width) : -1;
 }
 
-/* With a sample's size at most 10^18, the first sum past this has not yet wrapped. */
+/* The largest offset allowed. A sample's size is at most 10^18, so the first sum past the limit
+ * has not yet wrapped. */
 INLINE int64_t largest_offset(const integers *list) {
     return list->wide ? INT64_MAX / 2 : INT32_MAX;
 }

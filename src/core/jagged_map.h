@@ -1,4 +1,6 @@
-/* A map cuts each sample's output into regions: rectangles that an input has all of or none of. */
+/* A map is an elementwise operation on two matrices, whose sizes may differ. It cuts each
+ * sample's output into up to 3 x 3 regions: rectangles that an input covers wholly or not at
+ * all. */
 #pragma once
 
 #include "core/jagged.h"
@@ -21,7 +23,7 @@ INLINE void join_rows(sample_matrix *m, int most_rows) {
     m->used_rows = 1;
 }
 
-/* Gives each operand's part of a region, with no rows for an input that plays no part in it.
+/* Gives each operand's submatrix for a region, with no rows for an input that does not cover it.
  * Returns false if the region is empty. */
 INLINE bool find_region(const jagged_problem *p, const sample_matrix *m, int index,
                         sample_matrix *region) {

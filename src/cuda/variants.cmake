@@ -113,16 +113,16 @@ ak_variants(window_split_lse MATH f32 HEAD_SIZES 32)
 
 # ---- Jagged tensors ----
 
-foreach(job map_elements map_regions map_runs offsets prepend softmax sum_parts
-            product_parts product_patches product_plain product_tiles)
+foreach(job map_elements map_regions map_vectors offsets prepend softmax
+            product_large product_small product_small_simple split_k_product split_k_combine)
   ak_job(jagged_${job} jagged/${job}.cu any)
 endforeach()
 
-ak_variants(jagged_map_elements jagged_map_regions jagged_map_runs MATH f16 bf16 f32 any)
-ak_variants(jagged_offsets jagged_prepend jagged_sum_parts)
+ak_variants(jagged_map_elements jagged_map_regions jagged_map_vectors MATH f16 bf16 f32 any)
+ak_variants(jagged_offsets jagged_prepend jagged_split_k_combine)
 ak_variants(jagged_softmax MATH f16 bf16 f32)
-# The head size makes a shared-memory row 128 bytes. Patches have rows of their own.
-set(products jagged_product_patches jagged_product_plain jagged_product_tiles)
-ak_variants(${products} jagged_product_parts MATH f16 bf16 HEAD_SIZES 64)
-ak_variants(${products} jagged_product_parts MATH f32 HEAD_SIZES 32)
+# The head size makes a shared-memory row 128 bytes. The small GEMM has rows of its own.
+set(products jagged_product_large jagged_product_small jagged_product_small_simple)
+ak_variants(${products} jagged_split_k_product MATH f16 bf16 HEAD_SIZES 64)
+ak_variants(${products} jagged_split_k_product MATH f32 HEAD_SIZES 32)
 ak_variants(${products} MATH tf32 HEAD_SIZES 32)

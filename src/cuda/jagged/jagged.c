@@ -8,8 +8,8 @@ static ak_status run(const ak_context *context, void *data) {
     TRY(ak_open_fault_record(context, OP_JAGGED, &plan->params.faults));
     ak_set_kernel(plan->main.kernel->name);
     TRY(ak_launch(context, &plan->main, &plan->params));
-    TRY(ak_launch(context, &plan->multiply, &plan->multiplied));
-    return ak_launch(context, &plan->sum, &plan->summed);
+    TRY(ak_launch(context, &plan->split, &plan->split_params));
+    return ak_launch(context, &plan->combine, &plan->combine_params);
 }
 
 static void plan_softmax(jagged_params *params, launch *l) {
@@ -17,11 +17,11 @@ static void plan_softmax(jagged_params *params, launch *l) {
     const jagged *out = &p->operands[OPERAND_OUT];
     const bool backward = has(&p->operands[OPERAND_B].values);
     l->kernel = kernel_for_dtype(JOB_JAGGED_SOFTMAX, out->values.dtype);
-    /* Strips of unaligned rows have two ragged ends each, and so should be wide. */
+    /* Each unaligned row of a tile has two ragged ends, so such tiles should be wide. */
     l->threads = ak_jagged_threads(
         p, 32, p->down_columns && out->blocks ? JAGGED_THREADS : JAGGED_THREADS / 2);
     params->smem_bytes = l->threads * (backward ? 320 : 256);
-    params->division = ak_divide_elements(p, l->threads * 128 / out_bytes(p));
+    params->partition = ak_divide_elements(p, l->threads * 128 / out_bytes(p));
 }
 
 static bool prepends_elements(const jagged_problem *p) {
@@ -39,12 +39,12 @@ static void plan_prepend(const jagged_problem *p, launch *l) {
 }
 
 static int64_t count_ctas(jagged_plan *plan, const gpu *device) {
-    division *d = &plan->params.division;
-    const int64_t pieces = ak_count_pieces(&plan->params.problem, d);
-    if (pieces >= INT32_MAX) return pieces;
-    const bool by_warps = plan->main.kernel->job == JOB_JAGGED_MAP_RUNS;
-    const int64_t ctas = divide_up(pieces, by_warps ? RUN_THREADS / 32 : 1);
-    d->last_wave = (unsigned)(plan->holds_next ? ctas : max_i64(ctas - 32LL * device->sms, 0));
+    work_partition *d = &plan->params.partition;
+    const int64_t items = ak_count_work_items(&plan->params.problem, d);
+    if (items >= INT32_MAX) return items;
+    const bool by_warps = plan->main.kernel->job == JOB_JAGGED_MAP_VECTORS;
+    const int64_t ctas = divide_up(items, by_warps ? MAP_VECTORS_THREADS / 32 : 1);
+    d->last_wave = (unsigned)(plan->delays_pdl ? ctas : max_i64(ctas - 32LL * device->sms, 0));
     return ctas;
 }
 
@@ -60,9 +60,9 @@ ak_status ak_cuda_jagged(const jagged_problem *p, ak_call *call) {
         plan_prepend(p, &plan.main);
     else
         ak_plan_jagged_map(&plan, device);
-    if (!plan.main.kernel || (plan.multiply.ctas && !plan.multiply.kernel)) return ak_no_kernel();
+    if (!plan.main.kernel || (plan.split.ctas && !plan.split.kernel)) return ak_no_kernel();
     if (!plan.main.ctas) plan.main.ctas = count_ctas(&plan, device);
-    plan.main.smem_bytes = plan.params.smem_bytes + PIECE_BYTES;
+    plan.main.smem_bytes = plan.params.smem_bytes + WORK_ITEM_BYTES;
     if (!ak_may_run(call)) return call->status;
     if (plan.main.ctas >= INT32_MAX) return FAIL(AK_UNSUPPORTED, "the output has too many tiles");
     return ak_on_gpu(call->context, run, &plan);

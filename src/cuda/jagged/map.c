@@ -1,7 +1,7 @@
 /* Chooses a map's kernel. The more one assumes, the sooner it starts to load. */
 #include "cuda/jagged/plan.h"
 
-static bool suits_granules(const jagged_problem *p) {
+static bool suits_vectors(const jagged_problem *p) {
     const view *out = &p->operands[OPERAND_OUT].values, *b = &p->operands[OPERAND_B].values;
     bool suits = out->column_stride == out_bytes(p) &&
                  (!has(b) || b->dtype == out->dtype || b->dtype == AK_BOOL);
@@ -25,7 +25,7 @@ static bool suits_elements(const jagged_problem *p) {
     return suits;
 }
 
-static bool suits_runs(const jagged_problem *p) {
+static bool is_whole_vectors(const jagged_problem *p) {
     const jagged *out = &p->operands[OPERAND_OUT];
     bool suits = true;
     for (const jagged *t = p->operands; t < p->operands + OPERANDS && has(&t->values); t++) {
@@ -39,27 +39,27 @@ static bool suits_runs(const jagged_problem *p) {
     return suits;
 }
 
-/* Gives a piece about `size` granules or elements, which are `width` elements each. */
+/* Gives a work item about `size` vectors or elements, which are `width` elements each. */
 static void divide_evenly(jagged_params *params, int size, int width) {
     const jagged *out = &params->problem.operands[OPERAND_OUT];
-    division *d = &params->division;
+    work_partition *d = &params->partition;
     *d = ak_divide_elements(&params->problem, (int64_t)size * width);
-    const int64_t rows = is_dense(out) ? out->rows : 1LL << d->run_bits;
-    params->piece_size = (int)divide_up(rows * out->columns / width, d->each.value);
+    const int64_t rows = is_dense(out) ? out->rows : 1LL << d->span_bits;
+    params->item_size = (int)divide_up(rows * out->columns / width, d->items_per_span.value);
 }
 
-/* Regions move granules, but take long to find. Elements cost more with a second input. */
+/* map_regions moves vectors, but starts slowly. map_elements costs more with a second input. */
 static bool is_small(const jagged_problem *p, int64_t resident) {
     const int most = has(&p->operands[OPERAND_B].values) ? 4096 : 24576;
     return sample_elements(p) <= most || element_count(p, OPERAND_OUT) <= 36 * resident;
 }
 
-static const char *last_granule(const jagged *t, int samples) {
+static const char *last_vector(const jagged *t, int samples) {
     const view *v = &t->values;
-    const int64_t reach = max_i64((samples - 1) * v->sample_stride, 0) +
-                          max_i64((t->limit + t->rows - 1) * v->row_stride, 0) +
-                          max_i64((t->columns - 1) * v->column_stride, 0);
-    const uintptr_t end = (uintptr_t)v->data + (uintptr_t)reach + (uintptr_t)dtype_bytes(v->dtype);
+    const int64_t last = max_i64((samples - 1) * v->sample_stride, 0) +
+                         max_i64((t->limit + t->rows - 1) * v->row_stride, 0) +
+                         max_i64((t->columns - 1) * v->column_stride, 0);
+    const uintptr_t end = (uintptr_t)v->data + (uintptr_t)last + (uintptr_t)dtype_bytes(v->dtype);
     return (const char *)(end / 16 * 16 - 16); /* NOLINT(performance-no-int-to-ptr) */
 }
 
@@ -71,24 +71,24 @@ void ak_plan_jagged_map(jagged_plan *plan, const gpu *device) {
     const bool overlays = p->map != AK_PREPEND; /* its inputs, at their top-left corners */
     launch *l = &plan->main;
     kernel_job job;
-    params->by_granules = suits_granules(p);
-    if (overlays && suits_runs(p) && ak_find_plain_problem(p, &params->plain)) {
-        job = JOB_JAGGED_MAP_RUNS;
-        l->threads = RUN_THREADS;
+    params->by_vectors = suits_vectors(p);
+    if (overlays && is_whole_vectors(p) && ak_find_simple_problem(p, &params->simple)) {
+        job = JOB_JAGGED_MAP_VECTORS;
+        l->threads = MAP_VECTORS_THREADS;
         divide_evenly(params, 128, 16 / bytes);
-    } else if (overlays && params->by_granules && suits_elements(p) && is_small(p, resident)) {
+    } else if (overlays && params->by_vectors && suits_elements(p) && is_small(p, resident)) {
         job = JOB_JAGGED_MAP_ELEMENTS;
         /* Threads do more each as the device fills. */
-        const int own = 1 << bits_for(element_count(p, OPERAND_OUT) / resident, 2, 5);
-        l->threads = ak_jagged_threads(p, min_int(own, 16) * bytes, JAGGED_THREADS / 2);
-        divide_evenly(params, max_int(l->threads * own, 256), 1);
+        const int per_thread = 1 << bits_for(element_count(p, OPERAND_OUT) / resident, 2, 5);
+        l->threads = ak_jagged_threads(p, min_int(per_thread, 16) * bytes, JAGGED_THREADS / 2);
+        divide_evenly(params, max_int(l->threads * per_thread, 256), 1);
     } else {
         job = JOB_JAGGED_MAP_REGIONS;
         l->threads = ak_jagged_threads(p, 32, JAGGED_THREADS);
         params->smem_bytes = MAP_SMEM_BYTES;
         for (int role = OPERAND_A; role < OPERANDS; role++)
-            params->last_granules[role] = last_granule(&p->operands[role], p->samples);
-        params->division = ak_divide_elements(p, l->threads * 128 / bytes);
+            params->last_vectors[role] = last_vector(&p->operands[role], p->samples);
+        params->partition = ak_divide_elements(p, l->threads * 128 / bytes);
     }
     const ak_dtype dtype = p->operands[OPERAND_OUT].values.dtype;
     l->kernel = ak_find_kernel(

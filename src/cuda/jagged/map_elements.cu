@@ -1,13 +1,13 @@
-// A map of small samples, element by element. The host has seen that out has no gaps, and that
-// places within a sample fit an int.
-#include "cuda/jagged/combine.cuh"
+// A map of small samples, element by element. The host has checked that out has no gaps, and that
+// byte offsets within a sample fit an int.
+#include "cuda/jagged/map_ops.cuh"
 
-enum { OWN = 4 }; // elements that a thread has in flight
+enum { PER_THREAD = 4 }; // elements that a thread has in flight
 
 struct Input {
     const char *data;
     int row_stride, stride;
-    int rows, columns; // that take part
+    int rows, columns; // that are used
 };
 
 DEVICE Input input_of(const sample_matrix *in, int rows, int columns) {
@@ -15,10 +15,10 @@ DEVICE Input input_of(const sample_matrix *in, int rows, int columns) {
             min(in->used_columns, columns)};
 }
 
-template <typename Bits> DEVICE Bits combined_elements(ak_map map, Bits a, Bits b) {
+template <typename Bits> DEVICE Bits map_element(ak_map map, Bits a, Bits b) {
     uint4 x = {}, y = {};
     memcpy(&x, &a, sizeof a), memcpy(&y, &b, sizeof b);
-    x = combined<Bits>(map, x, y);
+    x = map_vector<Bits>(map, x, y);
     memcpy(&a, &x, sizeof a);
     return a;
 }
@@ -27,15 +27,15 @@ template <typename Bits> DEVICE Bits combined_elements(ak_map map, Bits a, Bits 
 template <typename Bits, typename Other, bool HAS_B>
 DEVICE void map_elements(const jagged_params *params) {
     const jagged_problem *p = &params->problem;
-    const Piece *own = own_piece();
-    const sample_matrix *out = &own->m[OPERAND_OUT];
-    const unsigned columns = out->columns, first = own->index * params->piece_size;
-    const unsigned end = min(first + params->piece_size, (unsigned)out->rows * columns);
+    const WorkItem *item = work_item();
+    const sample_matrix *out = &item->m[OPERAND_OUT];
+    const unsigned columns = out->columns, first = item->index * params->item_size;
+    const unsigned end = min(first + params->item_size, (unsigned)out->rows * columns);
     unsigned index = first + threadIdx.x;
     if (index >= end) return;
 
-    Input a = input_of(&own->m[OPERAND_A], out->used_rows, out->used_columns);
-    Input b = input_of(&own->m[OPERAND_B], out->used_rows, out->used_columns);
+    Input a = input_of(&item->m[OPERAND_A], out->used_rows, out->used_columns);
+    Input b = input_of(&item->m[OPERAND_B], out->used_rows, out->used_columns);
     if (HAS_B && p->map != AK_ADD)
         a.rows = b.rows = min(a.rows, b.rows), a.columns = b.columns = min(a.columns, b.columns);
     const Bits fill = fill_of(p);
@@ -43,12 +43,12 @@ DEVICE void map_elements(const jagged_params *params) {
     const int row_step = blockDim.x / columns, column_step = blockDim.x % columns;
     int row = index / columns, column = index % columns;
     NO_UNROLL
-    for (; index < end; index += OWN * blockDim.x) {
-        Bits x[OWN];
-        Other y[OWN] = {};
-        bool in_a[OWN], in_b[OWN];
+    for (; index < end; index += PER_THREAD * blockDim.x) {
+        Bits x[PER_THREAD];
+        Other y[PER_THREAD] = {};
+        bool in_a[PER_THREAD], in_b[PER_THREAD];
         UNROLL
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_THREAD; i++) {
             in_a[i] = (row < a.rows) & (column < a.columns);
             in_b[i] = HAS_B && (row < b.rows) & (column < b.columns);
             x[i] = fill;
@@ -60,9 +60,9 @@ DEVICE void map_elements(const jagged_params *params) {
             if (column >= columns) column -= columns, row++;
         }
         UNROLL
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_THREAD; i++) {
             const Bits other = sizeof(Other) > 1 ? y[i] : y[i] ? element_from(1) : 0;
-            if (in_b[i]) x[i] = in_a[i] ? combined_elements<Bits>(p->map, x[i], other) : other;
+            if (in_b[i]) x[i] = in_a[i] ? map_element<Bits>(p->map, x[i], other) : other;
             if (index + i * blockDim.x < end) store_global(to + (index + i * blockDim.x), x[i]);
         }
     }
@@ -77,5 +77,5 @@ template <typename Bits> DEVICE void map(const jagged_params *params) {
 }
 
 KERNEL(JAGGED_THREADS, 5)(const __grid_constant__ jagged_params params) {
-    if (find_piece(&params)) map_own_dtype(&params);
+    if (find_work_item(&params)) map_by_dtype(&params);
 }

@@ -1,25 +1,29 @@
+/* How a jagged output is divided into work items, and whether a problem is simple. */
 #include "cuda/jagged/plan.h"
 
-division ak_divide_elements(const jagged_problem *p, int64_t elements) {
+work_partition ak_divide_elements(const jagged_problem *p, int64_t elements) {
     const jagged *out = &p->operands[OPERAND_OUT];
     const int64_t columns = max_int(out->columns, 1);
-    const int64_t each = divide_up(is_dense(out) ? out->rows * columns : columns, elements);
-    return (division){.run_bits = bits_for(divide_up(elements, columns), 0, 30),
-                      .each = divisor_of(clamp_int(each, 1, AK_MAX_LENGTH))};
+    const int64_t items_per_span =
+        divide_up(is_dense(out) ? out->rows * columns : columns, elements);
+    return (work_partition){.span_bits = bits_for(divide_up(elements, columns), 0, 30),
+                            .items_per_span =
+                                divisor_of(clamp_int(items_per_span, 1, AK_MAX_LENGTH))};
 }
 
-int64_t ak_count_pieces(const jagged_problem *p, division *d) {
+int64_t ak_count_work_items(const jagged_problem *p, work_partition *d) {
     const jagged *out = &p->operands[OPERAND_OUT];
     int64_t slots = p->samples;
     if (!is_dense(out)) {
         const int64_t last = max_i64(out->limit + (int64_t)out->rows * p->samples - 1, 0);
-        const int64_t cuts = min_i64(last >> d->run_bits, INT32_MAX);
+        const int64_t cuts = min_i64(last >> d->span_bits, INT32_MAX);
         slots += cuts + 2;
         d->first_sample = -1;
-        d->searchers = (unsigned)((((uint64_t)cuts << 32) + (uint64_t)slots - 1) / (uint64_t)slots);
+        d->search_fraction =
+            (unsigned)((((uint64_t)cuts << 32) + (uint64_t)slots - 1) / (uint64_t)slots);
     }
-    d->pieces = (unsigned)(slots * d->each.value);
-    return slots * d->each.value;
+    d->items = (unsigned)(slots * d->items_per_span.value);
+    return slots * d->items_per_span.value;
 }
 
 int ak_jagged_threads(const jagged_problem *p, int bytes, int most) {
@@ -31,7 +35,7 @@ static bool have_same_rows(const jagged *x, const jagged *y) {
            x->starts.wide == y->starts.wide && x->limit == y->limit;
 }
 
-bool ak_find_plain_problem(const jagged_problem *p, plain_problem *plain) {
+bool ak_find_simple_problem(const jagged_problem *p, simple_problem *simple) {
     const jagged *first = NULL;
     for (int role = 0; role < OPERANDS; role++) {
         const jagged *t = &p->operands[role];
@@ -41,16 +45,16 @@ bool ak_find_plain_problem(const jagged_problem *p, plain_problem *plain) {
         if (t->blocks || t->skip || !has_short_strides(v) || !(dense || have_same_rows(t, first)))
             return false;
         const int64_t pitch = v->column_stride == out_bytes(p) ? v->row_stride : v->column_stride;
-        plain->operands[role] = (plain_operand){v->data,
-                                                (unsigned)v->sample_stride,
-                                                dense ? 0 : (unsigned)v->row_stride,
-                                                (unsigned)pitch,
-                                                t->rows,
-                                                dense ? 0 : -1};
+        simple->operands[role] = (simple_operand){v->data,
+                                                  (unsigned)v->sample_stride,
+                                                  dense ? 0 : (unsigned)v->row_stride,
+                                                  (unsigned)pitch,
+                                                  t->rows,
+                                                  dense ? 0 : -1};
     }
     if (!first) return false;
-    plain->offsets = first->starts;
-    plain->limit = (unsigned)first->limit;
+    simple->offsets = first->starts;
+    simple->limit = (unsigned)first->limit;
     return (uint64_t)first->starts.stride <= INT32_MAX && p->samples &&
            p->operands[OPERAND_OUT].columns;
 }

@@ -1,7 +1,7 @@
-// Puts one element before each sequence of single elements. That is too little work to pay for a
-// map's planning, so a thread just makes one element of out. A warp's 32 then hold at most 32
-// starts of samples, since none is empty.
-#include "cuda/jagged/piece.cuh"
+// Puts one element before each sequence of single elements. That is too little work to pay for
+// finding a map's regions, so a thread just makes one element of out. A warp's 32 then hold at most
+// 32 starts of samples, since no sample of out is empty.
+#include "cuda/jagged/work_item.cuh"
 
 template <typename Bits> DEVICE void prepend(const jagged_params *params, int checkers) {
     const jagged_problem *p = &params->problem;

@@ -26,20 +26,21 @@ static extent extent_of(const jagged_problem *p, int role, bool across) {
     return (extent){mean, (int)fmin(3 * mean, most), most};
 }
 
-/* Gives a piece about one tile. Rows past a limit are rare and only filled, so if one tile reaches
- * the limit, long runs save most of the slots that would search in vain. */
-static division divide_tiles(const jagged_problem *p, int row_bits, int column_bits) {
+/* Gives a work item about one tile. Rows past max_length are rare and only filled, so if one
+ * tile reaches that, long spans save most of the slots that would search in vain. */
+static work_partition divide_tiles(const jagged_problem *p, int row_bits, int column_bits) {
     const jagged *out = &p->operands[OPERAND_OUT];
     const int64_t down = is_dense(out) ? divide_up(out->rows, 1 << row_bits) : 1;
-    const int64_t each = down * divide_up(out->columns, 1 << column_bits);
+    const int64_t items_per_span = down * divide_up(out->columns, 1 << column_bits);
     const int longer = p->max_length <= 1 << row_bits ? 4 : 0;
-    return (division){.run_bits = row_bits + (out->blocks ? column_bits : 0) + longer,
-                      .each = divisor_of(clamp_int(each, 1, AK_MAX_LENGTH))};
+    return (work_partition){.span_bits = row_bits + (out->blocks ? column_bits : 0) + longer,
+                            .items_per_span =
+                                divisor_of(clamp_int(items_per_span, 1, AK_MAX_LENGTH))};
 }
 
-/* ---- Patches ---- */
+/* ---- The small GEMM ---- */
 
-static bool suits_patches(const jagged_problem *p) {
+static bool suits_small_gemm(const jagged_problem *p) {
     const int bytes = out_bytes(p);
     bool suits = p->operands[OPERAND_OUT].values.column_stride == bytes;
     for (int role = 0; role < OPERANDS; role++) {
@@ -50,7 +51,7 @@ static bool suits_patches(const jagged_problem *p) {
 }
 
 static double count_tiles(const jagged_problem *p, const product_size *size,
-                          const patch_tiling *t) {
+                          const small_gemm_tiling *t) {
     return max_int(p->samples, 1) * fmax(size->rows.mean / (1 << t->row_bits), 1) *
            fmax(size->columns.mean / (1 << t->column_bits), 1);
 }
@@ -58,119 +59,119 @@ static double count_tiles(const jagged_problem *p, const product_size *size,
 /* With few tiles to an SM, the longest sample sets the time. A tile that sums over its rows is then
  * worth halving, if that loads little twice or the sums are long. */
 static bool is_too_large(const jagged_problem *p, const product_size *size, int sms,
-                         const patch_tiling *t) {
-    const int patch_bits = t->row_bits + t->column_bits - 2 * PATCH_BITS;
-    const bool gains = is_dense(&p->operands[OPERAND_OUT]) && patch_bits == 2 &&
-                       (t->column_bits == PATCH_BITS || size->depth.usual > 256);
-    return patch_bits > 0 && count_tiles(p, size, t) < (gains ? 4 : 1) * sms;
+                         const small_gemm_tiling *t) {
+    const int warp_tile_bits = t->row_bits + t->column_bits - 2 * WARP_TILE_BITS;
+    const bool gains = is_dense(&p->operands[OPERAND_OUT]) && warp_tile_bits == 2 &&
+                       (t->column_bits == WARP_TILE_BITS || size->depth.usual > 256);
+    return warp_tile_bits > 0 && count_tiles(p, size, t) < (gains ? 4 : 1) * sms;
 }
 
-/* Up to four patches. Blocks are costly to load, so their tiles are wide. */
+/* Up to four warp tiles. Blocks are costly to load, so their tiles are wide. */
 static void choose_tile(const jagged_problem *p, const product_size *size, int sms,
-                        patch_tiling *t) {
+                        small_gemm_tiling *t) {
     t->column_bits =
-        bits_for(size->columns.usual, PATCH_BITS, p->operands[OPERAND_A].blocks ? 7 : 6);
-    t->row_bits = bits_for(size->rows.usual, PATCH_BITS, 12 - t->column_bits);
+        bits_for(size->columns.usual, WARP_TILE_BITS, p->operands[OPERAND_A].blocks ? 7 : 6);
+    t->row_bits = bits_for(size->rows.usual, WARP_TILE_BITS, 12 - t->column_bits);
     while (is_too_large(p, size, sms, t))
         --*(t->row_bits > t->column_bits ? &t->row_bits : &t->column_bits);
-    t->patch_bits = t->row_bits + t->column_bits - 2 * PATCH_BITS;
+    t->warp_tile_bits = t->row_bits + t->column_bits - 2 * WARP_TILE_BITS;
     t->panels = divisor_of((int)divide_up(p->operands[OPERAND_OUT].columns, 1 << t->column_bits));
 }
 
-/* Deep chunks shorten the longest sample, and shallow ones let more CTAs share an SM. A deep chunk
- * needs more warps than the tile has patches. */
-static void choose_chunk(const jagged_problem *p, const product_size *size, int sms,
-                         patch_tiling *t) {
+/* Deep K blocks shorten the longest sample, and shallow ones let more CTAs share an SM. A deep
+ * one needs more warps than there are warp tiles. */
+static void choose_block_k(const jagged_problem *p, const product_size *size, int sms,
+                           small_gemm_tiling *t) {
     const double tiles_per_sm = count_tiles(p, size, t) / sms;
-    const int patches = 1 << t->patch_bits;
+    const int warp_tiles = 1 << t->warp_tile_bits;
     const int depth_bytes = ((1 << t->row_bits) + (1 << t->column_bits) + 16) * out_bytes(p);
-    const double room = fmin(fmax(10 * patches, 600 / tiles_per_sm), 96) * KB;
+    const double budget = fmin(fmax(10 * warp_tiles, 600 / tiles_per_sm), 96) * KB;
     const int wanted = max_int(size->depth.usual, min_int(size->depth.most, LONG_ROWS) / 32);
-    t->chunk = min_int(1 << bits_for(wanted, 4, 8), 512 / out_bytes(p));
-    while (t->chunk > 32 && t->chunk * depth_bytes > room) t->chunk /= 2;
-    t->splits = 1;
-    for (int warps = patches; warps < MOST_WARPS && t->chunk >= 32 * t->splits; warps *= 2) {
-        if (tiles_per_sm * warps >= 2 && t->chunk * depth_bytes <= 16 * KB * warps) break;
-        t->splits *= 2;
+    t->block_k = min_int(1 << bits_for(wanted, 4, 8), 512 / out_bytes(p));
+    while (t->block_k > 32 && t->block_k * depth_bytes > budget) t->block_k /= 2;
+    t->k_warps = 1;
+    for (int warps = warp_tiles; warps < MOST_WARPS && t->block_k >= 32 * t->k_warps; warps *= 2) {
+        if (tiles_per_sm * warps >= 2 && t->block_k * depth_bytes <= 16 * KB * warps) break;
+        t->k_warps *= 2;
     }
 }
 
-/* Returns the bytes. A patch may read past the last line. */
-static int lay_out_factor(factor_layout *f, int lines, int most_lines, int chunk, int bytes,
-                          int threads) {
-    const int width = f->along ? chunk : min_int(1 << bits_for(most_lines, 4, 8), lines);
+/* Returns the input's bytes of shared memory. A warp may read past the last line. */
+static int lay_out_operand(operand_layout *f, int lines, int most_lines, int block_k, int bytes,
+                           int threads) {
+    const int width = f->k_major ? block_k : min_int(1 << bits_for(most_lines, 4, 8), lines);
     f->lane_bits = bits_for(width * bytes / 16, 0, 5);
     f->step = threads >> f->lane_bits;
     f->pitch = width * bytes + 16;
-    return f->pitch * (f->along ? lines : chunk) + 16 * bytes;
+    return f->pitch * (f->k_major ? lines : block_k) + 16 * bytes;
 }
 
-static kernel_job plan_patches(jagged_plan *plan, const product_size *size, int sms) {
+static kernel_job plan_small_gemm(jagged_plan *plan, const product_size *size, int sms) {
     jagged_params *params = &plan->params;
     const jagged_problem *p = &params->problem;
     const jagged *a = &p->operands[OPERAND_A], *b = &p->operands[OPERAND_B];
     const int bytes = out_bytes(p);
-    patch_tiling *t = &params->tiling;
+    small_gemm_tiling *t = &params->tiling;
     choose_tile(p, size, sms, t);
-    choose_chunk(p, size, sms, t);
-    const int threads = plan->main.threads = 32 * t->splits << t->patch_bits;
-    t->a.along = (a->values.column_stride == bytes) != a->transposed;
-    t->b.along = (b->values.column_stride == bytes) == b->transposed;
+    choose_block_k(p, size, sms, t);
+    const int threads = plan->main.threads = 32 * t->k_warps << t->warp_tile_bits;
+    t->a.k_major = (a->values.column_stride == bytes) != a->transposed;
+    t->b.k_major = (b->values.column_stride == bytes) == b->transposed;
     t->b.offset =
-        lay_out_factor(&t->a, 1 << t->row_bits, size->rows.most, t->chunk, bytes, threads);
+        lay_out_operand(&t->a, 1 << t->row_bits, size->rows.most, t->block_k, bytes, threads);
     const int b_bytes =
-        lay_out_factor(&t->b, 1 << t->column_bits, size->columns.most, t->chunk, bytes, threads);
-    const int buffers = max_int(t->splits - 1, 1) << t->patch_bits;
-    params->smem_bytes = max_int(t->b.offset + b_bytes, buffers * patch_bytes(bytes));
-    params->division = divide_tiles(p, t->row_bits, t->column_bits);
+        lay_out_operand(&t->b, 1 << t->column_bits, size->columns.most, t->block_k, bytes, threads);
+    const int buffers = max_int(t->k_warps - 1, 1) << t->warp_tile_bits;
+    params->smem_bytes = max_int(t->b.offset + b_bytes, buffers * warp_tile_bytes(bytes));
+    params->partition = divide_tiles(p, t->row_bits, t->column_bits);
     const bool shifts = (a->values.row_stride | b->values.row_stride) % 16 && !a->blocks;
-    plan->holds_next = shifts && count_tiles(p, size, t) * threads >= 128 * sms;
-    return ak_find_plain_problem(p, &params->plain) ? JOB_JAGGED_PRODUCT_PLAIN
-                                                    : JOB_JAGGED_PRODUCT_PATCHES;
+    plan->delays_pdl = shifts && count_tiles(p, size, t) * threads >= 128 * sms;
+    return ak_find_simple_problem(p, &params->simple) ? JOB_JAGGED_PRODUCT_SMALL_SIMPLE
+                                                      : JOB_JAGGED_PRODUCT_SMALL;
 }
 
-/* ---- Large tiles ---- */
+/* ---- The large GEMM ---- */
 
-/* They load less, but start slowly. */
-static bool suits_tiles(const jagged_problem *p, const product_size *size) {
+/* The large GEMM loads less, but starts slowly. */
+static bool suits_large_gemm(const jagged_problem *p, const product_size *size) {
     const int least_depth = p->operands[OPERAND_OUT].blocks ? 160 : 80;
     return fmin(size->rows.mean, size->columns.mean) >= 80 && size->depth.mean >= least_depth;
 }
 
-static division divide_large_tiles(const jagged_problem *p, int columns) {
-    return divide_tiles(p, bits_for(PRODUCT_TILE_ROWS, 0, 8), bits_for(columns, 0, 8));
+static work_partition divide_large_tiles(const jagged_problem *p, int columns) {
+    return divide_tiles(p, bits_for(LARGE_GEMM_ROWS, 0, 8), bits_for(columns, 0, 8));
 }
 
-static kernel_job plan_tiles(jagged_plan *plan, int math) {
+static kernel_job plan_large_gemm(jagged_plan *plan, int math) {
     plan->main.threads = JAGGED_THREADS;
-    plan->params.smem_bytes = product_smem_bytes(product_tile_columns(math));
-    plan->params.division = divide_large_tiles(&plan->params.problem, product_tile_columns(math));
-    return JOB_JAGGED_PRODUCT_TILES;
+    plan->params.smem_bytes = large_gemm_smem_bytes(large_gemm_columns(math));
+    plan->params.partition = divide_large_tiles(&plan->params.problem, large_gemm_columns(math));
+    return JOB_JAGGED_PRODUCT_LARGE;
 }
 
-/* The launches that redo the long samples of a dense product, if it can have any and has too few
- * tiles to fill the device. The first launch then stops at LONG_ROWS. */
-static void plan_parts(jagged_plan *plan, ak_call *call) {
+/* Split-K launches that redo the long samples of a dense output, if it can have any and has too
+ * few tiles to fill the device. The main launch then stops at LONG_ROWS. */
+static void plan_split_k(jagged_plan *plan, ak_call *call) {
     jagged_problem *p = &plan->params.problem;
     const jagged *out = &p->operands[OPERAND_OUT], *b = &p->operands[OPERAND_B];
-    const int tiles = divide_large_tiles(p, 64).each.value;
+    const int tiles = divide_large_tiles(p, 64).items_per_span.value;
     if (!is_dense(out) || min_i64(b->limit, p->max_length) <= LONG_ROWS || tiles > 32) return;
     const int64_t segments = divide_up(b->limit, SEGMENT_ROWS),
                   size = (int64_t)out->rows * out->columns;
-    const int sums = (int)divide_up(size, SUM_ELEMENTS);
-    float *parts = ak_reserve(call, size_product(2 * segments, size * sizeof *parts));
-    plan->multiplied = (parts_params){*p, parts, tiles};
-    plan->summed = (parts_params){*p, parts, sums};
-    plan->multiply =
-        (launch){.kernel = kernel_for_dtype(JOB_JAGGED_PRODUCT_PARTS, out->values.dtype),
+    const int combine_ctas = (int)divide_up(size, COMBINE_ELEMENTS);
+    float *partials = ak_reserve(call, size_product(2 * segments, size * sizeof *partials));
+    plan->split_params = (split_k_params){*p, partials, tiles};
+    plan->combine_params = (split_k_params){*p, partials, combine_ctas};
+    plan->split =
+        (launch){.kernel = kernel_for_dtype(JOB_JAGGED_SPLIT_K_PRODUCT, out->values.dtype),
                  .ctas = size ? 2 * segments * tiles : 0,
                  .threads = JAGGED_THREADS,
-                 .smem_bytes = PIECE_BYTES + product_smem_bytes(64),
+                 .smem_bytes = WORK_ITEM_BYTES + large_gemm_smem_bytes(64),
                  .pdl = true};
-    plan->sum = (launch){.kernel = only_kernel(JOB_JAGGED_SUM_PARTS),
-                         .ctas = segments * sums,
-                         .threads = JAGGED_THREADS,
-                         .pdl = true};
+    plan->combine = (launch){.kernel = only_kernel(JOB_JAGGED_SPLIT_K_COMBINE),
+                             .ctas = segments * combine_ctas,
+                             .threads = JAGGED_THREADS,
+                             .pdl = true};
     p->max_length = LONG_ROWS;
 }
 
@@ -179,9 +180,9 @@ void ak_plan_jagged_product(jagged_plan *plan, const gpu *device, ak_call *call)
     const int math = math_for(p->operands[OPERAND_OUT].values.dtype, p->allow_tf32);
     const product_size size = {extent_of(p, OPERAND_OUT, false), extent_of(p, OPERAND_OUT, true),
                                extent_of(p, OPERAND_A, true)};
-    const bool by_tiles = !suits_patches(p) || suits_tiles(p, &size);
+    const bool large = !suits_small_gemm(p) || suits_large_gemm(p, &size);
     const kernel_job job =
-        by_tiles ? plan_tiles(plan, math) : plan_patches(plan, &size, device->sms);
+        large ? plan_large_gemm(plan, math) : plan_small_gemm(plan, &size, device->sms);
     plan->main.kernel = ak_find_kernel(job, math, 0, 0, false);
-    plan_parts(plan, call);
+    plan_split_k(plan, call);
 }

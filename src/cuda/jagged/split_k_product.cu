@@ -1,11 +1,12 @@
-// One tile of a long sample's product, over one segment of its rows.
+// Split-K: one tile of a long sample's partial, over one segment of its rows, by the large GEMM.
 enum { TILE_COLUMNS = 64 };
-#include "cuda/jagged/parts.cuh"
-#include "cuda/jagged/tile.cuh"
+#include "cuda/jagged/large_gemm.cuh"
+#include "cuda/jagged/split_k.cuh"
 
-KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ parts_params params) {
-    const int part = blockIdx.x / params.ctas_each, tile = blockIdx.x % params.ctas_each;
-    const int top = part / 2 * SEGMENT_ROWS, later = part % 2;
+KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ split_k_params params) {
+    const int partial = blockIdx.x / params.ctas_per_split,
+              tile = blockIdx.x % params.ctas_per_split;
+    const int top = partial / 2 * SEGMENT_ROWS, later = partial % 2;
     LongSample s;
     if (!find_long_sample(&params.problem, top + later * (SEGMENT_ROWS - 1), &s)) return;
     if (later && s.start <= top) return;
@@ -19,8 +20,8 @@ KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ parts_params params) {
     if (threadIdx.x == OPERAND_B) describe_tile(&b, top_row, panel);
     __syncthreads();
 
-    const Squares sums = multiply_tile();
-    float *to = part_at(&params, part / 2, later);
+    const Accumulators sums = multiply_tile();
+    float *to = partial_at(&params, partial / 2, later);
     for_each_pair(&sums, [&](int row, int column, float x, float y) {
         row += top_row, column += panel * TILE_COLUMNS;
         if (row < a.used_rows && column < width) to[row * width + column] = x;

@@ -1,8 +1,8 @@
-// A map's arithmetic on `Bits`, which is as wide as an element of out.
+// A map's elementwise arithmetic. `Bits` is an integer as wide as an element of out.
 #pragma once
 
 #include "core/jagged_map.h"
-#include "cuda/jagged/piece.cuh"
+#include "cuda/jagged/work_item.cuh"
 
 #if MATH == MATH_ANY // integers, which are their own values
 
@@ -11,12 +11,12 @@ template <typename Bits> DEVICE Bits value_at(const char *at, ak_dtype) {
 }
 template <typename Bits> DEVICE Bits bits_of(Bits value) { return value; }
 
-template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
-    Bits x[GRANULE / sizeof(Bits)], y[GRANULE / sizeof(Bits)];
-    memcpy(x, &a, GRANULE), memcpy(y, &b, GRANULE);
+template <typename Bits> DEVICE uint4 map_vector(ak_map map, uint4 a, uint4 b) {
+    Bits x[VECTOR_BYTES / sizeof(Bits)], y[VECTOR_BYTES / sizeof(Bits)];
+    memcpy(x, &a, VECTOR_BYTES), memcpy(y, &b, VECTOR_BYTES);
     UNROLL
     for (int i = 0; i < COUNT_OF(x); i++) x[i] = MAPPED(map, x[i], y[i]);
-    memcpy(&a, x, GRANULE);
+    memcpy(&a, x, VECTOR_BYTES);
     return a;
 }
 
@@ -29,15 +29,15 @@ template <typename Bits> DEVICE float value_at(const char *at, ak_dtype dtype) {
 
 DEVICE Element bits_of(float value) { return element_from(value); }
 
-// Rounds once. For halves, that gives the same bits as rounding to float32 first.
+// Every map is one FMA, and so rounds once. For halves, that gives the same bits as rounding to
+// float32 first.
 DEVICE uint32_t fma_word(uint32_t a, uint32_t b, uint32_t c) {
     if (MATH == MATH_F32)
         return bits_of_float(fmaf(float_of_bits(a), float_of_bits(b), float_of_bits(c)));
-    asm("fma.rn." HALF_PTX "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
+    return fma_halves(a, b, c);
 }
 
-template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
+template <typename Bits> DEVICE uint4 map_vector(ak_map map, uint4 a, uint4 b) {
     const auto word = [](float x) {
         return MATH == MATH_F32 ? bits_of_float(x) : pack_halves(x, x);
     };
@@ -50,10 +50,10 @@ template <typename Bits> DEVICE uint4 combined(ak_map map, uint4 a, uint4 b) {
 
 #endif
 
-// Each kernel defines it.
+// Each map kernel defines its own.
 template <typename Bits> DEVICE void map(const jagged_params *params);
 
-DEVICE void map_own_dtype(const jagged_params *params) {
+DEVICE void map_by_dtype(const jagged_params *params) {
 #if MATH == MATH_ANY
     if (params->problem.operands[OPERAND_OUT].values.dtype == AK_I64) return map<uint64_t>(params);
 #endif
