@@ -51,7 +51,7 @@ CONSTEXPR sm80_window_shape sm80_window_shape_for(window_pass pass, int math, in
 #define SM90_WINDOW_SMEM_BYTES (227 * 1024)
 
 typedef struct {
-    int groups; /* consumer warpgroups */
+    int consumers; /* warpgroups */
     int registers, producer_registers;
 } sm90_window_shape;
 

@@ -25,7 +25,7 @@ typedef uint32_t Stride;
 
 constexpr sm90_window_shape SHAPE = sm90_window_shape_for(PASS, HEAD_SIZE);
 enum {
-    CONSUMERS = SHAPE.groups,
+    CONSUMERS = SHAPE.consumers,
     TOKENS = PATCH_WIDTH * PATCH_WIDTH,
     SCORES = TOKENS / 2,
     RESIDENT_OPERANDS = window_resident_operands(PASS),

@@ -1,3 +1,5 @@
+/* Plans and launches window attention: one pass for the forward, and two or three for the
+ * backward. */
 #include "cuda/attention/backward/split_lse_plan.h"
 #include "cuda/attention/family.h"
 #include "cuda/backend.h"
@@ -5,8 +7,8 @@
 #include "cuda/runtime/repack.h"
 #include "cuda/window/params.h"
 
-/* An sm80 CTA takes a fixed share of the tiles. This many make whole waves, whether an SM holds 1,
- * 2, 3 or 4 at once. */
+/* The sm80 CTAs take equal numbers of tiles. 12 to an SM make whole waves, whether an SM holds
+ * 1, 2, 3 or 4 at once. */
 #define SM80_CTAS_PER_SM 12
 
 typedef struct {
@@ -26,7 +28,7 @@ static bool add_sm90_pass(window_plan *plan, window_pass pass, const gpu *device
     plan->passes[plan->pass_count++] =
         (launch){.kernel = k,
                  .ctas = device->sms,
-                 .threads = 128 * (sm90_window_shape_for(pass, k->head_size).groups + 1),
+                 .threads = 128 * (sm90_window_shape_for(pass, k->head_size).consumers + 1),
                  .smem_bytes = SM90_WINDOW_SMEM_BYTES,
                  .pdl = pass != WINDOW_FORWARD};
     return true;
