@@ -60,7 +60,7 @@ test-neon:
 	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DAK_CUDA=OFF -DAK_STRICT=$(STRICT)
 	cmake --build build/neon --target attnkit_tests
-	echo src/cpu/isa/neon.c | $(TIDY) -p build/neon
+	echo src/cpu/kernels_neon.c | $(TIDY) -p build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
 	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/ \
 	  --random 2

@@ -1,11 +1,11 @@
 option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on any CPU" OFF)
 
-target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/schedule.c src/cpu/threads.c)
+target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/attention/schedule.c src/cpu/lib/threads.c)
 
 # Compiles the kernels once more, with the given flags. AK_ISAS lists the builds.
 function(add_isa name)
-  target_sources(attnkit_objects PRIVATE src/cpu/isa/${name}.c)
-  set_property(SOURCE src/cpu/isa/${name}.c PROPERTY COMPILE_OPTIONS ${ARGN})
+  target_sources(attnkit_objects PRIVATE src/cpu/kernels_${name}.c)
+  set_property(SOURCE src/cpu/kernels_${name}.c PROPERTY COMPILE_OPTIONS ${ARGN})
   string(TOUPPER ${name} upper)
   set_property(SOURCE src/cpu/dispatch.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_${upper})
   set(AK_ISAS ${AK_ISAS} ${name} PARENT_SCOPE)

@@ -1,13 +1,13 @@
 /* Every kernel. Each file isa/NAME.c compiles this text over its own vector header. */
 #pragma once
 
-#include "cpu/backward.h"
-#include "cpu/decode.h"
+#include "cpu/attention/backward.h"
+#include "cpu/attention/forward.h"
+#include "cpu/attention/merge.h"
+#include "cpu/decode/decode.h"
 #include "cpu/dispatch.h"
-#include "cpu/forward.h"
-#include "cpu/jagged/run.h"
-#include "cpu/merge.h"
-#include "cpu/window.h"
+#include "cpu/jagged/jagged.h"
+#include "cpu/window/window.h"
 
 #define KERNELS                                                                                    \
     {                                                                                              \

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/jagged_map.h"
-#include "cpu/jagged/tiles.h"
+#include "cpu/jagged/packing.h"
 
 enum { MAP_RUN = 512 };
 

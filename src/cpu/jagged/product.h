@@ -1,8 +1,8 @@
 /* One share of a sample's product: tiles of out, each summed over blocks of the depth. */
 #pragma once
 
-#include "cpu/jagged/tiles.h"
-#include "cpu/product.h"
+#include "cpu/jagged/packing.h"
+#include "cpu/lib/gemm.h"
 
 enum { PRODUCT_ROWS = 256, PRODUCT_COLUMNS = 256, PRODUCT_DEPTH = 128 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/score.h"
-#include "cpu/jagged/tiles.h"
+#include "cpu/jagged/packing.h"
 
 enum { STRIP_COLUMNS = 64, STRIP_VECTORS = STRIP_COLUMNS / LANES, PIECE_ROWS = 256 };
 

@@ -2,7 +2,7 @@
  * tasks, so each has a pass of its own in which one task owns an element and sums it in order. */
 #pragma once
 
-#include "cpu/score_gradients.h"
+#include "cpu/attention/score_gradients.h"
 
 typedef struct {
     const attention_problem *p;

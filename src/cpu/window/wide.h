@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/window.h"
-#include "cpu/backward.h"
+#include "cpu/attention/backward.h"
 
 #define MOST_MASKED_TOKENS 1024
 

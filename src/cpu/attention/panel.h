@@ -2,8 +2,8 @@
  * a tile with a row for each key and a lane for each of its own rows. */
 #pragma once
 
-#include "cpu/product.h"
-#include "cpu/schedule.h"
+#include "cpu/attention/schedule.h"
+#include "cpu/lib/gemm.h"
 
 typedef struct {
     const attention_problem *p;

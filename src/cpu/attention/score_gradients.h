@@ -3,8 +3,8 @@
  *     P = e^(S - lse),  dS = P * (dropout * V dO^T - delta),  delta = dO . O - grad_lse */
 #pragma once
 
-#include "cpu/scores.h"
-#include "cpu/softmax.h"
+#include "cpu/attention/scores.h"
+#include "cpu/lib/softmax.h"
 
 typedef struct {
     lane_stats stats[PANEL / LANES];

@@ -1,8 +1,8 @@
 /* Matrix products on one register tile: elements of A are broadcast against vectors of B. */
 #pragma once
 
-#include "cpu/prefetch.h"
-#include "cpu/rows.h"
+#include "cpu/lib/packing.h"
+#include "cpu/lib/prefetch.h"
 
 /* C (rows x width) = A (rows x depth) B (depth x width). Rows of B and C are whole vectors long. */
 typedef struct {

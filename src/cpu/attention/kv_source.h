@@ -3,7 +3,7 @@
 
 #include "core/cache.h"
 #include "core/sequence.h"
-#include "cpu/rows.h"
+#include "cpu/lib/packing.h"
 
 INLINE char *cache_row(const key_map *m, const view *v, int sample, int head, int key) {
     const key_place at = place_key(m, sample, key);

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/decode.h"
-#include "cpu/forward.h"
-#include "cpu/packed_scores.h"
+#include "cpu/attention/forward.h"
+#include "cpu/decode/chunked_k.h"
 
 #define FEW_ROWS 16 /* for each key head */
 #define LEAST_PIECE_KEYS 256

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "cpu/cache_rows.h"
-#include "cpu/product.h"
-#include "cpu/schedule.h"
+#include "cpu/attention/kv_source.h"
+#include "cpu/attention/schedule.h"
+#include "cpu/lib/gemm.h"
 
 /* Blocks start at multiples of this, so a row's result does not depend on the task that has it. */
 #define KEY_BLOCK 64

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/score.h"
-#include "cpu/rows.h"
+#include "cpu/lib/packing.h"
 
 /* The running softmax of LANES queries, as finish_row takes it. */
 typedef struct {

@@ -7,7 +7,7 @@
  * that block, and adds to the running sums. The order is fixed, and only the addition is serial. */
 #pragma once
 
-#include "cpu/parameter_gradients.h"
+#include "cpu/attention/parameter_gradients.h"
 
 /* Where tasks are cut decides how sums are grouped, so the thread count has no say in it. */
 #define BACKWARD_TASKS 32

@@ -3,7 +3,7 @@
  * ones wait for memory either way, and are a little quicker gathered first. */
 #pragma once
 
-#include "cpu/thin_products.h"
+#include "cpu/decode/gemv.h"
 
 #define CHUNK_HALVES (VECTOR_BYTES / 2)
 

@@ -1,6 +1,6 @@
-#include "cpu/schedule.h"
+#include "cpu/attention/schedule.h"
 
-#include "cpu/threads.h"
+#include "cpu/lib/threads.h"
 
 /* A longer block reads the keys fewer times, but must stay in the second-level cache. */
 #define MOST_BLOCK_ROWS 512

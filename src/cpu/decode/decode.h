@@ -2,8 +2,8 @@
  * attention, without the append. */
 #pragma once
 
-#include "cpu/append.h"
-#include "cpu/few_queries.h"
+#include "cpu/decode/append.h"
+#include "cpu/decode/few_queries.h"
 
 static void clear_unchosen_heads(const decode_problem *d) {
     static const float zeros[AK_MAX_HEAD_SIZE];

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/merge.h"
-#include "cpu/rows.h"
-#include "cpu/threads.h"
+#include "cpu/lib/packing.h"
+#include "cpu/lib/threads.h"
 
 #define MERGE_TASK_LINES 256
 

@@ -2,9 +2,9 @@
  * own dtype, and for each line that they read they ask for one that the next product will. */
 #pragma once
 
-#include "cpu/cache_rows.h"
-#include "cpu/prefetch.h"
-#include "cpu/schedule.h"
+#include "cpu/attention/kv_source.h"
+#include "cpu/attention/schedule.h"
+#include "cpu/lib/prefetch.h"
 
 #define THIN_BLOCK 32                                       /* keys */
 #define THIN_SUMS (TILE_ROWS * TILE_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */

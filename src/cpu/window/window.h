@@ -11,9 +11,9 @@
 #pragma once
 
 #include "core/window.h"
-#include "cpu/softmax.h"
-#include "cpu/sweep.h"
-#include "cpu/wide_windows.h"
+#include "cpu/attention/kv_loop.h"
+#include "cpu/lib/softmax.h"
+#include "cpu/window/wide.h"
 
 enum {
     PATCH_SIDE = 4,

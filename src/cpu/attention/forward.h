@@ -5,8 +5,8 @@
  * A panel's arithmetic is the same in any task, so no bit depends on the thread count. */
 #pragma once
 
-#include "cpu/scores.h"
-#include "cpu/softmax.h"
+#include "cpu/attention/scores.h"
+#include "cpu/lib/softmax.h"
 
 /* Enough that the last tasks leave no thread idle for long. */
 #define TASKS_PER_THREAD 8

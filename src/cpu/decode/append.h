@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/decode.h"
-#include "cpu/cache_rows.h"
+#include "cpu/attention/kv_source.h"
 
 typedef struct {
     const decode_problem *d;

@@ -3,8 +3,8 @@
 
 #include "core/dropout.h"
 #include "core/score.h"
-#include "cpu/panel.h"
-#include "cpu/sweep.h"
+#include "cpu/attention/kv_loop.h"
+#include "cpu/attention/panel.h"
 
 /* The part of a key block that a panel has to score. */
 typedef struct {

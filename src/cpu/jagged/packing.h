@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/jagged/share.h"
-#include "cpu/rows.h"
+#include "cpu/lib/packing.h"
 
 INLINE view view_of_matrix(const sample_matrix *m, ak_dtype dtype) {
     return (view){m->data, 0, 0, m->row_stride, m->column_stride, dtype};

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/view.h"
-#include "cpu/threads.h"
-#include "cpu/vec.h"
+#include "cpu/lib/threads.h"
+#include "cpu/lib/vec.h"
 
 typedef struct {
     float *data;
