@@ -18,7 +18,7 @@ ak_status ak_cpu_decode(const decode_problem *d, ak_call *call);
 ak_status ak_cpu_merge(const merge_problem *p);
 ak_status ak_cpu_merge_backward(const merge_backward_problem *b);
 
-/* The backward if `grads` is given, and else the forward. */
+/* Runs the backward if `grads` is given, and otherwise the forward. */
 ak_status ak_cpu_window(const window_problem *w, const attention_gradients *grads, ak_call *call);
 
 ak_status ak_cpu_jagged(const jagged_problem *p, ak_call *call);

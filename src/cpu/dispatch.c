@@ -1,3 +1,4 @@
+/* Chooses the ISA for each call: the best that the CPU runs, or the one that AK_ISA names. */
 #include "cpu/dispatch.h"
 
 #include <stdio.h>
@@ -14,7 +15,7 @@ static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
         usable[count++] = &ak_kernels_avx512;
 #endif
 #ifdef HAS_AVX2
-    /* F16C is older than both. */
+    /* F16C needs no check: it is older than AVX2 and FMA. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable[count++] = &ak_kernels_avx2;
 #endif

@@ -1,4 +1,4 @@
-/* What each ISA's build of the kernels offers. */
+/* The table of kernels that each ISA's build fills in. */
 #pragma once
 
 #include "cpu/cpu.h"

@@ -1,4 +1,5 @@
-/* Every kernel. Each file isa/NAME.c compiles this text over its own vector header. */
+/* Every operation, and the table that dispatch.c calls. Each kernels_NAME.c compiles it over one
+ * ISA's header. */
 #pragma once
 
 #include "cpu/attention/backward.h"
@@ -8,6 +9,13 @@
 #include "cpu/dispatch.h"
 #include "cpu/jagged/jagged.h"
 #include "cpu/window/window.h"
+
+/* Attention with a few queries is a decode step that appends nothing. */
+static ak_status attention(const attention_problem *p, ak_call *call) {
+    if (!is_like_decode(p) || !has_few_queries(p)) return attention_forward(p, call);
+    const decode_problem d = as_decode(p);
+    return decode(&d, call);
+}
 
 #define KERNELS                                                                                    \
     {                                                                                              \

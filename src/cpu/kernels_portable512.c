@@ -1,8 +1,8 @@
 /* AVX-512's vector and tile sizes, so that a machine without it can test them. */
 #define ISA "portable512"
 #define LANES 16
-#define TILE_ROWS 8
-#define TILE_VECTORS 2
+#define MR 8
+#define NR_VECTORS 2
 
 #include "cpu/isa/portable.h"
 #include "cpu/kernels.h"

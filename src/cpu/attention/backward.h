@@ -1,19 +1,22 @@
-/* The backward pass, on the forward's kind of task. For each block of keys, each panel does
+/* The backward, in five products and on the forward's tasks: rows of Q are resident, and K and V
+ * stream past. For each KV block, each panel recomputes P and dS (score_gradients.h) and does
  *
  *     dV += P dO,  dK += dS Q,  dQ += dS^T K
  *
- * A task owns its rows of dQ, but has only a share of dK and dV. The tasks of one sequence and key
- * head form a chain: each works out its share of a block, waits until the task before it has passed
- * that block, and adds to the running sums. The order is fixed, and only the addition is serial. */
+ * A task owns its rows of dQ, but has only a partial dK and dV. The tasks of one sequence and KV
+ * head form a chain: each computes its partial for a block, waits until the task before it has
+ * passed that block, and adds to the running sums. So the order is fixed without atomic
+ * additions, and only the addition is serial. */
 #pragma once
 
 #include "cpu/attention/parameter_gradients.h"
 
-/* Where tasks are cut decides how sums are grouped, so the thread count has no say in it. */
+/* Where tasks are cut decides how sums are grouped, so it must not depend on the thread count,
+ * nor under `deterministic` on the batch. */
 #define BACKWARD_TASKS 32
-#define DETERMINISTIC_BACKWARD_ROWS 256 /* of every task, so that the batch has none either */
+#define DETERMINISTIC_BACKWARD_ROWS 256
 
-/* Passing on a task's share takes about as long as one panel's products. */
+/* Adding a task's partials to the chain takes about as long as one panel's products. */
 #define LEAST_BACKWARD_ROWS 128
 
 /* The gradient of k or v. */
@@ -36,16 +39,16 @@ typedef struct {
 typedef struct {
     backward_panel *panels;
     backward_tiles tiles;
-    sweep walk;
+    kv_loop kv;
     matrix grad_q;
-    matrix grad_k, grad_v; /* the task's share for the block */
+    matrix grad_k, grad_v; /* the task's partials for the KV block */
 } backward_scratch;
 
 INLINE void take_backward_scratch(backward_scratch *w, arena *from, const attention_problem *p,
                                   int rows) {
     w->panels = take(from, sizeof(backward_panel) * divide_up(rows, PANEL));
     w->tiles = take_backward_tiles(from, p);
-    take_sweep(&w->walk, from, p);
+    take_kv_loop(&w->kv, from, p);
     w->grad_q = take_rows(from, rows, p->head_size);
     w->grad_k = take_block_rows(from, p, p->head_size);
     w->grad_v = take_block_rows(from, p, p->v_head_size);
@@ -53,47 +56,46 @@ INLINE void take_backward_scratch(backward_scratch *w, arena *from, const attent
 
 /* sums[key] += the sum of tile[key][lane] * x[lane] */
 static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
-    multiply(&(matmul){sums, tile, source_of(x->rows), count, x->width, n->rows, .accumulate = true,
-                       .wishes = n->wishes});
+    gemm(&(gemm_args){sums, tile, source_of(x->rows), count, x->width, n->rows, .accumulate = true,
+                      .prefetches = n->prefetches});
 }
 
 static void step_backward(const backward_panel *b, matrix grad_q, backward_scratch *w) {
     const panel *n = &b->n;
     const backward_tiles *t = &w->tiles;
-    span part;
-    if (!find_span(n, &w->walk, &part)) return;
-    find_score_gradients(b, &part, t);
-    if (n->p->dropout_seed) scale_tile(n, t->weights, t->dropout, part.count);
-    keep_triangle(n, t->weights, part.keys);
-    if (n->p->softcap != 0) scale_tile(n, t->grads, t->cap_slopes, part.count);
-    const int skipped = part.keys.begin - w->walk.block.begin;
-    sum_over_rows(n, rows_from(w->grad_v, skipped), t->weights, part.count, &b->grad_out);
-    sum_over_rows(n, rows_from(w->grad_k, skipped), t->grads, part.count, &b->q);
-    sum_over_keys(n, grad_q, NULL, t->grads, part.k, part.count, n->p->head_size);
+    kv_span span;
+    if (!find_span(n, &w->kv, &span)) return;
+    find_score_gradients(b, &span, t);
+    apply_weight_mods(n, &span, t->weights, &t->dropout);
+    if (n->p->softcap != 0) multiply_elements(n, t->grads, t->cap_slopes, span.count);
+    const int skipped = span.keys.begin - w->kv.block.begin;
+    sum_over_rows(n, rows_from(w->grad_v, skipped), t->weights, span.count, &b->grad_out);
+    sum_over_rows(n, rows_from(w->grad_k, skipped), t->grads, span.count, &b->q);
+    sum_over_keys(n, grad_q, NULL, t->grads, span.k, span.count, n->p->head_size);
 }
 
-/* Works out the task's share of the block. The first block starts each panel, and the last ends it.
- */
+/* Computes the task's partials for the KV block. The first block also starts each panel, and the
+ * last stores its dQ. */
 static void run_panels(const backward_job *job, backward_scratch *w, int rows) {
     const attention_problem *p = job->p;
     const attention_gradients *grads = job->grads;
-    clear_rows(w->grad_k, length_of(w->walk.block));
-    clear_rows(w->grad_v, length_of(w->walk.block));
+    clear_rows(w->grad_k, length_of(w->kv.block));
+    clear_rows(w->grad_v, length_of(w->kv.block));
     for (int row = 0; row < rows; row += PANEL) {
         backward_panel *b = &w->panels[row / PANEL];
         const matrix grad_q = rows_from(w->grad_q, row);
-        if (w->walk.first) {
+        if (w->kv.first) {
             if (!is_empty(b->n.seen_by_any)) start_backward(b, grads, &w->tiles);
             clear_rows(grad_q, b->n.rows);
         }
-        if (w->walk.first && row + PANEL < rows) {
-            wish_for_panel(&b[1].n, &p->out, p->v_head_size);
-            wish_for_panel(&b[1].n, &grads->out, p->v_head_size);
-            wish_for_panel(&b[1].n, &p->q, p->head_size);
+        if (w->kv.first && row + PANEL < rows) {
+            prefetch_panel(&b[1].n, &p->out, p->v_head_size);
+            prefetch_panel(&b[1].n, &grads->out, p->v_head_size);
+            prefetch_panel(&b[1].n, &p->q, p->head_size);
         }
-        if (w->walk.last) wish_for_panel(&b->n, &grads->q, p->head_size);
+        if (w->kv.last) prefetch_panel(&b->n, &grads->q, p->head_size);
         step_backward(b, grad_q, w);
-        for (int i = 0; w->walk.last && i < b->n.rows; i++)
+        for (int i = 0; w->kv.last && i < b->n.rows; i++)
             store_row(&grads->q, panel_row(&b->n, &grads->q, i), row_of(grad_q, i), p->head_size,
                       p->scale);
     }
@@ -104,41 +106,39 @@ typedef struct {
     range before, after;
 } chain;
 
-static void wish_for_sums(const key_gradient *g, const sweep *walk, chain others) {
-    if (is_empty(walk->block)) return;
-    if (contains(others.before, walk->block.begin) || contains(others.after, walk->block.begin))
-        wish_for_keys(walk, &g->sums, walk->block, g->width);
+static void prefetch_sums(const key_gradient *g, const kv_loop *kv, chain others) {
+    if (is_empty(kv->block)) return;
+    if (contains(others.before, kv->block.begin) || contains(others.after, kv->block.begin))
+        prefetch_keys(kv, &g->sums, kv->block, g->width);
     else
-        wish_for_keys(walk, &g->result, walk->block, g->width);
+        prefetch_keys(kv, &g->result, kv->block, g->width);
 }
 
 /* The first task to reach a key starts its sum, and the last writes the result. */
-static void pass_on(const key_gradient *g, const sweep *walk, chain others, matrix share) {
-    for (int key = walk->block.begin; key < walk->block.end; key++) {
-        float *row = row_of(share, key - walk->block.begin);
+static void add_to_chain(const key_gradient *g, const kv_loop *kv, chain others, matrix partial) {
+    for (int key = kv->block.begin; key < kv->block.end; key++) {
+        float *row = row_of(partial, key - kv->block.begin);
         if (contains(others.before, key)) {
             _Alignas(vec) float sum[AK_MAX_HEAD_SIZE];
-            load_row(sum, &g->sums, key_row(walk, &g->sums, key), g->width, 1);
+            load_row(sum, &g->sums, key_row(kv, &g->sums, key), g->width, 1);
             add_row(row, sum, g->width);
         }
         const bool is_last = !contains(others.after, key);
         const view *to = is_last ? &g->result : &g->sums;
-        store_row(to, key_row(walk, to, key), row, g->width, is_last ? g->scale : 1);
+        store_row(to, key_row(kv, to, key), row, g->width, is_last ? g->scale : 1);
     }
 }
 
-static void clear_unseen_keys(const key_gradient *g, const sweep *walk, range seen) {
-    static const float zeros[AK_MAX_HEAD_SIZE];
-    for (int key = 0; key < walk->s->k_length; key++)
-        if (!contains(seen, key))
-            store_row(&g->result, key_row(walk, &g->result, key), zeros, g->width, 1);
+static void clear_unseen_keys(const key_gradient *g, const kv_loop *kv, range seen) {
+    for (int key = 0; key < kv->s->k_length; key++)
+        if (!contains(seen, key)) store_zeros(&g->result, key_row(kv, &g->result, key), g->width);
 }
 
 static void backward_task(const void *untyped_job, int64_t task, arena scratch) {
     const backward_job *job = untyped_job;
     const attention_problem *p = job->p;
     row_block b;
-    ak_find_block(p, &job->plan, task, &b);
+    ak_find_row_block(p, &job->plan, task, &b);
     backward_scratch w;
     take_backward_scratch(&w, &scratch, p, b.rows);
     for (int row = 0; row < b.rows; row += PANEL) {
@@ -146,27 +146,27 @@ static void backward_task(const void *untyped_job, int64_t task, arena scratch) 
         take_backward_panel(next, &scratch, p);
         place_panel(&next->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
                     b.rows - row);
-        next->n.wishes = w.walk.wishes;
+        next->n.prefetches = w.kv.prefetches;
     }
     const int64_t end_row = b.first_row + b.rows, all_rows = (int64_t)b.s.q_length * p->group;
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, end_row);
     const chain others = {keys_of_rows(&b.s, p->group, end_row, all_rows),
                           keys_of_rows(&b.s, p->group, 0, b.first_row)};
-    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows); next_block(&w.walk);) {
-        wish_for_sums(&job->v, &w.walk, others);
-        wish_for_sums(&job->k, &w.walk, others);
+    for (start_kv_loop(&w.kv, &b.s, b.kv_head, keys, b.rows); next_kv_block(&w.kv);) {
+        prefetch_sums(&job->v, &w.kv, others);
+        prefetch_sums(&job->k, &w.kv, others);
         run_panels(job, &w, b.rows);
-        const range shared = overlap_of(w.walk.block, others.before);
+        const range shared = intersection(w.kv.block, others.before);
         if (!is_empty(shared)) ak_wait_for(&job->progress[task - p->kv_heads], shared.end);
-        pass_on(&job->k, &w.walk, others, w.grad_k);
-        pass_on(&job->v, &w.walk, others, w.grad_v);
+        add_to_chain(&job->k, &w.kv, others, w.grad_k);
+        add_to_chain(&job->v, &w.kv, others, w.grad_v);
         if (b.first_row > 0)
-            atomic_store_explicit(&job->progress[task], w.walk.block.end, memory_order_release);
+            atomic_store_explicit(&job->progress[task], w.kv.block.end, memory_order_release);
     }
     if (end_row == all_rows) {
         const range seen = keys_of_rows(&b.s, p->group, 0, all_rows);
-        clear_unseen_keys(&job->k, &w.walk, seen);
-        clear_unseen_keys(&job->v, &w.walk, seen);
+        clear_unseen_keys(&job->k, &w.kv, seen);
+        clear_unseen_keys(&job->v, &w.kv, seen);
     }
 }
 

@@ -1,12 +1,16 @@
-/* The forward pass. A task stages each block of keys once, and each of its panels then does
+/* The forward: FlashAttention's algorithm, with the caches in place of shared memory.
  *
- *     S = K Q^T,  P = softmax step on S,  O = keep * O + P^T V
+ * A task is a row block (schedule.h), cut into panels whose packed Q and running O stay in the
+ * L2 cache. Its KV loop packs each KV block once, and each panel in turn does
  *
- * A panel's arithmetic is the same in any task, so no bit depends on the thread count. */
+ *     S = scale * K Q^T,  P = online softmax of S,  O = rescale * O + P^T V
+ *
+ * S is the transpose of FlashAttention's, so that the softmax never sums across lanes. The
+ * epilogue normalises O and writes it and lse. Tasks share nothing and never wait. A panel's
+ * arithmetic is the same in any task, so no bit depends on the thread count. */
 #pragma once
 
 #include "cpu/attention/scores.h"
-#include "cpu/lib/softmax.h"
 
 /* Enough that the last tasks leave no thread idle for long. */
 #define TASKS_PER_THREAD 8
@@ -18,7 +22,7 @@ typedef struct {
 } forward_job;
 
 typedef struct {
-    softmax state[PANEL / LANES];
+    softmax_state state[PANEL / LANES];
     panel n;
     operand q;
     matrix out;
@@ -26,17 +30,17 @@ typedef struct {
 
 typedef struct {
     forward_panel *panels;
-    sweep walk;
+    kv_loop kv;
     matrix scores, dropout;
-    matrix q_rows; /* shared: only the last panel can be short enough to go on using its rows */
+    matrix q_rows; /* shared: only the last panel can be short enough for gemm_by_dots */
 } forward_scratch;
 
 INLINE void take_forward_scratch(forward_scratch *w, arena *from, const attention_problem *p,
                                  int rows) {
     w->panels = take(from, sizeof(forward_panel) * divide_up(rows, PANEL));
-    take_sweep(&w->walk, from, p);
-    w->scores = take_tile(from, KEY_BLOCK);
-    w->dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
+    take_kv_loop(&w->kv, from, p);
+    w->scores = take_tile(from, KV_BLOCK);
+    w->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
     w->q_rows = take_rows(from, PANEL, p->head_size);
 }
 
@@ -50,31 +54,24 @@ static void start_forward(forward_panel *f) {
     const attention_problem *p = f->n.p;
     for (int i = 0; i < PANEL / LANES; i++) f->state[i] = softmax_start();
     clear_rows(f->out, f->n.rows);
-    if (!is_empty(f->n.seen_by_any)) load_operand(&f->n, &f->q, &p->q, 1);
+    if (!is_empty(f->n.seen_by_any)) pack_operand(&f->n, &f->q, &p->q, 1);
 }
 
 static void step_forward(forward_panel *f, forward_scratch *w) {
     const panel *n = &f->n;
-    span part;
-    if (!find_span(n, &w->walk, &part)) return;
-    score(n, &part, &f->q, w->scores, NULL);
-    float keep[PANEL];
-    for (int lane = 0; lane < n->lanes; lane += LANES)
-        vec_store(keep + lane,
-                  softmax_step(&f->state[lane / LANES], lanes_from(w->scores, lane), part.count));
-    if (n->p->dropout_seed) {
-        draw_dropout(n, part.keys, w->dropout);
-        scale_tile(n, w->scores, w->dropout, part.count);
-    }
-    keep_triangle(n, w->scores, part.keys);
-    sum_over_keys(n, f->out, keep, w->scores, part.v, part.count, n->p->v_head_size);
+    kv_span span;
+    if (!find_span(n, &w->kv, &span)) return;
+    float rescale[PANEL];
+    multiply_qk(n, &span, &f->q, w->scores);
+    products_to_weights(n, &span, w->scores, &w->dropout, f->state, rescale);
+    sum_over_keys(n, f->out, rescale, w->scores, span.v, span.count, n->p->v_head_size);
 }
 
-static void store_results(const panel *n, const softmax *states, matrix out) {
+static void forward_epilogue(const panel *n, const softmax_state *states, matrix out) {
     const attention_problem *p = n->p;
     for (int row = 0; row < n->rows; row++) {
-        const softmax *state = &states[row / LANES];
-        const row_result result = finish_row(state->base[row % LANES], state->sum[row % LANES],
+        const softmax_state *state = &states[row / LANES];
+        const row_result result = finish_row(state->row_max[row % LANES], state->sum[row % LANES],
                                              sink_score(p, n->s, n->head[row]));
         store_row(&p->out, panel_row(n, &p->out, row), row_of(out, row), p->v_head_size,
                   result.norm * p->out_scale);
@@ -86,7 +83,7 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
     const forward_job *job = untyped_job;
     const attention_problem *p = job->p;
     row_block b;
-    ak_find_block(p, &job->plan, task, &b);
+    ak_find_row_block(p, &job->plan, task, &b);
     forward_scratch w;
     take_forward_scratch(&w, &scratch, p, b.rows);
     int panels = 0;
@@ -96,17 +93,17 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
         f->q.rows = w.q_rows;
         place_panel(&f->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
                     b.rows - row);
-        f->n.wishes = w.walk.wishes;
+        f->n.prefetches = w.kv.prefetches;
     }
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, b.first_row + b.rows);
-    for (start_sweep(&w.walk, &b.s, b.kv_head, keys, b.rows); next_block(&w.walk);) {
+    for (start_kv_loop(&w.kv, &b.s, b.kv_head, keys, b.rows); next_kv_block(&w.kv);) {
         for (int i = 0; i < panels; i++) {
             forward_panel *f = &w.panels[i];
-            if (w.walk.first) start_forward(f);
-            if (w.walk.first && i + 1 < panels) wish_for_panel(&f[1].n, &p->q, p->head_size);
-            if (w.walk.last) wish_for_panel(&f->n, &p->out, p->v_head_size);
+            if (w.kv.first) start_forward(f);
+            if (w.kv.first && i + 1 < panels) prefetch_panel(&f[1].n, &p->q, p->head_size);
+            if (w.kv.last) prefetch_panel(&f->n, &p->out, p->v_head_size);
             step_forward(f, &w);
-            if (w.walk.last) store_results(&f->n, f->state, f->out);
+            if (w.kv.last) forward_epilogue(&f->n, f->state, f->out);
         }
     }
 }
@@ -126,4 +123,10 @@ static void run_forward(forward_job *job) {
     ak_set_kernel("cpu_forward_" ISA);
     ak_count_tasks(job->p, &job->plan);
     ak_run_tasks(&job->workers, forward_task, job, job->plan.tasks, job->plan.work);
+}
+
+static ak_status attention_forward(const attention_problem *p, ak_call *call) {
+    forward_job job = plan_forward(p, call);
+    if (ak_may_run(call)) run_forward(&job);
+    return call->status;
 }

@@ -1,4 +1,6 @@
-/* Rows of a cache, which lie in pages and may be cut into chunks. */
+/* The KV source: finds, packs and stores rows of K and V, which may be dense, paged or in a
+ * ring. With a `chunk_stride` they are chunked K, FasterTransformer's layout, in which each key
+ * is cut into 16-byte chunks. */
 #pragma once
 
 #include "core/cache.h"
@@ -33,7 +35,7 @@ INLINE void gather_pieces(source to, const view *v, int64_t chunk_stride, row_li
     }
 }
 
-/* Makes a source of rows in any layout, and keeps their dtype. */
+/* Copies rows of any layout into a source, and keeps their dtype. */
 static void gather_rows(source to, const view *v, int64_t chunk_stride, row_list from, int rows,
                         int width) {
     const int64_t bytes = dtype_bytes(v->dtype);
@@ -50,11 +52,11 @@ static void gather_rows(source to, const view *v, int64_t chunk_stride, row_list
         gather_pieces(to, v, chunk_stride, from, rows, width, 2);
 }
 
-/* As load_rows. */
-static void load_cache_rows(matrix to, const view *v, int64_t chunk_stride, const char *from,
+/* pack_rows, for rows that may be chunked. */
+static void pack_cache_rows(matrix to, const view *v, int64_t chunk_stride, const char *from,
                             int rows, int width) {
     if (!chunk_stride) {
-        load_rows(to, v, from, rows, width, 1);
+        pack_rows(to, v, from, rows, width, 1);
         return;
     }
     const view dense = {.column_stride = dtype_bytes(v->dtype), .dtype = v->dtype};
@@ -66,7 +68,7 @@ static void load_cache_rows(matrix to, const view *v, int64_t chunk_stride, cons
     }
 }
 
-/* As store_row. */
+/* store_row, for a row that may be chunked. */
 static void store_cache_row(const view *v, int64_t chunk_stride, char *to, const float *from,
                             int width) {
     const int piece = chunk_stride ? VECTOR_BYTES / dtype_bytes(v->dtype) : width;

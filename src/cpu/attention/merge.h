@@ -1,4 +1,5 @@
-/* Merging partial results, a line at a time. Each element is read once and written once. */
+/* Merging partial attention results by their lse, and its backward. Each element is read once
+ * and written once. */
 #pragma once
 
 #include "core/merge.h"
@@ -11,21 +12,21 @@ typedef struct {
     _Alignas(64) float values[AK_MAX_HEAD_SIZE];
 } line_buffer;
 
-/* The line as floats, padded with zeros to whole vectors. */
-INLINE const float *read_line(line_buffer *padding, const view *v, merge_line l, int width) {
+/* The line as floats, padded with zeros to whole vectors: in place, or in `buffer`. */
+INLINE const float *read_line(line_buffer *buffer, const view *v, merge_line l, int width) {
     if (v->dtype == AK_F32 && is_source(v, width)) return (const float *)line_start(v, l);
-    load_row(padding->values, v, line_start(v, l), width, 1);
-    return padding->values;
+    load_row(buffer->values, v, line_start(v, l), width, 1);
+    return buffer->values;
 }
 
 static void merge_forward_line(const merge_problem *p, merge_line l) {
-    line_buffer total, padding;
+    line_buffer total, buffer;
     merge_state state = {LOWEST_MAX, 0};
     memset(total.values, 0, vectors_for(p->columns) * sizeof(vec));
     for (const partial_result *part = p->parts; part < p->parts + p->part_count; part++) {
         const float lse = *part_lse(part, l);
         if (is_empty_part(lse)) continue;
-        const float *out = read_line(&padding, &part->out, l, p->columns);
+        const float *out = read_line(&buffer, &part->out, l, p->columns);
         const merge_step step = fold_part(&state, lse);
         for (int i = 0; i < p->columns; i += LANES)
             vec_store(total.values + i, vec_fma(vec_load(out + i), vec_of(step.weight),
@@ -39,14 +40,14 @@ static void merge_forward_line(const merge_problem *p, merge_line l) {
 static void merge_backward_line(const merge_backward_problem *b, merge_line l) {
     static const line_buffer nothing;
     const merge_problem *p = &b->problem;
-    line_buffer spares[2];
-    const float *grad_out = read_line(&spares[0], &p->merged.out, l, p->columns);
+    line_buffer buffers[2];
+    const float *grad_out = read_line(&buffers[0], &p->merged.out, l, p->columns);
     merge_state state = {LOWEST_MAX, 0};
     float dots[AK_MAX_PARTS] = {0}, total = 0;
     for (int a = 0; a < p->part_count; a++) {
         const float lse = *part_lse(&p->parts[a], l);
         if (is_empty_part(lse)) continue;
-        const float *out = read_line(&spares[1], &p->parts[a].out, l, p->columns);
+        const float *out = read_line(&buffers[1], &p->parts[a].out, l, p->columns);
         vec sums = vec_of(0);
         for (int i = 0; i < p->columns; i += LANES)
             sums = vec_fma(vec_load(out + i), vec_load(grad_out + i), sums);

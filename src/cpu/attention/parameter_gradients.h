@@ -36,13 +36,13 @@ static void sinks_task(const void *untyped_job, int64_t task, arena scratch) {
     store_float(view_at(&grads->sinks, 0, head, 0, 0), grads->sinks.dtype, (float)sum);
 }
 
-/* The width of a task's piece of the bias: enough to repay loading a panel. */
+/* The width of a task's piece of the bias: enough to repay packing a panel. */
 #define BIAS_COLUMNS 512
 
 typedef struct {
     backward_panel panel;
     backward_tiles tiles;
-    sweep walk;
+    kv_loop kv;
     matrix sums; /* the piece, laid out as a tile */
     matrix rows; /* its transpose */
 } bias_scratch;
@@ -50,7 +50,7 @@ typedef struct {
 INLINE void take_bias_scratch(bias_scratch *w, arena *from, const attention_problem *p) {
     take_backward_panel(&w->panel, from, p);
     w->tiles = take_backward_tiles(from, p);
-    take_sweep(&w->walk, from, p);
+    take_kv_loop(&w->kv, from, p);
     w->sums = take_tile(from, BIAS_COLUMNS);
     w->rows = take_rows(from, PANEL, BIAS_COLUMNS);
 }
@@ -68,20 +68,20 @@ INLINE range users_of(range piece, int size, int limit) {
     return size == 1 ? (range){0, limit} : (range){piece.begin, min_int(piece.end, limit)};
 }
 
-/* Adds the placed panel's share. Lanes past its rows are left out, as they may hold NaN. */
+/* Adds the placed panel's terms. Lanes past its rows are left out, as they may hold NaN. */
 static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads, range columns) {
     const panel *n = &w->panel.n;
     const range keys =
-        overlap_of(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
+        intersection(n->seen_by_any, users_of(columns, grads->bias_columns, n->s->k_length));
     if (is_empty(keys)) return;
     start_backward(&w->panel, grads, &w->tiles);
-    for (start_sweep(&w->walk, n->s, n->head[0] / n->p->group, keys, n->rows);
-         next_block(&w->walk);) {
-        span part;
-        if (!find_span(n, &w->walk, &part)) continue;
-        find_score_gradients(&w->panel, &part, &w->tiles);
-        for (int i = 0; i < part.count; i++) {
-            const int column = grads->bias_columns == 1 ? 0 : part.keys.begin + i - columns.begin;
+    for (start_kv_loop(&w->kv, n->s, n->head[0] / n->p->group, keys, n->rows);
+         next_kv_block(&w->kv);) {
+        kv_span span;
+        if (!find_span(n, &w->kv, &span)) continue;
+        find_score_gradients(&w->panel, &span, &w->tiles);
+        for (int i = 0; i < span.count; i++) {
+            const int column = grads->bias_columns == 1 ? 0 : span.keys.begin + i - columns.begin;
             float *sums = row_of(w->sums, column);
             const float *terms = row_of(w->tiles.grads, i);
 #pragma omp simd
@@ -116,7 +116,7 @@ static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
         for (int h = heads.begin; h < heads.end; h++) {
             for (int query = queries.begin; query < queries.end; query += PANEL) {
                 place_panel(&w.panel.n, p, &s, h, 1, query, queries.end - query);
-                w.panel.n.wishes = w.walk.wishes;
+                w.panel.n.prefetches = w.kv.prefetches;
                 add_bias_gradient(&w, grads, columns);
             }
         }

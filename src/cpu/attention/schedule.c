@@ -2,14 +2,14 @@
 
 #include "cpu/lib/threads.h"
 
-/* A longer block reads the keys fewer times, but must stay in the second-level cache. */
+/* A longer row block reads the keys fewer times, but must stay in the L2 cache. */
 #define MOST_BLOCK_ROWS 512
 #define MOST_BLOCK_BYTES (768 << 10)
 
 /* Reading or writing a row takes about as long as scoring this many pairs. */
 #define ROW_COST 8
 
-static size_t folded_rows(const attention_problem *p) {
+static size_t gqa_rows(const attention_problem *p) {
     return size_product(total_rows(p, &p->queries), p->heads);
 }
 
@@ -19,13 +19,13 @@ static int64_t longest_sequence(const attention_problem *p) {
 
 int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
                          int least_rows) {
-    const size_t rows = folded_rows(p);
+    const size_t rows = gqa_rows(p);
     const int64_t longest = longest_sequence(p);
     int block = MOST_BLOCK_ROWS;
     while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES ||
                              (block > least_rows && rows / block < (size_t)wanted_tasks)))
         block /= 2;
-    /* Of one size, since the shortest block reads all the keys too. */
+    /* Row blocks are made equal, since even the shortest reads all the keys. */
     return (int)divide_up(longest, divide_up(longest, block));
 }
 
@@ -34,7 +34,7 @@ schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int bloc
     const size_t sequences = sequence_count(p);
     return (schedule){.block_rows = block,
                       .threads = ak_thread_count(),
-                      .most_tasks = folded_rows(p) / block + sequences * p->kv_heads,
+                      .most_tasks = gqa_rows(p) / block + sequences * p->kv_heads,
                       .first_block = ak_reserve(call, sizeof(int64_t) * sequences)};
 }
 
@@ -59,13 +59,13 @@ void ak_count_tasks(const attention_problem *p, schedule *plan) {
 
 /* The rows of neighbouring heads may be neighbours in memory, and threads that write side by side
  * take each other's cache lines. So tasks that run together get heads far apart. */
-static int spread_head(int turn, int heads, int threads) {
-    const int thread = turn % threads;
-    return thread * (heads / threads) + min_int(thread, heads % threads) + turn / threads;
+static int spread_head(int index, int heads, int threads) {
+    const int thread = index % threads;
+    return thread * (heads / threads) + min_int(thread, heads % threads) + index / threads;
 }
 
-void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
-                   row_block *block) {
+void ak_find_row_block(const attention_problem *p, const schedule *plan, int64_t task,
+                       row_block *block) {
     const int64_t number = task / p->kv_heads;
     const int index = last_at_most(plan->first_block, sequence_count(p), number);
     find_sequence(p, p->samples, index, &block->s);

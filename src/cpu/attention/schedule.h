@@ -1,14 +1,15 @@
-/* Cuts an attention call into tasks: a block of rows of one sequence and one key head each.
+/* Cuts an attention call, dense or varlen, into tasks: a row block of one sequence and KV head
+ * each.
  *
- * The query heads that share a key head are folded into rows: row r is query r / group of the
- * group's head r % group. Within a sequence the last block comes first, since causality gives it
- * the most work, and the key head varies fastest. */
+ * Rows are in GQA packing, so that a group reads its keys once: row r is query r / group of the
+ * group's head r % group. Within a sequence the last row block comes first, since causality
+ * gives it the most work, and the KV head varies fastest. */
 #pragma once
 
 #include "core/call.h"
 #include "core/sequence.h"
 
-/* Rows that are scored together. Blocks are whole panels, so their size moves no panel's edge. */
+/* The rows of a panel. Row blocks are whole panels, so their size moves no panel's edge. */
 #define PANEL 32
 
 typedef struct {
@@ -28,8 +29,8 @@ typedef struct {
     int rows; /* 0 in the one block of a sequence without queries */
 } row_block;
 
-/* Blocks are as long as the cache allows at `row_bytes` each. To make `wanted_tasks` they shrink,
- * down to about `least_rows`. */
+/* Row blocks are as long as the cache allows at `row_bytes` each. To make `wanted_tasks` they
+ * shrink, down to about `least_rows`. */
 int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
                          int least_rows);
 
@@ -37,16 +38,8 @@ schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int bloc
 
 void ak_count_tasks(const attention_problem *p, schedule *plan);
 
-void ak_find_block(const attention_problem *p, const schedule *plan, int64_t task,
-                   row_block *block);
-
-/* The index of the last of these ascending numbers that is at most x, as the first must be. */
-INLINE int last_at_most(const int64_t *numbers, int count, int64_t x) {
-    int index = 0;
-    for (int left = count; left > 1; left -= left / 2)
-        index += numbers[index + left / 2] <= x ? left / 2 : 0;
-    return index;
-}
+void ak_find_row_block(const attention_problem *p, const schedule *plan, int64_t task,
+                       row_block *block);
 
 /* The keys that any of rows [begin, end) sees. */
 INLINE range keys_of_rows(const sequence *s, int group, int64_t begin, int64_t end) {

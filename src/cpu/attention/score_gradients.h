@@ -1,10 +1,9 @@
-/* Recomputes a panel's weights P for one block of keys, and from them the scores' gradients:
+/* Recomputes a panel's weights P for one KV block, and from them the scores' gradients:
  *
  *     P = e^(S - lse),  dS = P * (dropout * V dO^T - delta),  delta = dO . O - grad_lse */
 #pragma once
 
 #include "cpu/attention/scores.h"
-#include "cpu/lib/softmax.h"
 
 typedef struct {
     lane_stats stats[PANEL / LANES];
@@ -15,7 +14,7 @@ typedef struct {
 typedef struct {
     matrix weights, grads;
     matrix dropout, cap_slopes; /* only with those options */
-    sweep rescan;               /* for a panel with a coarse lse */
+    kv_loop rescan;             /* for a panel with a coarse lse */
 } backward_tiles;
 
 INLINE operand take_operand(arena *from, int width) {
@@ -29,12 +28,18 @@ INLINE void take_backward_panel(backward_panel *b, arena *from, const attention_
 }
 
 INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *p) {
-    backward_tiles t = {.weights = take_tile(from, KEY_BLOCK)};
-    t.grads = take_tile(from, KEY_BLOCK);
-    t.dropout = take_tile(from, p->dropout_seed ? KEY_BLOCK : 0);
-    t.cap_slopes = take_tile(from, p->softcap != 0 ? KEY_BLOCK : 0);
-    take_sweep(&t.rescan, from, p);
+    backward_tiles t = {.weights = take_tile(from, KV_BLOCK)};
+    t.grads = take_tile(from, KV_BLOCK);
+    t.dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
+    t.cap_slopes = take_tile(from, p->softcap != 0 ? KV_BLOCK : 0);
+    take_kv_loop(&t.rescan, from, p);
     return t;
+}
+
+static void score(const panel *n, const kv_span *span, const operand *q, matrix tile,
+                  const matrix *cap_slopes) {
+    multiply_qk(n, span, q, tile);
+    apply_score_mods(n, span, tile, cap_slopes);
 }
 
 INLINE float lse_of(const panel *n, int row) { return *(float *)panel_row(n, &n->p->lse, row); }
@@ -56,27 +61,27 @@ static bool has_coarse_lse(const panel *n) {
 }
 
 /* The forward's softmax again, from the very scores that find_score_gradients will see. */
-static void redo_softmax(panel n, const operand *q, backward_tiles *t, softmax *states) {
-    n.wishes = t->rescan.wishes;
-    for (start_sweep(&t->rescan, n.s, n.head[0] / n.p->group, n.seen_by_any, n.rows);
-         next_block(&t->rescan);) {
-        span part;
-        if (!find_span(&n, &t->rescan, &part)) continue;
-        score(&n, &part, q, t->weights, NULL);
+static void recompute_softmax(panel n, const operand *q, backward_tiles *t, softmax_state *states) {
+    n.prefetches = t->rescan.prefetches;
+    for (start_kv_loop(&t->rescan, n.s, n.head[0] / n.p->group, n.seen_by_any, n.rows);
+         next_kv_block(&t->rescan);) {
+        kv_span span;
+        if (!find_span(&n, &t->rescan, &span)) continue;
+        score(&n, &span, q, t->weights, NULL);
         for (int lane = 0; lane < n.lanes; lane += LANES)
-            softmax_step(&states[lane / LANES], lanes_from(t->weights, lane), part.count);
+            online_softmax(&states[lane / LANES], lanes_from(t->weights, lane), span.count);
     }
 }
 
-/* Loads the placed panel's operands and finds its rows' statistics. */
+/* Packs the placed panel's operands and finds its rows' statistics. */
 static void start_backward(backward_panel *b, const attention_gradients *grads, backward_tiles *t) {
     const panel *n = &b->n;
     const attention_problem *p = n->p;
-    softmax own[PANEL / LANES];
+    softmax_state own[PANEL / LANES];
     for (int i = 0; i < PANEL / LANES; i++) own[i] = softmax_start();
-    load_operand(n, &b->q, &p->q, 1);
-    load_operand(n, &b->grad_out, &grads->out, p->out_scale);
-    if (has_coarse_lse(n)) redo_softmax(*n, &b->q, t, own);
+    pack_operand(n, &b->q, &p->q, 1);
+    pack_operand(n, &b->grad_out, &grads->out, p->out_scale);
+    if (has_coarse_lse(n)) recompute_softmax(*n, &b->q, t, own);
     for (int lane = 0; lane < n->lanes; lane++) {
         const bool used = lane < n->rows;
         lane_stats *stats = &b->stats[lane / LANES];
@@ -87,18 +92,16 @@ static void start_backward(backward_panel *b, const attention_gradients *grads, 
     }
 }
 
-/* The weights are those before dropout, and the gradients those of the scores after the softcap. */
-static void find_score_gradients(const backward_panel *b, const span *part,
+/* Leaves in `t` the weights before the weight mods, and the gradients of the scores after the
+ * softcap. */
+static void find_score_gradients(const backward_panel *b, const kv_span *span,
                                  const backward_tiles *t) {
     const panel *n = &b->n;
-    score(n, part, &b->q, t->weights, &t->cap_slopes);
-    multiply_keys(n, t->grads, part->v, part->count, &b->grad_out, NULL);
-    if (n->p->dropout_seed) {
-        draw_dropout(n, part->keys, t->dropout);
-        scale_tile(n, t->grads, t->dropout, part->count);
-    }
-    keep_triangle(n, t->grads, part->keys);
+    score(n, span, &b->q, t->weights, &t->cap_slopes);
+    multiply_keys(n, t->grads, span->v, span->count, &b->grad_out, NULL);
+    if (n->p->dropout_seed) draw_dropout(n, span->keys, t->dropout);
+    apply_weight_mods(n, span, t->grads, &t->dropout);
     for (int lane = 0; lane < n->lanes; lane += LANES)
-        softmax_backward(lanes_from(t->weights, lane), lanes_from(t->grads, lane), part->count,
+        softmax_backward(lanes_from(t->weights, lane), lanes_from(t->grads, lane), span->count,
                          b->stats[lane / LANES]);
 }

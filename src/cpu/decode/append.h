@@ -1,4 +1,5 @@
-/* The first half of a decode step: rotates the new tokens, and appends them to the cache. */
+/* The first half of a decode step: applies RoPE to the new tokens, and appends them to the
+ * cache. */
 #pragma once
 
 #include "core/decode.h"
@@ -7,7 +8,7 @@
 typedef struct {
     const decode_problem *d;
     int tokens;     /* of each sample */
-    view rotated_q; /* in the workspace; absent without rotation */
+    view rotated_q; /* in the workspace; absent without RoPE */
 } append_job;
 
 static append_job plan_append(const decode_problem *d, ak_call *call) {
@@ -24,19 +25,19 @@ static append_job plan_append(const decode_problem *d, ak_call *call) {
     return (append_job){d, max_int(d->new_keys, p->queries.rows), q};
 }
 
-static void find_turns(const rotary *r, const decode_step *step, int token, turn *turns) {
+static void find_cos_sin(const rotary *r, const decode_step *step, int token, turn *cos_sin) {
     const int sample = step->s.sample, start = step->at.rotary_start;
     const int row = table_row(r, start, token);
     for (int pair = 0; pair < r->pairs; pair++)
-        turns[pair] = has(&r->cos) ? (turn){view_float(&r->cos, sample, 0, row, pair),
-                                            view_float(&r->sin, sample, 0, row, pair)}
-                                   : turn_from_base(r, start + token, pair);
+        cos_sin[pair] = has(&r->cos) ? (turn){view_float(&r->cos, sample, 0, row, pair),
+                                              view_float(&r->sin, sample, 0, row, pair)}
+                                     : turn_from_base(r, start + token, pair);
 }
 
-static void rotate_row(const rotary *r, const turn *turns, float *row) {
+static void apply_rope(const rotary *r, const turn *cos_sin, float *row) {
     for (int pair = 0; pair < r->pairs; pair++) {
         const column_pair c = columns_of_pair(r, pair);
-        rotate_pair(turns[pair], row + c.first, row + c.second);
+        rotate_pair(cos_sin[pair], row + c.first, row + c.second);
     }
 }
 
@@ -49,16 +50,16 @@ static void append_task(const void *untyped_job, int64_t task, arena scratch) {
     const int sample = (int)(task / job->tokens), token = (int)(task % job->tokens);
     const bool is_key = token < d->new_keys, is_query = r->pairs && token < p->queries.rows;
     float row[AK_MAX_HEAD_SIZE + LANES] = {0};
-    turn turns[AK_MAX_HEAD_SIZE / 2];
+    turn cos_sin[AK_MAX_HEAD_SIZE / 2];
     decode_step step;
     find_step(d, sample, &step);
 
-    if (is_key) find_turns(r, &step, token, turns);
+    if (is_key) find_cos_sin(r, &step, token, cos_sin);
     for (int head = 0; is_key && head < p->kv_heads; head++) {
         if (!runs_any(d, head * p->group, p->group)) continue;
         const int key = step.at.cached + token;
         load_row(row, &d->new_k, view_at(&d->new_k, sample, head, token, 0), p->head_size, 1);
-        rotate_row(r, turns, row);
+        apply_rope(r, cos_sin, row);
         store_cache_row(&p->k, p->cache.k_chunk_stride,
                         cache_row(&p->cache, &p->k, sample, head, key), row, p->head_size);
         load_row(row, &d->new_v, view_at(&d->new_v, sample, head, token, 0), p->v_head_size, 1);
@@ -66,11 +67,11 @@ static void append_task(const void *untyped_job, int64_t task, arena scratch) {
     }
 
     if (is_query && (!is_key || token_of_query(r, token) != token))
-        find_turns(r, &step, token_of_query(r, token), turns);
+        find_cos_sin(r, &step, token_of_query(r, token), cos_sin);
     for (int head = 0; is_query && head < p->heads; head++) {
         const view *to = &job->rotated_q;
         load_row(row, &p->q, view_at(&p->q, sample, head, token, 0), p->head_size, 1);
-        rotate_row(r, turns, row);
+        apply_rope(r, cos_sin, row);
         store_row(to, view_at(to, sample, head, token, 0), row, p->head_size, 1);
     }
 }

@@ -1,15 +1,16 @@
-/* Scores a whole block of packed keys in place. A vector holds one 16-byte chunk of a few
- * neighbouring keys, so it meets that chunk of the query, repeated. Only for 16-bit keys: float32
- * ones wait for memory either way, and are a little quicker gathered first. */
+/* The Q K^T GEMV for chunked K, FasterTransformer's layout, in place. A vector holds one 16-byte
+ * chunk of a few neighbouring keys, so it meets that chunk of the query, repeated. Only for
+ * 16-bit keys: fp32 ones wait for memory either way, and are a little quicker gathered first. */
 #pragma once
 
 #include "cpu/decode/gemv.h"
 
 #define CHUNK_HALVES (VECTOR_BYTES / 2)
 
-INLINE bool lie_together(const thin_product *m) {
-    bool together = m->key_count == THIN_BLOCK && m->dtype != AK_F32 && CHUNK_HALVES <= LANES;
-    for (int64_t i = 1; i < THIN_BLOCK; i++)
+/* Whether the keys are a whole block, of 16 bits, and neighbours in memory. */
+INLINE bool suits_chunked_gemv(const gemv_args *m) {
+    bool together = m->key_count == GEMV_BLOCK && m->dtype != AK_F32 && CHUNK_HALVES <= LANES;
+    for (int64_t i = 1; i < GEMV_BLOCK; i++)
         together &= m->keys.starts[i] - m->keys.starts[0] == i * VECTOR_BYTES;
     return together;
 }
@@ -22,15 +23,15 @@ INLINE vec repeated(const float *x, int count) {
 }
 
 /* `vectors` vectors of keys from `key` on, against `rows` rows from `first` on. */
-INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t chunk_stride, int key,
-                               int vectors, int first, int rows) {
+INLINE void chunked_qk_keys(const gemv_args *m, ak_dtype dtype, int64_t chunk_stride, int key,
+                            int vectors, int first, int rows) {
     const int width = CHUNK_HALVES, keys = vectors * LANES / width;
     const int64_t step = LANES * (int64_t)dtype_bytes(dtype);
     const char *chunk = m->keys.starts[key] + m->keys.shift;
-    vec sums[THIN_SUMS];
+    vec sums[GEMV_SUMS];
     UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
-    /* Over the whole head, this asks for as many of the next product's rows as it has keys. */
+    /* Over the whole head, the loop prefetches one row of the next product for each key. */
     int next_key = key, next_byte = 0;
     for (int column = 0; column < m->width; column += width, chunk += chunk_stride) {
         for (int byte = 0; byte < keys * VECTOR_BYTES && first == 0 && next_key < key + keys;
@@ -52,7 +53,7 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
                 sums[j * vectors + i] = vec_fma(q[j], k, sums[j * vectors + i]);
         }
     }
-    float terms[THIN_SUMS * LANES];
+    float terms[GEMV_SUMS * LANES];
     UNROLL
     for (int64_t i = 0; i < (int64_t)rows * vectors; i++) vec_store(terms + i * LANES, sums[i]);
     const float *term = terms;
@@ -67,25 +68,25 @@ INLINE void score_packed_strip(const thin_product *m, ak_dtype dtype, int64_t ch
 }
 
 /* Takes `rows` rows at a time from `first` on, and returns the first of those left. */
-INLINE int score_packed_rows(const thin_product *m, ak_dtype dtype, int64_t chunk_stride, int first,
-                             int rows) {
-    const int vectors = min_int(THIN_SUMS / rows, 8), keys = vectors * LANES / CHUNK_HALVES;
+INLINE int chunked_qk_rows(const gemv_args *m, ak_dtype dtype, int64_t chunk_stride, int first,
+                           int rows) {
+    const int vectors = min_int(GEMV_SUMS / rows, 8), keys = vectors * LANES / CHUNK_HALVES;
     for (; m->row_count - first >= rows; first += rows)
-        for (int key = 0; key < THIN_BLOCK; key += keys)
-            score_packed_strip(m, dtype, chunk_stride, key, vectors, first, rows);
+        for (int key = 0; key < GEMV_BLOCK; key += keys)
+            chunked_qk_keys(m, dtype, chunk_stride, key, vectors, first, rows);
     return first;
 }
 
-INLINE void score_packed_as(const thin_product *given, ak_dtype dtype, int64_t chunk_stride) {
-    const thin_product m = *given; /* which the stores cannot then change */
+INLINE void gemv_qk_chunked_as(const gemv_args *given, ak_dtype dtype, int64_t chunk_stride) {
+    const gemv_args m = *given; /* a copy, which the stores cannot alias */
     if (CHUNK_HALVES > LANES) return;
-    score_packed_rows(&m, dtype, chunk_stride, score_packed_rows(&m, dtype, chunk_stride, 0, 4), 1);
+    chunked_qk_rows(&m, dtype, chunk_stride, chunked_qk_rows(&m, dtype, chunk_stride, 0, 4), 1);
 }
 
-/* For keys that lie_together. */
-static __attribute__((noinline)) void score_packed(const thin_product *m, int64_t chunk_stride) {
+/* Only if suits_chunked_gemv. */
+static __attribute__((noinline)) void gemv_qk_chunked(const gemv_args *m, int64_t chunk_stride) {
     if (m->dtype == AK_F16)
-        score_packed_as(m, AK_F16, chunk_stride);
+        gemv_qk_chunked_as(m, AK_F16, chunk_stride);
     else
-        score_packed_as(m, AK_BF16, chunk_stride);
+        gemv_qk_chunked_as(m, AK_BF16, chunk_stride);
 }

@@ -1,19 +1,18 @@
-/* A decode step appends, and then attends by whichever kernel suits its number of queries. So does
- * attention, without the append. */
+/* A decode step: appends the new tokens, and then attends by the few-query kernel or, for a
+ * prefill, by the forward. */
 #pragma once
 
+#include "cpu/attention/forward.h"
 #include "cpu/decode/append.h"
-#include "cpu/decode/few_queries.h"
+#include "cpu/decode/split_kv.h"
 
 static void clear_unchosen_heads(const decode_problem *d) {
-    static const float zeros[AK_MAX_HEAD_SIZE];
     const attention_problem *p = &d->attention;
     for (int head = 0; head < p->heads && d->chosen_count >= 0; head++) {
         if (runs_any(d, head, 1)) continue;
         for (int sample = 0; sample < p->samples; sample++) {
             for (int query = 0; query < p->queries.rows; query++) {
-                store_row(&p->out, view_at(&p->out, sample, head, query, 0), zeros, p->v_head_size,
-                          1);
+                store_zeros(&p->out, view_at(&p->out, sample, head, query, 0), p->v_head_size);
                 if (has(&p->lse)) *(float *)view_at(&p->lse, sample, head, query, 0) = -INFINITY;
             }
         }
@@ -46,20 +45,10 @@ static ak_status decode(const decode_problem *d, ak_call *call) {
         prefill(&append, q, call);
         return call->status;
     }
-    const few_job job = plan_few(d, q, call);
+    const few_job job = plan_few_queries(d, q, call);
     if (!ak_may_run(call)) return call->status;
     run_append(&append, &job.workers);
-    run_few(&job);
+    run_few_queries(&job);
     clear_unchosen_heads(d);
     return AK_OK;
-}
-
-static ak_status attention(const attention_problem *p, ak_call *call) {
-    if (is_like_decode(p) && has_few_queries(p)) {
-        const decode_problem d = as_decode(p);
-        return decode(&d, call);
-    }
-    forward_job job = plan_forward(p, call);
-    if (ak_may_run(call)) run_forward(&job);
-    return call->status;
 }

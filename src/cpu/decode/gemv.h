@@ -1,29 +1,30 @@
-/* The two products of a few query rows with a block of keys. They read the cache in place, in its
- * own dtype, and for each line that they read they ask for one that the next product will. */
+/* The GEMV microkernels: the two products of a few query rows with a KV block. They read the
+ * cache in place, in its own dtype, and for each cache line that they read they prefetch one for
+ * the next product. */
 #pragma once
 
 #include "cpu/attention/kv_source.h"
 #include "cpu/attention/schedule.h"
 #include "cpu/lib/prefetch.h"
 
-#define THIN_BLOCK 32                                       /* keys */
-#define THIN_SUMS (TILE_ROWS * TILE_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */
+#define GEMV_BLOCK 32                              /* keys */
+#define GEMV_SUMS (MR * NR_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */
 
 typedef struct {
     matrix rows; /* queries or sums, in whole vectors that match the keys': see last_vector */
     float *tile; /* a row of PANEL for each key, with a column for each of those rows */
     int row_count, key_count, width; /* none is 0 */
-    row_list keys, next;             /* listed up to a multiple of LANES */
+    row_list keys, next;             /* this product's and the next's, up to a multiple of LANES */
     ak_dtype dtype;
-} thin_product;
+} gemv_args;
 
 /* The column of a key's last vector. It ends with the key, and so may overlap the one before. */
 INLINE int last_vector(int width) { return max_int(width - LANES, 0); }
 
-/* Where that vector is in a row of queries or sums. */
+/* Where a key's last vector has its match in a row of queries or sums. */
 INLINE int last_slot(int width) { return (width - 1) / LANES * LANES; }
 
-/* From a plain row of a query. The overlap must count only once. */
+/* Lays a query out to match the keys' vectors. Zeros make the overlap count only once. */
 INLINE void fit_to_keys(float *row, int width) {
     const int overlap = last_slot(width) - last_vector(width);
     vec last = vec_load(row + last_vector(width));
@@ -31,20 +32,18 @@ INLINE void fit_to_keys(float *row, int width) {
     vec_store(row + last_slot(width), last);
 }
 
-/* To a plain row of sums. */
+/* Makes a row of sums contiguous again. */
 INLINE void close_overlap(float *row, int width) {
     vec_store(row + last_vector(width), vec_load(row + last_slot(width)));
 }
 
-INLINE void prefetch_line(const char *at) { __builtin_prefetch(at, 0, 2); }
-
-INLINE float *tile_at(const thin_product *m, int64_t key, int row) {
+INLINE float *tile_at(const gemv_args *m, int64_t key, int row) {
     return m->tile + key * PANEL + row;
 }
 
 /* sums[i * rows + j] = keys[key + i] . rows[first + j] */
-INLINE void score_keys(const thin_product *m, ak_dtype dtype, int key, int keys, int first,
-                       int rows, vec *sums) {
+INLINE void qk_keys(const gemv_args *m, ak_dtype dtype, int key, int keys, int first, int rows,
+                    vec *sums) {
     const int64_t bytes = dtype_bytes(dtype);
     const char *starts[4];
     UNROLL
@@ -69,7 +68,7 @@ INLINE void score_keys(const thin_product *m, ak_dtype dtype, int key, int keys,
 }
 
 /* tile[key][row] = keys[key] . rows[row], LANES of them at a time. */
-INLINE void score_rows(const thin_product *m, ak_dtype dtype, int first, int rows) {
+INLINE void qk_rows(const gemv_args *m, ak_dtype dtype, int first, int rows) {
     const int keys = LANES / (rows == 3 ? 4 : rows), together = min_int(keys, 4);
     for (int key = 0; key < m->key_count; key += keys) {
         vec sums[LANES];
@@ -77,7 +76,7 @@ INLINE void score_rows(const thin_product *m, ak_dtype dtype, int first, int row
         for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
         UNROLL
         for (int64_t i = 0; i < keys; i += together)
-            score_keys(m, dtype, key + (int)i, together, first, rows, sums + i * rows);
+            qk_keys(m, dtype, key + (int)i, together, first, rows, sums + i * rows);
         float totals[LANES];
         vec_store(totals, vec_sums(sums));
         UNROLL
@@ -86,15 +85,16 @@ INLINE void score_rows(const thin_product *m, ak_dtype dtype, int first, int row
     }
 }
 
-/* rows[row] = keep[row] * rows[row] + the sum of tile[key][row] * keys[key], for some columns. */
-INLINE void sum_strip(const thin_product *m, ak_dtype dtype, const float *keep, int first, int rows,
-                      int column, int vectors) {
+/* rows[row] = rescale[row] * rows[row] + the sum of tile[key][row] * keys[key], for `vectors`
+ * vectors from `column` on. */
+INLINE void pv_columns(const gemv_args *m, ak_dtype dtype, const float *rescale, int first,
+                       int rows, int column, int vectors) {
     const int64_t step = LANES * (int64_t)dtype_bytes(dtype), start = column / LANES * step;
     const row_list own = {m->keys.starts, m->keys.shift + start};
     const row_list next = {m->next.starts, m->next.shift + start};
     const int64_t last =
         min_i64((vectors - 1) * step, last_vector(m->width) * (int64_t)dtype_bytes(dtype) - start);
-    vec sums[THIN_SUMS];
+    vec sums[GEMV_SUMS];
     UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
     int64_t key = 0;
@@ -115,47 +115,46 @@ INLINE void sum_strip(const thin_product *m, ak_dtype dtype, const float *keep, 
         float *row = row_of(m->rows, first + j) + column;
         UNROLL
         for (int64_t i = 0; i < vectors; i++)
-            vec_store(row + i * LANES, vec_fma(vec_load(row + i * LANES), vec_of(keep[first + j]),
-                                               sums[i * rows + j]));
+            vec_store(row + i * LANES, vec_fma(vec_load(row + i * LANES),
+                                               vec_of(rescale[first + j]), sums[i * rows + j]));
     }
 }
 
-INLINE void sum_rows(const thin_product *m, ak_dtype dtype, const float *keep, int first,
-                     int rows) {
-    const int most = min_int(THIN_SUMS / (rows == 3 ? 4 : rows), 8);
+INLINE void pv_rows(const gemv_args *m, ak_dtype dtype, const float *rescale, int first, int rows) {
+    const int most = min_int(GEMV_SUMS / (rows == 3 ? 4 : rows), 8);
     int column = 0;
     UNROLL
     for (int vectors = most; vectors > 0; vectors /= 2) {
         for (; m->width - column > (vectors - 1) * LANES; column += vectors * LANES)
-            sum_strip(m, dtype, keep, first, rows, column, vectors);
+            pv_columns(m, dtype, rescale, first, rows, column, vectors);
     }
 }
 
-/* Sums values if there is a `keep`, and otherwise scores keys. */
-INLINE void multiply_thin_as(const thin_product *given, ak_dtype dtype, const float *keep) {
-    const thin_product m = *given; /* which the stores cannot then change */
+/* P V if there is a `rescale`, and otherwise Q K^T. */
+INLINE void gemv_as(const gemv_args *given, ak_dtype dtype, const float *rescale) {
+    const gemv_args m = *given; /* a copy, which the stores cannot alias */
     int first = 0;
     UNROLL
     for (int rows = 4; rows > 0; rows--) {
         for (; m.row_count - first >= rows; first += rows) {
-            if (keep)
-                sum_rows(&m, dtype, keep, first, rows);
+            if (rescale)
+                pv_rows(&m, dtype, rescale, first, rows);
             else
-                score_rows(&m, dtype, first, rows);
+                qk_rows(&m, dtype, first, rows);
         }
     }
 }
 
-INLINE void multiply_thin(const thin_product *m, const float *keep) {
+INLINE void gemv(const gemv_args *m, const float *rescale) {
     switch (m->dtype) {
-    case AK_F16: multiply_thin_as(m, AK_F16, keep); break;
-    case AK_BF16: multiply_thin_as(m, AK_BF16, keep); break;
-    default: multiply_thin_as(m, AK_F32, keep);
+    case AK_F16: gemv_as(m, AK_F16, rescale); break;
+    case AK_BF16: gemv_as(m, AK_BF16, rescale); break;
+    default: gemv_as(m, AK_F32, rescale);
     }
 }
 
-static __attribute__((noinline)) void score_thin(const thin_product *m) { multiply_thin(m, NULL); }
+static __attribute__((noinline)) void gemv_qk(const gemv_args *m) { gemv(m, NULL); }
 
-static __attribute__((noinline, nonnull)) void sum_thin(const thin_product *m, const float *keep) {
-    multiply_thin(m, keep);
+static __attribute__((noinline, nonnull)) void gemv_pv(const gemv_args *m, const float *rescale) {
+    gemv(m, rescale);
 }

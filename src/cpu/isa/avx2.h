@@ -5,8 +5,8 @@
 
 #define ISA "avx2"
 #define LANES 8
-#define TILE_ROWS 6
-#define TILE_VECTORS 2
+#define MR 6
+#define NR_VECTORS 2
 
 #include "cpu/isa/types.h"
 

@@ -5,8 +5,8 @@
 
 #define ISA "avx512"
 #define LANES 16
-#define TILE_ROWS 8
-#define TILE_VECTORS 2
+#define MR 8
+#define NR_VECTORS 2
 
 #include "cpu/isa/types.h"
 

@@ -5,8 +5,8 @@
 
 #define ISA "neon"
 #define LANES 4
-#define TILE_ROWS 5
-#define TILE_VECTORS 4
+#define MR 5
+#define NR_VECTORS 4
 
 #include "cpu/isa/types.h"
 

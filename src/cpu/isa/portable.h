@@ -1,11 +1,12 @@
-/* Any CPU. This header also says what each operation of an ISA must do. */
+/* The ISA for any CPU, and the specification of what every ISA defines. An ISA may also override
+ * the microkernel: see lib/microkernel.h. */
 #pragma once
 
 #ifndef ISA
 #define ISA "portable"
 #define LANES 4
-#define TILE_ROWS 4 /* the register tile has TILE_ROWS x TILE_VECTORS sums */
-#define TILE_VECTORS 2
+#define MR 4 /* a microtile, which stays in registers, is MR rows of NR_VECTORS vectors */
+#define NR_VECTORS 2
 #endif
 
 #include "cpu/isa/types.h"
@@ -13,7 +14,7 @@
 /* a * b + c, fused or not. */
 INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 
-/* Either, if one is NaN. */
+/* If a or b is NaN, the result may be either of them. */
 INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
 
 /* Interleaves a and b: pair[0] is a[0], b[0], a[1], b[1], ... and pair[1] goes on. */
@@ -28,7 +29,7 @@ INLINE void vec_zip(vec a, vec b, vec pair[2]) {
     pair[1] = high;
 }
 
-/* LANES consecutive narrow elements, at any address that suits one of them. */
+/* The loads widen LANES consecutive elements, which need only the alignment of one. */
 INLINE uvec vec_load_u8(const void *at) {
     uvec x = {0};
     for (int i = 0; i < LANES; i++) x[i] = ((const uint8_t *)at)[i];
@@ -47,7 +48,7 @@ INLINE vec vec_load_f16(const void *at) {
     return x;
 }
 
-/* For lanes below 2^16. */
+/* Every lane must be below 2^16. */
 INLINE void vec_store_u16(void *at, uvec x) {
     for (int i = 0; i < LANES; i++) ((uint16_t *)at)[i] = (uint16_t)x[i];
 }

@@ -21,7 +21,7 @@ static int sample_with_unit(const jagged_job *job, int64_t unit) {
     return sample;
 }
 
-static void fill_outside_window(const jagged_problem *p, const work_share *own) {
+static void fill_unused(const jagged_problem *p, const work_share *own) {
     const sample_matrix *out = &own->m[OPERAND_OUT];
     if (out->used_rows == out->rows && out->used_columns == out->columns) return;
     const offset_pair rows = share_of(own, out->rows);
@@ -40,7 +40,7 @@ static void jagged_task(const void *data, int64_t task, arena scratch) {
         work_share own = {.from = fraction_at(low, first, end),
                           .to = fraction_at(high, first, end)};
         (void)find_matrices(p, sample, own.m);
-        fill_outside_window(p, &own);
+        fill_unused(p, &own);
         switch (p->kind) {
         case JAGGED_PRODUCT: product_share(p, &own, scratch); break;
         case JAGGED_SOFTMAX: softmax_share(p, &own, scratch); break;

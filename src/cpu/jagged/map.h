@@ -13,7 +13,8 @@ static void read_run(float *to, const sample_matrix *in, ak_dtype dtype, int row
     load_row(to, &v, element_of(in, row, column), repeats ? 1 : count, 1);
     const vec first = vec_of(to[0]);
     for (int i = 0; repeats && i < count; i += LANES) vec_store(to + i, first);
-    for (int i = 0; dtype == AK_BOOL && i < count; i += LANES) /* which loads as a mask would */
+    /* Booleans load as a mask does, as 0 and -inf. */
+    for (int i = 0; dtype == AK_BOOL && i < count; i += LANES)
         vec_store(to + i, vec_select(vec_load(to + i) == 0, vec_of(1), vec_of(0)));
 }
 
@@ -21,9 +22,9 @@ INLINE integers integers_in(const sample_matrix *m, ak_dtype dtype, int row) {
     return (integers){element_of(m, row, 0), m->column_stride, dtype == AK_I64};
 }
 
-/* For a region that b has. */
-static void combine_run(const jagged_problem *p, const sample_matrix *m, int row, int begin,
-                        int end) {
+/* out = map(a, b), or just b where the region has no a. */
+static void binary_run(const jagged_problem *p, const sample_matrix *m, int row, int begin,
+                       int end) {
     const ak_dtype dtype = p->operands[OPERAND_OUT].values.dtype;
     const bool with_a = m[OPERAND_A].used_rows > 0;
     if (dtype == AK_I32 || dtype == AK_I64) {
@@ -51,7 +52,7 @@ static void combine_run(const jagged_problem *p, const sample_matrix *m, int row
 static void map_run(const jagged_problem *p, const sample_matrix *m, int row, int begin, int end) {
     const sample_matrix *out = &m[OPERAND_OUT], *a = &m[OPERAND_A];
     if (m[OPERAND_B].used_rows)
-        combine_run(p, m, row, begin, end);
+        binary_run(p, m, row, begin, end);
     else if (a->used_rows)
         copy_elements(dtype_bytes(p->operands[OPERAND_OUT].values.dtype),
                       element_of(out, row, begin), out->column_stride, element_of(a, row, begin),

@@ -1,4 +1,4 @@
-/* Parts of a sample's matrices, to and from rows of floats. */
+/* Packing for the jagged operations: parts of a sample's matrices, to and from rows of floats. */
 #pragma once
 
 #include "cpu/jagged/share.h"
@@ -22,44 +22,45 @@ INLINE matrix float_rows_of(const sample_matrix *m) {
     return (matrix){(float *)m->data, m->row_stride / (int64_t)sizeof(float)};
 }
 
-static void copy_in(matrix to, const sample_matrix *m, ak_dtype dtype) {
+static void pack_matrix(matrix to, const sample_matrix *m, ak_dtype dtype) {
     const view v = view_of_matrix(m, dtype);
-    load_rows(to, &v, m->data, m->used_rows, m->used_columns, 1);
+    pack_rows(to, &v, m->data, m->used_rows, m->used_columns, 1);
 }
 
-static void copy_out(const sample_matrix *m, ak_dtype dtype, matrix from) {
+static void unpack_matrix(const sample_matrix *m, ak_dtype dtype, matrix from) {
     const view v = view_of_matrix(m, dtype);
     for (int row = 0; row < m->used_rows; row++)
         store_row(&v, element_of(m, row, 0), row_of(from, row), m->used_columns, 1);
 }
 
-/* Gives m's window as rows of whole vectors: where it is, or in `to`. `spare` has room for the
- * transpose. */
-static matrix read_matrix(const sample_matrix *m, ak_dtype dtype, matrix to, matrix spare) {
+/* Gives the used part of m as rows of whole vectors: in place, or packed in `to`. `transposed`
+ * is scratch for a column-major m. */
+static matrix read_matrix(const sample_matrix *m, ak_dtype dtype, matrix to, matrix transposed) {
     if (is_float_rows(m, dtype)) return float_rows_of(m);
     if (!is_column_major(m, dtype)) {
-        copy_in(to, m, dtype);
+        pack_matrix(to, m, dtype);
         return to;
     }
     const sample_matrix stored = transpose_of(*m);
-    transpose(to, read_matrix(&stored, dtype, spare, spare), stored.used_rows, stored.used_columns);
+    transpose(to, read_matrix(&stored, dtype, transposed, transposed), stored.used_rows,
+              stored.used_columns);
     return to;
 }
 
-/* Where to compute m's window, before write_matrix. */
+/* Where to compute the used part of m, before write_matrix. */
 INLINE matrix room_for(const sample_matrix *m, ak_dtype dtype, matrix scratch) {
     return is_float_rows(m, dtype) ? float_rows_of(m) : scratch;
 }
 
-static void write_matrix(const sample_matrix *m, ak_dtype dtype, matrix from, matrix spare) {
+static void write_matrix(const sample_matrix *m, ak_dtype dtype, matrix from, matrix transposed) {
     if (is_float_rows(m, dtype)) return;
     if (!is_column_major(m, dtype)) {
-        copy_out(m, dtype, from);
+        unpack_matrix(m, dtype, from);
         return;
     }
     const sample_matrix stored = transpose_of(*m);
-    transpose(spare, from, m->used_rows, m->used_columns);
-    copy_out(&stored, dtype, spare);
+    transpose(transposed, from, m->used_rows, m->used_columns);
+    unpack_matrix(&stored, dtype, transposed);
 }
 
 /* A stride of 0 repeats one element. */

@@ -20,30 +20,31 @@ static product_scratch take_product_scratch(arena *from) {
     return s;
 }
 
-/* The register tile broadcasts single elements of a, so floats serve as they lie. */
-static void read_left(matmul *m, sample_matrix a, ak_dtype dtype, const product_scratch *s) {
+/* The microkernel broadcasts single elements of A, so an fp32 A needs no packing. */
+static void read_left(gemm_args *m, sample_matrix a, ak_dtype dtype, const product_scratch *s) {
     m->a_transposed = is_column_major(&a, dtype);
     if (m->a_transposed) a = transpose_of(a);
     const bool in_place = dtype == AK_F32 && a.column_stride == sizeof(float);
     m->a = in_place ? float_rows_of(&a) : m->a_transposed ? s->a_transposed : s->a;
-    if (!in_place) copy_in(m->a, &a, dtype);
+    if (!in_place) pack_matrix(m->a, &a, dtype);
 }
 
 static void product_tile(const sample_matrix *all, ak_dtype dtype, int row, int column,
                          const product_scratch *s) {
     const sample_matrix out =
         part_of(&all[OPERAND_OUT], row, column, PRODUCT_ROWS, PRODUCT_COLUMNS);
-    matmul m = {.c = room_for(&out, dtype, s->c), .rows = out.used_rows, .width = out.used_columns};
+    gemm_args m = {
+        .c = room_for(&out, dtype, s->c), .rows = out.used_rows, .width = out.used_columns};
     int k = 0;
-    do { /* with no depth, this writes zeros */
+    do { /* a depth of 0 writes zeros */
         const sample_matrix b = part_of(&all[OPERAND_B], k, column, PRODUCT_DEPTH, m.width);
         read_left(&m, part_of(&all[OPERAND_A], row, k, m.rows, PRODUCT_DEPTH), dtype, s);
         m.b = source_of(read_matrix(&b, dtype, s->b, s->b_transposed));
         m.depth = b.used_rows;
         m.accumulate = k > 0;
-        multiply(&m);
+        gemm(&m);
     } while ((k += PRODUCT_DEPTH) < all[OPERAND_B].used_rows);
-    if (!is_float_rows(&out, dtype)) copy_out(&out, dtype, m.c);
+    if (!is_float_rows(&out, dtype)) unpack_matrix(&out, dtype, m.c);
 }
 
 static void product_share(const jagged_problem *p, const work_share *own, arena scratch) {

@@ -1,4 +1,4 @@
-/* How the tasks divide the work.
+/* How the tasks divide a jagged operation. A share is one task's part of one sample.
  *
  * A sample costs one unit, and more in proportion to its part of out. The cost before a sample then
  * follows from its offset alone. So tasks take equal runs of units and find their samples by a
@@ -21,7 +21,8 @@ INLINE cost_rule cost_rule_for(const jagged_problem *p) {
         divide_up((int64_t)out->columns << COST_RATE_BITS, UNIT_ELEMENTS)};
 }
 
-/* For samples -1 to B + 1. A dense operand has no spare samples. Reads no offset for the last. */
+/* For samples -1 to B + 1, where -1 and B are the padding rows, which a dense operand lacks. B +
+ * 1 reads no offset. */
 INLINE int64_t cost_before(const jagged_problem *p, cost_rule rule, int sample) {
     const jagged *t = &p->operands[OPERAND_OUT];
     if (is_dense(t)) return (int64_t)rule.each * min_int(max_int(sample, 0), p->samples);
@@ -35,7 +36,6 @@ INLINE int64_t total_cost(const jagged_problem *p, cost_rule rule) {
     return cost_before(p, rule, p->samples + 1);
 }
 
-/* A task's part of one sample. */
 typedef struct {
     sample_matrix m[OPERANDS];
     float from, to; /* 0 to 1 */

@@ -1,48 +1,8 @@
-/* Rows of a tensor, in any dtype and with any strides, to and from rows of floats. */
+/* Packing: copies a tensor's rows, of any dtype and strides, into fp32 rows of whole vectors.
+ * Also the way back, for results. */
 #pragma once
 
-#include "core/view.h"
-#include "cpu/lib/threads.h"
-#include "cpu/lib/vec.h"
-
-typedef struct {
-    float *data;
-    int64_t pitch; /* floats from one row to the next */
-} matrix;
-
-INLINE float *row_of(matrix m, int64_t row) { return m.data + row * m.pitch; }
-INLINE matrix rows_from(matrix m, int64_t row) { return (matrix){row_of(m, row), m.pitch}; }
-
-/* Rows of whole vectors in any float dtype, converted as they are read. */
-typedef struct {
-    char *data;
-    int64_t stride; /* bytes from one row to the next */
-    ak_dtype dtype;
-} source;
-
-/* Whether rows of v can be a source where they are. */
-INLINE bool is_source(const view *v, int width) {
-    return v->column_stride == dtype_bytes(v->dtype) && width % LANES == 0;
-}
-
-INLINE source source_of(matrix m) {
-    return (source){(char *)m.data, m.pitch * (int64_t)sizeof(float), AK_F32};
-}
-
-/* For an fp32 source. */
-INLINE matrix matrix_of(source s) {
-    return (matrix){(float *)s.data, s.stride / (int64_t)sizeof(float)};
-}
-
-INLINE source source_from(source s, int64_t row) {
-    return (source){s.data + row * s.stride, s.stride, s.dtype};
-}
-
-/* The pitch is an odd number of cache lines, so that a column spreads over the cache's sets. */
-INLINE matrix take_rows(arena *from, int rows, int width) {
-    const int64_t pitch = round_up(width, 16) | 16;
-    return (matrix){take(from, sizeof(float) * rows * pitch), pitch};
-}
+#include "cpu/lib/matrix.h"
 
 /* A boolean becomes 0 if true and -inf if false, as a mask acts on a score. */
 INLINE vec load_elements(const void *at, ak_dtype dtype) {
@@ -82,28 +42,28 @@ INLINE void load_row_as(ak_dtype dtype, float *to, const char *from, int64_t str
     }
 }
 
-INLINE void load_rows_as(ak_dtype dtype, matrix to, view v, const char *from, int rows, int width,
+INLINE void pack_rows_as(ak_dtype dtype, matrix to, view v, const char *from, int rows, int width,
                          float factor) {
     for (int i = 0; i < rows; i++)
         load_row_as(dtype, row_of(to, i), from + i * v.row_stride, v.column_stride, width, factor);
 }
 
-/* Reads `width` elements of each row, times `factor`, and pads them with zeros to whole vectors. */
-static void load_rows(matrix to, const view *v, const char *from, int rows, int width,
+/* Packs `width` elements of each row, times `factor`, and pads them with zeros to whole vectors. */
+static void pack_rows(matrix to, const view *v, const char *from, int rows, int width,
                       float factor) {
     switch (v->dtype) {
-    case AK_BOOL: load_rows_as(AK_BOOL, to, *v, from, rows, width, factor); break;
-    case AK_F16: load_rows_as(AK_F16, to, *v, from, rows, width, factor); break;
-    case AK_BF16: load_rows_as(AK_BF16, to, *v, from, rows, width, factor); break;
-    default: load_rows_as(AK_F32, to, *v, from, rows, width, factor);
+    case AK_BOOL: pack_rows_as(AK_BOOL, to, *v, from, rows, width, factor); break;
+    case AK_F16: pack_rows_as(AK_F16, to, *v, from, rows, width, factor); break;
+    case AK_BF16: pack_rows_as(AK_BF16, to, *v, from, rows, width, factor); break;
+    default: pack_rows_as(AK_F32, to, *v, from, rows, width, factor);
     }
 }
 
 INLINE void load_row(float *to, const view *v, const char *from, int width, float factor) {
-    load_rows((matrix){to, 0}, v, from, 1, width, factor);
+    pack_rows((matrix){to, 0}, v, from, 1, width, factor);
 }
 
-/* `x` is padded as load_row pads. */
+/* The dot product of a tensor's row with `x`, which is padded with zeros to whole vectors. */
 static float dot_with_row(const float *x, const view *v, const char *from, int width) {
     _Alignas(vec) float row[AK_MAX_HEAD_SIZE];
     load_row(row, v, from, width, 1);
@@ -139,27 +99,7 @@ static void store_row(const view *v, char *to, const float *from, int width, flo
     }
 }
 
-static void clear_rows(matrix m, int count) { memset(m.data, 0, sizeof(float) * m.pitch * count); }
-
-INLINE void add_row(float *to, const float *from, int width) {
-    for (int i = 0; i < width; i += LANES) vec_store(to + i, vec_load(to + i) + vec_load(from + i));
-}
-
-/* LANES columns of m from `column` on, each as a vector. The last row stands in for any missing. */
-INLINE void load_columns(vec columns[LANES], matrix m, int rows, int column) {
-    UNROLL
-    for (int i = 0; i < LANES; i++) columns[i] = vec_load(row_of(m, min_int(i, rows - 1)) + column);
-    vec_transpose(columns);
-}
-
-/* Writes whole vectors, and so pads both axes. */
-static void transpose(matrix to, matrix from, int rows, int width) {
-    for (int row = 0; row < rows; row += LANES) {
-        for (int column = 0; column < width; column += LANES) {
-            vec columns[LANES];
-            load_columns(columns, rows_from(from, row), rows - row, column);
-            UNROLL
-            for (int i = 0; i < LANES; i++) vec_store(row_of(to, column + i) + row, columns[i]);
-        }
-    }
+INLINE void store_zeros(const view *v, char *to, int width) {
+    static const float zeros[AK_MAX_HEAD_SIZE];
+    store_row(v, to, zeros, width, 1);
 }

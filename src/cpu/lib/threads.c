@@ -11,8 +11,8 @@ static bool forked;
 
 static void note_fork(void) { forked = true; }
 
-/* A child has libgomp's record of a pool but not its threads, and would wait for them for ever. Any
- * library in the parent may have made the pool, so this cannot wait for the first call. */
+/* A forked child has libgomp's record of a pool but not its threads, and would wait for them for
+ * ever. Any library in the parent may have made the pool, so the handler is set at load time. */
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, note_fork);
 }

@@ -37,3 +37,12 @@ void ak_run_tasks(const team *workers, task_function *run, const void *job, int6
 
 /* Returns once another task has stored at least `goal`, with release order. */
 void ak_wait_for(const atomic_int *progress, int goal);
+
+/* Finds the owner of task x from each owner's first task: the index of the last of the ascending
+ * `numbers` that is at most x. The first one must be. */
+INLINE int last_at_most(const int64_t *numbers, int count, int64_t x) {
+    int index = 0;
+    for (int left = count; left > 1; left -= left / 2)
+        index += numbers[index + left / 2] <= x ? left / 2 : 0;
+    return index;
+}

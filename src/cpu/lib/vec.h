@@ -1,6 +1,7 @@
 /* The vector operations that every ISA builds in the same way from its own few. */
 #pragma once
 
+/* For tools that read a header on its own. */
 #ifndef ISA
 #include "cpu/isa/portable.h"
 #endif
@@ -27,7 +28,7 @@ INLINE float vec_sum(vec x) {
     return x[0];
 }
 
-/* Lane i of the result is the sum of x[i]'s lanes. Spoils x. */
+/* Lane i of the result is the sum of x[i]'s lanes. Overwrites x. */
 INLINE vec vec_sums(vec x[LANES]) {
     UNROLL
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
@@ -58,8 +59,8 @@ INLINE vec vec_exp_from(float least, vec x) {
     const vec shift = vec_of(0x1.8p23F + 127), log2_e = vec_of(LOG2_E);
     const vec shifted = vec_fma(x, log2_e, shift);
     const vec r = vec_fma(x, log2_e, shift - shifted);
-    vec y =
-        vec_of(0.00132647273F); /* the minimax polynomial for 2^r on [-1/2, 1/2] that is 1 at 0 */
+    /* The minimax polynomial for 2^r on [-1/2, 1/2] that is 1 at 0. */
+    vec y = vec_of(0.00132647273F);
     y = vec_fma(y, r, vec_of(0.00967151299F));
     y = vec_fma(y, r, vec_of(0.0555073358F));
     y = vec_fma(y, r, vec_of(0.240222424F));

@@ -1,9 +1,11 @@
 /* The backward of windows that cover most of a small grid. The passes of window.h take seven
- * products, and dense attention takes five, so this goes there with the windows as its mask. */
+ * products and the dense backward takes five, so such a call goes to the dense one, with the
+ * windows as its mask. */
 #pragma once
 
 #include "core/window.h"
 #include "cpu/attention/backward.h"
+#include "cpu/window/strip.h"
 
 #define MOST_MASKED_TOKENS 1024
 
@@ -12,7 +14,8 @@ typedef struct {
     backward_job job;
 } masked_backward;
 
-/* False if no sizes of the grids would suit. The workspace cannot depend on those. */
+/* Returns false if no sizes of the grids would suit. The workspace cannot depend on the sizes
+ * that they really have. */
 static bool plan_masked(const window_problem *w, const attention_gradients *grads, ak_call *call,
                         masked_backward *m) {
     const int tokens = w->attention.queries.rows;
@@ -28,9 +31,10 @@ static bool plan_masked(const window_problem *w, const attention_gradients *grad
     return true;
 }
 
-/* Samples share the mask, so they need one grid with no padding. Either way skips the grid's rows
- * that a window misses, so the width decides. In window.h, `strip` columns meet the same keys. */
-static bool has_wide_windows(const window_problem *w, int strip) {
+/* Whether the dense backward is the quicker. Samples share the mask, so they need one grid with
+ * no padding. Both kernels skip the rows of the grid that a window misses, so the width decides.
+ * All columns of a strip meet the same halo. */
+static bool has_wide_windows(const window_problem *w) {
     int width = 0, met = 0;
     for (int sample = 0; sample < w->attention.samples; sample++) {
         const grid g = find_grid(w, sample);
@@ -38,8 +42,9 @@ static bool has_wide_windows(const window_problem *w, int strip) {
         if (g.size[AXIS_X] != width || g.size[AXIS_Y] * width != w->attention.queries.rows)
             return false;
     }
-    for (int x = 0; x < width; x += strip)
-        met += strip * length_of(met_by_any(w->rules[AXIS_X], width, false, (range){x, x + strip}));
+    for (int x = 0; x < width; x += PATCH_SIDE)
+        met += PATCH_SIDE *
+               length_of(met_by_any(w->rules[AXIS_X], width, false, (range){x, x + PATCH_SIDE}));
     return 7 * met > 6 * width * width; /* the mask costs about a sixth product */
 }
 
@@ -54,8 +59,8 @@ static void run_masked(const window_problem *w, masked_backward *m) {
             memset(view_at(&m->p.mask, 0, 0, query, y * width + columns.begin), true,
                    length_of(columns));
     }
-    /* Spares the tasks of a tall grid from passing on sums for keys that are far away. */
-    const int64_t reach = max_int(w->rules[AXIS_Y].before + 1, w->rules[AXIS_Y].least);
-    m->p.window_left = m->p.window_right = reach * width;
+    /* A sliding window spares a tall grid's tasks from adding partials for far keys. */
+    const int64_t window_rows = max_int(w->rules[AXIS_Y].before + 1, w->rules[AXIS_Y].least);
+    m->p.window_left = m->p.window_right = window_rows * width;
     run_backward(&m->job);
 }

@@ -1,0 +1,80 @@
+/* What turns scaled products into scores, by the rules of core/score.h. The forward, the
+ * backward, the few-query kernel and so decode all go through apply_score_mods. Each function
+ * above it takes the one vector of lanes from `lane` on. */
+#pragma once
+
+#include "core/score.h"
+#include "cpu/attention/panel.h"
+#include "cpu/attention/span.h"
+
+static void apply_softcap(const panel *n, int lane, matrix tile, int count, const matrix *slopes) {
+    const float cap = n->p->softcap, inverse = 1 / cap;
+    for (int key = 0; key < count; key++) {
+        const vec t = vec_tanh(vec_load(row_of(tile, key) + lane) * inverse);
+        vec_store(row_of(tile, key) + lane, t * cap);
+        if (slopes) vec_store(row_of(*slopes, key) + lane, vec_fma(-t, t, vec_of(1)));
+    }
+}
+
+/* The rows of a bias or a boolean mask run along the keys, so they are transposed. */
+static void apply_bias_or_mask(const panel *n, int lane, matrix tile, range keys, const view *v) {
+    _Alignas(vec) float floats[LANES * KV_BLOCK];
+    const matrix packed = {floats, KV_BLOCK};
+    const int rows = min_int(LANES, n->rows - lane), count = length_of(keys);
+    const bool is_mask = v->dtype == AK_BOOL;
+    for (int row = 0; row < rows; row++)
+        load_row(row_of(packed, row), v, pair_at(n, v, lane + row, keys.begin), count, 1);
+    for (int key = 0; key < count; key += LANES) {
+        vec terms[LANES];
+        load_columns(terms, packed, rows, key);
+        for (int i = 0; i < min_int(LANES, count - key); i++) {
+            float *at = row_of(tile, key + i) + lane;
+            vec_store(at, is_mask ? vec_select(terms[i] < 0, terms[i], vec_load(at))
+                                  : vec_load(at) + terms[i]);
+        }
+    }
+}
+
+static void apply_alibi(const panel *n, int lane, matrix tile, range keys) {
+    float slopes[LANES];
+    int positions[LANES];
+    for (int i = 0; i < LANES; i++) {
+        slopes[i] = alibi_slope(n->p, n->s, n->head[lane + i]);
+        positions[i] = n->query[lane + i] + n->s->diagonal;
+    }
+    for (int key = keys.begin; key < keys.end; key++) {
+        float *scores = row_of(tile, key - keys.begin) + lane;
+#pragma omp simd
+        for (int i = 0; i < LANES; i++)
+            scores[i] = with_alibi(scores[i], slopes[i], (float)(positions[i] - key));
+    }
+}
+
+/* The causal and sliding-window mask. Keys that every row sees are skipped. */
+static void apply_band_mask(const panel *n, int lane, matrix tile, range keys) {
+    const ivec queries = (ivec)vec_load(n->query + lane);
+    const range inside = n->seen_by_all;
+    for (int key = keys.begin; key < keys.end; key++) {
+        if (contains(inside, key)) {
+            key = inside.end - 1;
+            continue;
+        }
+        const range seeing = queries_seeing_any(n->s, key, key + 1);
+        const ivec hidden = (queries < seeing.begin) | (queries >= seeing.end);
+        float *at = row_of(tile, key - keys.begin) + lane;
+        vec_store(at, vec_select(hidden, vec_of(-INFINITY), vec_load(at)));
+    }
+}
+
+/* `cap_slopes`, if given, receives the softcap's derivative. */
+static void apply_score_mods(const panel *n, const kv_span *span, matrix tile,
+                             const matrix *cap_slopes) {
+    const attention_problem *p = n->p;
+    for (int lane = 0; lane < n->lanes; lane += LANES) {
+        if (p->softcap != 0) apply_softcap(n, lane, tile, span->count, cap_slopes);
+        if (has(&p->bias)) apply_bias_or_mask(n, lane, tile, span->keys, &p->bias);
+        if (has(&p->alibi)) apply_alibi(n, lane, tile, span->keys);
+        if (span->masked) apply_bias_or_mask(n, lane, tile, span->keys, &p->mask);
+        apply_band_mask(n, lane, tile, span->keys);
+    }
+}
