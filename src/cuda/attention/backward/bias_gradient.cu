@@ -1,8 +1,10 @@
-// The gradient of the bias, which is that of the scores, summed over the axes that it broadcasts.
+// The gradient of the bias: dS, summed over the axes along which the bias is broadcast.
 //
-// A CTA owns a tile of the bias and recomputes the scores of each sample and head that uses it, so
-// nothing as large as all the scores is ever stored, and the order of the sum is fixed.
-#include "cuda/attention/backward/gradients.cuh"
+// A CTA keeps a tile of that gradient in registers, 16 rows for each warp. Each sample, head and
+// block that uses the tile is one term, whose S, dP and dS it recomputes by mma.sync. So nothing as
+// large as all the scores is ever stored, and the order of the sum is fixed. A bias with few tiles
+// has its terms divided into slices, a CTA for each, which sum_terms.cu adds up.
+#include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/sm80_shape.h"
 #include "cuda/lib/sm80_mma.cuh"
 
@@ -22,11 +24,12 @@ static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SME
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
-struct Place {
+// The first score of a tile or of a term.
+struct ScoreCoord {
     int sample, head, query, key;
 };
 
-DEVICE void add_term(const backward_params *params, Place at, float *sum) {
+DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     const attention_problem *p = &params->problem;
     sequence seq;
     find_sequence(p, is_varlen(p) ? params->scheduler.list->valid : p->samples, at.sample, &seq);
@@ -43,27 +46,27 @@ DEVICE void add_term(const backward_params *params, Place at, float *sum) {
                                               queries, p->v_head_size));
     load_rows<THREADS>(smem.k, rows_at(&p->k, at.sample, kv_head, k_row, keys, p->head_size));
     load_rows<THREADS>(smem.v, rows_at(&p->v, at.sample, kv_head, k_row, keys, p->v_head_size));
-    const int own = threadIdx.x / 32 * WARP_ROWS;
-    const RowStats stats = load_row_stats(params, &seq, at.head, at.query + own);
+    const int warp_row = threadIdx.x / 32 * WARP_ROWS;
+    const RowStats stats = load_row_stats(params, &seq, at.head, at.query + warp_row);
     await_loads();
 
     float s[1][SCORES], dp[1][SCORES];
-    multiply_rows(s, smem.q + own, smem.k);
-    multiply_rows(dp, smem.grad_out + own, smem.v);
-    const FragmentCoord corner = fragment_coord(p, &seq, at.head, at.query + own, at.key);
-    differentiate<SCORES, false, SCORE_GRADIENTS, false>(corner, 0, stats, s[0], dp[0], true, true,
-                                                         true);
+    multiply_rows(s, smem.q + warp_row, smem.k);
+    multiply_rows(dp, smem.grad_out + warp_row, smem.v);
+    const FragmentCoord coord = fragment_coord(p, &seq, at.head, at.query + warp_row, at.key);
+    softmax_backward<SCORES, false, SCORE_GRADIENTS, false>(coord, 0, stats, s[0], dp[0], true,
+                                                            true, true);
     UNROLL
     for (int i = 0; i < SCORES; i++) {
-        const range visible = visible_columns<false>(corner, row_of(i));
-        const bool exists = corner.query + 8 * row_of(i) < seq.q_length;
+        const range visible = visible_columns<false>(coord, row_of(i));
+        const bool exists = coord.query + 8 * row_of(i) < seq.q_length;
         if (exists && column_of(i) >= visible.begin && column_of(i) < visible.end)
             sum[i] += dp[0][i] * p->out_scale;
     }
 }
 
 // Along a broadcast axis, each row or column of the tile is one more term of the same element.
-DEVICE void store_tile(const bias_gradient_params *params, Place tile, int slice,
+DEVICE void store_tile(const bias_gradient_params *params, ScoreCoord tile, int slice,
                        const float *sum) {
     const attention_gradients *grads = &params->common.grads;
     const int row_terms = grads->bias_rows == 1 ? TILE_ROWS : 1;
@@ -93,7 +96,7 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
     const attention_problem *p = &params.common.problem;
     const attention_gradients *grads = &params.common.grads;
     unsigned id = blockIdx.x;
-    Place tile;
+    ScoreCoord tile;
     tile.key = take_digit(&id, params.column_tiles) * TILE_KEYS;
     tile.query = take_digit(&id, params.row_tiles) * TILE_ROWS;
     tile.head = take_digit(&id, grads->bias_heads);
@@ -106,7 +109,7 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
     float sum[SCORES] = {};
     NO_UNROLL
     for (int64_t term = slice; term < terms; term += params.slices) {
-        Place at = tile;
+        ScoreCoord at = tile;
         uint64_t rest = term;
         at.key += take_digit(&rest, params.key_blocks) * TILE_KEYS;
         at.query += take_digit(&rest, params.query_blocks) * TILE_ROWS;

@@ -1,4 +1,5 @@
-// Turns the fused backward's sums into grad_q. Each warp takes what one consumer warp wrote.
+// Scales and rounds dq_accum into grad_q, after a fused backward that did not finish dQ itself.
+// Each warp takes what one consumer warp wrote, and puts it in row order through shared memory.
 #include "cuda/attention/backward/fused.h"
 #include "cuda/lib/sm90_mma.cuh"
 
@@ -10,23 +11,23 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
     const tile_scheduler *scheduler = &params.common.scheduler;
     tile t;
     pdl_launch_and_wait();
-    // Backwards, to start with the sums that are still in the L2.
+    // Tiles go in reverse, to start with the sums that are still in the L2.
     if (!find_tile(p, scheduler, scheduler->tile_count - 1 - blockIdx.x, &t)) return;
-    const int slab = threadIdx.x / 32 / M_TILES, own = threadIdx.x / 32 % M_TILES * WARP_ROWS;
-    const int first = tile_rows(scheduler, &t).begin + own, block_start = first & -BLOCK_ROWS;
+    const int slab = threadIdx.x / 32 / M_TILES, warp_row = threadIdx.x / 32 % M_TILES * WARP_ROWS;
+    const int first = tile_rows(scheduler, &t).begin + warp_row, block_start = first & -BLOCK_ROWS;
     if (first >= t.seq.q_length ||
         is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
         return;
 
-    const m_tile_sum *sum = params.sums.m_tiles + (size_t)slab * params.sums.slab_m_tiles +
-                            first_m_tile(p, &t.seq, t.head, 0) + first / WARP_ROWS;
+    const m_tile_accum *accum = params.sums.m_tiles + (size_t)slab * params.sums.slab_m_tiles +
+                                first_m_tile(p, &t.seq, t.head, 0) + first / WARP_ROWS;
     float4 x[8];
     UNROLL
-    for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)sum->x[i][lane_id()]);
+    for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)accum->x[i][lane_id()]);
     const float scale[] = {p->product_scale, p->product_scale};
     UNROLL
     for (int i = 0; i < 4; i++)
-        write_fragment(lane_fragment(&rows[slab], own, i), &x[2 * i].x, scale);
+        write_fragment(lane_fragment(&rows[slab], warp_row, i), &x[2 * i].x, scale);
     __syncwarp();
     UNROLL
     for (int i = 0; i < 4; i++) {
@@ -35,6 +36,6 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
         char *to = view_at(&params.common.grads.q, t.seq.sample, t.head,
                            t.seq.q_start + first + row, column);
         if (first + row < t.seq.q_length && column < p->head_size)
-            *(uint4 *)to = *(const uint4 *)&rows[slab][own + row][(vector ^ row % 8) * 16];
+            *(uint4 *)to = *(const uint4 *)&rows[slab][warp_row + row][(vector ^ row % 8) * 16];
     }
 }

@@ -1,95 +1,133 @@
-// The whole attention backward in one pass, for Hopper, at head sizes up to 128.
+// The fused attention backward for Hopper: dQ, dK and dV from five GEMMs, at head sizes up to 128.
 //
-// One persistent CTA runs on each SM. A tile is TILE_KEYS keys of one head; it keeps their dK and
-// dV in registers and visits the blocks of queries that see them. Each of two consumer warpgroups
-// (sides) owns 64 keys. They take turns at the tensor cores, and a turn issues five products
-// without a pause:
+// Maths. prepare.cu has stored each query's lse and delta (see row_stats.h). As in
+// FlashAttention-3, scores are transposed, so that P^T and dS^T are A operands in registers:
 //
-//     dQ = dS K                     for the step before: it needs both sides' dS, in shared memory
-//     dV += P^T dO, dK += dS^T Q    for this step; dQ and dS are written out under these
-//     S^T = K Q^T, dP^T = V dO^T    for the next step
+//     S^T = K Q^T       P^T = exp(scale S^T - lse)      dV += P^T dO
+//     dP^T = V dO^T     dS^T = P^T * (dP^T - delta)     dK += scale dS^T Q     dQ += scale dS K
 //
-// P and dS are computed during the other side's turn. wgmma has priority in shared memory, and one
-// that is 64 wide with both operands there leaves no bandwidth over. So the consumers' own loads
-// and stores are placed under dV and dK, whose A operands are registers.
+// Tiling. One persistent CTA runs on each SM. Its resident tile is 128 keys of one KV head, with K
+// and V in shared memory and dK and dV in registers. The queries that see those keys stream past in
+// blocks of 64 (128 at head size 64), last block first, through three stages. A step is one block
+// of one query head; each block is visited for all the heads of the tile's GQA head split.
 //
-// dQ is summed over tiles in float32, in the workspace. The first tile to reach a block stores
-// there, so nothing is zeroed, and the others add. With params->finish the last one reads the sum
-// instead, and writes grad_q itself.
-#include "cuda/attention/backward/fused_movers.cuh"
+// Roles. Two consumer warpgroups, with 240 registers a thread, take 64 keys each. The producer
+// warpgroup has 24, and runs one thread in each of its four warps (fused_producer.cuh):
+//
+//     loader         draws tiles from the tile scheduler; loads K, V, Q, dO and statistics by TMA
+//     two storers    send dQ to global memory, on alternate steps
+//     finisher       tells the consumers when the other tiles' dQ is complete; stores dV and dK
+//
+// Mainloop. The consumers ping-pong: one issues five GEMMs back to back while the other runs its
+// softmax backward. The five belong to three different steps. With time running to the right:
+//
+//     consumer 0 | dQ(j-1) dV(j) dK(j) S(j+1) dP(j+1) | softmax backward (j+1)             |
+//     consumer 1 | softmax backward (j)               | dQ(j-1) dV(j) dK(j) S(j+1) dP(j+1) |
+//
+// dQ lags because it sums over all 128 keys: each warpgroup computes a 64 x 64 half of it from both
+// warpgroups' dS. A warpgroup writes its dS to shared memory only between its ping-pong wait and
+// signal, and fences before it signals, so dS needs no barrier of its own.
+//
+// Shared-memory bandwidth decides the rest of the order. wgmma has priority there, and one that is
+// 64 wide with both operands in shared memory leaves nothing over. So the consumers' stores of dS
+// and dQ are placed under dV and dK, whose A operands are registers, and spare registers hold a
+// part of K.
+//
+// dQ across tiles. dQ is summed in float32 in the workspace (dq_accum). Of the tiles that see a
+// block, the one with the first keys stores there, so nothing is zeroed. The others add by TMA in
+// any order, so dQ is not deterministic. With params->finish, the tile with the last keys instead
+// starts its GEMM from that sum and writes grad_q itself; without, convert_grad_q.cu follows.
+//
+// Who waits for whom. The pipelines are mbarriers in fused_shared.cuh, and on each the writer also
+// waits for its readers to release a stage.
+//
+//     who                  waits for              on
+//     all others           the loader             tile_pipeline: the next tile's description
+//     consumers            the loader             k_pipeline, v_pipeline, streamed_pipeline
+//     consumers            each other             the ping-pong's named barriers
+//     consumers            the finisher           accum_pipeline: a block's sum can be read
+//     storers              the consumers          dq_pipeline: a half of dQ is in shared memory
+//     finisher             the consumers          gradient_full: dV or dK is in shared memory
+//     storers, finisher    other tiles' storers   a counter for each block, in global memory
+//
+// A tile waits only for tiles with lower ids, and only running CTAs draw ids, so the waits between
+// CTAs cannot deadlock.
+//
+// The consumers use every register, and the speed depends on how ptxas allocates them. Several
+// oddities below exist only to steer it, and say so. Time any change to the machine code.
+#include "cuda/attention/backward/fused_producer.cuh"
+#include "cuda/attention/backward/ping_pong.cuh"
 
 enum {
-    SCORES = BLOCK_ROWS / 2,
-    // These two use up the registers: 16-wide steps of K, and strips of lse, that are held there.
-    HELD_K_STEPS = SCORE_MODS         ? 0
-                   : HEAD_SIZE == 128 ? 5
-                                      : 3,
+    SCORES = BLOCK_ROWS / 2, // of a thread, in one step
+    // The spare registers hold some 16x16 fragments of K, and the lse of some m16 tiles.
+    HELD_K_FRAGMENTS = SCORE_MODS         ? 0
+                       : HEAD_SIZE == 128 ? 5
+                                          : 3,
     HELD_LSE_M_TILES = SCORE_MODS         ? 0
                        : HEAD_SIZE == 128 ? 4
                                           : 1,
 };
 
-// Rows are keys, except in dq.
+// A consumer thread's registers. The matrices have a row for each key, except dq.
 struct Consumer {
     float dk[HEAD_SIZE / 2], dv[HEAD_SIZE / 2];
     float s[SCORES], dp[SCORES];
     float dq[32];                           // lives while s is dead
     uint32_t p[SCORES / 2], ds[SCORES / 2]; // live while dp is dead
-    uint32_t k[4 * max_int(HELD_K_STEPS, 1)];
+    uint32_t k[4 * max_int(HELD_K_FRAGMENTS, 1)];
     float4 lse[max_int(HELD_LSE_M_TILES, 1)];
-    unsigned tiles, steps, sums; // finished so far: the positions in the rings
-    unsigned slot, phase;        // of the next stage
-    int side, warp;
-    bool split;             // has_split_rows
-    unsigned lane_fragment; // lane_fragment_offset()
-    unsigned lane_vector;   // 16 * lane
+    unsigned tiles, steps, accums; // finished so far: the positions in the pipelines
+    unsigned stage, phase;         // streamed_pipeline's state: what to wait for next
+    int warpgroup, warp;           // among the consumers; in that warpgroup
+    bool split_rows;               // has_split_rows
+    unsigned lane_fragment;        // lane_fragment_offset()
+    unsigned lane_vector;          // 16 * lane
 };
 
-DEVICE const Tile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % 2]; }
+DEVICE const FusedTile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % 2]; }
 DEVICE float4 *vector_at(const void *base, unsigned bytes) {
     return (float4 *)((char *)base + bytes);
 }
-DEVICE int first_key(const Consumer *c) { return 64 * c->side + WARP_ROWS * c->warp; }
+DEVICE int first_key(const Consumer *c) { return 64 * c->warpgroup + WARP_ROWS * c->warp; }
 
-// 16 columns of this warp's keys.
-DEVICE char *key_fragment(const Consumer *c, char (*matrix)[TILE_KEYS][SLAB_ROW_BYTES], int step) {
-    return lane_fragment(matrix, first_key(c), step, c->lane_fragment);
+// Columns 16 i to 16 i + 15 of this warp's keys, for ldmatrix or stmatrix.
+DEVICE char *key_fragment(const Consumer *c, char (*matrix)[TILE_KEYS][SLAB_ROW_BYTES], int i) {
+    return lane_fragment(matrix, first_key(c), i, c->lane_fragment);
 }
 
+// One arrival for the whole warp.
 DEVICE void warp_arrive(uint64_t *bar) {
     if (elect_one()) mbarrier_arrive(bar);
 }
 
-// Turns also order the accesses to smem.ds: a side writes it only in its turn, and fences before
-// passing.
-DEVICE void ping_pong_wait(const Consumer *c) { bar_sync(1 + c->side, 256); }
-DEVICE void ping_pong_signal(const Consumer *c) { bar_arrive(2 - c->side, 256); }
-
-DEVICE unsigned next_stage(Consumer *c) {
-    const unsigned slot = c->slot;
-    mbarrier_wait(&smem.stage_pipeline.full[slot], c->phase);
-    c->phase ^= slot == STAGES - 1;
-    c->slot = slot == STAGES - 1 ? 0 : slot + 1;
-    return slot;
+DEVICE unsigned wait_next_stage(Consumer *c) {
+    const unsigned stage = c->stage;
+    mbarrier_wait(&smem.streamed_pipeline.full[stage], c->phase);
+    c->phase ^= stage == STAGES - 1;
+    c->stage = stage == STAGES - 1 ? 0 : stage + 1;
+    return stage;
 }
 
-// S is computed in pieces as wide as dQ, or ptxas cannot give them the same registers.
-DEVICE void issue_s(Consumer *c, unsigned slot) {
-    issue_row_products<BLOCK_ROWS, HEAD_SIZE, HELD_K_STEPS, 64>(
-        c->s, operand<ALONG_COLUMNS>(smem.kv[c->tiles % 2], 64 * c->side),
-        operand<ALONG_COLUMNS>(smem.stage[slot].q), c->k);
+// ---- GEMMs ----
+
+// S is computed 64 columns at a time, as wide as dQ, or ptxas cannot give them the same registers.
+DEVICE void issue_s(Consumer *c, unsigned stage) {
+    issue_row_products<BLOCK_ROWS, HEAD_SIZE, HELD_K_FRAGMENTS, 64>(
+        c->s, operand<ALONG_COLUMNS>(smem.kv[c->tiles % 2], 64 * c->warpgroup),
+        operand<ALONG_COLUMNS>(smem.stages[stage].q), c->k);
 }
 
-DEVICE void issue_dp(Consumer *c, unsigned slot) {
+DEVICE void issue_dp(Consumer *c, unsigned stage) {
     issue_row_products<BLOCK_ROWS, HEAD_SIZE>(
-        c->dp, operand<ALONG_COLUMNS>(smem.kv[~c->tiles % 2], 64 * c->side),
-        operand<ALONG_COLUMNS>(smem.stage[slot].grad_out));
+        c->dp, operand<ALONG_COLUMNS>(smem.kv[~c->tiles % 2], 64 * c->warpgroup),
+        operand<ALONG_COLUMNS>(smem.stages[stage].grad_out));
 }
 
-// For the step before c->steps.
+// Issues this warpgroup's half of dQ = dS K, for the step before c->steps.
 DEVICE void issue_dq(Consumer *c) {
-    const auto ds = operand<DOWN_ROWS>(&smem.ds[~c->steps % 2][part_row(c->side) / 64]);
-    const auto k = operand<DOWN_ROWS>(&smem.kv[c->tiles % 2][SLABS == 1 ? 0 : c->side]);
+    const auto ds = operand<DOWN_ROWS>(&smem.ds[~c->steps % 2][dq_half_row(c->warpgroup) / 64]);
+    const auto k = operand<DOWN_ROWS>(&smem.kv[c->tiles % 2][SLABS == 1 ? 0 : c->warpgroup]);
     pin<32>(c->dq);
     wgmma_fence();
     UNROLL
@@ -99,19 +137,22 @@ DEVICE void issue_dq(Consumer *c) {
     wgmma_commit();
 }
 
-DEVICE float4 load_stats(const Consumer *c, unsigned slot, unsigned steps, Stat which, int m_tile) {
-    const m_tile_stats *stats = &smem.stats[STATS_PIPELINE ? steps % 2 : slot][m_tile];
+// ---- Softmax backward ----
+
+DEVICE float4 load_stats(const Consumer *c, unsigned stage, unsigned steps, Stat which,
+                         int m_tile) {
+    const m_tile_stats *stats = &smem.stats[STATS_PIPELINE ? steps % 2 : stage][m_tile];
     return load_shared(vector_at(which == LSE ? stats->lse : stats->delta, c->lane_vector % 64));
 }
 
-DEVICE void hold_lse(Consumer *c, unsigned slot, unsigned steps) {
+DEVICE void hold_lse(Consumer *c, unsigned stage, unsigned steps) {
     UNROLL
-    for (int i = 0; i < HELD_LSE_M_TILES; i++) c->lse[i] = load_stats(c, slot, steps, LSE, i);
+    for (int i = 0; i < HELD_LSE_M_TILES; i++) c->lse[i] = load_stats(c, stage, steps, LSE, i);
 }
 
-// Never executed. A wgmma that might use x makes ptxas compute x in place, in the accumulator's own
-// registers, where otherwise it scatters x and spills. The branch also keeps later waits below that
-// work.
+// Steers ptxas, and is never executed. A wgmma that might use x makes ptxas compute x in place, in
+// the accumulator's own registers, where otherwise it scatters x and spills. The branch also stops
+// ptxas from hoisting later waits above that arithmetic.
 template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
     if (!never) return;
     wgmma_wait<0>();
@@ -125,66 +166,66 @@ template <int WIDTH> DEVICE void keep_in_place(float *x, bool never) {
     pin<SCORES>(x);
 }
 
-DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c, unsigned slot) {
+DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c, unsigned stage) {
     const sequence *seq = &tile_of(c)->seq;
     const unsigned lane = fresh_lane_id();
-    return {&params->common.problem, seq, smem.stage_steps[slot].head,
-            smem.stage_steps[slot].row + (int)(lane % 4 * 2),
+    return {&params->common.problem, seq, smem.stage_steps[stage].head,
+            smem.stage_steps[stage].row + (int)(lane % 4 * 2),
             seq->keys.begin + first_key(c) + (int)(lane / 4)};
 }
 
-// 8 elements of dp become 4 pairs of dS and 4 of P.
-DEVICE void pack_m_tile(float *dp, const float *ds, const float *w) {
+// Overwrites 8 elements of dp with 4 packed pairs of dS and 4 of P.
+DEVICE void pack_m_tile(float *dp, const float *ds, const float *weights) {
     uint32_t pairs[8];
     pack_operand<8>(pairs, ds);
-    pack_operand<8>(pairs + 4, w);
+    pack_operand<8>(pairs + 4, weights);
     UNROLL
     for (int i = 0; i < 8; i++) dp[i] = __uint_as_float(pairs[i]);
 }
 
-// These two await S and dP, and pack every strip.
-DEVICE void differentiate_general(const Params *params, Consumer *c, unsigned slot, bool mask_start,
-                                  bool mask_end) {
-
-    enum { PIECE = 16 }; // what registers allow at once
-    prefetch_bias<SCORES, true>(coord_of(params, c, slot), -BLOCK_ROWS);
+// Awaits S and dP, and leaves dS and P in c->dp, as pack_m_tile lays them out.
+DEVICE void softmax_backward_with_mods(const Params *params, Consumer *c, unsigned stage,
+                                       bool mask_start, bool mask_end) {
+    enum { AT_ONCE = 16 }; // as many scores as the registers allow
+    prefetch_bias<SCORES, true>(coord_of(params, c, stage), -BLOCK_ROWS);
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     pin<SCORES>(c->dp);
-    with_known_split(
-        &params->common.problem, c->split, [&](const attention_problem *p, bool split) {
+    with_known_split_rows(
+        &params->common.problem, c->split_rows, [&](const attention_problem *p, bool split_rows) {
             UNROLL
-            for (int first = 0; first < SCORES; first += PIECE) {
-                FragmentCoord at = coord_of(params, c, slot);
+            for (int first = 0; first < SCORES; first += AT_ONCE) {
+                FragmentCoord at = coord_of(params, c, stage);
                 at.p = p;
                 at.query += column_of(first);
-                differentiate<PIECE, true, PRODUCT_GRADIENTS, false>(
-                    at, 0, &smem.stats[STATS_PIPELINE ? c->steps % 2 : slot][first / 8],
-                    c->s + first, c->dp + first, mask_start, mask_end, split);
+                softmax_backward<AT_ONCE, true, PRODUCT_GRADIENTS, false>(
+                    at, 0, &smem.stats[STATS_PIPELINE ? c->steps % 2 : stage][first / 8],
+                    c->s + first, c->dp + first, mask_start, mask_end, split_rows);
                 UNROLL
-                for (int i = first; i < first + PIECE; i += 8)
+                for (int i = first; i < first + AT_ONCE; i += 8)
                     pack_m_tile(c->dp + i, c->dp + i, c->s + i);
             }
         });
     __syncwarp();
 }
 
-// The same sums, laid out by hand around the two waits.
-DEVICE void differentiate_plain(const Params *params, Consumer *c, unsigned slot, bool mask_start,
-                                bool mask_end) {
+// The same without score mods. softmax_backward is written out by hand here, so that P is computed
+// while the GEMM for dP is still running.
+DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, unsigned stage,
+                                          bool mask_start, bool mask_end) {
     const attention_problem *p = &params->common.problem;
     float *s = c->s, *dp = c->dp;
     wgmma_wait<1>();
     pin<SCORES>(s);
     if (mask_start || mask_end) {
-        if (c->split) subtract_row_max<SCORES, true>(coord_of(params, c, slot), s);
-        apply_mask<SCORES, true>(coord_of(params, c, slot), s, mask_start, mask_end);
-        hold_lse(c, slot, c->steps); // again, so that hiding may use its registers
+        if (c->split_rows) subtract_row_max<SCORES, true>(coord_of(params, c, stage), s);
+        apply_mask<SCORES, true>(coord_of(params, c, stage), s, mask_start, mask_end);
+        hold_lse(c, stage, c->steps); // reloaded, so that the mask may use its registers
     }
     UNROLL
     for (int m_tile = 0; m_tile < BLOCK_M_TILES; m_tile++) {
-        const float4 lse =
-            m_tile < HELD_LSE_M_TILES ? c->lse[m_tile] : load_stats(c, slot, c->steps, LSE, m_tile);
+        const float4 lse = m_tile < HELD_LSE_M_TILES ? c->lse[m_tile]
+                                                     : load_stats(c, stage, c->steps, LSE, m_tile);
         UNROLL
         for (int i = 8 * m_tile; i < 8 * m_tile + 8; i++)
             s[i] = ex2(fmaf(s[i], params->common.scale_log2, -stat_of(lse, i)));
@@ -195,22 +236,22 @@ DEVICE void differentiate_plain(const Params *params, Consumer *c, unsigned slot
     pin<SCORES>(dp);
     UNROLL
     for (int m_tile = 0; m_tile < BLOCK_M_TILES; m_tile++) {
-        const float4 delta = load_stats(c, slot, c->steps, DELTA, m_tile);
-        const float *w = s + 8 * m_tile;
+        const float4 delta = load_stats(c, stage, c->steps, DELTA, m_tile);
+        const float *weights = s + 8 * m_tile;
         float ds[8];
         UNROLL
-        for (int i = 0; i < 8; i++) ds[i] = w[i] * (dp[8 * m_tile + i] - stat_of(delta, i));
-        pack_m_tile(dp + 8 * m_tile, ds, w);
+        for (int i = 0; i < 8; i++) ds[i] = weights[i] * (dp[8 * m_tile + i] - stat_of(delta, i));
+        pack_m_tile(dp + 8 * m_tile, ds, weights);
     }
 }
 
-// Leaves P and dS packed as A operands.
-DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot, bool mask_start,
-                               bool mask_end) {
+// Turns S and dP into c->p and c->ds, the A operands of dV and dK.
+DEVICE void softmax_backward_step(const Params *params, Consumer *c, unsigned stage,
+                                  bool mask_start, bool mask_end) {
     if (SCORE_MODS)
-        differentiate_general(params, c, slot, mask_start, mask_end);
+        softmax_backward_with_mods(params, c, stage, mask_start, mask_end);
     else
-        differentiate_plain(params, c, slot, mask_start, mask_end);
+        softmax_backward_without_mods(params, c, stage, mask_start, mask_end);
     keep_in_place<BLOCK_ROWS>(c->dp, params->common.problem.heads < 0);
     UNROLL
     for (int i = 0; i < SCORES / 2; i++) {
@@ -222,74 +263,86 @@ DEVICE void differentiate_step(const Params *params, Consumer *c, unsigned slot,
     if (STATS_PIPELINE) mbarrier_arrive(&smem.stats_pipeline.empty[c->steps % 2]);
 }
 
-// NULL for a strip past the sequence's end.
-DEVICE const m_tile_sum *announced_sum(const Consumer *c) {
-    const Sum *sum = &smem.sums[c->sums % 2];
-    return c->warp < sum->count[c->side] ? sum->m_tiles[c->side] + c->warp : nullptr;
+// ---- dQ ----
+
+// This warp's m16 tile of the sum that the finisher announced, or NULL past the sequence's end.
+DEVICE const m_tile_accum *announced_accum(const Consumer *c) {
+    const ReadyAccum *accum = &smem.ready[c->accums % 2];
+    return c->warp < accum->count[c->warpgroup] ? accum->m_tiles[c->warpgroup] + c->warp : nullptr;
 }
 
-// A block that this tile finishes starts from the other tiles' sum.
-DEVICE void start_dq(Consumer *c, bool from_sum) {
+// Initialises dQ's accumulator: to the other tiles' sum if this tile finishes the block, or to 0.
+DEVICE void start_dq(Consumer *c, bool from_accum) {
     UNROLL
     for (int i = 0; i < 32; i++) c->dq[i] = 0;
-    if (!from_sum) return;
-    consumer_wait(&smem.sum_pipeline, c->sums);
-    const m_tile_sum *sum = announced_sum(c);
-    if (!sum) return;
+    if (!from_accum) return;
+    consumer_wait(&smem.accum_pipeline, c->accums);
+    const m_tile_accum *accum = announced_accum(c);
+    if (!accum) return;
     UNROLL
     for (int i = 0; i < 8; i++) {
-        const float4 x = __ldcg(vector_at(sum->x[i], c->lane_vector));
+        const float4 x = __ldcg(vector_at(accum->x[i], c->lane_vector));
         c->dq[4 * i] = x.x, c->dq[4 * i + 1] = x.y, c->dq[4 * i + 2] = x.z, c->dq[4 * i + 3] = x.w;
     }
 }
 
-// The buffer is about to take dQ of step c->steps - 1, so that of c->steps - 2 must have left.
+// The warpgroup's one dQ buffer is about to take step c->steps - 1, so the storer of c->steps - 2
+// must have read it.
 DEVICE void wait_dq_buffer(const Consumer *c) {
-    mbarrier_wait(&smem.dq_pipeline[c->side].empty[c->steps % 2], ~(c->steps / 2) & 1);
+    mbarrier_wait(&smem.dq_pipeline[c->warpgroup].empty[c->steps % 2], ~(c->steps / 2) & 1);
 }
 
 DEVICE uint64_t *dq_full(const Consumer *c) {
-    return &smem.dq_pipeline[c->side].full[~c->steps % 2];
+    return &smem.dq_pipeline[c->warpgroup].full[~c->steps % 2];
 }
 
-DEVICE void write_partial_dq(const Consumer *c, int i, bool really) {
-    store_shared_if(really, vector_at(smem.dq[c->side][c->warp].partial.x[i], c->lane_vector),
+DEVICE void write_unfinished_dq(const Consumer *c, int i, bool enabled) {
+    store_shared_if(enabled,
+                    vector_at(smem.dq[c->warpgroup][c->warp].unfinished.x[i], c->lane_vector),
                     c->dq + 4 * i);
 }
 
-DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_sum) {
+// Scales and rounds dQ for grad_q. The sum that it started from is dead, so its lines are dropped
+// from the L2 rather than written back.
+DEVICE void write_finished_dq(const Params *params, Consumer *c, bool from_accum) {
     const float scale[] = {params->common.problem.product_scale,
                            params->common.problem.product_scale};
     UNROLL
     for (int i = 0; i < 4; i++)
-        write_fragment(lane_fragment(smem.dq[c->side][c->warp].finished, 0, i, c->lane_fragment),
-                       c->dq + 8 * i, scale);
-    if (!from_sum) return;
-    if (const m_tile_sum *sum = announced_sum(c))
-        discard_line(vector_at(sum, 128 * fresh_lane_id()));
-    mbarrier_arrive(&smem.sum_pipeline.empty[c->sums++ % 2]);
+        write_fragment(
+            lane_fragment(smem.dq[c->warpgroup][c->warp].finished, 0, i, c->lane_fragment),
+            c->dq + 8 * i, scale);
+    if (!from_accum) return;
+    if (const m_tile_accum *accum = announced_accum(c))
+        discard_line(vector_at(accum, 128 * fresh_lane_id()));
+    mbarrier_arrive(&smem.accum_pipeline.empty[c->accums++ % 2]);
 }
 
+// ---- Mainloop and epilogue ----
+
+// Hands this warp's writes to shared memory over to a thread that will store them by TMA.
 DEVICE void publish(uint64_t *full) {
     fence_proxy_async();
     __syncwarp();
     warp_arrive(full);
 }
 
-DEVICE void write_gradient(const Consumer *c, unsigned slot, const float *x, float scale,
+// Writes dV or dK to a borrowed stage, for the finisher.
+DEVICE void write_gradient(const Consumer *c, unsigned stage, const float *x, float scale,
                            uint64_t *full) {
     const float factors[] = {scale, scale};
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 16; i++)
-        write_fragment(key_fragment(c, smem.stage[slot].gradient, i), x + 8 * i, factors);
+        write_fragment(key_fragment(c, smem.stages[stage].gradient, i), x + 8 * i, factors);
     publish(full);
 }
 
 // Issues dV and dK, and awaits dQ in between. A warp stalls once about eight wgmmas are in flight,
-// so the stores go among them rather than after.
-DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_dq) {
-    const auto q = operand<DOWN_ROWS>(smem.stage[slot].q);
-    issue_weighted_rows<BLOCK_ROWS, HEAD_SIZE>(c->dv, c->p, smem.stage[slot].grad_out, accumulate);
+// so the stores of dQ and dS go among them rather than after.
+DEVICE void issue_dv_dk(Consumer *c, unsigned stage, bool accumulate, bool write_dq) {
+    const auto q = operand<DOWN_ROWS>(smem.stages[stage].q);
+    issue_weighted_rows<BLOCK_ROWS, HEAD_SIZE>(c->dv, c->p, smem.stages[stage].grad_out,
+                                               accumulate);
     wgmma_commit();
     wgmma_wait<1>();
     pin<32>(c->dq);
@@ -297,7 +350,7 @@ DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_
     for (int m_tile = 0; m_tile < BLOCK_M_TILES; m_tile++) {
         UNROLL
         for (int i = 0; i < 8 / BLOCK_M_TILES; i++)
-            write_partial_dq(c, 8 / BLOCK_M_TILES * m_tile + i, write_dq);
+            write_unfinished_dq(c, 8 / BLOCK_M_TILES * m_tile + i, write_dq);
         wgmma<HEAD_SIZE, DOWN_ROWS>(c->dk, c->ds + 4 * m_tile, step_of<DOWN_ROWS>(q, m_tile),
                                     m_tile > 0 || accumulate);
         stmatrix_x4(key_fragment(c, smem.ds[c->steps % 2], m_tile), c->ds + 4 * m_tile);
@@ -305,105 +358,107 @@ DEVICE void issue_dv_dk(Consumer *c, unsigned slot, bool accumulate, bool write_
     wgmma_commit();
 }
 
-DEVICE void end_step(Consumer *c, unsigned slot, bool wrote_dq) {
-    mbarrier_arrive(&smem.stage_pipeline.empty[slot]);
+DEVICE void end_step(Consumer *c, unsigned stage, bool wrote_dq) {
+    mbarrier_arrive(&smem.streamed_pipeline.empty[stage]);
     __syncwarp();
     if (wrote_dq) warp_arrive(dq_full(c));
     c->steps++;
 }
 
-// One more turn for the last step's dQ, with dV and dK written around it.
-DEVICE void end_tile(const Params *params, Consumer *c, unsigned dv_slot, bool finishes,
-                     bool from_sum) {
-    write_gradient(c, dv_slot, c->dv, params->common.problem.value_scale, &smem.gradient_full[0]);
-    start_dq(c, from_sum);
-    ping_pong_wait(c);
+// The last step's dQ takes one more round of the ping-pong. dV is written before it and dK after.
+DEVICE void epilogue(const Params *params, Consumer *c, unsigned dv_stage, bool finishes,
+                     bool from_accum) {
+    write_gradient(c, dv_stage, c->dv, params->common.problem.value_scale, &smem.gradient_full[0]);
+    start_dq(c, from_accum);
+    ping_pong_wait(c->warpgroup);
     issue_dq(c);
-    ping_pong_signal(c);
+    ping_pong_signal_other(c->warpgroup);
     wgmma_wait<0>();
     pin<32>(c->dq);
     warp_arrive(smem.k_pipeline.empty);
     mbarrier_arrive(&smem.tile_pipeline.empty[c->tiles % 2]);
-    write_gradient(c, next_stage(c), c->dk, params->common.problem.product_scale,
+    write_gradient(c, wait_next_stage(c), c->dk, params->common.problem.product_scale,
                    &smem.gradient_full[1]);
     wait_dq_buffer(c);
     if (finishes) {
-        write_finished_dq(params, c, from_sum);
+        write_finished_dq(params, c, from_accum);
     } else {
         UNROLL
-        for (int i = 0; i < 8; i++) write_partial_dq(c, i, true);
+        for (int i = 0; i < 8; i++) write_unfinished_dq(c, i, true);
     }
     publish(dq_full(c));
 }
 
 DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
-    const Tile *t = tile_of(c);
-    const int finishing = uniform(t->finishing_step),
-              summing = max_int(finishing, uniform(t->storing_steps));
-    const int key = t->seq.keys.begin + 64 * c->side;
+    const FusedTile *t = tile_of(c);
+    const int finishing = uniform(t->finishing_step);
+    // Finishing steps start from dq_accum, unless no other tile sees their block.
+    const int reading = max_int(finishing, uniform(t->storing_steps));
+    const int key = t->seq.keys.begin + 64 * c->warpgroup;
     const range unmasked = unmasked_rows<true>(&t->seq, key, key + 64);
-    // With split rows, every step leaves the quick path as if it hid something.
+    // With split rows every step takes the masking path, which subtracts their row maxima.
     const int first_unmasked = uniform(
-        c->split && !SCORE_MODS ? steps : steps_above(params, t, unmasked.end - BLOCK_ROWS));
+        c->split_rows && !SCORE_MODS ? steps : steps_above(params, t, unmasked.end - BLOCK_ROWS));
     const int end_unmasked = uniform(steps_above(params, t, unmasked.begin - 1));
 
+    // Prologue: the first step's S and dP.
     consumer_wait(&smem.k_pipeline, c->tiles);
     UNROLL
-    for (int i = 0; i < HELD_K_STEPS; i++)
+    for (int i = 0; i < HELD_K_FRAGMENTS; i++)
         ldmatrix_x4(c->k + 4 * i, key_fragment(c, smem.kv[c->tiles % 2], i));
-    unsigned slot = next_stage(c), next_slot;
-    hold_lse(c, slot, c->steps);
+    unsigned stage = wait_next_stage(c), next_stage;
+    hold_lse(c, stage, c->steps);
     consumer_wait(&smem.v_pipeline, c->tiles);
-    ping_pong_wait(c);
-    issue_s(c, slot);
-    issue_dp(c, slot);
-    ping_pong_signal(c);
+    ping_pong_wait(c->warpgroup);
+    issue_s(c, stage);
+    issue_dp(c, stage);
+    ping_pong_signal_other(c->warpgroup);
 
+    // Mainloop. Its dQ is that of step - 1, hence `>` in the tests of `finishing` and `reading`.
     NO_UNROLL
     for (int step = 0;; step++) {
-        // The first turn has no step before it. Its dQ is computed from stale data and dropped,
-        // because ptxas serialises the wgmmas if there is a branch around them.
+        // Step 0 has no step before it. That dQ is computed from stale data and dropped, because
+        // ptxas serialises the wgmmas if there is a branch around them.
         const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;
-        differentiate_step(params, c, slot, step >= end_unmasked, step < first_unmasked);
+        softmax_backward_step(params, c, stage, step >= end_unmasked, step < first_unmasked);
         if (last) warp_arrive(smem.v_pipeline.empty);
-        start_dq(c, step > summing);
-        next_slot = next_stage(c);
+        start_dq(c, step > reading);
+        next_stage = wait_next_stage(c);
         wait_dq_buffer(c);
 
-        ping_pong_wait(c);
+        ping_pong_wait(c->warpgroup);
         issue_dq(c);
-        issue_dv_dk(c, slot, later, later && !finishes);
-        if (finishes) write_finished_dq(params, c, step > summing);
+        issue_dv_dk(c, stage, later, later && !finishes);
+        if (finishes) write_finished_dq(params, c, step > reading);
         if (last) break;
-        hold_lse(c, next_slot, c->steps + 1);
-        issue_s(c, next_slot);
+        hold_lse(c, next_stage, c->steps + 1);
+        issue_s(c, next_stage);
         fence_proxy_async();
         wgmma_wait<1>();
-        issue_dp(c, next_slot);
-        ping_pong_signal(c);
-        end_step(c, slot, later);
-        slot = next_slot;
+        issue_dp(c, next_stage);
+        ping_pong_signal_other(c->warpgroup);
+        end_step(c, stage, later);
+        stage = next_stage;
     }
     fence_proxy_async();
-    ping_pong_signal(c);
+    ping_pong_signal_other(c->warpgroup);
     wgmma_wait<0>();
     pin<HEAD_SIZE / 2>(c->dv);
     pin<HEAD_SIZE / 2>(c->dk);
-    end_step(c, slot, steps > 1);
-    end_tile(params, c, next_slot, steps > finishing, steps > summing);
+    end_step(c, stage, steps > 1);
+    epilogue(params, c, next_stage, steps > finishing, steps > reading);
 }
 
-DEVICE void run_consumer(const Params *params, int side) {
+DEVICE void run_consumer(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
-    c->steps = c->sums = c->slot = c->phase = 0;
-    c->side = side;
-    c->split = has_split_rows(&params->common.problem);
+    c->steps = c->accums = c->stage = c->phase = 0;
+    c->warpgroup = warpgroup;
+    c->split_rows = has_split_rows(&params->common.problem);
     c->warp = uniform(threadIdx.x / 32 % 4);
-    // The shuffles change nothing, but stop ptxas from recomputing these from threadIdx at every
-    // use.
+    // The shuffles only stop ptxas from recomputing these from threadIdx at every use.
     c->lane_fragment = __shfl_sync(ALL_LANES, lane_fragment_offset(), lane_id());
     c->lane_vector = __shfl_sync(ALL_LANES, lane_id() * 16, lane_id());
-    if (side == 1) ping_pong_signal(c);
+    if (warpgroup == 1) ping_pong_signal_other(c->warpgroup);
     for (c->tiles = 0;; c->tiles++) {
         consumer_wait(&smem.tile_pipeline, c->tiles);
         const int steps = uniform(tile_of(c)->steps);

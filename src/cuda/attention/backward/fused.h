@@ -1,4 +1,4 @@
-/* What the host, fused_backward.cu and convert_grad_q.cu agree on. */
+/* What the host, fused.cu and convert_grad_q.cu agree on. */
 #pragma once
 
 #include <cuda.h>
@@ -8,20 +8,22 @@
 
 #define FUSED_THREADS 384
 #define FUSED_SMEM_BYTES (227 * 1024)
-#define FUSED_TILE_KEYS 128 /* 64 for each of two warpgroups */
+#define FUSED_TILE_KEYS 128 /* 64 for each of two consumer warpgroups */
 
+/* Queries in a streamed block, whose dQ is then two 64 x 64 halves. */
 CONSTEXPR int fused_block_rows(int head_size) { return 8192 / head_size; }
 
-/* One slab of a strip of grad_q, unfinished and unscaled: a warp's registers, four at a time. */
+/* 16 queries by 64 columns of unscaled dQ, in the order of a warp's accumulator registers. */
 typedef struct {
     float x[8][32][4];
-} m_tile_sum;
+} m_tile_accum;
 
+/* dQ in float32, summed over the tiles of keys, in the workspace. */
 typedef struct {
-    m_tile_sum *m_tiles; /* (slabs, heads, strips) */
-    unsigned
-        *counts; /* (heads, strips): at a block's first strip, the tiles that have added to it */
-    unsigned head_m_tiles, slab_m_tiles; /* 2^32 strips would be 16 TB */
+    m_tile_accum *m_tiles; /* (slabs, heads, m16 tiles) */
+    /* (heads, m16 tiles). A block's first entry counts the tiles that have stored or added. */
+    unsigned *counts;
+    unsigned head_m_tiles, slab_m_tiles; /* strides; 2^32 m16 tiles would be 16 TB */
 } query_sums;
 
 /* The tensors with a row for each query come first. */
@@ -41,12 +43,11 @@ typedef struct {
     view views[FUSED_TENSORS];
     backward_params common;
     query_sums sums;
-    bool
-        finish; /* the last tile to reach a block writes its grad_q, instead of convert_grad_q.cu */
+    bool finish; /* a block's last tile writes its grad_q, so convert_grad_q.cu is not needed */
 } fused_params;
 
 typedef struct {
-    backward_params common; /* its order is prepare's */
+    backward_params common; /* with prepare's tile scheduler */
     query_sums sums;
 } convert_params;
 

@@ -1,9 +1,11 @@
-// Comes before the backward's main kernels. It finds each query's statistics, and writes the
-// gradients of the rows that they will not visit.
-#include "core/score.h"
+// The backward's preprocess. A CTA takes a tile of 64 queries or keys of one head.
+//
+// For queries it stores lse and delta (see row_stats.h) and the terms of the sinks' gradient. For
+// both it writes the gradients of the rows that the main kernel will not visit.
 #include "cuda/attention/backward/params.h"
 #include "cuda/lib/vector.cuh"
 
+// Eight lanes share a row, so the CTA covers its tile in ROUNDS rounds.
 enum {
     ROW_LANES = 8,
     ROUND_ROWS = PREPARE_THREADS / ROW_LANES,
@@ -29,8 +31,9 @@ DEVICE void blank_keys(const prepare_params *params, const tile *t) {
     blank_rows(&params->common.grads.v, p->v_head_size, t, t->seq.k_start, rows, used);
 }
 
-// The fused kernel visits only the blocks of queries that see a key.
-DEVICE void ready_fused_block(const prepare_params *params, const tile *t, range rows) {
+// The fused kernel visits only the blocks of queries that see a key. Clears the counter of such a
+// block, and the gradient of any other.
+DEVICE void prepare_fused_block(const prepare_params *params, const tile *t, range rows) {
     const attention_problem *p = &params->common.problem;
     const int begin = rows.begin & -params->fused_block_rows;
     if (is_empty(keys_seen_by_any(&t->seq, begin, begin + params->fused_block_rows)))
@@ -39,7 +42,7 @@ DEVICE void ready_fused_block(const prepare_params *params, const tile *t, range
         params->counts[first_m_tile(p, &t->seq, t->head, 0) + rows.begin / WARP_ROWS] = 0;
 }
 
-// out . grad_out for row `query` and those ROUND_ROWS apart.
+// rowsum(dO * O), for row `query` and those ROUND_ROWS apart.
 DEVICE void find_dots(const backward_params *params, const tile *t, int query, float *dots) {
     const sequence *s = &t->seq;
     NO_UNROLL
@@ -81,7 +84,7 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
     const bool real = !s->padding && !s->invalid;
     m_tile_stats *m_tiles = stats_of(common, s, t->head);
 
-    // The first lanes of a row each finish one round's.
+    // Of the lanes that share rows, lane i finishes the row of round i.
     const int first = rows.begin + threadIdx.x / ROW_LANES, round = threadIdx.x % ROW_LANES;
     const int query = first + round * ROUND_ROWS, row = s->q_start + query;
     const bool finishes = round < ROUNDS && query < rows.end;
@@ -95,11 +98,10 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
     UNROLL
     for (int i = 0; i < ROUNDS; i++)
         if (i == round) delta += dots[i];
-    if (lse == -INFINITY) delta = 0; // whatever gradient comes for a row with no key
+    delta = backward_delta(lse, delta);
 
     if (real && finishes)
-        write_stats(m_tiles, query,
-                    backward_lse(lse) * (lse_in_log2(p->q.dtype, has_score_mods(p)) ? LOG2_E : 1),
+        write_stats(m_tiles, query, backward_lse(lse) * lse_factor(p->q.dtype, has_score_mods(p)),
                     delta / p->out_scale);
     const int padded_end =
         (s->q_length + WARP_ROWS - 1) / WARP_ROWS * WARP_ROWS + STATS_PADDING * WARP_ROWS;
@@ -112,7 +114,7 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
         const float sink = shifted_sink(sink_score(p, s, t->head), row_max, params->unit);
         params->sink_terms[line * p->queries.rows + row] = sink_gradient(sink, lse, delta);
     }
-    if (params->counts) ready_fused_block(params, t, rows);
+    if (params->counts) prepare_fused_block(params, t, rows);
 }
 
 KERNEL(PREPARE_THREADS, 4)(const __grid_constant__ prepare_params params) {
@@ -122,7 +124,7 @@ KERNEL(PREPARE_THREADS, 4)(const __grid_constant__ prepare_params params) {
     pdl_launch_and_wait();
     if (blockIdx.x == 0 && threadIdx.x < MAX_PASSES && params.lists[threadIdx.x])
         params.lists[threadIdx.x]->drawn = 0;
-    // Backwards, so that what the main kernel needs first is still in the L2.
+    // Tiles go in reverse, so that what the main kernel needs first is still in the L2.
     if (blockIdx.x < queries->tile_count) {
         if (find_tile(p, queries, queries->tile_count - 1 - blockIdx.x, &t))
             prepare_queries(&params, &t);

@@ -1,16 +1,23 @@
-// The whole attention backward for short sequences on Hopper, in one launch. See short.h.
+// The attention backward for short sequences on Hopper, in one main kernel. ../short.h says why
+// they have kernels of their own, and softmax_backward.cuh has the maths of P and dS.
 //
-// A CTA is one warpgroup. It owns block i of a sequence's keys and block i of its queries, and
-// alone writes their gradients, so there are no sums in memory and the result is deterministic.
+// A CTA is one warpgroup. Its resident tile is both the i-th 64 keys and the i-th 64 queries of a
+// sequence, for one query head. It alone writes their gradients, so it needs no dq_accum and the
+// result is deterministic. It has two mainloops, and finds delta itself:
 //
-//     key steps: the other blocks of queries, then its own    delta, dV += P^T dO, dK += dS^T Q
-//     from the dS of the last of those                        dQ = dS K
-//     query steps: the other blocks of keys                   dQ += dS K
+//     key steps      stream the blocks of queries, its own last    dV += P^T dO, dK += dS^T Q
+//     in between     reuse the dS of that last step                dQ = dS K
+//     query steps    stream the other blocks of keys               dQ += dS K
 //
 // Scores off the diagonal are thus computed twice, and a sequence of one block has none. wgmma
-// cannot transpose TF32, so there the tile's own keys get a query step too.
-#include "cuda/attention/backward/gradients.cuh"
+// cannot transpose TF32, so there the resident keys get a query step too.
+//
+// There is no producer warp and no ping-pong: the other CTAs on the SM hide the waits. In mid-step,
+// after a barrier, one lane of each warp starts a TMA load for the next step, which waits for all
+// of them on one of two mbarriers.
 #include "cuda/attention/backward/short_tile.cuh"
+#include "cuda/attention/backward/softmax_backward.cuh"
+#include "cuda/attention/backward/tile.cuh"
 #include "cuda/lib/vector.cuh"
 
 // ---- A block's statistics. Two threads share each row. ----
@@ -25,10 +32,10 @@ DEVICE void load_lse(const Params *params, Worker *w, int row) {
         w->grad_lse = __ldcg((const float *)(smem.lse[1] + query * params->grad_lse.row_stride));
 }
 
-// out . grad_out
+// rowsum(dO * O) for row thread / 2.
 DEVICE float row_dot(const Worker *w, unsigned thread, Block &grad_out) {
 #if MATH != MATH_TF32
-    // The diagonal of a product takes a fifth of the instructions.
+    // Taking the diagonal of O dO^T by mma.sync needs a fifth of the instructions.
     const unsigned lane = thread % 32, offset = lane_fragment_offset(lane);
     float upper[4] = {}, lower[4] = {};
     UNROLL
@@ -49,7 +56,7 @@ DEVICE float row_dot(const Worker *w, unsigned thread, Block &grad_out) {
     float dots[2] = {};
     UNROLL
     for (int i = 0; i < ROW_HALVES / 16; i++) {
-        // Any order of the chunks will do, and this one meets no bank conflict.
+        // Any order of the vectors will do, and this one meets no bank conflict.
         const int vector = 2 * (i % 4) + thread % 2;
         const int byte = (ROW_HALVES == 32 ? vector ^ row % 8 : vector ^ row % 4 * 2) * 16;
         const Vector a = unpack_vector(*(const uint4 *)&smem.out[i / 4][row][byte]);
@@ -64,24 +71,23 @@ DEVICE float row_dot(const Worker *w, unsigned thread, Block &grad_out) {
 DEVICE void write_stats(const Params *params, const Worker *w, Block &grad_out) {
     const unsigned thread = fresh_thread_id(), row = thread / 2;
     const float dot = row_dot(w, thread, grad_out);
-    const float delta = w->lse == -INFINITY ? 0 : (dot - w->grad_lse) * params->inverse_out_scale;
-    const float lse =
-        backward_lse(w->lse) * (lse_in_log2(math_dtype(MATH), SCORE_MODS) ? LOG2_E : 1);
+    const float delta = backward_delta(w->lse, (dot - w->grad_lse) * params->inverse_out_scale);
+    const float lse = backward_lse(w->lse) * lse_factor(math_dtype(MATH), SCORE_MODS);
     m_tile_stats *m_tile = &smem.stats[row / WARP_ROWS];
     (thread % 2 ? m_tile->delta : m_tile->lse)[stat_index(row)] = thread % 2 ? delta : lse;
 }
 
 // ---- Steps ----
 
-// Of the tile's own rows. Results for those past the end are dropped, so they need no care.
-template <bool TRANSPOSED> DEVICE int own_end() {
+// Where the resident keys or queries end. Results for later rows are dropped, so they need no mask.
+template <bool TRANSPOSED> DEVICE int resident_end() {
     return TRANSPOSED ? smem.tile.seq.keys.end : smem.tile.seq.q_length;
 }
 
 template <bool TRANSPOSED> DEVICE void find_unmasked_rows(const Worker *w) {
-    const int own = smem.tile.row + w->warp * WARP_ROWS;
+    const int warp_row = smem.tile.row + w->warp * WARP_ROWS;
     smem.unmasked[w->warp] = unmasked_rows<TRANSPOSED>(
-        &smem.tile.seq, own, min_int(own + WARP_ROWS, own_end<TRANSPOSED>()));
+        &smem.tile.seq, warp_row, min_int(warp_row + WARP_ROWS, resident_end<TRANSPOSED>()));
 }
 
 template <int ROWS>
@@ -107,48 +113,49 @@ DEVICE void store_bias_gradient(const Params *params, FragmentCoord at, const fl
 
 // Awaits S and dP, and turns them into P and dS.
 template <int ROWS, bool TRANSPOSED, typename Stats>
-DEVICE void differentiate_block(const Params *params, const Worker *w, const Stats &stats, float *s,
-                                float *dp) {
-    const Tile *t = &smem.tile;
-    const int own = t->row + w->warp * WARP_ROWS;
-    const FragmentCoord at = fragment_coord<TRANSPOSED>(
-        &params->problem, &t->seq, t->head, TRANSPOSED ? w->row : own, TRANSPOSED ? own : w->row);
+DEVICE void softmax_backward_step(const Params *params, const Worker *w, const Stats &stats,
+                                  float *s, float *dp) {
+    const ShortTile *t = &smem.tile;
+    const int warp_row = t->row + w->warp * WARP_ROWS;
+    const FragmentCoord at =
+        fragment_coord<TRANSPOSED>(&params->problem, &t->seq, t->head,
+                                   TRANSPOSED ? w->row : warp_row, TRANSPOSED ? warp_row : w->row);
     const range unmasked = smem.unmasked[w->warp];
     const bool mask_start = w->row < unmasked.begin;
-    const int rows = own_end<TRANSPOSED>() - own;
-    // dQ sums over all the keys of the last key step, so there the missing ones must be hidden.
+    const int rows = resident_end<TRANSPOSED>() - warp_row;
+    // dQ sums over all the keys of the last key step, so there the missing ones must be masked.
     const bool padded = TRANSPOSED && !WIDE && w->step == w->key_steps - 1 && rows < WARP_ROWS;
     wgmma_wait<0>();
     pin<ROWS / 2>(s);
     pin<ROWS / 2>(dp);
     if (rows <= 0 && !padded) return;
     if (!SCORE_MODS) keep_triangle<ROWS / 2, TRANSPOSED>(at, dp);
-    differentiate<ROWS / 2, TRANSPOSED, PRODUCT_GRADIENTS>(
+    softmax_backward<ROWS / 2, TRANSPOSED, PRODUCT_GRADIENTS>(
         at, params->scale_log2, stats, s, dp, mask_start, padded || w->row + ROWS > unmasked.end,
-        w->split);
+        w->split_rows);
     if (!SCORE_MODS && TRANSPOSED) keep_triangle<ROWS / 2, TRANSPOSED>(at, s);
     if (SCORE_MODS && TRANSPOSED) store_bias_gradient<ROWS>(params, at, dp);
 }
 
 template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float *dk, float *dv) {
-    Pair &block = smem.stages[w->step & 1];
+    Pair &streamed = smem.stages[w->step & 1];
     const bool last = w->step == w->key_steps - 1;
     float s[ROWS / 2], dp[ROWS / 2];
-    issue_scores<ROWS>(s, smem.own_keys[0], block[0]);
-    issue_scores<ROWS>(dp, smem.own_keys[1], block[1]);
+    issue_scores<ROWS>(s, smem.resident_keys[0], streamed[0]);
+    issue_scores<ROWS>(dp, smem.resident_keys[1], streamed[1]);
     __syncthreads(); // the step before has read its statistics
-    write_stats(params, w, block[1]);
+    write_stats(params, w, streamed[1]);
     __syncthreads();
     if (last)
         load_keys(params, w, smem.tile.keys.first_row);
     else
         load_queries(params, w, next_row(smem.tile.queries.rows, w->row));
     __syncwarp();
-    differentiate_block<ROWS, true>(params, w, &smem.stats[0], s, dp);
+    softmax_backward_step<ROWS, true>(params, w, &smem.stats[0], s, dp);
 #if MATH == MATH_TF32
     if (!last) load_lse(params, w, next_row(smem.tile.queries.rows, w->row));
-    add_weighted_rows<ROWS>(dv, s, block[1], true);
-    add_weighted_rows<ROWS>(dk, dp, block[0], true);
+    add_weighted_rows<ROWS>(dv, s, streamed[1], true);
+    add_weighted_rows<ROWS>(dk, dp, streamed[0], true);
 #else
     uint32_t p[ROWS / 4], ds[ROWS / 4];
     pack_operand<ROWS / 2>(p, s);
@@ -165,8 +172,8 @@ template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float 
     pin<HEAD_SIZE / 2>(dv);
     pin<HEAD_SIZE / 2>(dk);
     wgmma_fence();
-    issue_weighted_rows<ROWS, HEAD_SIZE>(dv, p, block[1], true);
-    issue_weighted_rows<ROWS, HEAD_SIZE>(dk, ds, block[0], true);
+    issue_weighted_rows<ROWS, HEAD_SIZE>(dv, p, streamed[1], true);
+    issue_weighted_rows<ROWS, HEAD_SIZE>(dk, ds, streamed[0], true);
     wgmma_commit();
     if (!last) load_lse(params, w, next_row(smem.tile.queries.rows, w->row));
     wgmma_wait<0>();
@@ -175,13 +182,15 @@ template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float 
 #endif
 }
 
+// Starts dQ with the resident keys' term, from the dS^T that the last key step left in smem.out.
+// With TF32 it starts at 0.
 DEVICE void start_dq(float *dq) {
 #if MATH == MATH_TF32
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 2; i++) dq[i] = 0;
     __syncthreads(); // every warp has read Q, whose rows will take dQ
 #else
-    const auto ds = operand<DOWN_ROWS>(smem.out), k = operand<DOWN_ROWS>(smem.own_keys[0]);
+    const auto ds = operand<DOWN_ROWS>(smem.out), k = operand<DOWN_ROWS>(smem.resident_keys[0]);
     __syncthreads();
     forget<HEAD_SIZE / 2>(dq);
     wgmma_fence();
@@ -198,24 +207,24 @@ DEVICE void start_dq(float *dq) {
 
 template <int ROWS>
 DEVICE void query_step(const Params *params, const Worker *w, const RowStats &stats, float *dq) {
-    Pair &block = pair_for_keys(w, w->step);
+    Pair &streamed = pair_for_keys(w, w->step);
     float s[ROWS / 2], dp[ROWS / 2];
-    issue_scores<ROWS>(s, own_queries(w)[0], block[0]);
-    issue_scores<ROWS>(dp, own_queries(w)[1], block[1]);
+    issue_scores<ROWS>(s, resident_queries(w)[0], streamed[0]);
+    issue_scores<ROWS>(dp, resident_queries(w)[1], streamed[1]);
     bulk_wait_read(); // dK and dV leave through the next step's buffers
     __syncthreads();
     load_keys(params, w, next_row(smem.tile.keys.rows, w->row));
     __syncwarp();
-    differentiate_block<ROWS, false>(params, w, stats, s, dp);
-    add_weighted_rows<ROWS>(dq, dp, block[0], true);
+    softmax_backward_step<ROWS, false>(params, w, stats, s, dp);
+    add_weighted_rows<ROWS>(dq, dp, streamed[0], true);
 }
 
-// Each warp stores through its own rows of the buffer.
+// The epilogue for one gradient. Each warp stores through its own rows of the buffer.
 DEVICE void store_gradient(const Params *params, const Worker *w, int map, float *x,
                            Block &buffer) {
     const attention_problem *p = &params->problem;
-    const Tile *t = &smem.tile;
-    const int own = w->warp * WARP_ROWS, row = t->row + own;
+    const ShortTile *t = &smem.tile;
+    const int warp_row = w->warp * WARP_ROWS, row = t->row + warp_row;
     if (uniform(row >= (map == MAP_GRAD_Q ? t->seq.q_length : t->seq.k_length))) return;
     if (map != MAP_GRAD_Q && p->key_end.data) { // a NaN must not reach the keys that are not in use
         const int used = t->seq.keys.end - row - lane_id() / 4;
@@ -227,7 +236,7 @@ DEVICE void store_gradient(const Params *params, const Worker *w, int map, float
                          : map == MAP_GRAD_V ? p->value_scale
                                              : p->product_scale;
     const float factors[] = {factor, factor};
-    store_rows(x, factors, buffer, own, &params->maps[map], &smem.tensors[map].run, row);
+    store_rows(x, factors, buffer, warp_row, &params->maps[map], &smem.tensors[map].run, row);
 }
 
 KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
@@ -238,10 +247,10 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
     if (!find_short_tile<true>(&params, &found)) return;
     start_tile(&params, &found, w->warp);
     __syncthreads();
-    const Tile *t = &smem.tile;
+    const ShortTile *t = &smem.tile;
     w->row = uniform(t->queries.first_row);
     load_lse(&params, w, w->row);
-    w->split = has_split_rows(&params.problem);
+    w->split_rows = has_split_rows(&params.problem);
     prefetch_block_bias(&params.problem, &t->seq, t->head, w->row, t->row);
     blank_bias(&params, &found, t->seq.k_length);
     w->key_steps = uniform(t->queries.steps);
@@ -256,9 +265,9 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
                  [&](auto width) { key_step<width.ROWS>(&params, w, dk, dv); });
         w->row = uniform(next_row(t->queries.rows, w->row));
     }
-    store_gradient(&params, w, MAP_GRAD_V, dv, smem.own_keys[1]);
+    store_gradient(&params, w, MAP_GRAD_V, dv, smem.resident_keys[1]);
     start_dq(dq);
-    store_gradient(&params, w, MAP_GRAD_K, dk, smem.own_keys[0]);
+    store_gradient(&params, w, MAP_GRAD_K, dk, smem.resident_keys[0]);
 
     if (w->step < w->steps) {
         const RowStats stats = row_stats_of(&smem.stats[w->warp]);
@@ -272,6 +281,6 @@ KERNEL(128, CTAS_PER_SM)(const __grid_constant__ Params params) {
             w->row = uniform(next_row(t->keys.rows, w->row));
         }
     }
-    store_gradient(&params, w, MAP_GRAD_Q, dq, own_queries(w)[0]);
+    store_gradient(&params, w, MAP_GRAD_Q, dq, resident_queries(w)[0]);
     bulk_wait_read();
 }

@@ -6,36 +6,36 @@
 constexpr short_shape SHAPE = short_shape_for(true, MATH, HEAD_SIZE, SCORE_MODS, false);
 enum { CTAS_PER_SM = ROW_HALVES == 256 ? 1 : ROW_HALVES == 128 ? 2 : 3 };
 
-// The blocks of the other side that a tile visits, in a circle that ends at its own. So the tiles
-// of a sequence together ask memory for all its rows at once.
-struct __align__(16) Tour {
+// The blocks that stream past a tile. They go in a circle that ends at the resident block, so the
+// tiles of a sequence together ask memory for all its rows at once.
+struct __align__(16) BlockRange {
     range rows;
     int first_row;
     int steps;
 };
 
-struct Tile {
+struct ShortTile {
     sequence seq;
     int head;
-    int row; // the first of its own blocks
-    Tour queries, keys;
+    int row;                  // the first resident key, and the first resident query
+    BlockRange queries, keys; // for the key steps, and for the query steps
 };
 
-// The whole sequence's rows, aligned for one load.
-struct __align__(16) Tensor {
+// The sequence's rows of one tensor, aligned for one load.
+struct __align__(16) TensorRows {
     row_run run;
 };
 
 typedef Block Pair[2]; // Q and dO, or K and V
 struct Shared {
-    Tile tile;
-    Tensor tensors[MAPS];
-    const char *lse[2]; // its lse and grad_lse
-    range unmasked[4];  // for each warp, the rows of the other side that need no hiding
+    ShortTile tile;
+    TensorRows tensors[MAPS];
+    const char *lse[2]; // the sequence's lse and grad_lse
+    range unmasked[4];  // for each warp, the streamed rows that need no mask
     uint64_t full[2];
     m_tile_stats stats[SHORT_ROWS / WARP_ROWS];
-    __align__(SHORT_HEADER) Block out; // and at last dS^T
-    Pair own_keys, stages[2];
+    __align__(SHORT_HEADER) Block out; // O, until the last key step writes dS^T here
+    Pair resident_keys, stages[2];
 };
 static_assert(sizeof(Shared) == SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes);
 #define smem (*(Shared *)dynamic_smem)
@@ -44,32 +44,34 @@ DEVICE int next_row(range rows, int row) {
     return row + SHORT_ROWS < rows.end ? row + SHORT_ROWS : rows.begin;
 }
 
-// The own block is whole, up to the side's `length`, whatever `rows` leave out.
-DEVICE Tour tour_of(range rows, int own, int length) {
-    if (is_empty(rows)) rows = {own, own};
-    if (own < length)
-        rows = {min_int(rows.begin, own), max_int(rows.end, min_int(own + SHORT_ROWS, length))};
+// The blocks that cover `rows`, and all of the resident block that lies within `length`.
+DEVICE BlockRange block_range(range rows, int resident, int length) {
+    if (is_empty(rows)) rows = {resident, resident};
+    if (resident < length)
+        rows = {min_int(rows.begin, resident),
+                max_int(rows.end, min_int(resident + SHORT_ROWS, length))};
     rows.begin &= -SHORT_ROWS;
-    return {rows, next_row(rows, own),
+    return {rows, next_row(rows, resident),
             (int)((unsigned)(rows.end - rows.begin + SHORT_ROWS - 1) / SHORT_ROWS)};
 }
 
 DEVICE int queries_in_use(const sequence *s) { return s->invalid ? 0 : s->q_length; }
 
+// A thread's state in the mainloops.
 struct Worker {
     int warp;
     int step, key_steps, steps;
     int row;             // the first of the step's block
     float lse, grad_lse; // of a row of the next block of queries
-    bool split;          // has_split_rows
+    bool split_rows;     // has_split_rows
 };
 
-// Query steps take turns in the two pairs that do not hold the tile's own queries.
+// Query steps alternate between the two pairs that do not hold the resident queries.
 DEVICE Pair &pair_for_keys(const Worker *w, int step) {
-    return (step ^ w->key_steps) & 1 ? smem.own_keys : smem.stages[w->key_steps & 1];
+    return (step ^ w->key_steps) & 1 ? smem.resident_keys : smem.stages[w->key_steps & 1];
 }
 
-DEVICE Pair &own_queries(const Worker *w) { return smem.stages[~w->key_steps & 1]; }
+DEVICE Pair &resident_queries(const Worker *w) { return smem.stages[~w->key_steps & 1]; }
 
 // ---- Loads. Each tensor has a warp of its own. ----
 
@@ -77,11 +79,13 @@ DEVICE void load_block(const Params *params, int map, row_run run, int row, Bloc
     load_matrix(to, &params->maps[map], run, row, &smem.full[step & 1], NO_HINT);
 }
 
+// Describes the tile in shared memory and starts the first step's loads. Warp w sees to tensors w
+// and MAP_GRAD_OUT + w.
 DEVICE void start_tile(const Params *params, const tile *found, int warp) {
     const sequence *s = &found->seq;
-    Tile t = {*s, found->head, found->rank * SHORT_ROWS};
+    ShortTile t = {*s, found->head, found->rank * SHORT_ROWS};
     const bool has_queries = t.row < s->q_length;
-    t.queries = tour_of(queries_seeing_any(s, t.row, t.row + SHORT_ROWS), t.row, s->q_length);
+    t.queries = block_range(queries_seeing_any(s, t.row, t.row + SHORT_ROWS), t.row, s->q_length);
     const bool loads = t.queries.steps > 0;
     const auto start = [&](int map, bool of_keys, int length) {
         const int head = map <= MAP_V ? quotient(t.head, params->group) : t.head;
@@ -92,7 +96,7 @@ DEVICE void start_tile(const Params *params, const tile *found, int warp) {
     if (warp == MAP_V && loads) mbarrier_arrive_expect_tx(&smem.full[0], 5 * sizeof(Block));
     const bool of_keys = warp <= MAP_V;
     const row_run run = start(warp, of_keys, of_keys ? s->keys.end : queries_in_use(s));
-    Block &to = of_keys ? smem.own_keys[warp] : warp == MAP_Q ? smem.stages[0][0] : smem.out;
+    Block &to = of_keys ? smem.resident_keys[warp] : warp == MAP_Q ? smem.stages[0][0] : smem.out;
     if (loads) load_block(params, warp, run, of_keys ? t.row : t.queries.first_row, to, 0);
 
     const int map = MAP_GRAD_OUT + warp;
@@ -109,13 +113,14 @@ DEVICE void start_tile(const Params *params, const tile *found, int warp) {
         return;
     }
     if (has_queries) {
-        t.keys = tour_of(keys_seen_by_any(s, t.row, t.row + SHORT_ROWS), t.row, s->keys.end);
+        t.keys = block_range(keys_seen_by_any(s, t.row, t.row + SHORT_ROWS), t.row, s->keys.end);
         t.keys.steps -= !WIDE && t.row < s->keys.end;
     }
     smem.tile = t;
 }
 
-// These two follow a barrier, after which the buffers of the step before are free.
+// load_queries and load_keys start the next step's loads. They must follow a barrier, after which
+// the buffers of the step before are free.
 DEVICE void load_queries(const Params *params, const Worker *w, int row) {
     const int step = w->step + 1, map = MAP_Q + w->warp;
     if (!elect_one()) return;

@@ -1,14 +1,13 @@
-// One pass of the backward by mma.sync; the including file defines PASS. See ../backward.h.
+// One pass of the attention backward by mma.sync, for Ampere and later. pass.cuh has the maths.
 //
-// A CTA keeps a tile of (Q, dO) and streams blocks of (K, V), or the reverse, in which case the
-// scores come out transposed. Either way, with `own` and `block` for the two pairs,
+// A CTA takes one resident tile, of which each warp has M_TILES m16 tiles. There are no roles: all
+// threads load the streamed blocks by cp.async, one step ahead if two stages fit, and meet at a
+// barrier in each step. Blocks that a boolean mask hides entirely are skipped. The pass for dQ may
+// be split-KV.
 //
-//     S = own[0] block[0]^T     dP = own[1] block[1]^T
-//     dQ or dK += dS block[0]   dV += P block[1]
-//
-// Wide float32 rows leave room for only two strips, so a pair of warps shares each. One makes S and
-// the other dP; they trade, and each sums half of the columns.
-#include "cuda/attention/backward/gradients.cuh"
+// Wide float32 rows leave room for only two m16 tiles, so a pair of warps shares each (PAIRED). One
+// computes S and the other dP; they trade, and each accumulates half of the gradient's columns.
+#include "cuda/attention/backward/pass.cuh"
 #include "cuda/attention/sm80_shape.h"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/lib/block_iterator.cuh"
@@ -23,46 +22,39 @@ enum {
     STAGES = SHAPE.stages,
     SCORES = BLOCK_ROWS / 2,
     PAIRED = SHAPE.paired,
-    SUMS = HEAD_SIZE / 2 >> PAIRED,
+    SUMS = HEAD_SIZE / 2 >> PAIRED, // a thread's accumulators for one m16 tile of a gradient
 };
-constexpr bool OVER_KEYS = PASS != PASS_Q, USES_DS = PASS != PASS_V;
-constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
 
 struct Shared {
-    Row own[1 + USES_DS][TILE_ROWS];
-    Row block[STAGES][2][BLOCK_ROWS];
+    Row resident[1 + USES_DS][TILE_ROWS];
+    Row streamed[STAGES][2][BLOCK_ROWS];
     m_tile_stats stats[STAGES][BLOCK_ROWS / WARP_ROWS];
     float traded[PAIRED ? SCORES : 1][PAIRED ? THREADS / 2 : 1];
     sequence seq;
-    pass_tile work;
-    int head;   // of the gradients
-    bool split; // has_split_rows
+    tile_work work;
+    int head;        // of the gradients
+    bool split_rows; // has_split_rows
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
-// A block of one query head.
-struct Step {
-    int row, head;
-};
-
 DEVICE void describe_tile(const backward_params *params) {
     tile t;
-    smem.work.own = {};
+    smem.work.resident = {};
     if (!find_tile(&params->problem, &params->scheduler, blockIdx.x, &t)) return;
     if (!OVER_KEYS) t.seq.keys = own_keys(&t.seq);
-    smem.work = pass_tile_of(params, &t, OVER_KEYS);
-    smem.seq = OVER_KEYS ? narrowed(t.seq, smem.work.own) : t.seq;
+    smem.work = work_of_tile(params, &t, OVER_KEYS);
+    smem.seq = OVER_KEYS ? narrowed(t.seq, smem.work.resident) : t.seq;
     smem.head = OVER_KEYS ? t.head : head_of_split(t.head);
 }
 
 DEVICE int half_of_pair() { return PAIRED ? threadIdx.x / 32 % 2 : 0; }
 
-// From the first column that this warp sums.
-DEVICE Row *own_columns(Row *rows) { return (Row *)(*rows + 32 * ELEMENT_BYTES * half_of_pair()); }
+// The same rows, from the first column that this warp accumulates.
+DEVICE Row *warp_columns(Row *rows) { return (Row *)(*rows + 32 * ELEMENT_BYTES * half_of_pair()); }
 
-// Both warps come with their product in s.
+// The warps of a pair come with S and with dP in s, and each leaves with both.
 DEVICE void trade(float *s, float *dp) {
     const int thread = threadIdx.x / 64 * 32 + lane_id();
     UNROLL
@@ -84,15 +76,15 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     const attention_gradients *grads = &params.grads;
     if (threadIdx.x == 0) describe_tile(&params);
     if (threadIdx.x / 32 == 1) {
-        const bool split = has_split_rows(p);
-        if (lane_id() == 0) smem.split = split;
+        const bool split_rows = has_split_rows(p);
+        if (lane_id() == 0) smem.split_rows = split_rows;
     }
     __syncthreads();
-    const pass_tile &work = smem.work;
+    const tile_work &work = smem.work;
     const sequence &seq = smem.seq;
-    if (is_empty(work.own)) return;
-    const int own = (threadIdx.x / 32 >> PAIRED) * M_TILES * WARP_ROWS,
-              first_row = work.own.begin + own;
+    if (is_empty(work.resident)) return;
+    const int warp_row = (threadIdx.x / 32 >> PAIRED) * M_TILES * WARP_ROWS;
+    const int first_row = work.resident.begin + warp_row;
 
     const auto rows_of = [&](const view *v, bool keys, int head, int row, int end, int columns) {
         return rows_at(v, seq.sample, head, (keys ? seq.k_start : seq.q_start) + row, end - row,
@@ -108,7 +100,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     };
     const auto load_block = [&](int stage, Step at) {
         if (at.row >= work.streamed.end) return;
-        load_pair(smem.block[stage][0], smem.block[stage][1], true, !OVER_KEYS, at,
+        load_pair(smem.streamed[stage][0], smem.streamed[stage][1], true, !OVER_KEYS, at,
                   work.streamed.end);
         if (OVER_KEYS && threadIdx.x < sizeof smem.stats[0] / sizeof(uint4))
             cp_async((uint4 *)smem.stats[stage] + threadIdx.x,
@@ -121,22 +113,22 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             return {at.row, at.head + 1};
         return {at.row + BLOCK_ROWS, work.first_head};
     };
-    const auto skip_hidden = [&](Step at) {
+    const auto skip_masked = [&](Step at) {
         for (; at.row < work.streamed.end; at = after(at)) {
             const range block = {at.row, min_int(at.row + BLOCK_ROWS, work.streamed.end)};
-            if (!mask_hides(p, &seq, at.head, OVER_KEYS ? block : work.own,
-                            OVER_KEYS ? work.own : block))
+            if (!mask_hides(p, &seq, at.head, OVER_KEYS ? block : work.resident,
+                            OVER_KEYS ? work.resident : block))
                 break;
         }
         return at;
     };
 
-    float d_first[M_TILES][SUMS] = {}, d_values[M_TILES][SUMS] = {};
+    float dq_or_dk[M_TILES][SUMS] = {}, dv[M_TILES][SUMS] = {};
     RowStats row_stats[M_TILES];
-    Step step = skip_hidden({work.streamed.begin, work.first_head});
+    Step step = skip_masked({work.streamed.begin, work.first_head});
     if (step.row < work.streamed.end) {
-        load_pair(smem.own[0], smem.own[USES_DS], USES_DS, OVER_KEYS,
-                  {work.own.begin, work.first_head}, work.own.end);
+        load_pair(smem.resident[0], smem.resident[USES_DS], USES_DS, OVER_KEYS,
+                  {work.resident.begin, work.first_head}, work.resident.end);
         load_block(0, step);
         UNROLL
         for (int m = 0; m < M_TILES * !OVER_KEYS; m++)
@@ -144,15 +136,17 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                 load_row_stats(&params, &seq, work.first_head, first_row + WARP_ROWS * m);
     }
 
+    // Mainloop.
     NO_UNROLL
     for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
-        const Step next = skip_hidden(after(step));
+        const Step next = skip_masked(after(step));
         await_loads();
         if (STAGES == 2) load_block(stage ^ 1, next);
 
         float s[M_TILES][SCORES], dp[M_TILES][SCORES];
         const auto multiply = [&](auto &product, int which) {
-            multiply_rows<OVER_KEYS>(product, smem.own[which] + own, smem.block[stage][which],
+            multiply_rows<OVER_KEYS>(product, smem.resident[which] + warp_row,
+                                     smem.streamed[stage][which],
                                      which ? p->v_head_size : p->head_size);
         };
         multiply(s, half_of_pair());
@@ -164,25 +158,24 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             unmasked_rows<OVER_KEYS>(&seq, first_row, first_row + M_TILES * WARP_ROWS);
         UNROLL
         for (int m = 0; m < M_TILES; m++) {
-            constexpr Wanted WANTED = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
             const bool mask_start = step.row < unmasked.begin,
                        mask_end = unmasked.end < step.row + BLOCK_ROWS;
             const int row = first_row + WARP_ROWS * m;
             if (OVER_KEYS)
-                differentiate<SCORES, true, WANTED>(
+                softmax_backward<SCORES, true, PASS_WANTS>(
                     fragment_coord<true>(p, &seq, step.head, step.row, row), params.scale_log2,
-                    &smem.stats[stage][0], s[m], dp[m], mask_start, mask_end, smem.split);
+                    &smem.stats[stage][0], s[m], dp[m], mask_start, mask_end, smem.split_rows);
             else
-                differentiate<SCORES, false, WANTED>(
+                softmax_backward<SCORES, false, PASS_WANTS>(
                     fragment_coord(p, &seq, step.head, row, step.row), params.scale_log2,
-                    row_stats[m], s[m], dp[m], mask_start, mask_end, smem.split);
+                    row_stats[m], s[m], dp[m], mask_start, mask_end, smem.split_rows);
         }
         const int skipped = 32 * half_of_pair();
         if (MAKES_DV)
-            add_weighted_rows(d_values, s, own_columns(smem.block[stage][1]),
+            add_weighted_rows(dv, s, warp_columns(smem.streamed[stage][1]),
                               p->v_head_size - skipped);
         if (USES_DS)
-            add_weighted_rows(d_first, dp, own_columns(smem.block[stage][0]),
+            add_weighted_rows(dq_or_dk, dp, warp_columns(smem.streamed[stage][0]),
                               p->head_size - skipped);
 
         if (STAGES == 1) {
@@ -192,21 +185,22 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         step = next;
     }
 
+    // Epilogue: the gradients leave through the resident rows.
     UNROLL
     for (int m = 0; m < M_TILES; m++) {
         const auto store = [&](const float *sum, float factor, const view *to, int columns) {
             const float factors[] = {factor, factor};
-            Row *rows = smem.own[0] + own + WARP_ROWS * m;
-            write_sum<SUMS>(sum, factors, own_columns(rows));
+            Row *rows = smem.resident[0] + warp_row + WARP_ROWS * m;
+            write_sum<SUMS>(sum, factors, warp_columns(rows));
             if (PAIRED) __syncthreads();
             if (half_of_pair() == 0)
                 store_m_tile(rows, rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
-                                           work.own.end, columns));
+                                           work.resident.end, columns));
             if (PAIRED) __syncthreads();
         };
         if (USES_DS)
-            store(d_first[m], seq.invalid ? NAN : p->product_scale,
+            store(dq_or_dk[m], seq.invalid ? NAN : p->product_scale,
                   OVER_KEYS ? &grads->k : &grads->q, p->head_size);
-        if (MAKES_DV) store(d_values[m], p->value_scale, &grads->v, p->v_head_size);
+        if (MAKES_DV) store(dv[m], p->value_scale, &grads->v, p->v_head_size);
     }
 }

@@ -1,4 +1,4 @@
-/* What the host and backward.cuh agree on. */
+/* What the host and sm90.cu agree on. */
 #pragma once
 
 #include <cuda.h>
@@ -8,24 +8,25 @@
 
 #define SM90_PASS_THREADS 384
 #define SM90_PASS_SMEM_BYTES (227 * 1024)
-#define SM90_PASS_ROWS 128 /* of a tile: 64 for each of two warpgroups */
+#define SM90_PASS_ROWS 128 /* of a tile: 64 for each of two consumer warpgroups */
 
 typedef struct {
     int block_rows;
-    int own_slots, block_slots;
+    int resident_stages, streamed_stages;
 } sm90_pass_shape;
 
 CONSTEXPR sm90_pass_shape sm90_pass_shape_for(backward_pass pass, int head_size, bool score_mods) {
-    const int own_matrices = pass == PASS_V ? 1 : 2, own_slots = head_size <= 128 ? 2 : 1;
+    const int resident_matrices = pass == PASS_V ? 1 : 2;
+    const int resident_stages = head_size <= 128 ? 2 : 1;
     const int row_bytes = slabs_for(head_size) * SLAB_ROW_BYTES;
-    const int own_rows = own_slots * own_matrices * SM90_PASS_ROWS;
-    const int spare_rows = 224 * 1024 / row_bytes - own_rows;
+    const int resident_rows = resident_stages * resident_matrices * SM90_PASS_ROWS;
+    const int free_rows = 224 * 1024 / row_bytes - resident_rows;
     /* Wider blocks read the tile from shared memory less often, but need registers. */
     const int accumulators = (pass == PASS_KV ? head_size : head_size / 2) + (score_mods ? 24 : 0);
-    const int fitting = min_int(spare_rows / 4, (200 - accumulators) * 2 / own_matrices);
+    const int fitting = min_int(free_rows / 4, (200 - accumulators) * 2 / resident_matrices);
     const int block_rows = min_int(fitting / 16 * 16, score_mods ? 64 : 128);
-    const int block_slots = min_int(spare_rows / (2 * block_rows), 3);
-    const sm90_pass_shape shape = {block_rows, own_slots, block_slots};
+    const int streamed_stages = min_int(free_rows / (2 * block_rows), 3);
+    const sm90_pass_shape shape = {block_rows, resident_stages, streamed_stages};
     return shape;
 }
 

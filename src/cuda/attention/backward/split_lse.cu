@@ -1,7 +1,7 @@
-// Splits the lse of attention, before its backward. See split_lse.h.
+// Splits attention's coarse lse into row maximum and log-sum, before its backward. See split_lse.h.
 #include "cuda/attention/backward/split_lse.cuh"
 
-// The last sample before `valid` that starts at or before a packed row, or else the first.
+// The last sample before `valid` that starts at or before a varlen row, or else the first.
 DEVICE int sample_of_row(const side *queries, int valid, int row) {
     int low = 0;
     for (int high = valid; high - low > 1;) {
@@ -11,7 +11,8 @@ DEVICE int sample_of_row(const side *queries, int valid, int row) {
     return low;
 }
 
-// mma.sync's operands round ties away from zero, so this first moves those that TMA rounds down.
+// TMA rounds TF32 ties to even, but mma.sync's operands round them away from zero. Rounding down
+// beforehand the ties that TMA would round down gives both the same bits.
 template <int ROWS> DEVICE void round_ties_to_even(Row (&rows)[ROWS]) {
     uint32_t *words = (uint32_t *)rows;
     for (int i = threadIdx.x; i < sizeof rows / 4; i += THREADS)
@@ -19,6 +20,7 @@ template <int ROWS> DEVICE void round_ties_to_even(Row (&rows)[ROWS]) {
     __syncthreads();
 }
 
+// The forward's online softmax without P V, for the tile of queries that starts at `first`.
 DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query first) {
     const attention_problem *p = &params->problem;
     const int valid = is_varlen(p) ? params->list->valid : p->samples;
@@ -26,7 +28,7 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
         p->queries.offsets.data ? sample_of_row(&p->queries, valid, first.row) : first.sample;
     sequence seq;
     find_sequence(p, valid, sample, &seq);
-    const int query = first.row - seq.q_start, own = threadIdx.x / 32 * WARP_ROWS;
+    const int query = first.row - seq.q_start, warp_row = threadIdx.x / 32 * WARP_ROWS;
     if (sample >= valid || query < 0 || query >= seq.q_length) return {start_softmax(), 1, 0};
 
     TileSoftmax tile = {start_softmax(), min_int(seq.q_length - query, TILE_ROWS),
@@ -50,8 +52,8 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
             round_ties_to_even(smem.k[stage]);
         }
         float s[1][SCORES];
-        multiply_rows(s, smem.q + own, smem.k[stage], p->head_size);
-        finish_scores<SCORES>(fragment_coord(p, &seq, first.head, query + own, key), s[0],
+        multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size);
+        finish_scores<SCORES>(fragment_coord(p, &seq, first.head, query + warp_row, key), s[0],
                               key < unmasked.begin, unmasked.end < key + BLOCK_KEYS);
         online_softmax<SCORES, 0>(&tile.softmax, unit * LOG2_E, s[0], nullptr);
     }

@@ -107,8 +107,8 @@ DEVICE void split_run(const attention_problem *p, const lse_source *source, int 
     }
 }
 
-// The whole kernel. recompute(query) gives the TileSoftmax that starts there, whose bases become
-// row maxima when multiplied by `sign`.
+// The whole kernel. recompute(query) gives the TileSoftmax that starts at that query. Its row
+// maxima are multiplied by `sign` before they are stored.
 template <typename Recompute>
 DEVICE void split_all_rows(const attention_problem *p, const lse_source *source, float unit,
                            float sign, Recompute recompute) {

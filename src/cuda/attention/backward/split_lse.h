@@ -2,7 +2,8 @@
  *
  * Every backward starts by copying lse to the workspace as two lse_terms (core/score.h). Nearly all
  * rows become {0, lse}. A coarse one has its scores recomputed, with the bits that the backward
- * kernel will give them, to find its row maximum and log-sum. */
+ * kernel will give them, to find its row maximum and log-sum. Those are the split rows, which have
+ * nothing to do with split-KV. */
 #pragma once
 
 #include "core/window.h"
@@ -31,7 +32,7 @@ typedef struct {
 typedef struct {
     attention_problem problem;
     lse_source source;
-    const tile_list *list; /* of a packed problem */
+    const tile_list *list; /* of a varlen problem */
     bool ties_to_even;     /* in rounding to TF32, as TMA does */
 } split_lse_params;
 
@@ -42,7 +43,7 @@ typedef struct {
 } window_split_lse_params;
 
 #ifdef __CUDACC__
-/* For a whole warp. */
+/* Whether any row of the call was split. A whole warp must call it. */
 static __device__ __forceinline__ bool has_split_rows(const attention_problem *p) {
     static_assert(SPLIT_LSE_CTAS == 32 * sizeof(uint2));
     const uint2 flags = __ldcg((const uint2 *)p->row_max_flags + threadIdx.x % 32);

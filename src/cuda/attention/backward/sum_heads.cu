@@ -1,5 +1,5 @@
-// Adds up grad_k and grad_v over the shares of a group of query heads, or grad_q over the parts of
-// the keys.
+// Adds up partial gradients that lie in neighbouring heads: grad_k and grad_v over the GQA head
+// splits, or grad_q over the split-KV splits. A thread takes one 16-byte vector of each total.
 #include "cuda/attention/backward/params.h"
 #include "cuda/lib/vector.cuh"
 

@@ -1,4 +1,9 @@
-// The step between a backward pass's products: from S and dP = dO V^T to P and dS.
+// The softmax backward, on a warp's fragments: from S = Q K^T and dP = dO V^T to
+//
+//     P = exp(score(S) - lse)     dS = P * (dP - delta)
+//
+// with the mask, the score mods and their derivatives. mma.sync and wgmma have the same accumulator
+// layout, so every backward kernel uses it. TRANSPOSED scores have a row for each key.
 #pragma once
 
 #include "cuda/attention/backward/params.h"
@@ -7,9 +12,9 @@
 
 enum Stat { LSE, DELTA };
 
-// For scores with a row for each query: a thread needs two rows' for the whole tile.
+// With resident queries, a thread keeps the statistics of its two rows for the whole tile.
 struct RowStats {
-    float values[2][2];
+    float values[2][2]; // by Stat and row
 };
 
 DEVICE RowStats row_stats_of(const m_tile_stats *m_tile) {
@@ -24,11 +29,12 @@ DEVICE RowStats load_row_stats(const backward_params *params, const sequence *s,
     return row_stats_of(stats_of(params, s, head) + first_query / WARP_ROWS);
 }
 
+// Each stat_of gives a statistic of the query of a thread's element i.
 DEVICE float stat_of(const RowStats &stats, Stat which, int i) {
     return stats.values[which][row_of(i)];
 }
 
-// For transposed scores, from the block's strips.
+// With streamed queries, a thread reads four columns' statistics for each m16 tile of the block.
 DEVICE const float4 *column_stats(const m_tile_stats *m_tile, Stat which) {
     return (const float4 *)(which == LSE ? m_tile->lse : m_tile->delta) + lane_id() % 4;
 }
@@ -41,7 +47,8 @@ DEVICE float stat_of(const m_tile_stats *m_tiles, Stat which, int i) {
     return stat_of(*column_stats(m_tiles + i / 8, which), i);
 }
 
-// For the rare call in which has_split_rows holds. It changes nothing in the other rows.
+// Subtracts the row maxima of split_lse.h, in the rare call that has split rows. The other rows'
+// are 0.
 template <int COUNT, bool TRANSPOSED> DEVICE void subtract_row_max(FragmentCoord at, float *s) {
     const float *row_max = (const float *)view_at(&at.p->row_max, at.seq->sample, at.head, 0, 0) +
                            at.seq->q_start + at.query;
@@ -53,20 +60,22 @@ template <int COUNT, bool TRANSPOSED> DEVICE void subtract_row_max(FragmentCoord
     }
 }
 
+// What softmax_backward leaves in dp: nothing of use, the gradient of the scaled products, or that
+// of the scores. The last two differ by the slope of the softcap.
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 
-// s holds products, and becomes the weights after dropout. dp becomes the gradient of the scores,
-// or of the scaled products, which differ by the softcap. The factors product_scale and value_scale
-// are left for the end of the tile. AHEAD says that the next block has the next columns.
+// Turns s from products into weights after dropout, and dp into dS. The factors product_scale and
+// value_scale are left to the epilogue. mask_start and mask_end are apply_mask's. AHEAD prefetches
+// the bias of the next COUNT scores along the rows.
 template <int COUNT, bool TRANSPOSED, Wanted WANTED, bool AHEAD = true, typename Stats>
-DEVICE void differentiate(FragmentCoord at, float scale_log2, const Stats &stats, float *s,
-                          float *dp, bool mask_start, bool mask_end, bool split) {
+DEVICE void softmax_backward(FragmentCoord at, float scale_log2, const Stats &stats, float *s,
+                             float *dp, bool mask_start, bool mask_end, bool split_rows) {
     const attention_problem *p = at.p;
     const bool capped = SCORE_MODS && WANTED == PRODUCT_GRADIENTS && p->softcap != 0;
     if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
     if (SCORE_MODS && WANTED != WEIGHTS_ONLY) keep_triangle<COUNT, TRANSPOSED>(at, dp);
     if (SCORE_MODS && !scales_with_bias(p)) scale_scores<COUNT>(p, s);
-    if (capped) { // its slope needs the scores as they are now
+    if (capped) { // the softcap's slope needs the scores before the bias
         const float inverse_cap = 1 / p->softcap;
         drop<COUNT, TRANSPOSED>(at, dp);
         UNROLL
@@ -75,7 +84,7 @@ DEVICE void differentiate(FragmentCoord at, float scale_log2, const Stats &stats
                     softcap_slope(s[i], inverse_cap);
     }
     if (SCORE_MODS) bias_scores<COUNT, TRANSPOSED>(at, s);
-    if (__builtin_expect(split, 0)) subtract_row_max<COUNT, TRANSPOSED>(at, s);
+    if (__builtin_expect(split_rows, 0)) subtract_row_max<COUNT, TRANSPOSED>(at, s);
     apply_mask<COUNT, TRANSPOSED>(at, s, mask_start, mask_end);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
@@ -101,26 +110,11 @@ DEVICE void differentiate(FragmentCoord at, float scale_log2, const Stats &stats
     if (SCORE_MODS) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }
 
-// As with_known_options, but calls work(problem, split). General variants keep the code for split
-// rows in a copy of its own, which the others need not jump over.
+// As with_known_options, but calls work(problem, split_rows). With score mods, the code for split
+// rows is in a copy of its own, which the usual calls need not jump over.
 template <typename Work>
-DEVICE void with_known_split(const attention_problem *p, bool split, Work work) {
-    if (SCORE_MODS && split) return work(p, true);
-    with_known_options(p,
-                       [&](const attention_problem *known) { work(known, !SCORE_MODS && split); });
-}
-
-// The streamed rows that need no hiding for own rows [begin, end). Queries past the sequence's end
-// have an infinite lse instead, but keys past the tile's are zeros with weights of their own.
-template <bool TRANSPOSED> DEVICE range unmasked_rows(const sequence *s, int begin, int end) {
-    if (!TRANSPOSED) return keys_seen_by_all(s, begin, end);
-    range unmasked = queries_seeing_all(s, begin, end);
-    if (unmasked.end == s->q_length) unmasked.end = INT32_MAX;
-    return unmasked;
-}
-
-// The sequence as a tile of keys sees it: no other keys are in use.
-DEVICE sequence narrowed(sequence s, range keys) {
-    s.keys = keys;
-    return s;
+DEVICE void with_known_split_rows(const attention_problem *p, bool split_rows, Work work) {
+    if (SCORE_MODS && split_rows) return work(p, true);
+    with_known_options(
+        p, [&](const attention_problem *known) { work(known, !SCORE_MODS && split_rows); });
 }

@@ -1,0 +1,20 @@
+// What the passes of sm80.cu and sm90.cu share. The build defines PASS as a backward_pass.
+//
+// The pass for dQ keeps a tile of (Q, dO) resident and streams blocks of (K, V). The passes for dK
+// and dV keep (K, V) and stream (Q, dO), so their scores come out transposed. One text serves both,
+// with resident[0], resident[1], streamed[0] and streamed[1] for the four matrices:
+//
+//     S = resident[0] streamed[0]^T     P = exp(scale S - lse)    dV += P streamed[1]
+//     dP = resident[1] streamed[1]^T    dS = P * (dP - delta)     dQ or dK += dS streamed[0]
+//
+// A tile's gradients stay in registers and have one writer, so the result is deterministic. Every
+// pass recomputes S, which makes seven GEMMs in all, or eight if dK and dV have a pass each.
+#pragma once
+
+#include "cuda/attention/backward/softmax_backward.cuh"
+#include "cuda/attention/backward/tile.cuh"
+
+constexpr bool OVER_KEYS = PASS != PASS_Q; // keys are resident
+constexpr bool USES_DS = PASS != PASS_V;
+constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
+constexpr Wanted PASS_WANTS = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
