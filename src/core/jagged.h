@@ -56,12 +56,12 @@ INLINE sample_matrix transpose_of(sample_matrix m) {
 }
 
 /* Up to `rows` by `columns` elements of the window. */
-INLINE sample_matrix part_of(const sample_matrix *m, int row, int column, int rows, int columns) {
+INLINE sample_matrix submatrix(const sample_matrix *m, int row, int column, int rows, int columns) {
     rows = min_int(rows, m->used_rows - row);
     columns = min_int(columns, m->used_columns - column);
-    const sample_matrix part = {
+    const sample_matrix sub = {
         element_of(m, row, column), m->row_stride, m->column_stride, rows, columns, rows, columns};
-    return part;
+    return sub;
 }
 
 INLINE bool is_dense(const jagged *t) { return !t->starts.data; }

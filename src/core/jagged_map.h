@@ -45,9 +45,9 @@ INLINE bool find_region(const jagged_problem *p, const sample_matrix *m, int ind
     const int columns = band_start(across + 1, a_end, b_end, out.used_columns) - column;
     bool in_a = column < a_end, in_b = column >= left && column < b_end;
     if (p->map == AK_SUBTRACT || p->map == AK_MULTIPLY) in_a = in_b = in_a && in_b;
-    region[OPERAND_OUT] = part_of(&out, row, column, rows, columns);
-    region[OPERAND_A] = part_of(&a, row, column, rows, columns);
-    region[OPERAND_B] = part_of(&b, row - top, column - left, rows, columns);
+    region[OPERAND_OUT] = submatrix(&out, row, column, rows, columns);
+    region[OPERAND_A] = submatrix(&a, row, column, rows, columns);
+    region[OPERAND_B] = submatrix(&b, row - top, column - left, rows, columns);
     region[OPERAND_A].used_rows = in_a ? rows : 0;
     region[OPERAND_B].used_rows = in_b ? rows : 0;
     return rows > 0 && columns > 0;

@@ -31,7 +31,7 @@ INLINE range window_of(axis_rule rule, int length, int query) {
 }
 
 /* The inverse: the queries whose windows hold a key. */
-INLINE range watchers_of(axis_rule rule, int length, int key) {
+INLINE range inverse_window_of(axis_rule rule, int length, int key) {
     const range queries = {key < rule.least ? 0 : max_int(0, key - rule.after),
                            key >= length - rule.least ? length
                                                       : min_int(length, key + rule.before + 1)};
@@ -40,23 +40,25 @@ INLINE range watchers_of(axis_rule rule, int length, int key) {
 
 /* The streamed positions that a resident query or key pairs with. A position past the end counts
  * as the last. */
-INLINE range met_by(axis_rule rule, int length, bool is_key, int position) {
+INLINE range streamed_range(axis_rule rule, int length, bool is_key, int position) {
     position = min_int(position, length - 1);
-    return is_key ? watchers_of(rule, length, position) : window_of(rule, length, position);
+    return is_key ? inverse_window_of(rule, length, position) : window_of(rule, length, position);
 }
 
-INLINE range met_by_any(axis_rule rule, int length, bool are_keys, range own) {
-    const range met = {met_by(rule, length, are_keys, own.begin).begin,
-                       met_by(rule, length, are_keys, own.end - 1).end};
-    return met;
+/* A tile's halo: the streamed positions that any of its resident ones pairs with. */
+INLINE range halo_of(axis_rule rule, int length, bool are_keys, range resident) {
+    const range halo = {streamed_range(rule, length, are_keys, resident.begin).begin,
+                        streamed_range(rule, length, are_keys, resident.end - 1).end};
+    return halo;
 }
 
-/* Where to start blocks of `step` positions that cover `met`, so that their edges fall where those
- * of the unclipped windows of own.begin, own.begin + step, ... do. */
-INLINE int first_block(axis_rule rule, bool are_keys, range own, range met, int step) {
-    const int unclipped = own.begin - (are_keys ? rule.after : rule.before);
-    return own.end - own.begin <= step ? met.begin
-                                       : met.begin - ((met.begin - unclipped) & (step - 1));
+/* Where to start blocks of `step` positions that cover the halo, so that their edges fall where
+ * those of the unclipped windows of resident.begin, resident.begin + step, ... do. */
+INLINE int first_block(axis_rule rule, bool are_keys, range resident, range halo, int step) {
+    const int unclipped = resident.begin - (are_keys ? rule.after : rule.before);
+    return resident.end - resident.begin <= step
+               ? halo.begin
+               : halo.begin - ((halo.begin - unclipped) & (step - 1));
 }
 
 /* ---- Grids ---- */
@@ -114,19 +116,19 @@ typedef struct {
 typedef struct {
     int sample, head;
     lattice on;
-    range own[GRID_AXES]; /* may be empty in a lattice that is shorter than the first */
+    range resident[GRID_AXES]; /* may be empty in a lattice that is shorter than the first */
 } grid_tile;
 
 /* Most divisors here are 1, and a GPU has no instruction that divides. */
 INLINE unsigned divided(unsigned a, unsigned b) { return b == 1 ? a : a / b; }
-INLINE unsigned parts_of(unsigned whole, unsigned part) { return divided(whole + part - 1, part); }
+INLINE unsigned ceil_div(unsigned a, unsigned b) { return divided(a + b - 1, b); }
 
 INLINE grid_tiling tiling_of(const window_problem *w, grid g, int heads, int height, int width) {
     grid_tiling t = {(unsigned)heads, {(unsigned)height, (unsigned)width}, {0, 0}, {0, 0}};
     for (int axis = 0; axis < GRID_AXES; axis++) {
         t.lattices[axis] = (unsigned)min_int(w->rules[axis].dilation, g.size[axis]);
-        t.tiles[axis] = parts_of(
-            parts_of((unsigned)g.size[axis], (unsigned)w->rules[axis].dilation), t.extent[axis]);
+        t.tiles[axis] = ceil_div(
+            ceil_div((unsigned)g.size[axis], (unsigned)w->rules[axis].dilation), t.extent[axis]);
     }
     return t;
 }
@@ -158,12 +160,12 @@ INLINE bool find_grid_tile(grid g, const grid_tiling *t, unsigned index, grid_ti
     found->on.first = (int)phase[AXIS_Y] * g.pitch + (int)phase[AXIS_X];
     bool empty = false;
     for (int axis = 0; axis < GRID_AXES; axis++) {
-        const int length = (int)parts_of((unsigned)g.size[axis] - phase[axis], t->lattices[axis]);
+        const int length = (int)ceil_div((unsigned)g.size[axis] - phase[axis], t->lattices[axis]);
         const int begin = (int)(place[axis] * t->extent[axis]);
         found->on.length[axis] = length;
         found->on.step[axis] = (int)t->lattices[axis] * (axis == AXIS_Y ? g.pitch : 1);
-        found->own[axis].begin = begin;
-        found->own[axis].end = min_int(length, begin + (int)t->extent[axis]);
+        found->resident[axis].begin = begin;
+        found->resident[axis].end = min_int(length, begin + (int)t->extent[axis]);
         empty |= begin >= length;
     }
     return !empty;
@@ -176,7 +178,7 @@ INLINE bool find_grid_tile(grid g, const grid_tiling *t, unsigned index, grid_ti
  * and take WINDOW_K and WINDOW_V in place of WINDOW_KV. */
 typedef enum { WINDOW_FORWARD, WINDOW_Q, WINDOW_KV, WINDOW_K, WINDOW_V } window_pass;
 
-CONSTEXPR bool keeps_keys(window_pass pass) { return pass >= WINDOW_KV; }
+CONSTEXPR bool has_resident_keys(window_pass pass) { return pass >= WINDOW_KV; }
 
 /* What WINDOW_Q leaves for the passes with resident keys: one for each sample, head and token. */
 typedef struct {

@@ -118,7 +118,7 @@ static void invert_rule(const test *t) {
         for (int query = 0; query < length; query++)
             for (int key = 0; key < length; key++)
                 EXPECT(within(window_of(rule, length, query), key) ==
-                       within(watchers_of(rule, length, key), query));
+                       within(inverse_window_of(rule, length, key), query));
     }
 }
 

@@ -32,13 +32,13 @@ static void read_left(gemm_args *m, sample_matrix a, ak_dtype dtype, const produ
 static void product_tile(const sample_matrix *all, ak_dtype dtype, int row, int column,
                          const product_scratch *s) {
     const sample_matrix out =
-        part_of(&all[OPERAND_OUT], row, column, PRODUCT_ROWS, PRODUCT_COLUMNS);
+        submatrix(&all[OPERAND_OUT], row, column, PRODUCT_ROWS, PRODUCT_COLUMNS);
     gemm_args m = {
         .c = room_for(&out, dtype, s->c), .rows = out.used_rows, .width = out.used_columns};
     int k = 0;
     do { /* a depth of 0 writes zeros */
-        const sample_matrix b = part_of(&all[OPERAND_B], k, column, PRODUCT_DEPTH, m.width);
-        read_left(&m, part_of(&all[OPERAND_A], row, k, m.rows, PRODUCT_DEPTH), dtype, s);
+        const sample_matrix b = submatrix(&all[OPERAND_B], k, column, PRODUCT_DEPTH, m.width);
+        read_left(&m, submatrix(&all[OPERAND_A], row, k, m.rows, PRODUCT_DEPTH), dtype, s);
         m.b = source_of(read_matrix(&b, dtype, s->b, s->b_transposed));
         m.depth = b.used_rows;
         m.accumulate = k > 0;

@@ -96,7 +96,7 @@ INLINE void softmax_strip(const sample_matrix *m, ak_dtype dtype, bool backward,
         for (int row = 0; row < length; row += SOFTMAX_ROWS) {
             sample_matrix part[OPERANDS];
             for (int i = 0; i < OPERANDS; i++)
-                part[i] = part_of(&m[i], row, column, SOFTMAX_ROWS, STRIP_COLUMNS);
+                part[i] = submatrix(&m[i], row, column, SOFTMAX_ROWS, STRIP_COLUMNS);
             const matrix out = room_for(&part[OPERAND_OUT], dtype, s->out);
             in.rows = part[OPERAND_OUT].used_rows;
             if (pass == 0 || length > SOFTMAX_ROWS) {

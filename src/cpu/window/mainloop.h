@@ -71,8 +71,8 @@ static void window_mainloop(strip *s, bool first_head, bool last_head) {
 
 static void run_strip(strip *s) {
     const int group = s->job->w->attention.group;
-    const bool over_keys = keeps_keys(s->job->pass);
-    s->halo[AXIS_Y] = halo_along(s, AXIS_Y, s->tile.own[AXIS_Y]);
+    const bool over_keys = has_resident_keys(s->job->pass);
+    s->halo[AXIS_Y] = halo_along(s, AXIS_Y, s->tile.resident[AXIS_Y]);
     s->halo[AXIS_X] = halo_along(s, AXIS_X, s->columns);
     for (int member = 0, members = over_keys ? group : 1; member < members; member++) {
         s->head = over_keys ? s->tile.head * group + member : s->tile.head / group;
@@ -83,7 +83,7 @@ static void run_strip(strip *s) {
 static bool strip_has_coarse_lse(const strip *s) {
     const attention_problem *p = &s->job->w->attention;
     bool found = false;
-    for (int y = s->tile.own[AXIS_Y].begin; y < s->tile.own[AXIS_Y].end; y++)
+    for (int y = s->tile.resident[AXIS_Y].begin; y < s->tile.resident[AXIS_Y].end; y++)
         for (int x = s->columns.begin; x < s->columns.end; x++)
             found |= is_coarse_lse(*(float *)resident_row(s, &p->lse, token_at(&s->tile.on, y, x)),
                                    p->q.dtype);

@@ -78,13 +78,13 @@ INLINE void take_strip(strip *s, arena *from, const window_job *job, bool only_m
 /* ---- Where things are ---- */
 
 INLINE range halo_along(const strip *s, int axis, range positions) {
-    return met_by_any(s->job->w->rules[axis], s->tile.on.length[axis], keeps_keys(s->job->pass),
-                      positions);
+    return halo_of(s->job->w->rules[axis], s->tile.on.length[axis], has_resident_keys(s->job->pass),
+                   positions);
 }
 
 INLINE range patch_rows(const strip *s, int index) {
-    const int begin = s->tile.own[AXIS_Y].begin + index * PATCH_SIDE;
-    return (range){begin, min_int(begin + PATCH_SIDE, s->tile.own[AXIS_Y].end)};
+    const int begin = s->tile.resident[AXIS_Y].begin + index * PATCH_SIDE;
+    return (range){begin, min_int(begin + PATCH_SIDE, s->tile.resident[AXIS_Y].end)};
 }
 
 /* The run of the halo's sequence that some rows of the strip meet. */

@@ -44,7 +44,7 @@ static bool has_wide_windows(const window_problem *w) {
     }
     for (int x = 0; x < width; x += PATCH_SIDE)
         met += PATCH_SIDE *
-               length_of(met_by_any(w->rules[AXIS_X], width, false, (range){x, x + PATCH_SIDE}));
+               length_of(halo_of(w->rules[AXIS_X], width, false, (range){x, x + PATCH_SIDE}));
     return 7 * met > 6 * width * width; /* the mask costs about a sixth product */
 }
 

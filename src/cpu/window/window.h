@@ -46,7 +46,7 @@ static void window_task(const void *untyped_job, int64_t task, arena scratch) {
         fill_padding(job, g, sample, (int)index);
     } else if (find_grid_tile(g, &tiling, (unsigned)(index - job->heads), &s.tile)) {
         take_strip(&s, &scratch, job, false);
-        const range columns = s.tile.own[AXIS_X];
+        const range columns = s.tile.resident[AXIS_X];
         for (int x = columns.begin; x < columns.end; x += PATCH_SIDE) {
             s.columns = (range){x, min_int(x + PATCH_SIDE, columns.end)};
             if (job->pass == WINDOW_Q && strip_has_coarse_lse(&s)) recompute_strip_softmax(s);
@@ -60,9 +60,9 @@ static void run_window_pass(window_job job, window_pass pass, const team *worker
     const attention_gradients *grads = job.grads;
     const view *queries[] = {&p->q, grads ? &grads->out : NULL}, *keys[] = {&p->k, &p->v};
     job.pass = pass;
-    job.heads = keeps_keys(pass) ? p->kv_heads : p->heads;
-    memcpy(job.resident, keeps_keys(pass) ? keys : queries, sizeof job.resident);
-    memcpy(job.streamed, keeps_keys(pass) ? queries : keys, sizeof job.streamed);
+    job.heads = has_resident_keys(pass) ? p->kv_heads : p->heads;
+    memcpy(job.resident, has_resident_keys(pass) ? keys : queries, sizeof job.resident);
+    memcpy(job.streamed, has_resident_keys(pass) ? queries : keys, sizeof job.streamed);
     job.results[0] = !grads ? NULL : pass == WINDOW_Q ? &grads->q : &grads->k;
     job.results[1] = !grads ? &p->out : pass == WINDOW_Q ? NULL : &grads->v;
     int64_t tasks = 0;

@@ -262,6 +262,6 @@ DEVICE void describe_tile(const sample_matrix *m, int row, int panel) {
     const int role = threadIdx.x;
     const bool is_a = role == OPERAND_A, is_b = role == OPERAND_B;
     ((Shared *)scratch())->tile[role] =
-        part_of(m, is_b ? 0 : row, is_a ? 0 : panel * TILE_COLUMNS,
-                is_b ? AK_MAX_LENGTH : TILE_ROWS, is_a ? AK_MAX_LENGTH : TILE_COLUMNS);
+        submatrix(m, is_b ? 0 : row, is_a ? 0 : panel * TILE_COLUMNS,
+                  is_b ? AK_MAX_LENGTH : TILE_ROWS, is_a ? AK_MAX_LENGTH : TILE_COLUMNS);
 }

@@ -136,8 +136,8 @@ DEVICE void softmax(const jagged_params *params, const WorkItem *item) {
     for (int first = tiles.begin << line_bits; first < end; first += tiling.lines) {
         const auto tile_at = [&](int role, int start) {
             const sample_matrix *m = &item->m[role];
-            return DOWN ? part_of(m, start, first, tiling.length, tiling.lines)
-                        : part_of(m, first, start, tiling.lines, tiling.length);
+            return DOWN ? submatrix(m, start, first, tiling.length, tiling.lines)
+                        : submatrix(m, first, start, tiling.lines, tiling.length);
         };
         LineStats stats = {LOWEST_MAX, 0};
         NO_UNROLL

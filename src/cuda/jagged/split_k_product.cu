@@ -14,8 +14,8 @@ KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ split_k_params params) {
     const int begin = max(top - s.start, 0), depth = top + SEGMENT_ROWS - s.start - begin;
     const int width = s.m[OPERAND_OUT].columns, panels = (width + TILE_COLUMNS - 1) / TILE_COLUMNS;
     const int top_row = tile / panels * TILE_ROWS, panel = tile % panels;
-    const sample_matrix a = part_of(&s.m[OPERAND_A], 0, begin, AK_MAX_LENGTH, depth);
-    const sample_matrix b = part_of(&s.m[OPERAND_B], begin, 0, depth, AK_MAX_LENGTH);
+    const sample_matrix a = submatrix(&s.m[OPERAND_A], 0, begin, AK_MAX_LENGTH, depth);
+    const sample_matrix b = submatrix(&s.m[OPERAND_B], begin, 0, depth, AK_MAX_LENGTH);
     if (threadIdx.x == OPERAND_A) describe_tile(&a, top_row, panel);
     if (threadIdx.x == OPERAND_B) describe_tile(&b, top_row, panel);
     __syncthreads();

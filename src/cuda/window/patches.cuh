@@ -99,7 +99,7 @@ DEVICE query_stats *stats_of(const window_params *params, const WindowTile &t, i
 DEVICE void fill_padding(const window_params *params, int warp, int warps) {
     const window_problem *w = &params->problem;
     const attention_problem *p = &w->attention;
-    const int tokens = p->queries.rows, batches = parts_of(tokens, 32);
+    const int tokens = p->queries.rows, batches = ceil_div(tokens, 32);
     if (w->size[AXIS_Y] * w->size[AXIS_X] == tokens) return;
     for (int64_t batch = warp * gridDim.x + blockIdx.x; batch < (int64_t)batches * p->samples;
          batch += warps * gridDim.x) {

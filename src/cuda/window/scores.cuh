@@ -12,7 +12,7 @@
 // ---- Masking: a window is an interval on each axis, so rows and columns are tested apart ----
 
 DEVICE range streamed_on(const window_params *params, const WindowTile &t, int axis, int position) {
-    return met_by(params->problem.rules[axis], t.on.length[axis], KEYS_RESIDENT, position);
+    return streamed_range(params->problem.rules[axis], t.on.length[axis], KEYS_RESIDENT, position);
 }
 
 // A block's place relative to the windows, and their size. x is the column of the thread's first
@@ -45,7 +45,7 @@ DEVICE FragmentMask mask_at(MaskBounds r, int dy, int dx) {
 // The token of the thread's row r, or -1 if that lies outside the tile.
 DEVICE int resident_token(const WindowTile &t, Position m_tile, int r) {
     const int y = m_tile.y + r, x = m_tile.x + lane_id() / 4;
-    return y < t.own[AXIS_Y].end && x < t.own[AXIS_X].end ? token_at(&t.on, y, x) : -1;
+    return y < t.resident[AXIS_Y].end && x < t.resident[AXIS_X].end ? token_at(&t.on, y, x) : -1;
 }
 
 // ---- The forward's online softmax, against a stale maximum: see lib/stale_max.cuh ----
@@ -186,7 +186,7 @@ DEVICE MTileStats find_stats(const window_params *params, const WindowTile &t, P
     // So that all loads go out together, a row outside the tile repeats the tile's first.
     const int tokens[] = {resident_token(t, m_tile, 0), resident_token(t, m_tile, 1)};
     const auto row = [&](const view *v, int r) {
-        const int first = token_at(&t.on, t.own[AXIS_Y].begin, t.own[AXIS_X].begin);
+        const int first = token_at(&t.on, t.resident[AXIS_Y].begin, t.resident[AXIS_X].begin);
         return view_at(v, t.sample, t.head, tokens[r] < 0 ? first : tokens[r], 0);
     };
     const int vectors = p->v_head_size / VECTOR_ELEMENTS;
@@ -242,7 +242,7 @@ DEVICE void subtract_row_max(const window_params *params, const WindowTile &t, i
                                KEYS_RESIDENT ? t.streamed_head + member : t.head, 0, 0);
     const unsigned lane = fresh_lane_id();
     const TokenCoord first = KEYS_RESIDENT ? token_coord(t, t.streamed, block, lane % 4 * 2)
-                                           : token_coord(t, t.own, m_tile, lane / 4);
+                                           : token_coord(t, t.resident, m_tile, lane / 4);
     UNROLL
     for (int i = 0; i < COUNT; i++) {
         const TokenCoord query =

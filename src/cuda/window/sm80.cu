@@ -79,7 +79,7 @@ DEVICE void store_result(const window_params *params, const WindowTile &t, int w
     __syncwarp();
     for_each_patch_vector<WARP_ROWS, 32, ROW_VECTORS>(
         head_view(result_of(params, which), t, t.head, columns_of(params, which)),
-        token_coord(t, t.own, m_tile, thread_token<32>()),
+        token_coord(t, t.resident, m_tile, thread_token<32>()),
         [&](int token, int vector, char *at, bool exists) {
             const char *from =
                 row_byte(rows, thread_token<32>() + token, 16 * thread_vector(), 16 * vector);
@@ -100,7 +100,7 @@ DEVICE void sum_rounded_weights(WindowSoftmax *softmax, const float *weights) {
 
 DEVICE void compute_tile(const window_params *params, const WindowTile &t, int warp,
                          bool has_row_max) {
-    const Position corner = {t.own[AXIS_Y].begin, t.own[AXIS_X].begin};
+    const Position corner = {t.resident[AXIS_Y].begin, t.resident[AXIS_X].begin};
     const Position m_tile = {corner.y + 2 * warp, corner.x};
     const int row = warp * WARP_ROWS;
     Block block = {{t.block_origin[AXIS_Y], t.block_origin[AXIS_X]}, 0};
@@ -109,7 +109,7 @@ DEVICE void compute_tile(const window_params *params, const WindowTile &t, int w
         load_patch(
             smem.resident[i],
             head_view(operand_of(params, KEYS_RESIDENT, i), t, t.head, columns_of(params, i)),
-            token_coord(t, t.own, corner, thread_token<THREADS>()));
+            token_coord(t, t.resident, corner, thread_token<THREADS>()));
     load_block(params, t, 0, block);
 
     const MTileStats stats = PASS == WINDOW_Q ? find_stats(params, t, m_tile) : MTileStats{};
@@ -122,7 +122,7 @@ DEVICE void compute_tile(const window_params *params, const WindowTile &t, int w
         await_loads();
         if (STAGES == 2) load_block(params, t, stage ^ 1, block_after(t, block));
         const FragmentMask mask = mask_at(bounds, block.corner.y, block.corner.x);
-        if (mask.rows << (32 - SCORES) && m_tile.y < t.own[AXIS_Y].end) {
+        if (mask.rows << (32 - SCORES) && m_tile.y < t.resident[AXIS_Y].end) {
             float s[1][SCORES], weights[1][SCORES];
             const auto emit = [&](int i, float2 pair, bool visible) {
                 weights[0][i] = visible ? pair.x : 0;

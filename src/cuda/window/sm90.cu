@@ -114,7 +114,7 @@ DEVICE void producer_commit(PipelineState *state) {
 // ---- The tile scheduler ----
 
 DEVICE int blocks_before(const WindowTile &t, int axis, int position) {
-    return parts_of(position - t.block_origin[axis], PATCH_WIDTH);
+    return ceil_div(position - t.block_origin[axis], PATCH_WIDTH);
 }
 
 DEVICE void find_block_range(const window_params *params, ScheduledTile *t, unsigned consumer) {
@@ -126,13 +126,13 @@ DEVICE void find_block_range(const window_params *params, ScheduledTile *t, unsi
     bool idle = false;
     UNROLL
     for (int axis = 0; axis < GRID_AXES; axis++) {
-        const int resident = corner[axis] = t->own[axis].begin + PATCH_WIDTH * place[axis];
+        const int resident = corner[axis] = t->resident[axis].begin + PATCH_WIDTH * place[axis];
         all[axis] = blocks_before(*t, axis, t->streamed[axis].end);
         first[axis] =
             blocks_before(*t, axis, streamed_on(params, *t, axis, resident).begin + 1) - 1;
         end[axis] =
             blocks_before(*t, axis, streamed_on(params, *t, axis, resident + PATCH_WIDTH - 1).end);
-        idle |= resident >= t->own[axis].end;
+        idle |= resident >= t->resident[axis].end;
     }
     t->blocks = {all[AXIS_Y], all[AXIS_X]};
     t->ranges[consumer] = {{corner[AXIS_Y], corner[AXIS_X]},
@@ -183,7 +183,7 @@ DEVICE void load_patch(Stage &to, int half, HeadView head, TokenCoord first) {
 // Prefetches to the L2 what find_stats will read and the pipeline does not carry: O and the lse.
 DEVICE void prefetch_stats(const window_params *params, const WindowTile &t, Position corner) {
     const attention_problem *p = &params->problem.attention;
-    const TokenCoord coord = token_coord(t, t.own, corner, threadIdx.x % TOKENS);
+    const TokenCoord coord = token_coord(t, t.resident, corner, threadIdx.x % TOKENS);
     const auto prefetch = [&](const view *v, int column) {
         prefetch_to_l2(view_at(v, t.sample, t.head, coord.token, column));
     };
@@ -194,7 +194,7 @@ DEVICE void prefetch_stats(const window_params *params, const WindowTile &t, Pos
 
 DEVICE void load_resident(const window_params *params, const ScheduledTile &t,
                           PipelineState *state) {
-    const TokenCoord origin = token_coord(t, t.own, {0, 0}, thread_token<128>());
+    const TokenCoord origin = token_coord(t, t.resident, {0, 0}, thread_token<128>());
     HeadView heads[RESIDENT_OPERANDS];
     UNROLL
     for (int i = 0; i < RESIDENT_OPERANDS; i++)
@@ -348,7 +348,7 @@ DEVICE void store_result(const window_params *params, const WindowTile &t, int w
                          Position m_tile) {
     constexpr int SLAB_STEPS = min_int(STEPS, 4);
     HeadView head = head_view(result_of(params, which), t, t.head, columns_of(params, which));
-    const TokenCoord first = token_coord(t, t.own, m_tile, thread_token<32>());
+    const TokenCoord first = token_coord(t, t.resident, m_tile, thread_token<32>());
     UNROLL
     for (int step = 0; step < STEPS; step += SLAB_STEPS) {
         UNROLL

@@ -6,7 +6,7 @@
 DEVICE range places_seen(axis_rule rule, int size, int place) {
     const int phase = place % rule.dilation;
     const range seen =
-        window_of(rule, parts_of(size - phase, rule.dilation), place / rule.dilation);
+        window_of(rule, ceil_div(size - phase, rule.dilation), place / rule.dilation);
     return {phase + seen.begin * rule.dilation, phase + (seen.end - 1) * rule.dilation + 1};
 }
 

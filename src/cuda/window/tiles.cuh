@@ -4,7 +4,7 @@
 #include "cuda/lib/sm80_rows.cuh"
 #include "cuda/window/params.h"
 
-constexpr bool KEYS_RESIDENT = keeps_keys(PASS);
+constexpr bool KEYS_RESIDENT = has_resident_keys(PASS);
 constexpr bool HAS_DS_GEMM = PASS != WINDOW_FORWARD && PASS != WINDOW_V; // dQ or dK
 constexpr bool HAS_PV_GEMM = PASS != WINDOW_Q && PASS != WINDOW_K;       // O or dV
 
@@ -35,7 +35,7 @@ struct WindowTile : grid_tile {
     enum : short { VALID, EMPTY, END } kind;
     short across;                // patches side by side; narrow grids stack them instead
     int streamed_head;           // the first, under GQA
-    range streamed[GRID_AXES];   // the positions that any resident token pairs with
+    range streamed[GRID_AXES];   // the tile's halo
     int block_origin[GRID_AXES]; // the first block's corner
 };
 
@@ -62,8 +62,8 @@ DEVICE grid_tiling patch_tiling(const window_problem *w, grid g) {
     const int patches_per_tile = min_int(PATCHES, tokens <= one_each       ? 1
                                                   : tokens <= 2 * one_each ? 2
                                                                            : PATCHES);
-    const unsigned width = parts_of(g.size[AXIS_X], w->rules[AXIS_X].dilation);
-    const int across = clamp_int(parts_of(width, PATCH_WIDTH), 1, patches_per_tile);
+    const unsigned width = ceil_div(g.size[AXIS_X], w->rules[AXIS_X].dilation);
+    const int across = clamp_int(ceil_div(width, PATCH_WIDTH), 1, patches_per_tile);
     const int down = across == 1 ? patches_per_tile : across == 2 ? patches_per_tile / 2 : 1;
     return tiling_of(w, g, resident_heads(p), down * HEIGHT, across * PATCH_WIDTH);
 }
@@ -109,8 +109,8 @@ DEVICE void describe_tiles(const window_problem *w, TileScheduler *next, Record 
     UNROLL
     for (int axis = 0; axis < GRID_AXES; axis++) {
         t->streamed[axis] =
-            met_by_any(w->rules[axis], t->on.length[axis], KEYS_RESIDENT, t->own[axis]);
-        t->block_origin[axis] = first_block(w->rules[axis], KEYS_RESIDENT, t->own[axis],
+            halo_of(w->rules[axis], t->on.length[axis], KEYS_RESIDENT, t->resident[axis]);
+        t->block_origin[axis] = first_block(w->rules[axis], KEYS_RESIDENT, t->resident[axis],
                                             t->streamed[axis], PATCH_WIDTH);
     }
 }

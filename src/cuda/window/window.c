@@ -41,7 +41,7 @@ static bool add_sm80_pass(window_plan *plan, window_pass pass, const gpu *device
     if (!k) return false;
     const sm80_window_shape shape = sm80_window_shape_for(pass, k->math, k->head_size);
     /* A guess, since the grids may be on the device. Any count gives the same results. */
-    const int64_t tiles = (int64_t)p->samples * (keeps_keys(pass) ? p->kv_heads : p->heads) *
+    const int64_t tiles = (int64_t)p->samples * (has_resident_keys(pass) ? p->kv_heads : p->heads) *
                           divide_up(p->queries.rows, (int64_t)shape.warps * WARP_ROWS / 2);
     plan->passes[plan->pass_count++] =
         (launch){.kernel = k,
