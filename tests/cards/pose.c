@@ -61,7 +61,7 @@ static void note_arithmetic(const launch *l, const void *params) {
         return;
     const int pieces = job == JOB_SUM_HEADS ? ((const sum_heads_params *)params)->shares
                        : job == JOB_DECODE_DETERMINISTIC
-                           ? ((const decode_params *)params)->most_pieces
+                           ? ((const decode_params *)params)->max_splits
                            : max_int(l->num_splits, 1);
     arithmetic = (arithmetic * 1000003 + (uintptr_t)l->kernel) * 1009 + (uint64_t)pieces;
 }

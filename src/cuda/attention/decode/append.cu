@@ -86,14 +86,14 @@ KERNEL(32 * APPEND_WARPS, 5)(const __grid_constant__ append_params a) {
     if (found) return;
 
     const unsigned warp = rank * APPEND_WARPS + threadIdx.x / 32;
-    const int token = warp / a.runs, in_token = warp % a.runs;
+    const int token = warp / a.token_warps, in_token = warp % a.token_warps;
     const auto heads_of = [](int index, int size, int count) {
         return range{index * size, min_int((index + 1) * size, count)};
     };
-    if (in_token < a.key_runs && token < d->new_keys)
+    if (in_token < a.kv_warps && token < d->new_keys)
         append_keys(d, sample, step.at, token,
-                    heads_of(in_token, a.run_heads / 2, d->attention.kv_heads));
-    if (in_token >= a.key_runs && token < step.s.q_length)
+                    heads_of(in_token, a.warp_heads / 2, d->attention.kv_heads));
+    if (in_token >= a.kv_warps && token < step.s.q_length)
         rotate_queries(&a, sample, step.at, token,
-                       heads_of(in_token - a.key_runs, a.run_heads, d->attention.heads));
+                       heads_of(in_token - a.kv_warps, a.warp_heads, d->attention.heads));
 }

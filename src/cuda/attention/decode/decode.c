@@ -4,7 +4,7 @@
 #include "cuda/attention/forward/plan.h"
 
 #define CLUSTER_ROUNDS 8
-#define LONG_SHARE_ROUNDS 8
+#define LONG_PARTITION_ROUNDS 8
 
 static bool is_in_vectors(const view *v, int64_t chunk_stride, int columns) {
     const int bytes = dtype_bytes(v->dtype);
@@ -56,54 +56,56 @@ static double cost(const attention_request *r) {
 }
 
 typedef struct {
-    int shares, cluster;
-    int fixed_pieces; /* the most that a deterministic sample has */
-} sharing;
+    int partitions, cluster;
+    int max_splits; /* the most that a deterministic sample has */
+} stream_k_plan;
 
 static int half_smem(const gpu *device) { return device->smem_bytes / 2 - 1024; }
 
 /* One CTA keeps an SM's loads flowing, except between samples. `rounds` is the most that a CTA
- * would take for a sample. Samples of one length are cut in the same places, or not at all, unless
- * they are long and that would load the SMs unevenly. If there is room, a sample's pieces make
- * whole clusters. */
-static sharing share_out(int64_t ctas_per_share, int samples, int64_t rounds, int part_bytes,
-                         decode_shape shape, const gpu *device) {
-    const bool wants_two = ctas_per_share * samples > device->sms;
+ * would take for a sample. Samples of one length are split in the same places, or not at all,
+ * unless they are long and that would load the SMs unevenly. If there is room, a sample's splits
+ * make whole clusters. */
+static stream_k_plan plan_stream_k(int64_t ctas_per_partition, int samples, int64_t rounds,
+                                   int partial_bytes, decode_shape shape, const gpu *device) {
+    const bool wants_two = ctas_per_partition * samples > device->sms;
     const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem(device) ? 2 : 1);
-    const int most = clamp_int(min_i64(ctas / ctas_per_share, rounds * samples), 1, MOST_SHARES);
+    const int most =
+        clamp_int(min_i64(ctas / ctas_per_partition, rounds * samples), 1, MAX_PARTITIONS);
     const int aligned = most < samples ? (int)divide_up(samples, divide_up(samples, most))
                                        : most / samples * samples;
-    const int64_t used = aligned * ctas_per_share;
+    const int64_t used = aligned * ctas_per_partition;
     const bool lopsided = 100 * used < 85 * round_up(used, device->sms);
-    if (lopsided && most > aligned && rounds * samples >= (int64_t)LONG_SHARE_ROUNDS * most)
-        return (sharing){most, 1, 1};
-    if (most < samples) return (sharing){aligned, 1, 1};
-    const int pieces = most / samples, cluster = min_int(pieces, MOST_CLUSTER_CTAS);
-    /* Clusters land unevenly on the chip, which long pieces pay for. */
+    if (lopsided && most > aligned && rounds * samples >= (int64_t)LONG_PARTITION_ROUNDS * most)
+        return (stream_k_plan){most, 1, 1};
+    if (most < samples) return (stream_k_plan){aligned, 1, 1};
+    const int num_splits = most / samples, cluster = min_int(num_splits, MAX_CLUSTER_CTAS);
+    /* Clusters land unevenly on the chip, which long splits pay for. */
     const bool pays = rounds <= (int64_t)CLUSTER_ROUNDS * cluster;
-    if (device->arch < 90 || !pays || shape.smem_bytes + cluster * part_bytes > half_smem(device))
-        return (sharing){pieces * samples, 1, 1};
-    return (sharing){pieces / cluster * cluster * samples, cluster, 1};
+    if (device->arch < 90 || !pays ||
+        shape.smem_bytes + cluster * partial_bytes > half_smem(device))
+        return (stream_k_plan){num_splits * samples, 1, 1};
+    return (stream_k_plan){num_splits / cluster * cluster * samples, cluster, 1};
 }
 
-/* A long sample has enough pieces to fill the GPU alone. `rounds` comes from the capacity, but only
+/* A long sample has enough splits to fill the GPU alone. `rounds` comes from the capacity, but only
  * rules out counts that no sample reaches, and so changes no bit. */
-static sharing share_fixed_pieces(int64_t ctas_per_share, int samples, int rounds,
-                                  decode_shape shape, const gpu *device) {
+static stream_k_plan plan_fixed_splits(int64_t ctas_per_partition, int samples, int rounds,
+                                       decode_shape shape, const gpu *device) {
     const int filling =
-        ctas_per_share < device->sms ? max_int(device->sms / (int)ctas_per_share, 2) : 1;
-    const int pieces = count_fixed_pieces(rounds, filling);
+        ctas_per_partition < device->sms ? max_int(device->sms / (int)ctas_per_partition, 2) : 1;
+    const int num_splits = count_fixed_splits(rounds, filling);
     const int ctas = device->sms * (shape.smem_bytes <= half_smem(device) ? 2 : 1);
-    const int64_t shares = min_i64(ctas / ctas_per_share, (int64_t)samples * pieces);
-    return (sharing){clamp_int(shares, 1, MOST_SHARES), 1, pieces};
+    const int64_t partitions = min_i64(ctas / ctas_per_partition, (int64_t)samples * num_splits);
+    return (stream_k_plan){clamp_int(partitions, 1, MAX_PARTITIONS), 1, num_splits};
 }
 
-static void set_shares(forward_plan *plan, int shares, int cluster) {
+static void set_partitions(forward_plan *plan, int partitions, int cluster) {
     decode_params *params = &plan->decode;
-    params->shares = shares;
+    params->partitions = partitions;
     params->cluster = divisor_of(cluster);
-    params->samples_per_share = (float)params->problem.attention.samples / (float)shares;
-    plan->main.ctas = (int64_t)params->row_tiles.value * params->kv_heads.value * shares;
+    params->samples_per_partition = (float)params->problem.attention.samples / (float)partitions;
+    plan->main.ctas = (int64_t)params->row_tiles.value * params->kv_heads.value * partitions;
     plan->main.cluster = cluster;
 }
 
@@ -113,43 +115,47 @@ static ak_status plan_step(const decode_problem *d, const gpu *device, ak_call *
     const kernel *k = plan->main.kernel;
     const decode_shape shape = decode_shape_for(k->math, k->head_size);
     const int64_t rows = (int64_t)p->queries.rows * p->group;
-    const int64_t row_tiles = count_row_tiles(p), ctas_per_share = row_tiles * p->kv_heads;
+    const int64_t row_tiles = count_row_tiles(p), ctas_per_partition = row_tiles * p->kv_heads;
     const int64_t round_keys = (int64_t)shape.warps * shape.tile_keys;
     const int rounds = max_int((int)divide_up(most_keys_used(d), round_keys), 1);
     const int tile_rows = (int)min_i64(rows, WARP_ROWS);
-    const int part_bytes = tile_rows * part_floats(k->head_size) * (int)sizeof(float);
-    const sharing cut =
-        p->deterministic ? share_fixed_pieces(ctas_per_share, p->samples, rounds, shape, device)
-                         : share_out(ctas_per_share, p->samples, rounds, part_bytes, shape, device);
-    const unsigned most_units = INT32_MAX / p->samples / cut.fixed_pieces;
-    if (rows > INT32_MAX || ctas_per_share > MAX_CTAS / cut.shares || !most_units)
+    const int partial_bytes = tile_rows * partial_floats(k->head_size) * (int)sizeof(float);
+    const stream_k_plan stream =
+        p->deterministic
+            ? plan_fixed_splits(ctas_per_partition, p->samples, rounds, shape, device)
+            : plan_stream_k(ctas_per_partition, p->samples, rounds, partial_bytes, shape, device);
+    const unsigned max_iters = INT32_MAX / p->samples / stream.max_splits;
+    if (rows > INT32_MAX || ctas_per_partition > MAX_CTAS / stream.partitions || !max_iters)
         return ak_too_many_ctas();
 
     decode_params *params = &plan->decode;
     *params = (decode_params){
         .problem = *d,
-        .fresh_keys = d->new_keys <= MOST_FRESH_KEYS ? d->new_keys : 0,
-        .k_in_chunks = is_k_in_vectors(p),
-        .v_in_chunks = is_v_in_vectors(p),
+        .fused_keys = d->new_keys <= MAX_FUSED_KEYS ? d->new_keys : 0,
+        .k_in_vectors = is_k_in_vectors(p),
+        .v_in_vectors = is_v_in_vectors(p),
         .row_tiles = divisor_of((int)row_tiles),
         .kv_heads = divisor_of(p->kv_heads),
         .group = divisor_of(p->group),
         .tile_rows = tile_rows,
-        .most_units = most_units,
-        .most_pieces = cut.fixed_pieces,
-        /* See meeting_of and fixed_meeting_of in the kernel. */
-        .row_parts = p->deterministic ? min_int(p->samples, 2 * cut.shares) * cut.fixed_pieces
-                                      : 2 * cut.shares,
+        .max_iters = max_iters,
+        .max_splits = stream.max_splits,
+        /* See combine_site and fixed_combine_site in the kernel. */
+        .row_partials = p->deterministic
+                            ? min_int(p->samples, 2 * stream.partitions) * stream.max_splits
+                            : 2 * stream.partitions,
     };
-    plan->main =
-        (launch){.kernel = k,
-                 .threads = 32 * shape.warps,
-                 .smem_bytes = shape.smem_bytes + (cut.cluster > 1 ? cut.cluster * part_bytes : 0),
-                 .pdl = true};
-    set_shares(plan, cut.shares, cut.cluster);
-    if (p->deterministic ? cut.fixed_pieces == 1 : cut.shares == cut.cluster) return AK_OK;
+    plan->main = (launch){.kernel = k,
+                          .threads = 32 * shape.warps,
+                          .smem_bytes = shape.smem_bytes +
+                                        (stream.cluster > 1 ? stream.cluster * partial_bytes : 0),
+                          .pdl = true};
+    set_partitions(plan, stream.partitions, stream.cluster);
+    if (p->deterministic ? stream.max_splits == 1 : stream.partitions == stream.cluster)
+        return AK_OK;
     params->counters = ak_reserve(call, sizeof *params->counters * plan->main.ctas * tile_rows);
-    params->parts = ak_reserve(call, (size_t)ctas_per_share * params->row_parts * part_bytes);
+    params->partials =
+        ak_reserve(call, (size_t)ctas_per_partition * params->row_partials * partial_bytes);
     return AK_OK;
 }
 
@@ -160,11 +166,11 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
-    /* A green context may lack the SMs for a cluster. Partials then meet in the workspace, if the
-     * plan has one: its size must not depend on the stream. */
+    /* A green context may lack the SMs for a cluster. Partials are then combined in the workspace,
+     * if the plan has one: its size must not depend on the stream. */
     bool fits = true;
     if (plan->main.cluster > 1) TRY(ak_check_cluster(context, &plan->main, &fits));
-    if (!fits) set_shares(plan, plan->decode.parts ? plan->decode.shares : 1, 1);
+    if (!fits) set_partitions(plan, plan->decode.partials ? plan->decode.partitions : 1, 1);
     plan->decode.faults = plan->scheduler.faults;
     return ak_launch(context, &plan->main, &plan->decode);
 }

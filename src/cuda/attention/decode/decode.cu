@@ -62,7 +62,7 @@ DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
     enum { ROUND_KEYS = WARPS * TILE_KEYS };
     const KvSplit &split = smem.splits[nth % 2];
     const int warp = warp_id(), end = w.chosen ? split.keys.end : 0, sample = split.sample;
-    const int first_new = params->fresh_keys ? split.at.cached : end;
+    const int first_new = params->fused_keys ? split.at.cached : end;
     Row(*tiles)[TILE_KEYS] = smem.warps[warp].tiles;
     bool bad_page = false;
     // A lane's key of the tile at `first`. New keys and left padding are not read from the cache.
@@ -78,7 +78,7 @@ DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
         if (is_chunked_k(cache_of(params, side))) transpose_chunked_tile(tiles[side]);
         if (first_new - key < TILE_KEYS)
             insert_rows(tiles[side], first_new - key, smem.new_kv[side],
-                        {split.at.padding - first_new, params->fresh_keys});
+                        {split.at.padding - first_new, params->fused_keys});
     };
 
     int key = split.keys.begin + warp * TILE_KEYS;

@@ -43,7 +43,7 @@ DEVICE bool combine_in_cluster(const Params *params, int row, Partial *partial, 
     *invalid = __any_sync(ALL_LANES, lane_id() < num_splits &&
                                          inbox[lane_id() * PARTIAL_FLOATS + HEAD_SIZE + 2]);
     *partial = empty_partial();
-    add_partials<MOST_CLUSTER_CTAS, PARTIAL_FLOATS, PARTIAL_FLOATS>(
+    add_partials<MAX_CLUSTER_CTAS, PARTIAL_FLOATS, PARTIAL_FLOATS>(
         partial, inbox + lane_id() * LANE_COLUMNS, inbox + HEAD_SIZE, num_splits);
     return true;
 }
@@ -112,5 +112,5 @@ DEVICE void epilogue(const Params *params, Work w, bool bad_page) {
     UNROLL
     for (int side = K; side <= V; side++)
         append_rows(cache_of(params, side), smem.plan.slots[side], smem.new_kv[side],
-                    params->fresh_keys);
+                    params->fused_keys);
 }

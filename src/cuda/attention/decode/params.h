@@ -7,9 +7,9 @@
 
 /* ---- decode.cu ---- */
 
-#define MOST_FRESH_KEYS 8 /* new keys that decode.cu can append by itself */
-#define MOST_SHARES 1024
-#define MOST_CLUSTER_CTAS 8
+#define MAX_FUSED_KEYS 8 /* new keys that decode.cu can append by itself */
+#define MAX_PARTITIONS 1024
+#define MAX_CLUSTER_CTAS 8
 
 typedef struct {
     int warps;
@@ -21,42 +21,42 @@ typedef struct {
 CONSTEXPR decode_shape decode_shape_for(int math, int head_size) {
     const int pitch = sm80_pitch(math, head_size), tile_keys = pitch < 256 ? 32 : 16;
     const int warps = (64 << 10) / (2 * tile_keys * pitch);
-    const int rows = 2 * warps * tile_keys + WARP_ROWS + 2 * MOST_FRESH_KEYS;
+    const int rows = 2 * warps * tile_keys + WARP_ROWS + 2 * MAX_FUSED_KEYS;
     const decode_shape shape = {warps, tile_keys, rows * pitch + 2560};
     return shape;
 }
 
 /* A partial is a row's unnormalised output, then its row_max and sum in a sector of their own. */
-CONSTEXPR int part_floats(int head_size) { return head_size + 8; }
+CONSTEXPR int partial_floats(int head_size) { return head_size + 8; }
 
 /* The num_splits of a deterministic sample that is `rounds` long. Short splits suit a sample that
  * is alone, but in a full batch each costs up to two rounds more. So they have about three rounds,
  * and in long samples grow as a square root. */
-INLINE int count_fixed_pieces(int rounds, int most) {
+INLINE int count_fixed_splits(int rounds, int max_splits) {
     enum { SPLIT_ROUNDS = 3 };
     if (rounds <= SPLIT_ROUNDS) return 1;
     const int short_splits = (rounds + SPLIT_ROUNDS - 1) / SPLIT_ROUNDS;
-    return min_int(min_int(short_splits, (int)(2 * sqrtf((float)rounds))), most);
+    return min_int(min_int(short_splits, (int)(2 * sqrtf((float)rounds))), max_splits);
 }
 
 typedef struct {
     decode_problem problem;
-    int fresh_keys;                /* the new keys, or 0 if append.cu has put them in the cache */
-    bool k_in_chunks, v_in_chunks; /* whether the cache's rows are whole, aligned vectors */
+    int fused_keys;                  /* the new keys, or 0 if append.cu has put them in the cache */
+    bool k_in_vectors, v_in_vectors; /* whether the cache's rows are whole, aligned vectors */
 
     /* Each stream-K partition has a CTA for each row tile and key head. */
-    int shares;
+    int partitions;
     divisor row_tiles, kv_heads, group;
     divisor cluster; /* neighbouring partitions, whose CTAs can send each other partials */
-    float samples_per_share;
-    int tile_rows;       /* in the fullest row tile */
-    unsigned most_units; /* that a sample or a fixed split counts for, so that all fit 31 bits */
-    int most_pieces;     /* of a deterministic sample */
+    float samples_per_partition;
+    int tile_rows;      /* in the fullest row tile */
+    unsigned max_iters; /* that a sample or a fixed split counts for, so that all fit 31 bits */
+    int max_splits;     /* of a deterministic sample */
 
     /* In the workspace. NULL if no sample's partials are combined there. */
     unsigned long long *counters; /* for each CTA and row */
-    float *parts;                 /* `row_parts` for each key head and row */
-    int row_parts;
+    float *partials;              /* `row_partials` for each key head and row */
+    int row_partials;
     fault_record faults;
 } decode_params;
 
@@ -69,8 +69,8 @@ typedef struct {
     int ctas_per_sample;
 
     /* A warp moves some heads of one token. A token's first warps take k and v, the others q. */
-    int run_heads; /* of q, or of k and v together */
-    int key_runs, runs;
+    int warp_heads; /* of q, or of k and v together */
+    int kv_warps, token_warps;
 
     /* Outputs for the attention kernels. Each is optional. */
     view rotated_q;

@@ -48,7 +48,7 @@ DEVICE void prefetch_first_split(const Params *params, Work w) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
     const rotary *r = &d->rotation;
-    const float start = w.partition * params->samples_per_share + 0x1p-14F; // in samples
+    const float start = w.partition * params->samples_per_partition + 0x1p-14F; // in samples
     const int sample = min_int((int)start, p->samples - 1);
     const unsigned given =
         d->lengths.data ? peek(d->lengths.data + sample * d->lengths.stride) : d->length;
@@ -60,7 +60,7 @@ DEVICE void prefetch_first_split(const Params *params, Work w) {
     const int length = min(given, (unsigned)p->keys.rows), seen = min_i64(length, p->window_left);
     const int skipped =
         (int)((seen + TILE_KEYS / 2) * (start - (int)start)) / TILE_KEYS * TILE_KEYS;
-    if (!SCORE_MODS || (params->k_in_chunks && params->v_in_chunks))
+    if (!SCORE_MODS || (params->k_in_vectors && params->v_in_vectors))
         prefetch_keys(params, w, sample, {length - seen + skipped, length});
     if (threadIdx.x >= THREADS - 2 && has(&r->cos) && r->pairs)
         prefetch_row(threadIdx.x % 2 ? &r->sin : &r->cos, sample, 0,

@@ -15,7 +15,7 @@ struct TokenRow {
     bool is_query, is_value;
 };
 
-DEVICE int token_rows(const Params *params, Work w) { return w.rows + 2 * params->fresh_keys; }
+DEVICE int token_rows(const Params *params, Work w) { return w.rows + 2 * params->fused_keys; }
 
 DEVICE TokenRow token_row(const Params *params, Work w, int row) {
     const decode_problem *d = &params->problem;
@@ -72,7 +72,7 @@ DEVICE void plan_rows(const Params *params, Work w, const KvSplit &split) {
 }
 
 // The floats of one row's partials in the workspace.
-DEVICE unsigned row_floats(const Params *params) { return params->row_parts * PARTIAL_FLOATS; }
+DEVICE unsigned row_floats(const Params *params) { return params->row_partials * PARTIAL_FLOATS; }
 
 // Which of its sample's splits a CTA has, and where their partials are combined.
 struct CombineSite {
@@ -101,9 +101,9 @@ DEVICE CombineSite fixed_combine_site(const Params *params, const Partition &par
     const unsigned last_begin = split.begin + (fixed.count - 1) * fixed.iters;
     const int first = partition_with(partition.stream, split.begin);
     const bool needs_counter = split.begin < partition.begin || last_begin >= partition.end;
-    const bool by_sample = params->problem.attention.samples <= 2 * params->shares;
+    const bool by_sample = params->problem.attention.samples <= 2 * params->partitions;
     const int area = by_sample ? split.sample : 2 * first + needs_counter;
-    return {first, (int)split.index, (int)fixed.count, area * params->most_pieces, needs_counter};
+    return {first, (int)split.index, (int)fixed.count, area * params->max_splits, needs_counter};
 }
 
 // What a fixed split adds to the counter. A CTA counts all its splits of a sample with the last of
@@ -118,7 +118,7 @@ DEVICE void plan_epilogue(const Params *params, Work w, const KvSplit &split, bo
                           KvSplit *next) {
     const Partition partition = smem.partition;
     const bool last = split.end >= partition.end;
-    if (lane_id() < params->fresh_keys) {
+    if (lane_id() < params->fused_keys) {
         const attention_problem *p = &params->problem.attention;
         const key_place at = place_key(&p->cache, split.sample, split.at.cached + lane_id());
         smem.plan.slots[K][lane_id()] = view_at(&p->k, at.page, w.kv_head, at.row, 0);
@@ -129,7 +129,7 @@ DEVICE void plan_epilogue(const Params *params, Work w, const KvSplit &split, bo
                                            : combine_site(params, w, partition, split);
     const size_t rows_before = (size_t)w.in_partition * params->tile_rows;
     const auto counters_of = [&](int index) {
-        return params->counters + rows_before * params->shares + index * params->tile_rows;
+        return params->counters + rows_before * params->partitions + index * params->tile_rows;
     };
     // The CTA's own counters serve a sample that starts in its partition and ends in a later one.
     // Only its last split shows whether there is such a sample, but others must not wait that long.
@@ -141,7 +141,7 @@ DEVICE void plan_epilogue(const Params *params, Work w, const KvSplit &split, bo
     smem.plan.split = site.split;
     smem.plan.num_splits = site.num_splits;
     smem.plan.partials =
-        params->parts + rows_before * row_floats(params) + site.first_partial * PARTIAL_FLOATS;
+        params->partials + rows_before * row_floats(params) + site.first_partial * PARTIAL_FLOATS;
     smem.plan.counters = counters_of(site.first_partition);
     if (DETERMINISTIC) {
         smem.plan.arrivals = count_arrivals(partition, split, fixed);

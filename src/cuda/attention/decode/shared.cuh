@@ -6,7 +6,7 @@
 #include "cuda/lib/row_map.cuh"
 
 typedef decode_params Params;
-enum { SCORES = TILE_KEYS / 2, PARTIAL_FLOATS = part_floats(HEAD_SIZE) };
+enum { SCORES = TILE_KEYS / 2, PARTIAL_FLOATS = partial_floats(HEAD_SIZE) };
 
 struct RowPlan {
     range seen; // keys
@@ -19,7 +19,7 @@ struct RowPlan {
 // What the mainloop and the epilogue need for one split, found while its first tiles load.
 struct Plan {
     RowPlan rows[WARP_ROWS];
-    char *slots[2][MOST_FRESH_KEYS]; // in the cache, for the new keys and values
+    char *slots[2][MAX_FUSED_KEYS]; // in the cache, for the new keys and values
     sequence seq;
     int split, num_splits; // of the sample
     int combiner;          // the first split's rank in the cluster, or -1 if any split is outside
@@ -33,8 +33,8 @@ struct Shared {
         Row tiles[2][TILE_KEYS];       // of K and V, in the mainloop
         float o[WARP_ROWS][HEAD_SIZE]; // of the warp's partials, after it
     } warps[WARPS];
-    Row q[WARP_ROWS], new_kv[2][MOST_FRESH_KEYS]; // after RoPE
-    float2 stats[WARP_ROWS][WARPS];               // the row_max and sum of the warps' partials
+    Row q[WARP_ROWS], new_kv[2][MAX_FUSED_KEYS]; // after RoPE
+    float2 stats[WARP_ROWS][WARPS];              // the row_max and sum of the warps' partials
     Plan plan;
     Partition partition;
     KvSplit splits[2]; // the current and the next, alternately

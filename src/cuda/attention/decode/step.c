@@ -6,7 +6,7 @@
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
 
-#define APPEND_RUNS_PER_SM 48
+#define APPEND_WARPS_PER_SM 48
 
 typedef struct {
     launch append;
@@ -34,15 +34,15 @@ static ak_status plan_append(const decode_problem *d, const gpu *device, step_pl
     if (!k) return ak_no_kernel();
     a->problem = *d;
     const int64_t tokens = max_int(d->new_keys, has(&a->rotated_q) ? p->queries.rows : 1);
-    /* Long runs share their checks and angles, but the GPU needs enough of them. */
+    /* A warp's heads share its checks and angles, but the GPU needs enough warps. */
     const int q_heads = has(&a->rotated_q) ? p->heads : 0;
     const double rows = (double)p->samples * (double)tokens * (p->kv_heads + q_heads);
-    a->run_heads = 4 * (int)fmin(ceil(rows / (4 * APPEND_RUNS_PER_SM * device->sms)), 16);
-    a->key_runs = (int)divide_up(p->kv_heads, a->run_heads / 2);
-    a->runs = a->key_runs + (int)divide_up(q_heads, a->run_heads);
-    const int64_t jobs = tokens * a->runs;
-    if (jobs > MAX_CTAS / p->samples) return ak_too_many_ctas();
-    a->ctas_per_sample = (int)divide_up(jobs, APPEND_WARPS);
+    a->warp_heads = 4 * (int)fmin(ceil(rows / (4 * APPEND_WARPS_PER_SM * device->sms)), 16);
+    a->kv_warps = (int)divide_up(p->kv_heads, a->warp_heads / 2);
+    a->token_warps = a->kv_warps + (int)divide_up(q_heads, a->warp_heads);
+    const int64_t warps = tokens * a->token_warps;
+    if (warps > MAX_CTAS / p->samples) return ak_too_many_ctas();
+    a->ctas_per_sample = (int)divide_up(warps, APPEND_WARPS);
     plan->append = (launch){.kernel = k,
                             .ctas = (int64_t)a->ctas_per_sample * p->samples,
                             .threads = 32 * APPEND_WARPS};
@@ -76,7 +76,7 @@ static ak_status plan_step(const attention_request *r, ak_call *call, step_plan 
     forward->main.kernel = choice.variant;
     if (choice.row->family == DECODE) {
         TRY(choice.row->forward.plan(r, call, forward));
-        return forward->decode.fresh_keys < d->new_keys ? plan_append(d, r->device, plan) : AK_OK;
+        return forward->decode.fused_keys < d->new_keys ? plan_append(d, r->device, plan) : AK_OK;
     }
     reserve_prefill(d, call, plan);
     TRY(choice.row->forward.plan(r, call, forward));

@@ -60,14 +60,14 @@ DEVICE unsigned tiles_of(step_place at) {
 
 DEVICE FixedSplits fixed_splits_of(const decode_params *params, step_place at) {
     const unsigned all = tiles_of(at);
-    const unsigned count = count_fixed_pieces((all + WARPS - 1) / WARPS, params->most_pieces);
+    const unsigned count = count_fixed_splits((all + WARPS - 1) / WARPS, params->max_splits);
     const unsigned tiles = count == 1 ? all : (all + count - 1) / count;
-    return {count, tiles, min(tiles, params->most_units)};
+    return {count, tiles, min(tiles, params->max_iters)};
 }
 
 // A sample with more tiles than the cap only balances less well: its last split takes the excess.
 DEVICE unsigned iters_of(const decode_params *params, step_place at) {
-    if (!DETERMINISTIC) return min(tiles_of(at), params->most_units);
+    if (!DETERMINISTIC) return min(tiles_of(at), params->max_iters);
     const FixedSplits fixed = fixed_splits_of(params, at);
     return fixed.count * fixed.iters;
 }
@@ -82,8 +82,8 @@ DEVICE StreamK divide_batch(const decode_params *params, unsigned total_iters) {
     const unsigned cluster = params->cluster.value;
     const unsigned num_splits =
         rounds < 2.5F * cluster ? fminf(rounds + 0.5F, cluster) : fminf(rounds, balanced);
-    const unsigned partitions =
-        min((unsigned)params->shares, DETERMINISTIC ? total_iters : max(num_splits, 1U) * samples);
+    const unsigned partitions = min((unsigned)params->partitions,
+                                    DETERMINISTIC ? total_iters : max(num_splits, 1U) * samples);
     return {total_iters, partitions, __fdividef(total_iters, partitions)};
 }
 

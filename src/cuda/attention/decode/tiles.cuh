@@ -17,8 +17,8 @@ struct Cache {
 
 DEVICE Cache cache_of(const decode_params *params, int side) {
     const attention_problem *p = &params->problem.attention;
-    if (side == V) return {&p->v, 0, p->v_head_size, !SCORE_MODS || params->v_in_chunks};
-    return {&p->k, p->cache.k_chunk_stride, p->head_size, !SCORE_MODS || params->k_in_chunks};
+    if (side == V) return {&p->v, 0, p->v_head_size, !SCORE_MODS || params->v_in_vectors};
+    return {&p->k, p->cache.k_chunk_stride, p->head_size, !SCORE_MODS || params->k_in_vectors};
 }
 
 DEVICE int64_t vector_offset(Cache c, unsigned vector) {
