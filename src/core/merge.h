@@ -52,18 +52,18 @@ typedef struct {
     float row_max, sum;
 } merge_state;
 
-/* A running total becomes keep * total + weight * the part's value. */
+/* A running total becomes rescale * total + weight * the part's value. */
 typedef struct {
-    float keep, weight;
+    float rescale, weight;
 } merge_step;
 
 /* Adds a part that is not empty. One of the two factors is 1, so one exponential serves. */
-INLINE merge_step fold_part(merge_state *state, float lse) {
+INLINE merge_step merge_part(merge_state *state, float lse) {
     const bool is_top = lse > state->row_max;
     const float lesser = is_top && state->sum == 0 ? 0 : expf(-fabsf(lse - state->row_max));
     const merge_step step = {is_top ? lesser : 1, is_top ? 1 : lesser};
     state->row_max = is_top ? lse : state->row_max;
-    state->sum = state->sum * step.keep + step.weight;
+    state->sum = state->sum * step.rescale + step.weight;
     return step;
 }
 
@@ -72,7 +72,7 @@ INLINE row_result finish_merge(merge_state state) {
 }
 
 /* A part's weight in the result. The part's out has the gradient weight * grad_out. */
-INLINE float share_of_part(merge_state state, float lse) {
+INLINE float part_weight(merge_state state, float lse) {
     return expf(lse - state.row_max) / state.sum;
 }
 

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     float cos, sin;
-} turn;
+} rope_angle;
 
 typedef struct {
     int first, second;
@@ -33,7 +33,7 @@ INLINE column_pair columns_of_pair(const rotary *r, int pair) {
 
 /* In float32 an angle would be off by 0.06 at position one million, so whole revolutions are
  * taken off in float64. */
-INLINE turn turn_from_base(const rotary *r, int position, int pair) {
+INLINE rope_angle angle_from_base(const rotary *r, int position, int pair) {
     double revolutions = position * 0.15915494309189533577, power = r->ratio;
     /* NOLINTNEXTLINE(cert-flp30-c): the integer ends the loop */
     for (int bit = 1; bit < AK_MAX_HEAD_SIZE / 2; bit *= 2, power *= power)
@@ -41,9 +41,9 @@ INLINE turn turn_from_base(const rotary *r, int position, int pair) {
     revolutions -= rint(revolutions);
     const float angle = (float)(revolutions * 6.28318530717958647692);
 #ifdef __CUDA_ARCH__
-    const turn t = {__cosf(angle), __sinf(angle)}; /* good to 2^-21 for angles within pi of 0 */
+    const rope_angle t = {__cosf(angle), __sinf(angle)}; /* good to 2^-21 in [-pi, pi] */
 #else
-    const turn t = {cosf(angle), sinf(angle)};
+    const rope_angle t = {cosf(angle), sinf(angle)};
 #endif
     return t;
 }
@@ -55,7 +55,7 @@ INLINE int table_row(const rotary *r, int start, int token) {
 
 INLINE int token_of_query(const rotary *r, int query) { return r->same_queries ? 0 : query; }
 
-INLINE void rotate_pair(turn t, float *first, float *second) {
+INLINE void rotate_pair(rope_angle t, float *first, float *second) {
     const float x = *first, y = *second;
     *first = x * t.cos - y * t.sin;
     *second = x * t.sin + y * t.cos;

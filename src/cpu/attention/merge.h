@@ -27,10 +27,10 @@ static void merge_forward_line(const merge_problem *p, merge_line l) {
         const float lse = *part_lse(part, l);
         if (is_empty_part(lse)) continue;
         const float *out = read_line(&buffer, &part->out, l, p->columns);
-        const merge_step step = fold_part(&state, lse);
+        const merge_step step = merge_part(&state, lse);
         for (int i = 0; i < p->columns; i += LANES)
             vec_store(total.values + i, vec_fma(vec_load(out + i), vec_of(step.weight),
-                                                vec_load(total.values + i) * step.keep));
+                                                vec_load(total.values + i) * step.rescale));
     }
     const row_result row = finish_merge(state);
     store_row(&p->merged.out, line_start(&p->merged.out, l), total.values, p->columns, row.norm);
@@ -52,18 +52,18 @@ static void merge_backward_line(const merge_backward_problem *b, merge_line l) {
         for (int i = 0; i < p->columns; i += LANES)
             sums = vec_fma(vec_load(out + i), vec_load(grad_out + i), sums);
         dots[a] = vec_sum(sums);
-        const merge_step step = fold_part(&state, lse);
-        total = total * step.keep + dots[a] * step.weight;
+        const merge_step step = merge_part(&state, lse);
+        total = total * step.rescale + dots[a] * step.weight;
     }
     const float delta = merge_delta(p, l, state, total);
     for (int a = 0; a < p->part_count; a++) {
         const partial_result *grad = &b->grad_parts[a];
         const float lse = *part_lse(&p->parts[a], l);
         const bool empty = is_empty_part(lse);
-        const float share = empty ? 0 : share_of_part(state, lse);
+        const float weight = empty ? 0 : part_weight(state, lse);
         store_row(&grad->out, line_start(&grad->out, l), empty ? nothing.values : grad_out,
-                  p->columns, share);
-        *part_lse(grad, l) = empty ? 0 : share * (dots[a] - delta);
+                  p->columns, weight);
+        *part_lse(grad, l) = empty ? 0 : weight * (dots[a] - delta);
     }
 }
 

@@ -25,16 +25,16 @@ static append_job plan_append(const decode_problem *d, ak_call *call) {
     return (append_job){d, max_int(d->new_keys, p->queries.rows), q};
 }
 
-static void find_cos_sin(const rotary *r, const decode_step *step, int token, turn *cos_sin) {
+static void find_cos_sin(const rotary *r, const decode_step *step, int token, rope_angle *cos_sin) {
     const int sample = step->s.sample, start = step->at.rotary_start;
     const int row = table_row(r, start, token);
     for (int pair = 0; pair < r->pairs; pair++)
-        cos_sin[pair] = has(&r->cos) ? (turn){view_float(&r->cos, sample, 0, row, pair),
-                                              view_float(&r->sin, sample, 0, row, pair)}
-                                     : turn_from_base(r, start + token, pair);
+        cos_sin[pair] = has(&r->cos) ? (rope_angle){view_float(&r->cos, sample, 0, row, pair),
+                                                    view_float(&r->sin, sample, 0, row, pair)}
+                                     : angle_from_base(r, start + token, pair);
 }
 
-static void apply_rope(const rotary *r, const turn *cos_sin, float *row) {
+static void apply_rope(const rotary *r, const rope_angle *cos_sin, float *row) {
     for (int pair = 0; pair < r->pairs; pair++) {
         const column_pair c = columns_of_pair(r, pair);
         rotate_pair(cos_sin[pair], row + c.first, row + c.second);
@@ -50,7 +50,7 @@ static void append_task(const void *untyped_job, int64_t task, arena scratch) {
     const int sample = (int)(task / job->tokens), token = (int)(task % job->tokens);
     const bool is_key = token < d->new_keys, is_query = r->pairs && token < p->queries.rows;
     float row[AK_MAX_HEAD_SIZE + LANES] = {0};
-    turn cos_sin[AK_MAX_HEAD_SIZE / 2];
+    rope_angle cos_sin[AK_MAX_HEAD_SIZE / 2];
     decode_step step;
     find_step(d, sample, &step);
 

@@ -49,7 +49,7 @@ DEVICE CosSin load_cos_sin(const rotary *r, int sample, int start, int token) {
     } else if (r->pairs) {
         UNROLL
         for (int i = 0; i < LANE_PAIRS; i++) {
-            const turn by = turn_from_base(r, start + token, lane_pair(i));
+            const rope_angle by = angle_from_base(r, start + token, lane_pair(i));
             t.cos[i] = bits_of_float(by.cos);
             t.sin[i] = bits_of_float(by.sin);
         }
@@ -72,8 +72,8 @@ DEVICE Token load_token(const rotary *r, const char *row, int64_t stride, int co
 DEVICE void apply_rope(const rotary *r, const CosSin &angles, Token *t) {
     UNROLL
     for (int i = 0; i < LANE_PAIRS; i++) {
-        const turn by = {value_of(angles.cos[i], r->cos.dtype),
-                         value_of(angles.sin[i], r->cos.dtype)};
+        const rope_angle by = {value_of(angles.cos[i], r->cos.dtype),
+                               value_of(angles.sin[i], r->cos.dtype)};
         float first = value_of(t->first[i], TOKEN_DTYPE),
               second = value_of(t->second[i], TOKEN_DTYPE);
         rotate_pair(by, &first, &second);

@@ -27,14 +27,14 @@ KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_backward_problem b) {
         for (int i = 0; i < THREAD_COLUMNS; i++) dot += grad_out[i] * x[i];
         dot = line_sum(dot, 1 << line_lanes_log2(p));
         if (is_empty_part(lse)) continue;
-        const merge_step step = fold_part(&state, lse);
-        total = total * step.keep + dot * step.weight;
+        const merge_step step = merge_part(&state, lse);
+        total = total * step.rescale + dot * step.weight;
         if (at.column == 0) *part_lse(&b.grad_parts[a], at.l) = dot;
     }
     const float delta = merge_delta(p, at.l, state, total);
     NO_UNROLL
     for (int a = 0; a < p->part_count; a++) {
-        const float lse = *part_lse(&p->parts[a], at.l), weight = share_of_part(state, lse);
+        const float lse = *part_lse(&p->parts[a], at.l), weight = part_weight(state, lse);
         const bool empty = is_empty_part(lse);
         UNROLL
         for (int i = 0; i < THREAD_COLUMNS; i++) x[i] = empty ? 0 : weight * grad_out[i];

@@ -15,10 +15,10 @@ KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_problem p) {
         const float lse = *part_lse(&p.parts[a], at.l);
         load_columns(out, &p.parts[a].out, &at);
         if (is_empty_part(lse)) continue;
-        const merge_step step = fold_part(&state, lse);
+        const merge_step step = merge_part(&state, lse);
         UNROLL
         for (int i = 0; i < THREAD_COLUMNS; i++)
-            total[i] = total[i] * step.keep + out[i] * step.weight;
+            total[i] = total[i] * step.rescale + out[i] * step.weight;
     }
     const row_result row = finish_merge(state);
     UNROLL
