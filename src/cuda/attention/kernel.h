@@ -52,7 +52,7 @@ enum {
     /* core/sequence.h, through the tile scheduler */
     SEQUENCE_FEATURES = FEATURE_VARLEN_Q | FEATURE_VARLEN_K | FEATURE_WINDOW | FEATURE_DIAGONAL |
                         FEATURE_KEY_BEGIN | FEATURE_KEY_END,
-    /* lib/scores.cuh and backward/gradients.cuh */
+    /* lib/scores.cuh and backward/softmax_backward.cuh */
     SCORE_MOD_FEATURES = FEATURE_MASK | FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP |
                          FEATURE_DROPOUT | FEATURE_UPPER_TRIANGLE | FEATURE_UNUSUAL_SCALE,
     /* lib/epilogue.cuh, and the backward's row statistics */

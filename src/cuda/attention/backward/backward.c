@@ -25,7 +25,7 @@ static ak_status launch_prepare(const ak_context *context, const backward_plan *
         .key_scheduler = plan->schedulers[KEY_SCHEDULER],
         .sink_terms = plan->sink_terms,
         .unit = plan->passes[0].main.kernel->score_mods ? 1 : plan->common.problem.scale,
-        .counts = plan->sums.counts,
+        .counts = plan->accum.counts,
         .fused_block_rows = fused_block_rows(plan->passes[0].main.kernel->head_size)};
     for (int i = 0; i < plan->pass_count; i++)
         params.lists[i] = plan->schedulers[FIRST_PASS_SCHEDULER + i].list;

@@ -19,7 +19,7 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
         is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
         return;
 
-    const m_tile_accum *accum = params.sums.m_tiles + (size_t)slab * params.sums.slab_m_tiles +
+    const m_tile_accum *accum = params.accum.m_tiles + (size_t)slab * params.accum.slab_m_tiles +
                                 first_m_tile(p, &t.seq, t.head, 0) + first / WARP_ROWS;
     float4 x[8];
     UNROLL

@@ -37,14 +37,14 @@ static bool finishes_grad_q(const attention_problem *p, const tile_scheduler *sc
     return min_i64(mean_keys, p->window_left + p->window_right) <= most_keys;
 }
 
-static query_sums reserve_sums(const attention_problem *p, int head_size, ak_call *call) {
+static dq_accum reserve_dq_accum(const attention_problem *p, int head_size, ak_call *call) {
     const size_t m_tiles = size_product((size_t)m_tiles_per_head(p, 0), (size_t)p->heads);
-    query_sums sums = {.head_m_tiles = (unsigned)m_tiles_per_head(p, 0),
-                       .slab_m_tiles = (unsigned)m_tiles};
-    sums.counts = ak_reserve(call, size_product(m_tiles, sizeof *sums.counts));
-    sums.m_tiles =
-        ak_reserve(call, size_product(m_tiles, slabs_for(head_size) * sizeof *sums.m_tiles));
-    return sums;
+    dq_accum accum = {.head_m_tiles = (unsigned)m_tiles_per_head(p, 0),
+                      .slab_m_tiles = (unsigned)m_tiles};
+    accum.counts = ak_reserve(call, size_product(m_tiles, sizeof *accum.counts));
+    accum.m_tiles =
+        ak_reserve(call, size_product(m_tiles, slabs_for(head_size) * sizeof *accum.m_tiles));
+    return accum;
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {
@@ -64,7 +64,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     t.streamed_bytes += 4L * head_size; /* the sums */
     TRY(ak_plan_pass(0, t, 1, call, plan));
 
-    plan->sums = reserve_sums(p, head_size, call);
+    plan->accum = reserve_dq_accum(p, head_size, call);
     plan->finishes_grad_q =
         finishes_grad_q(p, &plan->schedulers[FIRST_PASS_SCHEDULER], head_size, device);
     return AK_OK;
@@ -72,7 +72,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
 
 static ak_status launch_convert_grad_q(const ak_context *context, const backward_plan *plan) {
     const kernel *k = plan->passes[0].main.kernel;
-    const convert_params params = {params_with_scheduler(plan, QUERY_SCHEDULER), plan->sums};
+    const convert_params params = {params_with_scheduler(plan, QUERY_SCHEDULER), plan->accum};
     const launch l = {.kernel = ak_find_kernel(JOB_SM90_CONVERT_GRAD_Q, k->math, k->head_size,
                                                k->v_head_size, false),
                       .ctas = params.common.scheduler.tile_count,
@@ -87,7 +87,7 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
     const launch *l = &plan->passes[index].main;
     const int block_rows = fused_block_rows(l->kernel->head_size);
     fused_params params = {.common = params_with_scheduler(plan, FIRST_PASS_SCHEDULER),
-                           .sums = plan->sums,
+                           .accum = plan->accum,
                            .finish = plan->finishes_grad_q};
     const struct {
         const view *rows;

@@ -24,7 +24,7 @@ typedef struct {
     /* (heads, m16 tiles). A block's first entry counts the tiles that have stored or added. */
     unsigned *counts;
     unsigned head_m_tiles, slab_m_tiles; /* strides; 2^32 m16 tiles would be 16 TB */
-} query_sums;
+} dq_accum;
 
 /* The tensors with a row for each query come first. */
 enum {
@@ -42,13 +42,13 @@ typedef struct {
     CUtensorMap maps[FUSED_TENSORS];
     view views[FUSED_TENSORS];
     backward_params common;
-    query_sums sums;
+    dq_accum accum;
     bool finish; /* a block's last tile writes its grad_q, so convert_grad_q.cu is not needed */
 } fused_params;
 
 typedef struct {
     backward_params common; /* with prepare's tile scheduler */
-    query_sums sums;
+    dq_accum accum;
 } convert_params;
 
 CONSTEXPR int convert_threads(int head_size) {

@@ -134,13 +134,13 @@ DEVICE void run_loader(const Params *params) {
 // ---- Addressing dq_accum ----
 
 DEVICE unsigned step_m_tile(const Params *params, const FusedTile *t, unsigned step) {
-    return t->first_m_tile + step % params->common.heads_per_split * params->sums.head_m_tiles +
+    return t->first_m_tile + step % params->common.heads_per_split * params->accum.head_m_tiles +
            step_row(params, t, step) / WARP_ROWS;
 }
 
 DEVICE m_tile_accum *dq_half_accum(const Params *params, unsigned m_tile, int warpgroup) {
-    return params->sums.m_tiles + (dq_half_slab(warpgroup) * params->sums.slab_m_tiles + m_tile +
-                                   dq_half_row(warpgroup) / WARP_ROWS);
+    return params->accum.m_tiles + (dq_half_slab(warpgroup) * params->accum.slab_m_tiles + m_tile +
+                                    dq_half_row(warpgroup) / WARP_ROWS);
 }
 
 // How many of a half's four m16 tiles exist. Those past the sequence's end belong to the next one.
@@ -187,7 +187,7 @@ DEVICE void store_to_accum(const Params *params, const FusedTile *t, int step, u
     const bool first = step < t->storing_steps;
     const unsigned m_tile = step_m_tile(params, t, step);
     const int rows = t->seq.q_length - step_row(params, t, step);
-    if (!first) await_count(params->sums.counts + m_tile, 1);
+    if (!first) await_count(params->accum.counts + m_tile, 1);
     drain_dq(n, [&](int warpgroup) {
         const int bytes = dq_half_m_tiles(rows, warpgroup) * (int)sizeof(m_tile_accum);
         if (bytes > 0 && first)
@@ -198,7 +198,7 @@ DEVICE void store_to_accum(const Params *params, const FusedTile *t, int step, u
     if (first || params->finish) {
         bulk_wait_done();
         fence_proxy_async_global();
-        increment_release(params->sums.counts + m_tile);
+        increment_release(params->accum.counts + m_tile);
     }
 }
 
@@ -232,7 +232,7 @@ DEVICE void announce_accum(const Params *params, const FusedTile *t, int step, u
     const int row = step_row(params, t, step);
     const unsigned m_tile = step_m_tile(params, t, step);
     const int first_key = max_int(t->sequence_begin, row + t->seq.band.begin);
-    await_count(params->sums.counts + m_tile,
+    await_count(params->accum.counts + m_tile,
                 t->seq.keys.begin / TILE_KEYS - first_key / TILE_KEYS);
     uint64_t *full = producer_acquire(&smem.accum_pipeline, n);
     UNROLL

@@ -116,10 +116,10 @@ typedef struct {
 
 #define SUM_HEADS_THREADS 256
 
-/* Head h of each total is the sum of heads [h * shares, (h + 1) * shares) of its parts. */
+/* Head h of each total is the sum of heads [h * splits, (h + 1) * splits) of its partials. */
 typedef struct {
-    view parts[2], totals[2];
+    view partials[2], totals[2];
     int columns[2];
-    int samples, heads, rows, shares;
+    int samples, heads, rows, splits;
     int row_vectors; /* 16-byte vectors in the longer of the two tensors' rows */
 } sum_heads_params;

@@ -11,12 +11,12 @@ static planned_head_sum plan_head_sum(const attention_problem *p, const side *s,
                             .samples = s->offsets.data ? 1 : p->samples,
                             .heads = heads,
                             .rows = s->rows,
-                            .shares = splits,
+                            .splits = splits,
                             .row_vectors = max_int(columns[0], columns[1]) / vector_columns};
     view *const gradients[] = {first, second};
     for (int i = 0; i < 2 && gradients[i]; i++) {
         sum.totals[i] = *gradients[i];
-        sum.parts[i] = *gradients[i] =
+        sum.partials[i] = *gradients[i] =
             ak_reserve_rows(p->q.dtype, sum.samples, heads * splits, sum.rows, columns[i], call);
     }
     const launch l = {.kernel = kernel_for_dtype(JOB_SUM_HEADS, p->q.dtype),

@@ -40,7 +40,7 @@ struct backward_plan {
     int pass_count;
 
     /* Of the fused kernel. */
-    query_sums sums;
+    dq_accum accum;
     bool finishes_grad_q;
 
     /* What is summed after the passes. */

@@ -3,7 +3,7 @@
  *     lse                                  P = exp(S - lse)
  *     delta = rowsum(dO * O) - grad_lse    dS = P * (dP - delta)
  *
- * Kernels differ in how they load and sum dO * O, but prepare.cu and short.cu both store
+ * Each kernel loads and sums dO * O in its own way, and then stores
  *
  *     backward_lse(lse) * lse_factor()     backward_delta(lse, delta / out_scale) */
 #pragma once

@@ -53,8 +53,8 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
     const view *const outputs[2] = {over_keys ? &grads->k : &grads->q, &grads->v};
     for (int i = 0; i < 2; i++) {
         const int columns = i ? p->v_head_size : p->head_size;
-        TRY(ak_map_rows(&params.own[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
-        TRY(ak_map_rows(&params.block[i], inputs[!over_keys][i], columns, block_rows));
+        TRY(ak_map_rows(&params.resident[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
+        TRY(ak_map_rows(&params.streamed[i], inputs[!over_keys][i], columns, block_rows));
         if (over_keys || i == 0) TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
     }
     return ak_launch(context, &pass->main, &params);

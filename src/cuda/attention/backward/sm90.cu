@@ -88,8 +88,8 @@ DEVICE void load_resident(const Params *params, const tile *found, const tile_wo
     for (int which = 0; which < 1 + USES_DS; which++) {
         const row_run rows = run_of(input(params, OVER_KEYS, which), s, OVER_KEYS,
                                     OVER_KEYS ? work->kv_head : work->first_head, used);
-        load_matrix(smem.resident[n % RESIDENT_STAGES][which], &params->own[which], rows, 0, full,
-                    READ_ONCE);
+        load_matrix(smem.resident[n % RESIDENT_STAGES][which], &params->resident[which], rows, 0,
+                    full, READ_ONCE);
     }
 }
 
@@ -102,8 +102,8 @@ DEVICE void load_streamed(const Params *params, const sequence *s, int head, ran
         const row_run run = run_of(input(params, !OVER_KEYS, which), s, !OVER_KEYS, head, rows);
         uint64_t *full = producer_acquire(&smem.streamed_pipeline[which], n);
         mbarrier_arrive_expect_tx(full, sizeof smem.streamed[0][0] + stats_bytes);
-        load_matrix(smem.streamed[which][n % STREAMED_STAGES], &params->block[which], run, 0, full,
-                    READ_AGAIN);
+        load_matrix(smem.streamed[which][n % STREAMED_STAGES], &params->streamed[which], run, 0,
+                    full, READ_AGAIN);
         if (stats_bytes)
             bulk_load(smem.stats[n % STREAMED_STAGES],
                       stats_of(&params->common, s, head) + rows.begin / WARP_ROWS, stats_bytes,

@@ -32,6 +32,6 @@ CONSTEXPR sm90_pass_shape sm90_pass_shape_for(backward_pass pass, int head_size,
 
 /* Index 0 is q, k or their gradient, and index 1 is grad_out, v or grad_v. */
 typedef struct {
-    CUtensorMap own[2], block[2], grad[2];
+    CUtensorMap resident[2], streamed[2], grad[2];
     backward_params common;
 } sm90_pass_params;

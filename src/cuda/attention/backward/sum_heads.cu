@@ -14,9 +14,9 @@ KERNEL(SUM_HEADS_THREADS, 4)(const __grid_constant__ sum_heads_params params) {
         if (sample >= params.samples || column >= params.columns[which]) continue;
         Vector sum = {};
 #pragma unroll 4
-        for (int part = head * params.shares; part < (head + 1) * params.shares; part++) {
-            const Vector term = unpack_vector(
-                __ldcs((const uint4 *)view_at(&params.parts[which], sample, part, row, column)));
+        for (int split = head * params.splits; split < (head + 1) * params.splits; split++) {
+            const Vector term = unpack_vector(__ldcs(
+                (const uint4 *)view_at(&params.partials[which], sample, split, row, column)));
             UNROLL
             for (int i = 0; i < VECTOR_WIDTH; i++) sum.x[i] += term.x[i];
         }
