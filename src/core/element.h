@@ -6,7 +6,18 @@
 #include "attnkit.h"
 #include "core/portable.h"
 
+/* The switch has no default, so the compiler stops here at a new dtype. The sizes are outside it,
+ * since kernels would otherwise branch on a run-time dtype. */
 CONSTEXPR int dtype_bytes(ak_dtype dtype) {
+    switch (dtype) {
+    case AK_ABSENT:
+    case AK_F32:
+    case AK_F16:
+    case AK_BF16:
+    case AK_BOOL:
+    case AK_I32:
+    case AK_I64: break;
+    }
     return dtype == AK_BOOL ? 1 : dtype == AK_F16 || dtype == AK_BF16 ? 2 : dtype == AK_I64 ? 8 : 4;
 }
 

@@ -9,9 +9,9 @@
 
 /* The queries' or the keys' rows. */
 typedef struct {
-    integers offsets; /* present if the samples are packed */
-    int rows;         /* of each sample, or of all together if packed */
-    int limit;        /* a packed sample ends here, whatever its offsets say; at most `rows` */
+    integers offsets; /* present if varlen: the samples lie end to end */
+    int rows;         /* of each sample, or of all together if varlen */
+    int limit;        /* a varlen sample ends here, whatever its offsets say; at most `rows` */
     int max_length;   /* of a sample: the limit, or less if a mask or bias ends sooner */
 } side;
 
@@ -47,7 +47,7 @@ typedef struct {
 
     /* How scores become weights: see score.h and dropout.h. */
     view mask, bias;     /* a row for each query and a column for each key of the sample */
-    view bias_fragments; /* a copy that a GPU may make: see cuda/attention/tile_bias.h */
+    view bias_fragments; /* a copy that a GPU may make: see cuda/lib/bias_fragment.h */
     view alibi, sinks;   /* one row and column */
     float scale, softcap;
     const int64_t *dropout_seed; /* NULL without dropout */
@@ -113,7 +113,7 @@ typedef struct {
     X(FEATURE_DETERMINISTIC, "deterministic", p->deterministic)                                    \
     /* Only a decode step knows of these, and adds them. */                                        \
     X(FEATURE_HEAD_SUBSET, "a subset of the heads", false)                                         \
-    X(FEATURE_UNALIGNED_CACHE, "a cache whose rows are not aligned to 16 bytes", false)            \
+    X(FEATURE_UNALIGNED_CACHE, "a cache in a layout that needs repacking", false)                  \
     X(FEATURE_ANY_CAPACITY, "results that do not depend on the cache's capacity", false)
 
 #define FEATURE_INDEX(constant, name, test) constant##_INDEX,

@@ -5,9 +5,9 @@ execute_process(COMMAND ${COMMAND} RESULT_VARIABLE failed OUTPUT_VARIABLE log ER
 file(WRITE ${IMAGE}.log "${log}")
 
 set(faults "warning|\\(C75[0-9][0-9]\\)")
-# Variants with score mods trade spills for their run-time options. The sm80 family fills all 255 registers
-# on two architectures, where a few values from outside the loop do not fit. So do the jagged
-# kernels and those that split lse, within their own limits.
+# Variants with score mods trade spills for their run-time options. The sm80 family fills all 255
+# registers on two architectures, where a few values from outside the loop do not fit. So do the
+# jagged kernels and those that split lse, within their own limits.
 if(NOT SCORE_MODS AND IMAGE MATCHES "/(sm80_|jagged_|window_split_|split_)[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
 elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/stand_in_[^/]*$")

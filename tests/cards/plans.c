@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cards/pose.h"
+#include "cuda/attention/table.h"
 #include "cuda/runtime/tensor_map.h"
 #include "suites.h"
 #include "support/runner.h"
@@ -324,6 +325,39 @@ static void force_wrongly(const test *t) {
     rehearse_on(NULL);
 }
 
+/* Features are added by hand, since no public call has a set that the table refuses. */
+static void choose_by_features(const test *t) {
+    const view rows = {.column_stride = 2, .dtype = dtype_of(t->precision)};
+    const attention_problem one_query = {.q = rows,
+                                         .k = rows,
+                                         .v = rows,
+                                         .samples = 1,
+                                         .heads = 1,
+                                         .kv_heads = 1,
+                                         .group = 1,
+                                         .head_size = 64,
+                                         .v_head_size = 64,
+                                         .queries = {.rows = 1},
+                                         .keys = {.rows = 5000},
+                                         .window_left = NO_WINDOW,
+                                         .window_right = NO_WINDOW,
+                                         .scale = 1,
+                                         .out_scale = 1};
+    attention_request r;
+    kernel_choice choice;
+    rehearse_on(&cards[H100]);
+    force("");
+    EXPECT(ak_make_request(&one_query, &context, &r) == AK_OK && r.features == 0);
+    EXPECT(ak_choose_forward(&r, &choice) == AK_OK && choice.row->family == DECODE);
+    r.features = FEATURE_DROPOUT;
+    EXPECT(ak_choose_forward(&r, &choice) == AK_OK && choice.row->family != DECODE);
+    r.features = FEATURE_DROPOUT | FEATURE_HEAD_SUBSET | FEATURE_CHUNKED_K;
+    EXPECT(ak_choose_forward(&r, &choice) == AK_UNSUPPORTED && strstr(ak_last_error(), "dropout"));
+    r.features = FEATURE_SINKS | FEATURE_RING;
+    EXPECT(ak_choose_backward(&r, &choice) == AK_UNSUPPORTED && strstr(ak_last_error(), "ring"));
+    rehearse_on(NULL);
+}
+
 /* With bit 85, a B200 may fault on an access that the map clips. */
 static void clear_probing_bit(const test *t) {
     const view v = {.row_stride = 256, .dtype = dtype_of(t->precision)};
@@ -361,5 +395,7 @@ void add_plan_tests(void) {
              "cards/plan_hard29_green");
     add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true},
              "cards/plan_wrong_family");
+    add_test((test){choose_by_features, .precisions = IN_BF16, .alone = true},
+             "cards/plan_unlisted_feature");
     add_test((test){clear_probing_bit, .alone = true}, "cards/tensor_map_bit_85");
 }

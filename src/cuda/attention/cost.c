@@ -13,6 +13,7 @@ typedef struct {
     double tile, block;
 } unit_costs;
 
+/* The kernels that the model knows. */
 typedef enum { FORWARD, BACKWARD, SHORT_FORWARD, SHORT_BACKWARD } design;
 
 static int head_size_of(const attention_problem *p) {
@@ -39,9 +40,10 @@ static unit_costs unit_costs_of(design d, const attention_problem *p) {
     return found;
 }
 
+/* A kernel's work: its tiles, and how many blocks each streams. */
 typedef struct {
     double tiles;
-    double mean, longest; /* in blocks */
+    double mean, longest;
 } workload;
 
 static double mean_length(const attention_problem *p, const side *s) {

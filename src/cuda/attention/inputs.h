@@ -14,8 +14,13 @@ typedef struct {
     tile_bias_params tile_params;
 } input_plan;
 
-/* Points the problem at what it reserves. `out` is WRITTEN in a forward. The plan starts zeroed,
- * but for any repacking that the caller has begun. */
+/* Makes the plan do nothing. A tiny call would notice the zeroing of all of it. */
+static inline void clear_input_plan(input_plan *plan) {
+    plan->repacked.count = plan->repacked.gathered_columns = 0;
+    plan->trim_keys.ctas = plan->tile_bias.ctas = 0;
+}
+
+/* Adds to the plan, and points the problem at what it reserves. `out` is WRITTEN in a forward. */
 void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call);
 
 /* Only within ak_on_gpu. */

@@ -47,6 +47,11 @@ typedef struct {
     };
 } attention_kernel;
 
+typedef struct {
+    const attention_kernel *row;
+    const kernel *variant;
+} kernel_choice;
+
 /* Features that a kernel gains by building on a shared piece. */
 enum {
     /* core/sequence.h, through the tile scheduler */

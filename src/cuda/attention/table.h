@@ -3,11 +3,6 @@
 
 #include "cuda/attention/kernel.h"
 
-typedef struct {
-    const attention_kernel *row;
-    const kernel *variant;
-} kernel_choice;
-
 /* Describes a problem on the context's GPU. The problem must outlive the request. */
 ak_status ak_make_request(const attention_problem *p, const ak_context *context,
                           attention_request *r);

@@ -4,7 +4,7 @@
 
 #include "cuda/runtime/faults.h"
 
-/* Two schedules may share a grid. */
+/* Two schedulers may share a grid. */
 #define MAX_TILES (INT32_MAX / 2)
 
 tiling ak_tiling_for(const attention_problem *p, const gpu *device, int tile_rows) {
@@ -34,7 +34,7 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     scheduler->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);
 }
 
-/* Of one head. If the side is packed, each sequence that has rows may end in a partial tile. */
+/* Of one head. If the side is varlen, each sequence that has rows may end in a partial tile. */
 static int64_t most_tiles(const attention_problem *p, const side *s, int tile_rows) {
     const int64_t whole = divide_up(s->rows, tile_rows);
     if (!s->offsets.data) return whole * p->samples;
@@ -66,8 +66,7 @@ static bool should_interleave(const attention_problem *p, const tiling *t,
     const int64_t streams = scheduler->heads / scheduler->heads_sharing;
     const bool cached =
         streams * p->keys.rows <= 5L * scheduler->cached_rows || 4 * streams * p->samples <= t->sms;
-    return t->assignment != BY_BLOCK_INDEX && causal && scheduler->sides_alike && few_long &&
-           cached;
+    return t->assignment != CTA_PER_TILE && causal && scheduler->sides_alike && few_long && cached;
 }
 
 ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *call,
@@ -99,7 +98,7 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
         return AK_OK;
     }
     group_pairs(p, t, slots / p->samples, scheduler);
-    if (t->assignment == DRAWN_ONLY ||
+    if (t->assignment == PERSISTENT_DYNAMIC ||
         (t->assignment == PERSISTENT && scheduler->tile_count > 2U * t->sms))
         scheduler->list = ak_reserve(call, sizeof(tile_list));
     return AK_OK;

@@ -1,4 +1,5 @@
-// Copies tensors of any layout to or from ones that the other kernels take. A thread moves a chunk.
+// Repacking: copies tensors of any layout to or from ones that the other kernels take. A thread
+// moves one 16-byte vector.
 #include "cuda/ptx/common.cuh"
 #include "cuda/runtime/copy_rows.h"
 

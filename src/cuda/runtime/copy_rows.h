@@ -1,15 +1,16 @@
+/* What the host and copy_rows.cu agree on. */
 #pragma once
 
 #include "core/cache.h"
 
 #define COPY_THREADS 256
 
-/* `repacked` has aligned rows, padded with zeros to whole chunks. */
+/* `repacked` has aligned rows, padded with zeros to whole vectors. */
 typedef struct {
     view original, repacked;
     int samples, heads, rows, columns;
     int row_vectors;
-    bool back; /* from staged to original */
+    bool back; /* from repacked to original */
 } copy_params;
 
 #define MAX_COPIES 8

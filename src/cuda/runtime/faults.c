@@ -81,7 +81,7 @@ typedef struct {
 static const caller nobody = {.index = 0, .tag = 0};
 
 static _Atomic uint16_t holders[WORDS]; /* each word's tag, or 0 while it is free */
-static _Atomic uint64_t turns;          /* at the words, which are offered in rotation */
+static _Atomic uint64_t offers;         /* of a word so far; they go round the table */
 
 static _Thread_local struct {
     caller callers[CALLERS_PER_THREAD]; /* the newest replaces the oldest */
@@ -121,8 +121,8 @@ static const caller *find_caller(const ak_context *context) {
 static const caller *add_caller(const ak_context *context) {
     if (!sees_thread_end || pthread_setspecific(thread_end, &own) != 0) return &nobody;
     for (int tries = 0; tries < WORDS; tries++) {
-        const uint64_t turn = turns++;
-        const uint16_t index = turn % WORDS, tag = (uint16_t)(turn / WORDS % UINT16_MAX + 1);
+        const uint64_t offer = offers++;
+        const uint16_t index = offer % WORDS, tag = (uint16_t)(offer / WORDS % UINT16_MAX + 1);
         uint16_t vacant = 0;
         if (index == nobody.index || !atomic_compare_exchange_strong(&holders[index], &vacant, tag))
             continue;
@@ -198,7 +198,7 @@ static bool is_another_threads(int index, uint64_t found) {
 }
 
 ak_status ak_check_faults(void) {
-    const int used = (int)min_i64((int64_t)turns + 1, WORDS);
+    const int used = (int)min_i64((int64_t)offers + 1, WORDS);
     uint64_t first = 0;
     int count = 0;
     for (const table *t = tables; t < tables + MAX_DEVICES; t++) {

@@ -4,7 +4,7 @@
 #include "core/status.h"
 #include "cuda/variant.h"
 
-/* One for each ak_job there. */
+/* One for each ak_job in variants.cmake. */
 typedef enum {
 #include "jobs.inc"
     JOBS
@@ -15,7 +15,7 @@ typedef struct {
     kernel_job job;
     int math;
     int head_size, v_head_size;
-    bool score_mods; /* takes the options that has_score_mods names */
+    bool score_mods; /* takes the features that has_score_mods tests for */
     const char *image;
     struct kernel_state *state;
 } kernel;

@@ -60,7 +60,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     l->smem_bytes = FUSED_SMEM_BYTES;
     l->pdl = true;
     tiling t = ak_tiling_for(p, device, FUSED_TILE_KEYS);
-    t.assignment = DRAWN_ONLY;
+    t.assignment = PERSISTENT_DYNAMIC;
     t.streamed_bytes += 4L * head_size; /* the sums */
     TRY(ak_plan_pass(0, t, 1, call, plan));
 

@@ -68,7 +68,7 @@ ak_status ak_plan_pass(int index, tiling t, int ctas_per_sm, ak_call *call, back
     if (l->num_splits > 1) {
         plan->sum_kv_splits = plan_head_sum(p, &p->queries, p->heads, l->num_splits,
                                             &plan->common.grads.q, NULL, call);
-        t.assignment = BY_BLOCK_INDEX;
+        t.assignment = CTA_PER_TILE;
     }
     TRY(ak_plan_tiles(p, &t, call, scheduler));
     /* Without queries, prepare.cu writes all the gradients. */

@@ -1,4 +1,4 @@
-/* The first kernel of every backward: see kernels/split_lse.h. */
+/* Plans the first kernel of every backward: see split_lse.h. */
 #pragma once
 
 #include "core/call.h"

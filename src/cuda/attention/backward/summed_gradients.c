@@ -16,8 +16,7 @@ static float *plan_sum(planned_sum *sum, int64_t elements, ak_call *call) {
 
 static void plan_sinks(ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
-    plan->sink_sum.params = (sum_terms_params){.count = (int64_t)p->queries.rows *
-                                                        (p->queries.offsets.data ? 1 : p->samples),
+    plan->sink_sum.params = (sum_terms_params){.count = all_rows(p, &p->queries),
                                                .total = plan->common.grads.sinks,
                                                .heads = p->heads,
                                                .rows = 1,

@@ -22,14 +22,20 @@ static bool is_v_in_vectors(const attention_problem *p) {
     return is_in_vectors(&p->v, 0, p->v_head_size);
 }
 
-/* The variants with score mods also load element by element, and are the only ones for float32.
- * Those without still take a softcap and any scale. */
+/* The features that need no variant with score mods. */
+enum {
+    PLAIN_FEATURES = FEATURE_SOFTCAP | FEATURE_UNUSUAL_SCALE | EPILOGUE_FEATURES | FEATURE_WINDOW |
+                     FEATURE_DIAGONAL | FEATURE_KEY_BEGIN | FEATURE_KEY_END | FEATURE_PAGED |
+                     FEATURE_RING | FEATURE_CHUNKED_K | FEATURE_DETERMINISTIC |
+                     FEATURE_UNALIGNED_CACHE | FEATURE_ANY_CAPACITY
+};
+
+/* Only the variants with score mods can load element by element, and float32 has no others. */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
     if (!p->samples || !p->heads || !p->queries.rows) return NULL;
-    const bool score_mods =
-        r->features & (FEATURE_MASK | FEATURE_BIAS | FEATURE_ALIBI | FEATURE_HEAD_SUBSET) ||
-        p->q.dtype == AK_F32 || !is_k_in_vectors(p) || !is_v_in_vectors(p);
+    const bool score_mods = r->features & ~PLAIN_FEATURES || p->q.dtype == AK_F32 ||
+                            !is_k_in_vectors(p) || !is_v_in_vectors(p);
     return ak_find_kernel(p->deterministic ? JOB_DECODE_DETERMINISTIC : JOB_DECODE,
                           math_for(p->q.dtype, false), p->head_size, p->v_head_size, score_mods);
 }

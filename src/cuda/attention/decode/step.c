@@ -26,13 +26,15 @@ static feature_set step_features(const decode_problem *d) {
            (p->deterministic ? FEATURE_ANY_CAPACITY : 0);
 }
 
-static ak_status plan_append(const decode_problem *d, const gpu *device, step_plan *plan) {
+/* `rotated_q` is where to put the queries after RoPE, or absent. */
+static ak_status plan_append(const decode_problem *d, view rotated_q, const gpu *device,
+                             step_plan *plan) {
     const attention_problem *p = &d->attention;
     append_params *a = &plan->append_params;
     const kernel *k = ak_find_kernel(JOB_APPEND, math_for(p->q.dtype, false), p->head_size,
                                      p->v_head_size, false);
     if (!k) return ak_no_kernel();
-    a->problem = *d;
+    *a = (append_params){.problem = *d, .rotated_q = rotated_q};
     const int64_t tokens = max_int(d->new_keys, has(&a->rotated_q) ? p->queries.rows : 1);
     /* A warp's heads share its checks and angles, but the GPU needs enough warps. */
     const int q_heads = has(&a->rotated_q) ? p->heads : 0;
@@ -50,48 +52,52 @@ static ak_status plan_append(const decode_problem *d, const gpu *device, step_pl
 }
 
 /* Makes the step a problem of plain attention, whose queries and lengths the append writes. */
-static void reserve_prefill(const decode_problem *d, ak_call *call, step_plan *plan) {
+static ak_status plan_prefill(const attention_request *r, ak_call *call, step_plan *plan) {
     attention_problem *p = &plan->forward.problem;
     append_params *a = &plan->append_params;
-    if (d->rotation.pairs)
-        p->q = a->rotated_q =
+    view rotated_q = {0};
+    if (r->step->rotation.pairs)
+        p->q = rotated_q =
             ak_reserve_rows(p->q.dtype, p->samples, p->heads, p->queries.rows, p->head_size, call);
+    TRY(plan_append(r->step, rotated_q, r->device, plan));
     a->key_end = ak_reserve(call, sizeof(int) * p->samples);
     a->diagonal = ak_reserve(call, sizeof(int) * p->samples);
     p->key_end = (integers){(const char *)a->key_end, sizeof(int), false};
     p->diagonal = (integers){(const char *)a->diagonal, sizeof(int), false};
     if (run_length(&p->cache) == 1)
         p->k.row_stride = p->v.row_stride = VECTOR_BYTES; /* not a broadcast */
+
+    TRY(plan->forward.row->forward.plan(r, call, &plan->forward));
+    /* The append records the true cause of a fault, so the forward's record goes unread. */
+    plan->forward.scheduler.faults.word = ak_reserve(call, sizeof(uint64_t));
+    return AK_OK;
 }
 
 static ak_status plan_step(const attention_request *r, ak_call *call, step_plan *plan) {
     const decode_problem *d = r->step;
-    forward_plan *forward = &plan->forward;
-    if (d->attention.queries.rows == 0) return plan_append(d, r->device, plan);
-
-    kernel_choice choice;
-    TRY(ak_choose_forward(r, &choice));
-    forward->row = choice.row;
-    forward->problem = d->attention;
-    forward->main.kernel = choice.variant;
-    if (choice.row->family == DECODE) {
-        TRY(choice.row->forward.plan(r, call, forward));
-        return forward->decode.fused_keys < d->new_keys ? plan_append(d, r->device, plan) : AK_OK;
+    const attention_problem *p = r->problem;
+    plan->append.ctas = 0;
+    plan->forward.row = NULL;
+    if (p->samples == 0 || p->heads == 0) return AK_OK;
+    if (p->queries.rows > 0) {
+        kernel_choice choice;
+        TRY(ak_choose_forward(r, &choice));
+        start_forward_plan(choice, p, &plan->forward);
+        if (choice.row->family != DECODE) return plan_prefill(r, call, plan);
+        TRY(choice.row->forward.plan(r, call, &plan->forward));
+        if (plan->forward.decode.fused_keys == d->new_keys) return AK_OK;
     }
-    reserve_prefill(d, call, plan);
-    TRY(choice.row->forward.plan(r, call, forward));
-    /* The append records the true cause of a fault, so the forward's record goes unread. */
-    forward->scheduler.faults.word = ak_reserve(call, sizeof(uint64_t));
-    return plan_append(d, r->device, plan);
+    return plan_append(d, (view){0}, r->device, plan);
 }
 
 static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
-    fault_record *forward_faults = &plan->forward.scheduler.faults;
-    TRY(ak_open_fault_record(context, OP_DECODE, &plan->append_params.faults));
-    if (!forward_faults->word) *forward_faults = plan->append_params.faults;
+    fault_record *faults = &plan->append_params.faults;
+    TRY(ak_open_fault_record(context, OP_DECODE, faults));
     TRY(ak_launch(context, &plan->append, &plan->append_params));
-    return plan->forward.row ? ak_run_forward(context, &plan->forward) : AK_OK;
+    if (!plan->forward.row) return AK_OK;
+    if (plan->forward.row->family == DECODE) plan->forward.scheduler.faults = *faults;
+    return ak_run_forward(context, &plan->forward);
 }
 
 ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
@@ -101,8 +107,8 @@ ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
     request.features |= step_features(d);
     request.families.allowed |= DECODE; /* AK_KERNEL chooses only the kernel of a prefill */
 
-    step_plan plan = {0};
-    if (d->attention.samples && d->attention.heads) TRY(plan_step(&request, call, &plan));
+    step_plan plan;
+    TRY(plan_step(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
 
     const launch *main = plan.forward.row ? &plan.forward.main : &plan.append;

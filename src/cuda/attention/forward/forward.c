@@ -9,7 +9,8 @@ ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     TRY(ak_make_request(p, call->context, &request));
     TRY(ak_choose_forward(&request, &choice));
 
-    forward_plan plan = {.row = choice.row, .problem = *p, .main.kernel = choice.variant};
+    forward_plan plan;
+    start_forward_plan(choice, p, &plan);
     TRY(choice.row->forward.plan(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
 

@@ -39,7 +39,7 @@ ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int ctas_p
         plan->main.num_splits = ak_count_kv_splits(p, t.tile_rows, ctas_per_sm * r->device->sms);
     if (plan->main.num_splits > 1) {
         reserve_partials(call, plan);
-        t.assignment = BY_BLOCK_INDEX;
+        t.assignment = CTA_PER_TILE;
     }
     TRY(ak_plan_tiles(p, &t, call, &plan->scheduler));
     plan->main.ctas = ctas_for(&plan->scheduler, &t);

@@ -7,7 +7,6 @@
 #include "cuda/attention/kernel.h"
 #include "cuda/attention/tiling.h"
 
-/* A row's `plan` finds the row, the problem and main.kernel set, and the rest zeroed. */
 struct forward_plan {
     const attention_kernel *row;
     attention_problem problem;
@@ -19,6 +18,16 @@ struct forward_plan {
         decode_params decode;   /* of the decode kernel */
     };
 };
+
+/* Readies a plan for its row's `plan`, which sets whichever member of the union it needs. */
+static inline void start_forward_plan(kernel_choice choice, const attention_problem *p,
+                                      forward_plan *plan) {
+    plan->row = choice.row;
+    plan->problem = *p;
+    plan->main = (launch){.kernel = choice.variant};
+    plan->scheduler = (tile_scheduler){0};
+    clear_input_plan(&plan->inputs);
+}
 
 /* Plans a kernel that keeps a tile of queries and streams the keys past it, with split-KV if the
  * tiles are too few. An SM holds `ctas_per_sm` of its CTAs at once. */

@@ -1,3 +1,4 @@
+/* Launches the kernels that merge partial results, and their backward. */
 #include "cuda/attention/merge/merge.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/driver.h"
