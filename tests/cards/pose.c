@@ -59,7 +59,7 @@ static void note_arithmetic(const launch *l, const void *params) {
     if (job == JOB_LIST_TILES || job == JOB_PREPARE_BACKWARD || job == JOB_SM80_BIAS_GRADIENT ||
         job == JOB_SUM_TERMS)
         return;
-    const int pieces = job == JOB_SUM_HEADS ? ((const sum_heads_params *)params)->shares
+    const int pieces = job == JOB_SUM_HEADS ? ((const sum_heads_params *)params)->splits
                        : job == JOB_DECODE_DETERMINISTIC
                            ? ((const decode_params *)params)->max_splits
                            : max_int(l->num_splits, 1);
