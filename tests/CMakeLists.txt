@@ -7,6 +7,7 @@ add_library(test_support STATIC
   jagged/trial.c
   support/accuracy.c
   support/array.c
+  support/coverage.c
   support/gpu.c
   support/number.c
   support/random.c

@@ -26,6 +26,7 @@ static void add_tests(void) {
     add_element_tests();
 #if BUILT_WITH_CUDA
     add_fault_caller_tests();
+    add_choice_tests();
     add_plan_tests();
     add_stand_in_tests();
 #endif

@@ -24,5 +24,6 @@ void add_window_random_tests(void);
 void add_released_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);
+void add_choice_tests(void);
 void add_plan_tests(void);
 void add_stand_in_tests(void);

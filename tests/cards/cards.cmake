@@ -10,8 +10,8 @@ foreach(math f16 bf16)
 endforeach()
 list_variants(stand_ins cards/pose.c)
 
-target_sources(attnkit_tests PRIVATE cards/plans.c cards/pose.c cards/spoiled.c)
-target_include_directories(attnkit_tests PRIVATE ${kernel_dir})
+target_sources(attnkit_tests PRIVATE cards/choices.c cards/images.c cards/plans.c cards/pose.c
+               cards/spoiled.c)
 foreach(function ak_check_cluster ak_find_gpu ak_launch ak_on_gpu ak_open_fault_record
                  gpu_major_version)
   target_link_options(attnkit_tests PRIVATE LINKER:--wrap=${function})

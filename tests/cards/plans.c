@@ -1,28 +1,13 @@
 /* What each card would be asked to launch. These need no GPU. */
 #include <stdio.h>
-#include <stdlib.h>
 
+#include "cards/imagined.h"
 #include "cards/pose.h"
 #include "cuda/attention/table.h"
 #include "cuda/runtime/tensor_map.h"
 #include "suites.h"
 #include "support/runner.h"
 
-static const ak_context context = {
-    .device = AK_CUDA, .workspace = (void *)&context, .workspace_bytes = SIZE_MAX / 2};
-
-/* A tensor that is never read, at an address of its own. */
-static ak_tensor imagine(ak_dtype dtype, int rank, const int64_t *shape) {
-    static uintptr_t count;
-    return ak_contiguous((void *)((count++ % 1024 + 1) << 34), dtype, rank, shape); /* NOLINT */
-}
-
-#define TENSOR(dtype, ...)                                                                         \
-    imagine(dtype, LENGTH(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
-
-static ak_tensor like(ak_tensor t) { return t.dtype ? imagine(t.dtype, t.rank, t.shape) : t; }
-
-static void force(const char *name) { setenv("AK_KERNEL", name, 1); }
 static bool ran(const char *part) { return strstr(ak_last_kernel(), part); }
 
 /* Those up to DETERMINISTIC leave the scores plain. */
@@ -63,19 +48,6 @@ static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int
     if (o == ALIBI) a.alibi_slopes = TENSOR(AK_F32, H);
     if (o == DROPOUT) a.dropout_seed = TENSOR(AK_I64, 1);
     return a;
-}
-
-static ak_status backward(const ak_attention_args *a, bool deterministic) {
-    const ak_attention_backward_args args = {.size = sizeof args,
-                                             .forward = a,
-                                             .grad_out = like(a->out),
-                                             .grad_q = like(a->q),
-                                             .grad_k = like(a->k),
-                                             .grad_v = like(a->v),
-                                             .grad_bias = like(a->bias),
-                                             .grad_sinks = like(a->sinks),
-                                             .deterministic = deterministic};
-    return ak_attention_backward(&args, &context);
 }
 
 /* pose.c refuses a launch that the card cannot take. */
@@ -165,14 +137,8 @@ static void plan_windows(const test *t) {
                                                 .lse = like_it.lse,
                                                 .grid = {64, 64},
                                                 .window = {width, width}};
-            const ak_window_attention_backward_args b = {.size = sizeof b,
-                                                         .forward = &a,
-                                                         .grad_out = like(a.out),
-                                                         .grad_q = like(a.q),
-                                                         .grad_k = like(a.k),
-                                                         .grad_v = like(a.v)};
             if (!launched(ak_window_attention(&a, &context), "window") ||
-                !launched(ak_window_attention_backward(&b, &context), "window"))
+                !launched(window_backward(&a), "window"))
                 fail("at head size %d and window %d", size, width);
         }
     rehearse_on(NULL);

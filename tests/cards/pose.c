@@ -4,10 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "cards/images.h"
 #include "cuda/attention/backward/params.h"
 #include "cuda/attention/decode/params.h"
 #include "cuda/runtime/faults.h"
+#include "support/coverage.h"
 #include "support/gpu.h"
+#include "support/runner.h"
 
 enum { KB = 1 << 10, MB = 1 << 20 };
 
@@ -23,6 +26,7 @@ static const card *rehearsed;
 static int launches, largest_cluster;
 static launch last_launch;
 static uint64_t arithmetic;
+static char transcript[512];
 
 static CUresult encode_ones(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
                             const cuuint64_t *sizes, const cuuint64_t *strides,
@@ -36,9 +40,9 @@ static CUresult encode_ones(CUtensorMap *map, CUtensorMapDataType type, cuuint32
 }
 
 void rehearse_on(const card *c) {
-    static PFN_cuTensorMapEncodeTiled_v12000 encode;
-    if (!rehearsed) encode = ak_driver.cuTensorMapEncodeTiled;
-    ak_driver.cuTensorMapEncodeTiled = c ? encode_ones : encode;
+    static PFN_cuTensorMapEncodeTiled_v12000 real_encode;
+    if (!rehearsed) real_encode = ak_driver.cuTensorMapEncodeTiled;
+    ak_driver.cuTensorMapEncodeTiled = c ? encode_ones : real_encode;
     rehearsed = c;
     largest_cluster = INT32_MAX;
 }
@@ -51,6 +55,21 @@ uint64_t take_arithmetic(void) {
     const uint64_t taken = arithmetic;
     arithmetic = 0;
     return taken;
+}
+
+const char *take_transcript(void) {
+    static char taken[sizeof transcript];
+    memcpy(taken, transcript, sizeof taken);
+    transcript[0] = 0;
+    return taken;
+}
+
+static void transcribe(const launch *l) {
+    const char *name = l->kernel->name;
+    const size_t used = strlen(transcript);
+    (void)snprintf(transcript + used, sizeof transcript - used, "%s%.*s%s%s", used ? " " : "",
+                   job_name_length(name), name, strstr(name, "_mods") ? "(mods)" : "",
+                   l->cluster > 1 ? "(clusters)" : "");
 }
 
 static void note_arithmetic(const launch *l, const void *params) {
@@ -136,13 +155,22 @@ WRAPPED(ak_on_gpu);
 WRAPPED(ak_open_fault_record);
 WRAPPED(gpu_major_version);
 
+static ak_status launch_and_note(const ak_context *context, launch l, const void *params) {
+    TRY(choose_image(&l));
+    TRY(__real_ak_launch(context, &l, params));
+    note_launched(l.kernel->name);
+    return AK_OK;
+}
+
 ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const void *params) {
     const card *c = rehearsed ? rehearsed : posed_card();
-    if (!c || l->ctas == 0) return __real_ak_launch(context, l, params);
+    if (l->ctas == 0) return __real_ak_launch(context, l, params);
+    if (!c) return launch_and_note(context, *l, params);
     TRY(check_launch(c, l));
     if (rehearsed) {
         launches++;
         last_launch = *l;
+        transcribe(l);
         note_arithmetic(l, params);
         return AK_OK;
     }
@@ -151,14 +179,19 @@ ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const voi
     if (l->kernel->job == JOB_SM100_FORWARD) {
         posed.kernel = stand_in_for(l->kernel->math, l->kernel->head_size);
         posed.smem_bytes += STAND_IN_SMEM_BYTES;
+        note_launched(l->kernel->name);
     }
-    return __real_ak_launch(context, &posed, params);
+    return launch_and_note(context, posed, params);
 }
 
 ak_status __wrap_ak_check_cluster(const ak_context *context, const launch *l, bool *fits) {
-    if (!rehearsed) return __real_ak_check_cluster(context, l, fits);
-    *fits = l->cluster <= largest_cluster;
-    return AK_OK;
+    if (rehearsed) {
+        *fits = l->cluster <= largest_cluster;
+        return AK_OK;
+    }
+    launch chosen = *l;
+    TRY(choose_image(&chosen));
+    return __real_ak_check_cluster(context, &chosen, fits);
 }
 
 ak_status __wrap_ak_find_gpu(const ak_context *context, const gpu **found) {

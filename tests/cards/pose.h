@@ -28,6 +28,9 @@ int rehearsed_launches(void);
 /* The last of them. */
 launch last_rehearsed(void);
 
+/* The jobs of the launches since the last call, as in "append decode(mods)(clusters)". */
+const char *take_transcript(void);
+
 /* A hash of what decides the order of sums in the launches since the last call: their kernels, and
  * how they divide the keys and the groups of heads. */
 uint64_t take_arithmetic(void);

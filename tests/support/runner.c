@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "support/coverage.h"
 #include "support/gpu.h"
 #include "support/scratch.h"
 
@@ -23,6 +24,7 @@ static const backend known_backends[] = {
 /* The selections are lists with commas, or NULL for all. */
 static struct {
     const char *names, *excluded, *devices, *families, *dtypes;
+    const char *coverage, *unlaunched, *images; /* paths */
     bool forward_only, list, apart;
     long max_lines, patience;
     seed_range seeds;
@@ -42,6 +44,7 @@ typedef struct {
 
 static tally tallies[MAX_TALLIES];
 static int failed_tests, lines;
+static _Atomic int cut_tests;
 static pthread_mutex_t calls = PTHREAD_MUTEX_INITIALIZER;
 
 static _Thread_local struct {
@@ -53,6 +56,15 @@ static _Thread_local struct {
     bool failed;
     char label[128];
 } current;
+
+/* A test that runs alone may call from other threads, so they all share its flag. */
+static bool running_alone;
+
+static _Atomic bool *cut_short(void) {
+    static _Atomic bool shared;
+    static _Thread_local _Atomic bool own;
+    return running_alone ? &shared : &own;
+}
 
 static bool lists(const char *list, const char *word, bool in_part) {
     if (!list) return true;
@@ -73,6 +85,8 @@ static bool suits(const test *t, const backend *on) {
 seed_range random_seeds(void) { return options.seeds; }
 
 bool tensors_apart(void) { return options.apart; }
+
+const char *image_folder(void) { return options.images; }
 
 void add_test(test t, const char *name_format, ...) {
     va_list values;
@@ -136,13 +150,16 @@ void begin_calls(const backend *on) {
 
 int call_repeats(void) { return !shared_backend ? 1 : shared_backend->device == AK_CPU ? 3 : 30; }
 
+int job_name_length(const char *kernel) {
+    static const char *const dtypes[] = {"_f16", "_bf16", "_f32", "_tf32"};
+    for (int i = 0; i < LENGTH(dtypes); i++)
+        if (strstr(kernel, dtypes[i])) return (int)(strstr(kernel, dtypes[i]) - kernel);
+    return (int)strlen(kernel);
+}
+
 static tally *tally_of(const backend *on, const char *kernel) {
-    size_t length = strlen(kernel); /* up to the variant's dtype */
-    for (const char *const *part = (const char *[]){"_f16", "_bf16", "_f32", "_tf32", NULL}; *part;
-         part++)
-        if (strstr(kernel, *part)) length = (size_t)(strstr(kernel, *part) - kernel);
     char name[sizeof tallies->name];
-    (void)snprintf(name, sizeof name, "%-12s %.*s", on->name, (int)length, kernel);
+    (void)snprintf(name, sizeof name, "%-12s %.*s", on->name, job_name_length(kernel), kernel);
     tally *t = tallies;
     while (t < tallies + MAX_TALLIES - 1 && t->runs && strcmp(t->name, name) != 0) t++;
     if (!t->runs) memcpy(t->name, name, sizeof name);
@@ -163,6 +180,7 @@ void end_calls(bool ran) {
 void fail(const char *format, ...) {
     char message[640];
     va_list values;
+    if (*cut_short()) return;
     va_start(values, format);
     (void)vsnprintf(message, sizeof message, format, values);
     va_end(values);
@@ -177,18 +195,22 @@ void fail(const char *format, ...) {
     current.failed = true;
 }
 
-bool has_failed(void) { return current.failed; }
+bool has_failed(void) { return current.failed || *cut_short(); }
+
+void cut_test_short(void) { *cut_short() = true; }
 
 static void run_test(const test *t) {
     const size_t mark = scratch_mark();
     current.test = t;
     current.failed = false;
+    *cut_short() = false;
     enter(NULL);
     seed_random(t->name);
     if (options.list)
         puts(current.label);
     else
         t->run(t);
+    cut_tests += *cut_short();
     current.test = NULL;
     scratch_release(mark);
 }
@@ -228,6 +250,13 @@ static bool gpu_runs(const backend *on) {
     return !on->gpu_major_version || on->gpu_major_version == gpu_major_version();
 }
 
+static void note_families(void) {
+    for (const backend *on = known_backends; on < known_backends + LENGTH(known_backends); on++)
+        if (on->device == AK_CUDA) note_family(on->name, false);
+    for (const backend *on = backends; on < backends + backend_count; on++)
+        if (on->device == AK_CUDA) note_family(on->name, true);
+}
+
 static bool select_backends(void) {
     const bool has_gpu = BUILT_WITH_CUDA && lists(options.devices, "gpu", false) && gpu_open();
     const bool has_cpu = lists(options.devices, "cpu", false);
@@ -249,6 +278,9 @@ static bool parse_options(int argc, char **argv) {
                                           {"patience", required_argument, NULL, 'p'},
                                           {"random", required_argument, NULL, 'r'},
                                           {"seed", required_argument, NULL, 's'},
+                                          {"coverage", required_argument, NULL, 'c'},
+                                          {"unlaunched", required_argument, NULL, 'u'},
+                                          {"images", required_argument, NULL, 'i'},
                                           {"forward-only", no_argument, NULL, 'o'},
                                           {"list", no_argument, NULL, 'l'},
                                           {"apart", no_argument, NULL, 'a'},
@@ -264,6 +296,9 @@ static bool parse_options(int argc, char **argv) {
         case 'p': options.patience = strtol(optarg, NULL, 10); break;
         case 'r': options.seeds.count = strtol(optarg, NULL, 10); break;
         case 's': options.seeds.first = strtol(optarg, NULL, 10); break;
+        case 'c': options.coverage = optarg; break;
+        case 'u': options.unlaunched = optarg; break;
+        case 'i': options.images = optarg; break;
         case 'o': options.forward_only = true; break;
         case 'a': options.apart = true; break;
         case 'l': options.list = true; break;
@@ -277,11 +312,30 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const tally *)a)->name, ((const tally *)b)->name);
 }
 
+/* A part of the suite would list most variants, and so is only recorded. */
+static bool finish_coverage(void) {
+    const bool is_whole = !options.names && !options.excluded && !options.dtypes &&
+                          !options.forward_only && !options.list;
+    note_families();
+    if (is_whole && backends[backend_count - 1].device == AK_CUDA) report_unlaunched();
+    if (!options.coverage || append_coverage(options.coverage)) return true;
+    perror(options.coverage);
+    return false;
+}
+
+static int add_up_coverage(const char *path) {
+    note_families();
+    if (read_coverage(path)) return report_unlaunched() ? EXIT_FAILURE : EXIT_SUCCESS;
+    perror(path);
+    return EXIT_FAILURE;
+}
+
 static void summarise(double seconds) {
     if (lines > options.max_lines) printf("and %ld more failures\n", lines - options.max_lines);
     qsort(tallies, MAX_TALLIES, sizeof *tallies, by_name);
     for (const tally *t = tallies; t < tallies + MAX_TALLIES; t++)
         if (t->runs) printf("%-40s %5d runs, %d failed\n", t->name, t->runs, t->failed);
+    if (cut_tests) printf("%d tests were cut short by a missing image\n", cut_tests);
     printf("%d tests, %d failed, in %.1f s\n", test_count, failed_tests, seconds);
 }
 
@@ -300,17 +354,24 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --apart         each tensor in an allocation that ends with it, for memcheck\n"
              "  --max-lines N   failures to print\n"
              "  --patience N    seconds after which a call on the GPU counts as hung\n"
-             "  --list");
+             "  --list\n"
+             "  --coverage FILE    append the GPU families that ran, and the variants launched\n"
+             "  --unlaunched FILE  run no test, but list the variants that such a file lacks\n"
+             "  --images FOLDER    take each variant from its NAME.fatbin there, as make kernel "
+             "does");
         return EXIT_FAILURE;
     }
+    if (options.unlaunched) return add_up_coverage(options.unlaunched);
     const double start = omp_get_wtime();
     if (!select_backends()) {
         puts("skipped: this machine or build has none of the selected back ends");
         return SKIPPED;
     }
     add_tests();
+    running_alone = true;
     for (int i = 0; i < test_count; i++)
         if (tests[i].alone) run_test(&tests[i]);
+    running_alone = false;
 
     omp_set_max_active_levels(2); /* the library's own threads run inside a worker */
     if (omp_get_max_threads() > MAX_WORKERS) omp_set_num_threads(MAX_WORKERS);
@@ -318,6 +379,7 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
     for (int i = 0; i < test_count; i++)
         if (!tests[i].alone && !tests[i].together) run_test(&tests[i]);
     for (int i = 0; i < backend_count; i++) run_together(&backends[i]);
+    const bool recorded = finish_coverage();
     summarise(omp_get_wtime() - start);
-    return failed_tests || !test_count ? EXIT_FAILURE : EXIT_SUCCESS;
+    return failed_tests || !test_count || !recorded ? EXIT_FAILURE : EXIT_SUCCESS;
 }

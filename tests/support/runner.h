@@ -42,6 +42,9 @@ seed_range random_seeds(void);
 /* Whether the command line asks for each tensor to have its own allocation. */
 bool tensors_apart(void);
 
+/* Where the command line says to find the kernels' images, or NULL for the library's own. */
+const char *image_folder(void);
+
 /* Returns the program's exit status. */
 int run_tests(int argc, char **argv, void (*add_tests)(void));
 
@@ -57,6 +60,9 @@ const backend *next_backend(const backend *previous);
 void begin_calls(const backend *on);
 void end_calls(bool ran);
 
+/* The characters of a variant's name before its dtype, as in "sm90_forward". */
+int job_name_length(const char *kernel);
+
 /* Tests that run together take no turns, and repeat each call so that they overlap. */
 int call_repeats(void);
 
@@ -64,5 +70,9 @@ int call_repeats(void);
 __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
 
 bool has_failed(void);
+
+/* For a test that needs a kernel which image_folder lacks. Its later failures do not count, and
+ * has_failed tells it to stop. */
+void cut_test_short(void);
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail("line %d: %s", __LINE__, #condition))
