@@ -97,6 +97,15 @@ static const decode_case cases[] = {
     {"hard25_packed_k", TIED_KEYS, .lengths = LIST(2040), .packed_k = true, .cache_layout = HEADS_FIRST},
 };
 
+/* These run at each head size that has kernels of its own. */
+static const int bucket_sizes[] = {64, 128, 256};
+static const decode_case bucket_cases[] = {
+    {"plain", GROUPED, .lengths = LIST(700, 37), .slots = 704},
+    {"alibi", GROUPED, .lengths = LIST(700, 37), .slots = 704, .alibi = true},
+    {"deterministic", GROUPED, .lengths = LIST(700, 37), .slots = 704, .deterministic = true},
+    {"deterministic_alibi", GROUPED, .lengths = LIST(700, 37), .slots = 704, .alibi = true, .deterministic = true},
+};
+
 /* These run with each kind of values. */
 static const decode_case value_cases[] = {
     {"split_kv", .h = 5, .hk = 1, .d = 128, .lengths = LIST(2999), .slots = 3000},
@@ -121,6 +130,11 @@ static test test_of(decode_case c) {
 void add_decode_cases(void) {
     static const int head_sizes[] = {1, 7, 40, 80, 100};
     for (int i = 0; i < LENGTH(cases); i++) add_test(test_of(cases[i]), "decode/%s", cases[i].name);
+    for (int i = 0; i < LENGTH(bucket_cases) * LENGTH(bucket_sizes); i++) {
+        decode_case c = bucket_cases[i / LENGTH(bucket_sizes)];
+        c.d = bucket_sizes[i % LENGTH(bucket_sizes)];
+        add_test(test_of(c), "decode/bucket_d%d_%s", c.d, c.name);
+    }
     for (int i = 0; i < LENGTH(value_cases); i++)
         for (decode_case c = value_cases[i]; ++c.values < VALUE_KINDS;)
             add_test(test_of(c), "decode/%s_%s", value_kind_name(c.values), c.name);

@@ -55,6 +55,8 @@ static const jagged_case uses[] = {
      {N, W, ACROSS, .repeated = true, .skip = 1, .dtype = AK_I64},
      AK_SUBTRACT},
     {"pad_int32", MAP, {W, 1, .dtype = AK_I32}, {N, 1, .dtype = AK_I32}, .fill = -1},
+    {"pad_rows_int32", MAP, {W, D, .dtype = AK_I32}, {N, D, .dtype = AK_I32}, .fill = -1},
+    {"add_int64", MAP, {N, D, .dtype = AK_I64}, {N, D, .dtype = AK_I64}, {W, D, .dtype = AK_I64}},
     {"prepend", MAP, {N, D}, {2, D}, {N, D}, AK_PREPEND},
     {"prepend_elements", MAP, {N, 1}, {1, 1}, {N, 1}, AK_PREPEND},
     {"prepend_int64",
