@@ -5,11 +5,12 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 
 BIN = $(VENV)/bin
-SOURCES = $(shell find include src python tests bench examples \
+SOURCES = $(shell find include src python tests bench examples tools \
             -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
 
-.PHONY: demo test install-venv lint test-sanitized test-neon test-blackwell clean
+.PHONY: demo test install-venv kernel compile-commands format lint test-sanitized test-neon \
+        test-blackwell clean
 
 # Needs a C compiler and CMake. GPU kernels take minutes, and are compiled only with nvcc and a GPU.
 demo:
@@ -33,17 +34,34 @@ install-venv: $(BIN)/python
 	  -C cmake.define.AK_PROGRAMS=ON -C cmake.define.AK_PORTABLE512=ON \
 	  -C cmake.define.AK_STRICT=$(STRICT)
 
+# make kernel K=sm90_forward_bf16_d128 [NVCC_FLAGS=-DBOUNDED_WAITS] [TESTS=bucket_d128]
+kernel:
+	@$(if $(K),,$(error Name a variant, as in make kernel K=sm90_forward_bf16_d128))
+	@tools/try_kernel.py '$(K)' --nvcc-flags='$(NVCC_FLAGS)' $(if $(TESTS),--name='$(TESTS)')
+
+# For clangd.
+compile-commands:
+	@tools/compile_commands.py
+
+$(BIN)/ruff: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet ruff
+
+format: $(BIN)/ruff
+	@clang-format -i $(SOURCES)
+	$(BIN)/ruff check --quiet --select I --fix .
+	$(BIN)/ruff format --quiet .
+
 build/test/compile_commands.json:
 	$(MAKE) install-venv
 
 # clang-tidy reads the files that this machine compiles; test-neon adds the one for Arm.
-lint: build/test/compile_commands.json
-	$(BIN)/python -m pip install --quiet ruff mypy
+lint: build/test/compile_commands.json $(BIN)/ruff
+	$(BIN)/python -m pip install --quiet mypy
 	@clang-format --dry-run --Werror $(SOURCES)
 	sed -n 's/.*"file": "\(.*\)".*/\1/p' $< | $(TIDY) -p build/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy python
+	$(BIN)/mypy python tools
 
 # The property tests under ASan and UBSan. For a long run, give more PROBLEMS and another SEED.
 PROBLEMS ?= 32

@@ -5,32 +5,15 @@ It needs no GPU and compiles no kernel: problems.c calls each library, and mock_
 launches. The exit status is 1 if anything changed but the names of kernels.
 """
 
-import os
 import re
-import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from stub_build import TOOLS, StubBuild, fail, find_nvcc, make_parser, run
-
-# A card of mock_driver.c, and the values of AK_KERNEL that can make a difference on it.
-SETTINGS = {
-    "H100": ["", "sm80", "sm90", "short"],
-    "H100-MIG": [""],
-    "A100": ["", "sm80", "short"],
-    "RTX4090": [""],
-    "B200": ["", "sm100"],
-    "RTX5090": [""],
-}
-
-# What came after release 0.1. Problems use such a field only if both sides have it.
-LATER_FIELDS = {"HAS_DETERMINISTIC": "ak_attention_args, deterministic"}
-
-CC = os.environ.get("CC", "cc")
-KERNEL = re.compile(r"^(launch|main) (\w+)", re.MULTILINE)
+from mock_calls import KERNEL, SETTINGS, build_programs, record_calls
+from stub_build import StubBuild, make_parser
 
 
 @dataclass
@@ -65,48 +48,16 @@ class Change:
 
 
 def job_of(variant: str) -> str:
-    return re.sub(r"_(b?f16|t?f32|d\d+|general|mods)(?=_|$)", "", variant)
-
-
-def has_field(build: StubBuild, field: str) -> bool:
-    program = f"#include <attnkit.h>\nsize_t offset = offsetof({field});"
-    command = [CC, "-fsyntax-only", f"-I{build.source}/include", "-xc", "-"]
-    return subprocess.run(command, input=program.encode(), capture_output=True).returncode == 0
-
-
-def build_programs(builds: list[StubBuild], folder: Path) -> list[Path]:
-    """The mock driver, and problems.c against each side's header and library."""
-    toolkit = subprocess.run(
-        [find_nvcc(), "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True
-    )
-    includes = re.findall(r' INCLUDES="(-I[^"]+)', toolkit.stderr)
-    run(CC, "-shared", "-fPIC", *includes, TOOLS / "mock_driver.c", "-o", folder / "libcuda.so.1")
-    flags = [f"-D{m}" for m, f in LATER_FIELDS.items() if all(has_field(b, f) for b in builds)]
-    programs = [folder / "old", folder / "new"]
-    for build, program in zip(builds, programs, strict=True):
-        source = [*flags, f"-I{build.source}/include", str(TOOLS / "problems.c")]
-        run(CC, *source, build.library(), f"-Wl,-rpath,{build.build}", "-o", program)
-    return programs
+    return re.sub(r"_(b?f16|t?f32|d\d+(v\d+)?|general|mods)(?=_|$)", "", variant)
 
 
 def record(program: Path, seed: int, count: int) -> dict[tuple[str, str], str]:
-    """What each call printed, by its problem and function."""
+    """What each call printed, by where it was made and its function."""
     calls = {}
-    for card, families in SETTINGS.items():
-        for family in families:
-            env = {"LD_LIBRARY_PATH": str(program.parent), "MOCK_CARD": card, "AK_KERNEL": family}
-            output = run(program, str(seed), str(count), env=env)
-            if trouble := re.search(r"^status 3 (.*)", output, re.MULTILINE):
-                raise fail(f"mock_driver.c lacks something: {trouble[1]}")
-            output = re.sub(r"^(status \d+).*", r"\1", output, flags=re.MULTILINE)
-            setting = f"{card} with AK_KERNEL={family}" if family else card
-            for text in output.split("problem ")[1:]:
-                problem, *parts = text.split("\ncall ")
-                for part in parts:
-                    function, _, lines = part.strip().partition("\n")
-                    if "launch " not in lines:  # the main kernel may be that of an earlier call
-                        lines = KERNEL.sub("", lines).strip()
-                    calls[f"{setting}, problem {problem}", function] = lines
+    for card, family in SETTINGS:
+        setting = f"{card} with AK_KERNEL={family}" if family else card
+        for problem, function, lines in record_calls(program, card, family, seed, count):
+            calls[f"{setting}, problem {problem}", function] = lines
     return calls
 
 
@@ -145,12 +96,13 @@ def leads_back(start: str, renames: dict[str, str]) -> bool:
 
 def show_renames(renames: dict[str, str]) -> None:
     print(f"renamed: {len(renames)} variants")
-    folded = set()
-    for a, b in renames.items():
-        alike = a.replace(job_of(a), "") == b.replace(job_of(b), "") and a != job_of(a)
-        folded.add(f"{job_of(a)}_* -> {job_of(b)}_*" if alike else f"{a} -> {b}")
-    for line in sorted(folded):
-        print(f"  {line}")
+    by_words = defaultdict(list)
+    for a, b in sorted(renames.items()):
+        old, new = a.split("_"), b.split("_")
+        gone, come = (" ".join(w for w in x if w not in y) for x, y in ((old, new), (new, old)))
+        by_words[f"{gone} -> {come}"].append(f"{a} -> {b}")
+    for words, found in by_words.items():
+        print(f"  {len(found)} x {words}, as in {found[0]}" if found[1:] else f"  {found[0]}")
 
 
 def show_changes(changes: list[Change], examples: int) -> None:

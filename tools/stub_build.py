@@ -8,6 +8,7 @@ import argparse
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,14 +30,16 @@ printf '%s\\n' "$@" > "$image"
 [ -z "$depfile" ] || echo "$image: $0" > "$depfile"
 """
 
-# Unoptimised, and for a processor that has only the portable CPU kernels.
-CMAKE_OPTIONS = [
-    "-GNinja",
-    "-DAK_PROGRAMS=OFF",
+# Options for CMake. Of the CPU's kernels, a generic processor has only the portable ones.
+GENERIC = (
     "-DCMAKE_BUILD_TYPE=None",
     "-DCMAKE_SYSTEM_NAME=Linux",
     "-DCMAKE_SYSTEM_PROCESSOR=generic",
-]
+)
+LIBRARY_ONLY = ("-DAK_PROGRAMS=OFF", *GENERIC)
+
+DEFAULT_CACHE = Path(os.environ.get("AK_COMPARE_CACHE") or ROOT / "build/compare").resolve()
+DEFAULT_JOBS = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count() or 1)
 
 
 def fail(message: str) -> SystemExit:
@@ -82,6 +85,12 @@ def find_nvcc() -> str:
     return nvcc
 
 
+def find_cuda_headers() -> Path:
+    command = [find_nvcc(), "--dryrun", "-E", "-x", "cu", os.devnull]
+    steps = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return Path(re.findall(r' INCLUDES="-I([^"]+)', steps)[0]).resolve()
+
+
 def make_parser(description: str | None, side: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -91,14 +100,14 @@ def make_parser(description: str | None, side: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--cache",
         type=lambda text: Path(text).resolve(),
-        default=os.environ.get("AK_COMPARE_CACHE") or str(ROOT / "build/compare"),
+        default=DEFAULT_CACHE,
         help="where builds are kept; worktrees may share it (AK_COMPARE_CACHE, or build/compare)",
     )
     parser.add_argument(
         "-j",
         "--jobs",
         type=int,
-        default=os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count(),
+        default=DEFAULT_JOBS,
         help="compilers at once (CMAKE_BUILD_PARALLEL_LEVEL, or one for each core)",
     )
     return parser
@@ -107,12 +116,18 @@ def make_parser(description: str | None, side: str) -> argparse.ArgumentParser:
 class StubBuild:
     """A commit, or for None the working tree, with its build folder in the cache."""
 
-    def __init__(self, revision: str | None, cache: Path, jobs: int) -> None:
-        self.jobs = jobs
+    def __init__(
+        self,
+        revision: str | None,
+        cache: Path = DEFAULT_CACHE,
+        jobs: int = DEFAULT_JOBS,
+        options: tuple[str, ...] = LIBRARY_ONLY,
+    ) -> None:
+        self.cache, self.jobs, self.options = cache, jobs, ("-GNinja", *options)
         nvcc = find_nvcc()
         stub = STUB.format(nvcc=shlex.quote(nvcc))
         tree = revision and run("git", "rev-parse", "--verify", f"{revision}^{{tree}}").strip()
-        self.folder = cache / "builds" / digest(tree or str(ROOT), stub, *CMAKE_OPTIONS)
+        self.folder = cache / "builds" / digest(tree or str(ROOT), stub, *self.options)
         self.source = self.folder / "source" if tree else ROOT
         self.build = self.folder / "build"
         with locked(self.folder):
@@ -130,7 +145,7 @@ class StubBuild:
         nvcc = self.folder / "nvcc"
         nvcc.write_text(stub)
         nvcc.chmod(0o755)
-        run("cmake", "-S", self.source, "-B", self.build, f"-DAK_NVCC={nvcc}", *CMAKE_OPTIONS)
+        run("cmake", "-S", self.source, "-B", self.build, f"-DAK_NVCC={nvcc}", *self.options)
 
     def _ninja(self, *arguments: str) -> str:
         with locked(self.folder):
@@ -147,6 +162,14 @@ class StubBuild:
             self._ninja(*images.values())
         return {name: (self.build / path).read_text().splitlines() for name, path in images.items()}
 
+    def compile_commands(self) -> Path:
+        self._ninja("build.ninja")
+        return self.build / "compile_commands.json"
+
     def library(self) -> Path:
         self._ninja("attnkit")
         return self.build / "libattnkit.so"
+
+    def test_program(self) -> Path:
+        self._ninja("attnkit_tests")
+        return self.build / "attnkit_tests"

@@ -1,0 +1,1 @@
+/* An older clang includes this header, which CUDA 12 removed. */
