@@ -20,7 +20,7 @@ static int head_size_of(const attention_problem *p) {
     return max_int(p->head_size, p->v_head_size);
 }
 
-/* Fitted to 140 random problems on an H100. */
+/* Fitted to 140 random problems on an H100. The sm80 kernels borrow sm90's. */
 static unit_costs unit_costs_of(design d, const attention_problem *p) {
     static const unit_costs fitted[][3] = {/* up to head size 64, 128 and 256 */
                                            [FORWARD] = {{1.7, 1.17}, {1.55, 1.25}, {1.5, 2.2}},
@@ -56,9 +56,9 @@ static double typical_length(const attention_problem *p, const side *s) {
     return fmin(mean_length(p, s) * 4 / 3, s->max_length);
 }
 
-/* Unless the lengths are all alike, the last block is half empty on average. */
-static double mean_blocks(double rows, int block_rows, bool alike) {
-    return alike ? ceil(rows / block_rows) : rows / block_rows + 0.5;
+/* Of tiles or blocks. Unless the lengths are all alike, the last is half empty on average. */
+static double mean_count(double rows, int rows_each, bool alike) {
+    return alike ? ceil(rows / rows_each) : rows / rows_each + 0.5;
 }
 
 static workload workload_of(const attention_problem *p, const side *tiled, int tile_rows,
@@ -71,16 +71,16 @@ static workload workload_of(const attention_problem *p, const side *tiled, int t
     const double hidden =
         banded ? fmax(fmin(typical_length(p, tiled), rows) - tile_rows, 0) / 2 : 0;
     const double longest = fmin(2.5 * mean_length(p, streamed), streamed->max_length);
-    return (workload){.tiles = mean_blocks(mean_length(p, tiled), tile_rows, !tiled->offsets.data) *
+    return (workload){.tiles = mean_count(mean_length(p, tiled), tile_rows, !tiled->offsets.data) *
                                p->samples * p->heads,
-                      .mean = mean_blocks(fmin(band, rows - hidden), block_rows, alike),
-                      .longest = mean_blocks(fmin(band, longest), block_rows, alike)};
+                      .mean = mean_count(fmin(band, rows - hidden), block_rows, alike),
+                      .longest = mean_count(fmin(band, longest), block_rows, alike)};
 }
 
 /* An SM has one tile at a time. Tiles of like length go in waves, and others longest first. */
 static double makespan(workload w, unit_costs unit, int sms) {
-    const double mean = unit.tile + unit.block * w.mean,
-                 longest = unit.tile + unit.block * w.longest;
+    const double mean = unit.tile + unit.block * w.mean;
+    const double longest = unit.tile + unit.block * w.longest;
     if (w.mean > 0.8 * w.longest) return ceil(w.tiles / sms) * mean;
     return fmax(longest, w.tiles / sms * mean + longest / 4);
 }

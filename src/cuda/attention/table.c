@@ -36,7 +36,8 @@ static ak_status refuse(const attention_kernel *const *table, const attention_re
     return FAIL(AK_UNSUPPORTED, "no GPU kernel takes this call with %s", feature_name(fewest));
 }
 
-/* Each family offers its first row that takes the request, and the cheapest offer wins. */
+/* Each family offers its first row that takes the request. The cheapest offer wins, or the later of
+ * two that tie. */
 static ak_status choose(const attention_kernel *const *table, const attention_request *r,
                         kernel_choice *choice) {
     unsigned families = r->families.allowed;

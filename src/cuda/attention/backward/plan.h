@@ -26,8 +26,8 @@ typedef struct {
 /* prepare.cu has the first two schedulers, and each pass has one. */
 enum { QUERY_SCHEDULER, KEY_SCHEDULER, FIRST_PASS_SCHEDULER };
 
-/* A row's `plan` finds the inputs and the split of lse planned, and one pass that has its variant.
- */
+/* Before a row's `plan` runs, the inputs and split_lse.cu are planned, and the first pass has the
+ * chosen variant. */
 struct backward_plan {
     const attention_kernel *row;
     backward_params common;
