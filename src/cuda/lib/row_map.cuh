@@ -16,7 +16,7 @@ struct HeadRows {
 // GQA packing: the heads of a KV head's group are neighbouring rows, so they share each load of K
 // and V.
 struct PackedGqaRows {
-    divisor group;
+    const divisor &group;
     int kv_head, first_row;
 };
 

@@ -64,6 +64,11 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
         });
 }
 
+// Whether bias_row_scores would change any score.
+DEVICE bool biases_rows(const attention_problem *p) {
+    return has(&p->alibi) || has(&p->bias) || has(&p->mask);
+}
+
 // bias_scores for one of a thread's two rows, under a row map that gives each its own head. `s`
 // starts at the row's first score, whose key is `key`. Only the keys `seen` are looked up.
 template <int COUNT>

@@ -24,7 +24,6 @@
 #include "cuda/attention/decode/epilogue.cuh"
 #include "cuda/attention/decode/head_subset.cuh"
 #include "cuda/attention/decode/prefetch.cuh"
-#include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 
 // A dependent kernel that starts early lands unevenly on the SMs, which only a short step repays.
@@ -37,7 +36,7 @@ DEVICE void finish_packed_scores(const Params *params, Work w, int first_key, fl
     const int key = first_key + lane_id() % 4 * 2, row = lane_id() / 4;
     const range seen[] = {smem.plan.rows[row].seen, smem.plan.rows[row + 8].seen};
     scale_scores<SCORES>(p, s);
-    if (SCORE_MODS && (has_rare_options(p) || has(&p->bias))) {
+    if (SCORE_MODS && biases_rows(p)) {
         UNROLL
         for (int r = 0; r < 2; r++)
             if (8 * r < w.rows)
@@ -68,7 +67,8 @@ DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
     // A lane's key of the tile at `first`. New keys and left padding are not read from the cache.
     const auto locate = [&](int first) {
         const int key = first + lane_id() % TILE_KEYS;
-        key_place at = locate_key(&params->problem.attention.cache, sample, key, end);
+        key_place at = {-1, 0};
+        if (key < end) at = place_key(&params->problem.attention.cache, sample, key);
         bad_page |= key < end && at.page < 0;
         if (key >= first_new || key < split.at.padding) at.page = -1;
         return at;
