@@ -41,9 +41,10 @@ AK_API const char *ak_last_error(void);
 AK_API const char *ak_last_kernel(void);
 
 /* Offsets, lengths and pages that live on a GPU are checked by the kernels, which stay in bounds,
- * give the affected rows NaN, leave their cache alone and make a record. This clears the records of
- * this thread's calls on every stream, of any graph's replays, and of threads that have ended. It
- * returns AK_INVALID if there was one. It does not wait for the GPU, so synchronise first. */
+ * give the affected rows NaN, leave their cache alone and make a record. This function clears the
+ * records of this thread's calls on every stream, of any graph's replays, and of threads that have
+ * ended. It returns AK_INVALID if there was one. It does not wait for the GPU, so synchronise
+ * first. */
 AK_API ak_status ak_check_faults(void);
 
 /* The version of the loaded library. */
@@ -118,16 +119,16 @@ typedef enum {
 typedef struct {
     size_t size; /* sizeof(ak_attention_args), so that the struct can grow */
 
-    /* All AK_F32, all AK_F16 or all AK_BF16. Query head h reads key head h / (H / Hk). */
+    /* All AK_F32, all AK_F16 or all AK_BF16. GQA: query head h reads key head h / (H / Hk). */
     ak_tensor q;   /* (B, Lq, H, D) */
     ak_tensor k;   /* (B, Lk, Hk, D) */
     ak_tensor v;   /* (B, Lk, Hk, Dv) */
     ak_tensor out; /* (B, Lq, H, Dv) */
     ak_tensor lse; /* (B, H, Lq), AK_F32 */
 
-    /* (B + 1) integers that never decrease. Offsets pack their side's samples end to end: sample b
-     * is rows offsets[b] to offsets[b + 1] - 1, and those tensors lose their B axis. Rows of no
-     * sample are never used, and get 0 (lse -inf). */
+    /* (B + 1) integers that never decrease. Offsets pack their side's samples end to end, as
+     * FlashAttention's varlen cu_seqlens do: sample b is rows offsets[b] to offsets[b + 1] - 1, and
+     * those tensors lose their B axis. Rows of no sample are never used, and get 0 (lse -inf). */
     ak_tensor q_offsets; /* packs q, out and lse */
     ak_tensor k_offsets; /* packs k and v */
 
@@ -136,7 +137,7 @@ typedef struct {
     ak_optional_int length_limit;
 
     /* (B) integers: only keys key_begin[b] <= j < key_end[b] of a sample are used. The others may
-     * hold anything. This moves no position. */
+     * hold anything. The range moves no key's position. */
     ak_tensor key_begin, key_end;
 
     ak_alignment alignment;
@@ -156,7 +157,7 @@ typedef struct {
     ak_tensor alibi_slopes;  /* (H) or (B, H), any float dtype */
     ak_tensor sinks;         /* (H), any float dtype */
 
-    /* The mask is a function of the seed and (b, h, i, j), the same on every device. */
+    /* Dropout's mask is a function of the seed and (b, h, i, j), the same on every device. */
     float dropout;          /* probability, 0 to 1 */
     ak_tensor dropout_seed; /* one AK_I64 element, required if dropout > 0 */
 
@@ -232,7 +233,7 @@ typedef struct {
     ak_optional_int length; /* the same for every sample */
     ak_tensor key_begin;    /* (B) or (1) integers: earlier positions are padding, and unused */
 
-    /* Rotary embedding, which needs new keys. Pair i of a token at position t turns by
+    /* Rotary embedding (RoPE), which needs new keys. Pair i of a token at position t turns by
      * t * rotary_base^(-2i / R), or as tables say. New query j and key j have t = n + j. Pair i is
      * columns i and i + R / 2, or if interleaved 2i and 2i + 1. */
     ak_optional_int rotary_size;   /* R: even, and at most D; tables imply it */

@@ -16,13 +16,14 @@ typedef struct {
     ak_status status;
 } ak_call;
 
-/* The result is aligned to WORKSPACE_ALIGNMENT, and usable once ak_may_run agrees. */
+/* Takes the next `bytes` of the workspace. The result is aligned to WORKSPACE_ALIGNMENT, and usable
+ * once ak_may_run agrees. */
 void *ak_reserve(ak_call *call, size_t bytes);
 
-/* False when only measuring, or when the workspace is too small. */
+/* Whether to launch: false when only measuring, or when the workspace is too small. */
 bool ak_may_run(ak_call *call);
 
-/* a * b, or SIZE_MAX, which no workspace satisfies. */
+/* a * b, or on overflow SIZE_MAX, which no workspace satisfies. */
 static inline size_t size_product(size_t a, size_t b) {
     size_t product;
     return __builtin_mul_overflow(a, b, &product) ? SIZE_MAX : product;

@@ -32,8 +32,8 @@ typedef struct {
     sequence s; /* over the old keys and the new */
 } decode_step;
 
-/* What the decode kernels take, on the CPU and on the GPU. They apply score mods by code of their
- * own, so a new one goes here only once both have it. */
+/* What the decode kernels take, on the CPU and on the GPU. The GPU's has a head for each row, and
+ * so needs a new score mod in bias_row_scores before it is listed here. */
 enum {
     DECODE_FEATURES = FEATURE_MASK | FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP |
                       FEATURE_UNUSUAL_SCALE | FEATURE_SINKS | FEATURE_OUT_SCALE | FEATURE_WINDOW |

@@ -1,9 +1,10 @@
-/* Division by a number that the host knows, in two instructions where a GPU would take twenty. */
+/* Fast divmod: division by a number that the host knows, as a multiply and a shift. A GPU's integer
+ * division takes twenty instructions. */
 #pragma once
 
 #include "core/portable.h"
 
-/* A zeroed one divides like infinity. */
+/* A zeroed divisor acts as infinity: the quotient is 0, and the remainder is x. */
 typedef struct {
     int value;
     uint32_t factor;

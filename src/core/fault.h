@@ -1,4 +1,5 @@
-/* What can be wrong with the values in an integer tensor, which only the device can see. */
+/* Faults: bad values in an integer tensor, such as offsets. In GPU memory, only a kernel can see
+ * them. */
 #pragma once
 
 typedef enum {

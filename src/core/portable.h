@@ -1,4 +1,4 @@
-/* What lets the rules in this folder compile both as C11 and as CUDA. */
+/* Macros and integer helpers that let the rules in src/core compile both as C11 and as CUDA. */
 #pragma once
 
 #include <math.h>

@@ -14,5 +14,5 @@
 
 __attribute__((format(printf, 1, 2))) void ak_set_error(const char *format, ...);
 
-/* The name must outlive the call. */
+/* Sets what ak_last_kernel returns. The name is not copied, so it must be static. */
 void ak_set_kernel(const char *name);

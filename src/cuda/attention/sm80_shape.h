@@ -13,7 +13,7 @@ typedef struct {
     int tile_rows, block_rows;
     int stages;
     int smem_bytes;
-    bool paired; /* two warps share each strip */
+    bool paired; /* two warps share each m16 tile */
 } sm80_shape;
 
 /* The largest shape that fits the registers and shared memory. A kernel accumulates `outputs`

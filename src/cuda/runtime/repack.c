@@ -85,7 +85,7 @@ void ak_repack_problem(repacking *r, attention_problem *p, tensor_use out, ak_ca
     repack_keys(r, p, &p->k, p->head_size, READ, call);
     repack_keys(r, p, &p->v, p->v_head_size, READ, call);
     repack_queries(r, p, &p->out, p->v_head_size, out, call);
-    /* TMA faults if a map'r base is not device memory, even when it only fills in zeros. */
+    /* TMA faults if a map's base is not device memory, even when it only fills in zeros. */
     if (!p->k.data) p->k.data = p->v.data = p->q.data;
     if (!p->q.data) p->q.data = p->out.data = p->k.data;
     p->head_size = padded(p->head_size, p->q.dtype);

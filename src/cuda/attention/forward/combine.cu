@@ -11,10 +11,10 @@ KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
     pdl_launch_and_wait();
     if (sample >= params.samples) return;
 
-    const float4 *outs = (const float4 *)view_at(&params.parts.out, sample, head, row, column);
-    const float *log_sums = (const float *)view_at(&params.parts.lse, sample, head, row, 0);
+    const float4 *outs = (const float4 *)view_at(&params.partials.out, sample, head, row, column);
+    const float *log_sums = (const float *)view_at(&params.partials.lse, sample, head, row, 0);
     const float *maxima = (const float *)view_at(&params.row_max, sample, head, row, 0);
-    const int64_t out_step = params.rows * params.parts.out.row_stride / sizeof *outs;
+    const int64_t out_step = params.rows * params.partials.out.row_stride / sizeof *outs;
     float4 out[MAX_SPLITS];
     float log_sum[MAX_SPLITS], row_max[MAX_SPLITS], top = LOWEST_MAX;
     UNROLL

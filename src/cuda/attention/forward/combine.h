@@ -1,3 +1,4 @@
+/* What the host and combine.cu agree on. */
 #pragma once
 
 #include "core/merge.h"
@@ -5,10 +6,10 @@
 #define COMBINE_THREADS 128
 #define MAX_SPLITS 16
 
-/* Part i of a row lies i * rows after part 0, in float32. All rows are whole, aligned chunks. */
+/* A row's partial i is float32, and lies i * rows after partial 0. */
 typedef struct {
-    partial_result parts, combined;
-    view row_max; /* of the parts, whose lse is a log_sum: see lse_terms */
+    partial_result partials, combined;
+    view row_max; /* of the partials, whose lse is a log_sum: see lse_terms */
     float unit;
     int count;
     int samples, heads, rows, columns;

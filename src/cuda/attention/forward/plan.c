@@ -10,7 +10,7 @@ static void reserve_partials(ak_call *call, forward_plan *plan) {
     p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
     p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    plan->combine = (combine_params){.parts = {p->out, p->lse},
+    plan->combine = (combine_params){.partials = {p->out, p->lse},
                                      .combined = combined,
                                      .row_max = p->row_max,
                                      .unit = plan->main.kernel->score_mods ? 1 : p->scale,

@@ -19,7 +19,7 @@ enum {
     BY_MEMORY = 228 * 1024 / (2 * SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes),
     BY_REGISTERS = HEAD_SIZE == 64    ? 4
                    : HEAD_SIZE == 128 ? 3
-                                      : 2, // of a general variant
+                                      : 2, // with score mods
     CTAS_PER_SM = SCORE_MODS                 ? min_int(BY_MEMORY, BY_REGISTERS)
                   : HEAD_SIZE == 32 && !WIDE ? 6
                                              : BY_MEMORY,
