@@ -25,6 +25,7 @@ add_library(attnkit_objects OBJECT
   src/core/call.c
   src/core/fault.c
   src/core/status.c
+  src/api/args.c
   src/api/attention.c
   src/api/attention_args.c
   src/api/attention_backward.c

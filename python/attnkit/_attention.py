@@ -7,15 +7,61 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
-from . import _C
-from ._operator import Operator, Recorded, Values, cast
+from ._operator import Operator, Recorded, cast, cast_qkv
+from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
-_ARGUMENTS = (
-    "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
-    "Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_begin, Tensor? key_end, "
-    "Tensor? diagonal, Tensor? dropout_seed, bool top_left, bool causal, SymInt? window_left, "
-    "SymInt? window_right, float? scale, float softcap, float dropout, SymInt? length_limit, "
-    "bool upper_triangle, float? out_scale, bool allow_tf32, bool deterministic"
+
+class Options(TypedDict, total=False):
+    """The options of `attention`. Each is None, False or 0 by default.
+
+    The operators' schemas follow this order, so a new option goes last. `attention` takes them as
+    `**options`, since filling in as many keyword defaults would take a tenth of a small call.
+    """
+
+    bias: Tensor | None
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    mask: Tensor | None
+    q_offsets: Tensor | None
+    k_offsets: Tensor | None
+    key_begin: Tensor | None
+    key_end: Tensor | None
+    diagonal: Tensor | None
+    dropout_seed: Tensor | None
+    top_left: bool
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    scale: float | None
+    softcap: float
+    dropout: float
+    length_limit: int | None
+    upper_triangle: bool
+    out_scale: float | None
+    allow_tf32: bool
+    deterministic: bool
+    heads_first: bool
+
+
+_OPTIONS = OptionList(Options)
+_FORWARD = Schema(
+    f"attention(Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare(last_required='deterministic')}) "
+    "-> (Tensor, Tensor)"
+)
+_BACKWARD = Schema(
+    "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
+    f"Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare()}, bool for_bias, bool for_sinks) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+
+_direct = bind_direct("attention", ["q", "k", "v"], list(_OPTIONS.types))
+_c_forward = bind("attention", ["out", "lse"], _FORWARD.names)
+_c_backward = bind(
+    "attention_backward",
+    ["grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks"],
+    _BACKWARD.names,
+    for_bias="",
+    for_sinks="",
 )
 
 
@@ -43,58 +89,52 @@ def allocate_results(q: Tensor, v: Tensor, heads_first: bool) -> Values:
     return out, q.new_empty(*batch, heads, length, dtype=torch.float32)
 
 
-def _allocate(*args: Any) -> Values:
-    q, _k, v = _unstack(*args[:3])
-    return allocate_results(q, v, args[-1])
+def _unstacked(schema: Schema, args: Arguments) -> Arguments:
+    if args.k is not None and args.v is not None:
+        return args
+    q, k, v = _unstack(args.q, args.k, args.v)
+    return schema.replace(args, {"q": q, "k": k, "v": v})
 
 
-def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
-    _C.attention(out, lse, *_unstack(*args[:3]), *args[3:])
+def _allocate(args: Arguments) -> Values:
+    q, _k, v = _unstack(args.q, args.k, args.v)
+    return allocate_results(q, v, args.heads_first)
 
 
-def _autocast(dtype: torch.dtype, *args: Any) -> Values:
-    q, k, v, bias, *rest = args
-    if bias is not None and bias.dtype != dtype:
-        bias = cast(bias, torch.float32)  # lowering could turn a finite minimum into -inf
-    return cast(q, dtype), cast(k, dtype), cast(v, dtype), bias, *rest
+def _launch(outputs: Values, args: Arguments) -> None:
+    _c_forward(outputs, _unstacked(_FORWARD, args))
+
+
+def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
+    tensors = cast_qkv(dtype, args)
+    if args.bias is not None and args.bias.dtype != dtype:
+        # Lowering the bias could turn a finite minimum into -inf.
+        tensors["bias"] = cast(args.bias, torch.float32)
+    return tensors
 
 
 def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None) -> Values:
-    out, lse = call.outputs
-    for_bias, for_sinks, for_slopes = call.needs_grad[3:6]
-    if for_slopes:
+    (out, lse), needs = call.outputs, call.needs_grad
+    if needs.alibi_slopes:
         raise NotImplementedError("alibi_slopes requires a gradient, which is not offered")
     if grad_out is None:
         grad_out = torch.zeros_like(out)
-    return tuple(_backward(grad_out, grad_lse, out, lse, *call.args, for_bias, for_sinks))
+    return tuple(_backward(grad_out, grad_lse, out, lse, *call.args, needs.bias, needs.sinks))
 
 
-def _allocate_gradients(*args: Any) -> Values:
-    q, k, v, bias, sinks = args[4:9]
-    for_bias, for_sinks = args[-2:]
-    wanted = q, k, v, bias if for_bias else None, sinks if for_sinks else None
+def _allocate_gradients(args: Arguments) -> Values:
+    bias, sinks = args.bias if args.for_bias else None, args.sinks if args.for_sinks else None
+    wanted = args.q, args.k, args.v, bias, sinks
     return tuple(None if x is None else torch.empty_like(x) for x in wanted)
 
 
-def _launch_backward(*args: Any) -> None:
-    grads, middle, inputs, options = args[:3], args[3:9], args[9:12], args[12:-2]
-    _C.attention_backward(*_unstack(*grads), *middle, *_unstack(*inputs), *options)
+def _launch_backward(grads: Values, args: Arguments) -> None:
+    q, k, v, *others = grads
+    _c_backward((*_unstack(q, k, v), *others), _unstacked(_BACKWARD, args))
 
 
-_forward = Operator(
-    f"attention({_ARGUMENTS}, bool heads_first=False) -> (Tensor, Tensor)",
-    _allocate,
-    _launch,
-    _derivative,
-    _autocast,
-)
-_backward = Operator(
-    "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"{_ARGUMENTS}, bool heads_first, bool for_bias, bool for_sinks) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _allocate_gradients,
-    _launch_backward,
-)
+_forward = Operator(_FORWARD, _allocate, _launch, _derivative, _autocast)
+_backward = Operator(_BACKWARD, _allocate_gradients, _launch_backward)
 
 
 def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tensor, Tensor | None]:
@@ -110,17 +150,18 @@ def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tenso
     return x.values(), x.offsets()
 
 
-def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> Values:
+def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options) -> Values:
     given: Any = q
-    axis = 2 if rest[-1] else 1
-    q_offsets, k_offsets = rest[4:6]
+    axis = 2 if options.get("heads_first") else 1
+    q_offsets, k_offsets = options.get("q_offsets"), options.get("k_offsets")
     q, q_offsets = _unnest("q", q, q_offsets, axis)
     k, k_offsets = (None, q_offsets) if k is None else _unnest("k", k, k_offsets, axis)
     if v is not None:
         v, v_offsets = _unnest("v", v, None, axis)
         if v_offsets is not k_offsets:
             raise ValueError("k and v must be nested alike, with the same tensor of offsets")
-    out, lse = _forward(q, k, v, *rest[:4], q_offsets, k_offsets, *rest[6:])
+    options = {**options, "q_offsets": q_offsets, "k_offsets": k_offsets}
+    out, lse = _forward(*_FORWARD.arrange(q=q, k=k, v=v, **options))
     if given.is_nested:
         out = torch.nested.nested_tensor_from_jagged(
             out,
@@ -130,48 +171,6 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -
             max_seqlen=given._maybe_max_seqlen,  # which to_padded_tensor pads to
         )
     return out, lse
-
-
-class Options(TypedDict, total=False):
-    """The options of `attention`. Each is None, False or 0 by default."""
-
-    bias: Tensor | None
-    sinks: Tensor | None
-    alibi_slopes: Tensor | None
-    mask: Tensor | None
-    q_offsets: Tensor | None
-    k_offsets: Tensor | None
-    key_begin: Tensor | None
-    key_end: Tensor | None
-    diagonal: Tensor | None
-    dropout_seed: Tensor | None
-    top_left: bool
-    causal: bool
-    window_left: int | None
-    window_right: int | None
-    scale: float | None
-    softcap: float
-    dropout: float
-    length_limit: int | None
-    upper_triangle: bool
-    out_scale: float | None
-    allow_tf32: bool
-    deterministic: bool
-    heads_first: bool
-
-
-# Filling in as many keyword defaults would take a tenth of a small call.
-_DEFAULTS = {
-    name: False if kind is bool else 0.0 if kind is float else None
-    for name, kind in Options.__annotations__.items()
-}
-
-
-def _in_order(function: str, options: Options) -> Values:
-    for name in options:
-        if name not in _DEFAULTS:
-            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    return tuple({**_DEFAULTS, **options}.values())
 
 
 @overload
@@ -230,12 +229,14 @@ def attention(
     if options.get("dropout") and options.get("dropout_seed") is None:
         options["dropout_seed"] = torch.randint(1 << 62, (1,), device=q.device)
     if v is not None and not (return_lse or is_dynamo_compiling()):
-        direct = _C.attention_direct(q, k, v, options)
+        direct = _direct(q, k, v, options)
         if direct is not None:
             return direct
-    args: Values = (q, k, v, *_in_order("attention", options))
-    nested = q.is_nested or (k is not None and k.is_nested)
-    out, lse = _forward_nested(*args) if nested else _forward(*args)
+    _OPTIONS.check("attention", options)
+    if q.is_nested or (k is not None and k.is_nested):
+        out, lse = _forward_nested(q, k, v, options)
+    else:
+        out, lse = _forward(*_FORWARD.arrange(q=q, k=k, v=v, **options))
     return (out, lse) if return_lse else out
 
 
@@ -255,6 +256,7 @@ def attention_backward(
     out and lse may be merged results over more keys, which gives these keys' share of the
     gradients. Dropout needs the forward's `dropout_seed`.
     """
-    values = _in_order("attention_backward", options)
-    grads: Values = _backward(grad_out, grad_lse, out, lse, q, k, v, *values, True, True)
+    _OPTIONS.check("attention_backward", options)
+    args = _FORWARD.arrange(q=q, k=k, v=v, **options)
+    grads: Values = _backward(grad_out, grad_lse, out, lse, *args, True, True)
     return tuple(grads)

@@ -1,6 +1,6 @@
 """Decoding with a KV cache."""
 
-from typing import Any, Literal, TypedDict, overload
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -8,64 +8,28 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from . import _C
-from ._operator import Operator, Values, cast
-
-
-def _allocate(q: Tensor, _k_cache: Tensor, v_cache: Tensor, *_: Any) -> Values:
-    if q.dim() != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
-    samples, length, heads, _size = q.shape
-    out = q.new_empty(samples, length, heads, v_cache.shape[-1])
-    return out, q.new_empty(samples, heads, length, dtype=torch.float32)
-
-
-def _note_append(args: Values) -> None:
-    if args[3] is not None:
-        torch._C._increment_version(args[1:3])  # for autograd's check of what it has saved
-
-
-def _launch(out: Tensor, lse: Tensor, *args: Any) -> None:
-    try:
-        _C.decode(out, lse, *args)
-    except _C.FaultError:  # an earlier call's: this one has appended
-        _note_append(args)
-        raise
-    _note_append(args)
-
-
-def _autocast(
-    _dtype: torch.dtype, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any
-) -> Values:
-    k, v, *options = rest
-    dtype = k_cache.dtype  # a cache is written in place, so the new tokens take its dtype
-    return cast(q, dtype), k_cache, v_cache, cast(k, dtype), cast(v, dtype), *options
-
-
-_decode = Operator(
-    "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
-    "Tensor? lengths, Tensor? page_table, Tensor? key_begin, Tensor? rotary_cos, "
-    "Tensor? rotary_sin, Tensor? rotary_start, Tensor? alibi_slopes, Tensor? sinks, Tensor? heads, "
-    "SymInt? length, bool ring, SymInt? rotary_size, float? rotary_base, bool rotary_interleaved, "
-    "bool rotary_same_queries, bool causal, SymInt? window_left, SymInt? window_right, "
-    "float? scale, float softcap, bool deterministic) -> (Tensor, Tensor)",
-    _allocate,
-    _launch,
-    autocast=_autocast,
-)
+from ._operator import Operator, cast_qkv
+from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
 
 class Options(TypedDict, total=False):
-    """The options of `decode`."""
+    """The options of `decode`. Each is None, False or 0 by default.
+
+    The operator's schema follows this order, so a new option goes last.
+    """
 
     lengths: Tensor | int | None
     page_table: Tensor | None
     key_begin: Tensor | None
-    ring: bool
-    rotary_size: int | None
-    rotary_base: float | None
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_start: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    heads: Tensor | None
+    ring: bool
+    rotary_size: int | None
+    rotary_base: float | None
     rotary_interleaved: bool
     rotary_same_queries: bool
     causal: bool
@@ -73,10 +37,50 @@ class Options(TypedDict, total=False):
     window_right: int | None
     scale: float | None
     softcap: float
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    heads: Tensor | None
     deterministic: bool
+
+
+_OPTIONS = OptionList(Options)
+# The operator takes an integer `lengths` as `length`, which stands before its other scalars.
+_SCHEMA = Schema(
+    "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
+    + _OPTIONS.declare(last_required="deterministic").replace("bool ", "SymInt? length, bool ", 1)
+    + ") -> (Tensor, Tensor)"
+)
+
+_direct = bind_direct("decode", _SCHEMA.names)
+_c_decode = bind("decode", ["out", "lse"], _SCHEMA.names)
+
+
+def _allocate(args: Arguments) -> Values:
+    q = args.q
+    if q.dim() != 4:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
+    samples, length, heads, _size = q.shape
+    out = q.new_empty(samples, length, heads, args.v_cache.shape[-1])
+    return out, q.new_empty(samples, heads, length, dtype=torch.float32)
+
+
+def _note_append(k: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
+    if k is not None:
+        torch._C._increment_version((k_cache, v_cache))  # for autograd's check of what it has saved
+
+
+def _launch(outputs: Values, args: Arguments) -> None:
+    try:
+        _c_decode(outputs, args)
+    except _C.FaultError:  # an earlier call's: this one has appended
+        _note_append(args.k, args.k_cache, args.v_cache)
+        raise
+    _note_append(args.k, args.k_cache, args.v_cache)
+
+
+def _autocast(_dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
+    """A cache is written in place, so the new tokens take its dtype."""
+    return cast_qkv(args.k_cache.dtype, args)
+
+
+_decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)
 
 
 @overload
@@ -150,6 +154,7 @@ def decode(
         heads: integers. Only these query heads run, and the others get 0.
         deterministic: a sample's bits do not depend on the rest of the batch.
     """
+    # Spelt out, in the schema's order: drop-ins pass many options, which a dict slows by a fifth.
     listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
     args = (
         q, k_cache, v_cache, k, v, listed, page_table, key_begin, rotary_cos, rotary_sin,
@@ -159,12 +164,15 @@ def decode(
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
         try:
-            direct = _C.decode_direct(*args)
+            direct = _direct(*args)
         except _C.FaultError:
-            _note_append(args)
+            _note_append(k, k_cache, v_cache)
             raise
         if direct is not None:
-            _note_append(args)
+            _note_append(k, k_cache, v_cache)
             return direct
     out, lse = _decode(*args)
     return (out, lse) if return_lse else out
+
+
+_OPTIONS.check_signature(decode)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _C
 from ._names import renamed
-from ._operator import Operator, Recorded, Values, cast
+from ._operator import Operator, Recorded, cast
+from ._schema import Arguments, Schema, Values, bind
 
 ADD, SUBTRACT, MULTIPLY, PREPEND = range(4)  # ak_map
 
@@ -23,14 +23,20 @@ class Layout(NamedTuple):
 
 DENSE = Layout()
 _SHAPE = "SymInt? size0, SymInt? size1, SymInt? size2"
+_SHAPE_FIELDS = {"size0": "", "size1": "", "size2": ""}  # C finds the shape in out
 
 
-def _schema(*names: str) -> str:
+def _declare_layouts(*names: str) -> str:
     return ", ".join(f"Tensor? {name}_{field}" for name in names for field in Layout._fields)
 
 
-def _layouts(args: Values) -> list[Layout]:
-    return [Layout(*args[i : i + 3]) for i in (2, 5, 8)]
+def _layouts(args: Arguments) -> list[Layout]:
+    """Those of a, b and out."""
+    return [
+        Layout(args.a_offsets, args.a_column_offsets, args.a_block_offsets),
+        Layout(args.b_offsets, args.b_column_offsets, args.b_block_offsets),
+        Layout(args.out_offsets, args.out_column_offsets, args.out_block_offsets),
+    ]
 
 
 def _padded(shape: Values) -> Values:
@@ -60,14 +66,21 @@ def last_offset(name: str, offsets: Tensor) -> int:
     return checked_size("the last offset", offsets[-1].item())  # type: ignore[arg-type]
 
 
-def _allocate(a: Tensor, *args: Any) -> Values:
-    """A size of None is the last of out's block offsets."""
-    if args[-3] is None:
-        return (a.new_empty(last_offset("block_offsets", args[9])),)
-    return (a.new_empty([size for size in args[-3:] if size is not None]),)
+def _allocate(args: Arguments) -> Values:
+    """A size0 of None stands for the last of out's block offsets."""
+    if args.size0 is None:
+        return (args.a.new_empty(last_offset("block_offsets", args.out_block_offsets)),)
+    sizes = args.size0, args.size1, args.size2
+    return (args.a.new_empty([size for size in sizes if size is not None]),)
 
 
 # ---- Products ----
+
+
+_PRODUCT = Schema(
+    f"jagged_product(Tensor a, Tensor b, {_declare_layouts('a', 'b', 'out')}, bool a_transposed, "
+    f"bool b_transposed, SymInt? max_length, bool allow_tf32, {_SHAPE}) -> Tensor[]"
+)
 
 
 def product(
@@ -87,37 +100,40 @@ def product(
 def _product_derivative(call: Recorded, grad: Tensor | None) -> Values:
     if grad is None:
         return ()
-    layouts, transposed, options = _layouts(call.args), call.args[11:13], call.args[13:15]
+    args, layouts = call.args, _layouts(call.args)
+    values, transposed = (args.a, args.b), (args.a_transposed, args.b_transposed)
 
     def gradient(own: int) -> Tensor:
         # grad_a = grad b' and grad_b = a' grad. For a transposed factor, transpose both sides.
         flip, other = transposed[own], 1 - own
         factors = [
             (grad, layouts[2], flip),
-            (call.args[other], layouts[other], transposed[other] == flip),
+            (values[other], layouts[other], transposed[other] == flip),
         ]
         left, right = factors if own == flip else reversed(factors)
-        return product(call.args[own].shape, layouts[own], left, right, *options)
+        shape = values[own].shape
+        return product(shape, layouts[own], left, right, args.max_length, args.allow_tf32)
 
-    return tuple(gradient(own) if call.needs_grad[own] else None for own in (0, 1))
-
-
-def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, *args: Any) -> Values:
-    return cast(a, dtype), cast(b, dtype), *args
+    return gradient(0) if call.needs_grad.a else None, gradient(1) if call.needs_grad.b else None
 
 
 _product = Operator(
-    f"jagged_product(Tensor a, Tensor b, {_schema('a', 'b', 'out')}, bool a_transposed, "
-    f"bool b_transposed, SymInt? max_length, bool allow_tf32, {_SHAPE}) -> Tensor[]",
+    _PRODUCT,
     _allocate,
-    lambda *args: _C.jagged_product(*args[:-3]),
+    bind("jagged_product", ["out"], _PRODUCT.names, **_SHAPE_FIELDS),
     _product_derivative,
-    _autocast,
-    lambda args, outputs: (args, (None,)),
+    lambda dtype, args: {"a": cast(args.a, dtype), "b": cast(args.b, dtype)},
+    saves_outputs=False,
 )
 
 
 # ---- Softmax ----
+
+
+_SOFTMAX_SIGNATURE = (
+    f"(Tensor x, Tensor? grad, {_declare_layouts('x')}, bool down, SymInt? max_length) -> Tensor[]"
+)
+_SOFTMAX = Schema(f"jagged_softmax{_SOFTMAX_SIGNATURE}")
 
 
 def softmax(x: Tensor, layout: Layout, down_columns: bool, max_length: int | None) -> Tensor:
@@ -126,27 +142,30 @@ def softmax(x: Tensor, layout: Layout, down_columns: bool, max_length: int | Non
 
 
 def _softmax_derivative(call: Recorded, grad: Tensor | None) -> Values:
-    return () if grad is None else tuple(_softmax_backward(*call.outputs, grad, *call.args[2:]))
+    if grad is None:
+        return ()
+    (out,) = call.outputs
+    return tuple(_softmax_backward(*_SOFTMAX.replace(call.args, {"x": out, "grad": grad})))
 
 
-def _allocate_like(x: Tensor, *_: Any) -> Values:
-    return (x.new_empty(x.shape),)
+def _allocate_like_x(args: Arguments) -> Values:
+    return (args.x.new_empty(args.x.shape),)
 
 
-_SOFTMAX = f"(Tensor x, Tensor? grad, {_schema('x')}, bool down, SymInt? max_length) -> Tensor[]"
-_softmax = Operator(
-    f"jagged_softmax{_SOFTMAX}",
-    _allocate_like,
-    _C.jagged_softmax,
-    _softmax_derivative,
-    keep=lambda args, outputs: ((None, *args[1:]), outputs),
-)
+_c_softmax = bind("jagged_softmax", ["out"], _SOFTMAX.names, grad="grad_out", down="x_transposed")
+_softmax = Operator(_SOFTMAX, _allocate_like_x, _c_softmax, _softmax_derivative, unsaved=["x"])
 _softmax_backward = Operator(
-    f"jagged_softmax_backward{_SOFTMAX}", _allocate_like, _C.jagged_softmax
+    Schema(f"jagged_softmax_backward{_SOFTMAX_SIGNATURE}"), _allocate_like_x, _c_softmax
 )
 
 
 # ---- Maps ----
+
+
+_MAP = Schema(
+    f"jagged_map(Tensor a, Tensor? b, {_declare_layouts('a', 'b', 'out')}, int map, "
+    f"bool b_transposed, int b_skip, SymInt? max_length, float fill, {_SHAPE}) -> Tensor[]"
+)
 
 
 def mapped(
@@ -169,20 +188,27 @@ def mapped(
 def _map_derivative(call: Recorded, grad: Tensor | None) -> Values:
     if grad is None:
         return ()
-    (a, b, out), kind, max_length = _layouts(call.args), call.args[11], call.args[14]
-    if kind == SUBTRACT or call.needs_grad[1]:
+    args, (a, b, out) = call.args, _layouts(call.args)
+    if args.map == SUBTRACT or call.needs_grad.b:
         raise NotImplementedError("differences, and the factor of block_multiply, have no gradient")
-    return (mapped(call.args[-1], a, (grad, out), (call.args[1], b), kind, max_length),)
+    a_shape = call.note
+    return (mapped(a_shape, a, (grad, out), (args.b, b), args.map, args.max_length),)
 
 
 _map = Operator(
-    f"jagged_map(Tensor a, Tensor? b, {_schema('a', 'b', 'out')}, int map, bool b_transposed, "
-    f"int b_skip, SymInt? max_length, float fill, {_SHAPE}) -> Tensor[]",
+    _MAP,
     _allocate,
-    lambda *args: _C.jagged_map(*args[:-3]),
+    bind("jagged_map", ["out"], _MAP.names, **_SHAPE_FIELDS),
     _map_derivative,
-    keep=lambda args, _: ((None, *args[1:], args[0].shape), (None,)),
+    unsaved=["a"],
+    saves_outputs=False,
+    note=lambda args: args.a.shape,
 )
+
+
+# ---- Adding a dense tensor ----
+
+_ADD = Schema("jagged_add(Tensor x, Tensor dense, Tensor offsets, bool passes_grad) -> Tensor[]")
 
 
 def add(x: Tensor, dense: Tensor, offsets: Tensor, passes_grad: bool) -> Tensor:
@@ -194,40 +220,43 @@ def add(x: Tensor, dense: Tensor, offsets: Tensor, passes_grad: bool) -> Tensor:
     return result
 
 
-def _launch_add(out: Tensor, x: Tensor, dense: Tensor, offsets: Tensor, _: bool) -> None:
-    rows = Layout(offsets)
-    _C.jagged_map(out, x, dense, *rows, *DENSE, *rows, ADD, False, 0, None, 0.0)
-
-
 def _add_derivative(call: Recorded, grad: Tensor | None) -> Values:
     if grad is None:
         return ()
-    offsets, passes_grad, shape, dtype = call.args[2:]
-    rows = Layout(offsets)
+    rows, (dense_shape, dense_dtype) = Layout(call.args.offsets), call.note
+    clears_padding = call.needs_grad.x and not call.args.passes_grad
     return (
-        mapped(grad.shape, rows, (grad, rows)) if call.needs_grad[0] and not passes_grad else grad,
-        mapped(shape, DENSE, (grad, rows)).to(dtype) if call.needs_grad[1] else None,
+        mapped(grad.shape, rows, (grad, rows)) if clears_padding else grad,
+        mapped(dense_shape, DENSE, (grad, rows)).to(dense_dtype) if call.needs_grad.dense else None,
     )
 
 
+_ADD_FIELDS = {"x": "a", "dense": "b", "offsets": "a_offsets out_offsets", "passes_grad": ""}
 _add = Operator(
-    "jagged_add(Tensor x, Tensor dense, Tensor offsets, bool passes_grad) -> Tensor[]",
-    _allocate_like,
-    _launch_add,
+    _ADD,
+    _allocate_like_x,
+    bind("jagged_map", ["out"], _ADD.names, **_ADD_FIELDS),  # AK_ADD is the default map
     _add_derivative,
-    keep=lambda args, _: ((None, None, *args[2:], args[1].shape, args[1].dtype), (None,)),
+    unsaved=["x", "dense"],
+    saves_outputs=False,
+    note=lambda args: (args.dense.shape, args.dense.dtype),
 )
 
 
-def _allocate_prepended(first: Tensor, values: Tensor, offsets: Tensor, _: int | None) -> Values:
+# ---- Prepending ----
+
+_PREPEND = Schema(
+    "jagged_prepend(Tensor first, Tensor values, Tensor offsets, SymInt? max_length) "
+    "-> (Tensor, Tensor)"
+)
+_PREPEND_FIELDS = {"first": "a", "values": "b", "offsets": "b_offsets"}
+_c_prepend = bind("jagged_map", ["out", "out_offsets"], [*_PREPEND.names, "map"], **_PREPEND_FIELDS)
+
+
+def _allocate_prepended(args: Arguments) -> Values:
+    first, values, offsets = args.first, args.values, args.offsets
     rows = values.shape[0] + first.shape[0] * first.shape[1]
     return first.new_empty(rows, values.shape[1]), offsets.new_empty(offsets.shape)
-
-
-def _launch_prepend(out: Tensor, out_offsets: Tensor, *args: Any) -> None:
-    first, values, offsets, max_length = args
-    layouts = *DENSE, *Layout(offsets), *Layout(out_offsets)
-    _C.jagged_map(out, first, values, *layouts, PREPEND, False, 0, max_length, 0.0)
 
 
 def _no_gradient(*_: Any) -> Values:
@@ -235,15 +264,19 @@ def _no_gradient(*_: Any) -> Values:
 
 
 prepend = Operator(
-    "jagged_prepend(Tensor first, Tensor values, Tensor offsets, SymInt? max_length) "
-    "-> (Tensor, Tensor)",
+    _PREPEND,
     _allocate_prepended,
-    _launch_prepend,
+    lambda outputs, args: _c_prepend(outputs, (*args, PREPEND)),
     _no_gradient,
 )
 
+
+# ---- Offsets ----
+
+_OFFSETS = Schema("jagged_offsets(Tensor lengths, Tensor? widths) -> Tensor[]")
+
 running_sums = Operator(
-    "jagged_offsets(Tensor lengths, Tensor? widths) -> Tensor[]",
-    lambda lengths, _: (lengths.new_empty(lengths.numel() + 1),),
-    _C.jagged_offsets,
+    _OFFSETS,
+    lambda args: (args.lengths.new_empty(args.lengths.numel() + 1),),
+    bind("jagged_offsets", ["offsets"], _OFFSETS.names),
 )

@@ -1,42 +1,44 @@
 """Merging attention over disjoint sets of keys."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from . import _C
-from ._operator import Operator, Recorded, Values
+from ._operator import Operator, Recorded
+from ._schema import Arguments, Schema, Values, bind
+
+# The lists are (out, lse, out, lse, ...); the backward's starts with the merged pair's gradients.
+_FORWARD = Schema("merge(Tensor[] parts) -> (Tensor, Tensor)")
+_BACKWARD = Schema("merge_backward(Tensor[] pairs) -> Tensor[]")
+
+_c_forward = bind("merge", ["merged_out", "merged_lse"], _FORWARD.names)
+_c_backward = bind(
+    "merge_backward", ["grad_parts"], ["grad_merged_out", "grad_merged_lse", "parts"]
+)
 
 
-def _allocate(*tensors: Tensor) -> Values:
-    return torch.empty_like(tensors[0]), torch.empty_like(tensors[1], dtype=torch.float32)
-
-
-def _launch(out: Tensor, lse: Tensor, *tensors: Tensor) -> None:
-    _C.merge(out, lse, tensors)
+def _allocate(args: Arguments) -> Values:
+    out, lse = args.parts[0], args.parts[1]
+    return torch.empty_like(out), torch.empty_like(lse, dtype=torch.float32)
 
 
 def _derivative(call: Recorded, *grads: Tensor | None) -> Values:
     pairs = zip(grads, call.outputs, strict=True)
     filled = [torch.zeros_like(x) if grad is None else grad for grad, x in pairs]
-    return tuple(_backward(*filled, *call.args))
+    return tuple(_backward(*filled, *call.args.parts))
 
 
-def _allocate_gradients(_grad_out: Tensor, _grad_lse: Tensor, *tensors: Tensor) -> Values:
-    return tuple(torch.empty_like(x) for x in tensors)
+def _allocate_gradients(args: Arguments) -> Values:
+    _grad_out, _grad_lse, *parts = args.pairs
+    return tuple(torch.empty_like(x) for x in parts)
 
 
-def _launch_backward(*args: Any) -> None:
-    count = len(args) // 2 - 1
-    _C.merge_backward(args[:count], args[count], args[count + 1], args[count + 2 :])
+def _launch_backward(grads: Values, args: Arguments) -> None:
+    grad_out, grad_lse, *parts = args.pairs
+    _c_backward((grads,), (grad_out, grad_lse, tuple(parts)))
 
 
-# The lists are (out, lse, out, lse, ...); the backward's starts with the merged pair's gradients.
-_forward = Operator("merge(Tensor[] parts) -> (Tensor, Tensor)", _allocate, _launch, _derivative)
-_backward = Operator(
-    "merge_backward(Tensor[] pairs) -> Tensor[]", _allocate_gradients, _launch_backward
-)
+_forward = Operator(_FORWARD, _allocate, _c_forward, _derivative)
+_backward = Operator(_BACKWARD, _allocate_gradients, _launch_backward)
 
 
 def merge(*parts: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

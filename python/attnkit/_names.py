@@ -15,6 +15,11 @@ _SUBJECT = re.compile(r"[\w.]+(?= has dtype | is on )")
 _passed: dict[CodeType, dict[str, str]] = {}
 
 
+def schema_name(field: str) -> str:
+    """A C field's name as a schema has it: `a.values` is `a`, and `a.offsets` is `a_offsets`."""
+    return field.removesuffix(".values").replace(".", "_")
+
+
 def passes(**arguments: str) -> Callable[[Function], Function]:
     """Declares the names, separated by spaces, under which a function passes each argument on.
 
@@ -33,7 +38,7 @@ def renamed(error: ValueError) -> ValueError:
     """Follows the argument that an error is about out through the functions that are running."""
     message = str(error)
     if subject := _SUBJECT.match(message):
-        name = subject[0].removesuffix(".values").replace(".", "_")  # a C field, as in a schema
+        name = schema_name(subject[0])
         for frame, _line in traceback.walk_stack(inspect.currentframe()):
             for own, inner in _passed.get(frame.f_code, {}).items():
                 if name in inner.split() and frame.f_locals[own] is not None:

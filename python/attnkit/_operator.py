@@ -1,6 +1,7 @@
-"""Turns a function of the extension into a PyTorch operator."""
+"""Turns an operation of the extension into a PyTorch operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,7 @@ from torch.compiler import is_compiling
 
 from . import _C
 from ._names import renamed
-
-Values = tuple[Any, ...]
+from ._schema import Arguments, Launch, Schema, Values
 
 _library = torch.library.Library("attnkit", "DEF")
 
@@ -27,82 +27,95 @@ def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x
 
 
+def cast_qkv(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
+    return {"q": cast(args.q, dtype), "k": cast(args.k, dtype), "v": cast(args.v, dtype)}
+
+
 class Recorded(NamedTuple):
     """A forward call, as its derivative sees it."""
 
-    args: Values
+    args: Arguments
+    needs_grad: Arguments
     outputs: Values
-    needs_grad: tuple[bool, ...]
+    note: Any
 
 
 class Operator:
     """Registers `attnkit::<schema>`; calling the instance runs it by the cheapest valid route.
 
-    allocate(*args) makes the outputs, real or fake, with None for one that is not wanted.
-    launch(*outputs, *args) fills them.
+    A call gives every argument in order, with a `Tensor[]`, which must be the only one, spread out.
+    The functions below get them as `args`, a named tuple.
+
+    allocate(args) makes the outputs, real or fake, with None for one that is not wanted.
+    launch(outputs, args) fills them.
     derivative(recorded, *grad_outputs) gives the gradients of the leading arguments. A gradient
         that is zero arrives as None. Without a derivative, differentiating raises.
-    autocast(dtype, *args) gives the arguments to use under autocast.
-    keep(args, outputs) gives both as the derivative is to see them: with None for the tensors that
-        it does not need, and any notes after the arguments.
-
-    All of these get every argument, and so must a call. The schema's tensors come first. If its
-    only argument is a `Tensor[]`, they take that list spread out.
+    autocast(dtype, args) gives, by name, the arguments that autocast replaces.
+    unsaved names the tensors that the derivative does not read, and sees as None. Without
+        saves_outputs it sees no outputs. note(args) gives anything else that it needs.
     """
 
     def __init__(
         self,
-        schema: str,
-        allocate: Callable[..., Values],
-        launch: Callable[..., None],
+        schema: Schema,
+        allocate: Callable[[Arguments], Values],
+        launch: Launch,
         derivative: Callable[..., Values] | None = None,
-        autocast: Callable[..., Values] | None = None,
-        keep: Callable[[Values, Values], tuple[Values, Values]] = lambda *both: both,
+        autocast: Callable[[torch.dtype, Arguments], Mapping[str, object]] | None = None,
+        *,
+        unsaved: Sequence[str] = (),
+        saves_outputs: bool = True,
+        note: Callable[[Arguments], object] | None = None,
     ) -> None:
-        self.name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.op = getattr(torch.ops.attnkit, self.name).default
-        self.takes_list = schema.startswith(f"{self.name}(Tensor[] ")
-        self.tensor_count = schema.partition("->")[0].count("Tensor")
+        _library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag,))
+        self.schema, self.op = schema, getattr(torch.ops.attnkit, schema.name).default
+        self.takes_list = "Tensor[]" in schema.types.values()
         self.allocate, self.launch = allocate, launch
-        self.derivative, self.autocast, self.keep = derivative, autocast, keep
+        self.derivative, self.autocast = derivative, autocast
+        self.unsaved, self.saves_outputs, self.note = unsaved, saves_outputs, note
         self.function, plain = _autograd_functions(self)
         # Function.apply would spend microseconds on looking for functorch's wrappers.
         self.apply_plain = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
 
-        self.argument_names = [argument.name for argument in self.op._schema.arguments]
         defaults = [argument.default_value for argument in self.op._schema.arguments]
 
-        def kernel(f: Callable[..., Values]) -> Callable[..., Any]:
+        def kernel(f: Callable[[Values], Values]) -> Callable[..., Any]:
             if self.takes_list:
-                return lambda tensors: f(*tensors)
-            return lambda *args: f(*args, *defaults[len(args) :])  # the dispatcher drops those
+                return lambda tensors: f(tuple(tensors))
+            return lambda *args: f((*args, *defaults[len(args) :]))  # the dispatcher drops those
 
-        _library.impl(self.name, kernel(self.run), "CPU")
-        _library.impl(self.name, kernel(self.run), "CUDA")
-        _library.impl(self.name, kernel(self.record), "Autograd")
+        _library.impl(schema.name, kernel(self.run), "CPU")
+        _library.impl(schema.name, kernel(self.run), "CUDA")
+        _library.impl(schema.name, kernel(self.record), "Autograd")
         torch.library.register_fake(self.op, kernel(self.fake), lib=_library)
 
     def __call__(self, *args: Any) -> Any:
         if is_direct(args):
-            return self.run(*args)
+            return self.run(args)
         device = "cuda" if args[0].is_cuda else "cpu"
         if self.autocast and torch.is_autocast_enabled(device):
-            args = self.autocast(torch.get_autocast_dtype(device), *args)
+            named = self.schema.Arguments(*args)  # Dynamo traces this, but not `self.named`
+            args = self.schema.replace(args, self.autocast(torch.get_autocast_dtype(device), named))
         if is_compiling() or _is_tracing():
             return self.dispatch(args)
         if _C.is_plain(*args):
             return self.apply_plain(*args)
         return self.function.apply(*args)  # functorch can transform it only outside the dispatcher
 
-    def run(self, *args: Any) -> Values:
-        outputs = self.allocate(*args)
+    def named(self, args: Values) -> Arguments:
+        """Skips the named tuple's own constructor, a Python function of every argument."""
+        return tuple.__new__(self.schema.Arguments, (args,) if self.takes_list else args)
+
+    def run(self, args: Values) -> Values:
+        named = self.named(args)
+        outputs = self.allocate(named)
         try:
-            self.launch(*outputs, *args)
+            self.launch(outputs, named)
         except ValueError as error:
             raise renamed(error) from None
         return outputs
 
-    def fake(self, *args: Any) -> Values:
+    def fake(self, args: Values) -> Values:
         """One meta tensor brings a call here, where real results would stay unwritten."""
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         meta = [i for i, x in tensors.items() if x.device.type == "meta"]
@@ -111,23 +124,44 @@ class Operator:
             x for i, x in tensors.items() if i not in meta and (i == 0 or x.is_floating_point())
         ]
         if meta and real:
-            name = self.argument_names[0 if self.takes_list else meta[0]]
+            name = self.schema.names[0 if self.takes_list else meta[0]]
             raise renamed(ValueError(f"{name} is on meta, but others are on {real[0].device}"))
-        return self.allocate(*args)
+        return self.allocate(self.named(args))
 
     def dispatch(self, args: Values) -> Any:
         return self.op(list(args)) if self.takes_list else self.op(*args)
 
-    def record(self, *args: Any) -> Any:
+    def record(self, args: Values) -> Any:
         if torch._C._any_requires_grad(*args) or forward_ad._current_level >= 0:
             return self.function.apply(*args)
-        return self.below_autograd(*args)
+        return self.below_autograd(args)
 
-    def below_autograd(self, *args: Any) -> Values:
+    def below_autograd(self, args: Values) -> Values:
         if _C.is_plain(*args):
-            return self.run(*args)
+            return self.run(args)
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(self.dispatch(args))
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Values], Values]:
+    """`itemgetter`, but giving a tuple for fewer than two positions too."""
+    if len(positions) < 2:
+        return lambda values: tuple(values[i] for i in positions)
+    return itemgetter(*positions)
+
+
+def _savers(operator: Operator) -> list[Callable[[Values], Values]]:
+    """Functions that pick the tensors that autograd saves; that pick the scalars; and that turn
+    (*tensors, *scalars, None) back into the arguments."""
+    if operator.takes_list:
+        return [lambda args: args, lambda _: (), lambda kept: kept[:-1]]
+    schema = operator.schema
+    every = range(len(schema.names))
+    scalars = [i for i, kind in enumerate(schema.types.values()) if not kind.startswith("Tensor")]
+    unsaved = [schema.positions[name] for name in operator.unsaved]
+    tensors = [i for i in every if i not in scalars + unsaved]
+    places = [-1 if i in unsaved else (tensors + scalars).index(i) for i in every]
+    return [_picker(tensors), _picker(scalars), _picker(places)]
 
 
 def _autograd_functions(operator: Operator) -> list[type[torch.autograd.Function]]:
@@ -136,36 +170,45 @@ def _autograd_functions(operator: Operator) -> list[type[torch.autograd.Function
     Transforms need a separate `setup_context`, but with one torch inspects the forward's signature
     at each call, which takes longer than a small kernel.
     """
+    name = operator.schema.name
+    tensors_of, scalars_of, restore = _savers(operator)
+
+    def forward(*args: Any) -> Values:
+        return operator.below_autograd(args)
 
     def plain_forward(ctx: Any, *args: Any) -> Values:
-        outputs = operator.run(*args)
+        outputs = operator.run(args)
         setup_context(ctx, args, outputs)
         return outputs
 
     def setup_context(ctx: Any, args: Values, outputs: Values) -> None:
         ctx.set_materialize_grads(False)
         if operator.derivative:
-            args, outputs = operator.keep(args, outputs)
-            count = len(args) if operator.takes_list else operator.tensor_count
-            ctx.save_for_backward(*args[:count], *outputs)
-            ctx.scalars = args[count:]
+            ctx.save_for_backward(*tensors_of(args), *outputs if operator.saves_outputs else ())
+            ctx.scalars = scalars_of(args)
+            if operator.note:
+                ctx.note = operator.note(operator.named(args))
 
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> Values:
         if not operator.derivative:
             raise NotImplementedError(
-                f"attnkit::{operator.name} has no derivative; second derivatives are not offered"
+                f"attnkit::{name} has no derivative; second derivatives are not offered"
             )
-        saved, count = ctx.saved_tensors, len(grad_outputs)
-        recorded = Recorded(saved[:-count] + ctx.scalars, saved[-count:], ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        inputs = len(saved) - len(grad_outputs) if operator.saves_outputs else len(saved)
+        args = restore((*saved[:inputs], *ctx.scalars, None))
+        needs_grad = operator.named(ctx.needs_input_grad)
+        note = ctx.note if operator.note else None
+        recorded = Recorded(operator.named(args), needs_grad, saved[inputs:], note)
         grads = tuple(operator.derivative(recorded, *grad_outputs))
-        return grads + (None,) * (len(recorded.args) - len(grads))
+        return grads + (None,) * (len(args) - len(grads))
 
     def function(**methods: Callable[..., Any]) -> type[torch.autograd.Function]:
-        name = "Attnkit" + operator.name.title().replace("_", "")
+        title = "Attnkit" + name.title().replace("_", "")
         members = {key: staticmethod(method) for key, method in methods.items()}
-        return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+        return type(title, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
     return [
-        function(forward=operator.below_autograd, setup_context=setup_context, backward=backward),
+        function(forward=forward, setup_context=setup_context, backward=backward),
         function(forward=plain_forward, backward=backward),
     ]

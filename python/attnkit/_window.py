@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _C
 from ._attention import allocate_results
 from ._names import passes
-from ._operator import Operator, Recorded, Values, cast
+from ._operator import Operator, Recorded, cast_qkv
+from ._schema import Arguments, Schema, Values, bind
 
 Pair = int | tuple[int, int]
 
@@ -17,10 +17,19 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? grids, SymInt height, SymInt width, SymInt window_y, "
     "SymInt window_x, SymInt dilation_y, SymInt dilation_x, bool shift, float? scale"
 )
-
-
-def _autocast(dtype: torch.dtype, *args: Any) -> Values:
-    return *(cast(x, dtype) for x in args[:3]), *args[3:]
+_FORWARD = Schema(f"window_attention({_ARGUMENTS}, bool heads_first=False) -> (Tensor, Tensor)")
+_BACKWARD = Schema(
+    "window_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
+    f"{_ARGUMENTS}, bool heads_first) -> (Tensor, Tensor, Tensor)"
+)
+_FIELDS = {
+    "height": "grid[0]",
+    "width": "grid[1]",
+    "window_y": "window[0]",
+    "window_x": "window[1]",
+    "dilation_y": "dilation[0]",
+    "dilation_x": "dilation[1]",
+}
 
 
 def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None) -> Values:
@@ -30,22 +39,21 @@ def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None
     return tuple(_backward(grad_out, grad_lse, out, lse, *call.args))
 
 
-def _allocate_gradients(*args: Any) -> Values:
-    return tuple(torch.empty_like(x) for x in args[4:7])
+def _allocate_gradients(args: Arguments) -> Values:
+    return torch.empty_like(args.q), torch.empty_like(args.k), torch.empty_like(args.v)
 
 
 _forward = Operator(
-    f"window_attention({_ARGUMENTS}, bool heads_first=False) -> (Tensor, Tensor)",
-    lambda q, _k, v, *rest: allocate_results(q, v, rest[-1]),
-    _C.window_attention,
+    _FORWARD,
+    lambda args: allocate_results(args.q, args.v, args.heads_first),
+    bind("window_attention", ["out", "lse"], _FORWARD.names, **_FIELDS),
     _derivative,
-    _autocast,
+    cast_qkv,
 )
 _backward = Operator(
-    "window_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"{_ARGUMENTS}, bool heads_first) -> (Tensor, Tensor, Tensor)",
+    _BACKWARD,
     _allocate_gradients,
-    _C.window_attention_backward,
+    bind("window_attention_backward", ["grad_q", "grad_k", "grad_v"], _BACKWARD.names, **_FIELDS),
 )
 
 
@@ -116,14 +124,15 @@ def window_attention(
     """
     if border not in ("clip", "shift"):
         raise ValueError(f"border is {border!r}, but must be 'clip' or 'shift'")
-    steps = per_axis("dilation", dilation)
-    if steps[0] < 1 or steps[1] < 1:
+    dilation_y, dilation_x = per_axis("dilation", dilation)
+    if dilation_y < 1 or dilation_x < 1:
         raise ValueError(f"dilation is {dilation}, but must be at least 1")
-    rule = *per_axis("window", window), *steps, border == "shift", scale, False
+    window_y, window_x = per_axis("window", window)
+    grids, height, width, shift = None, 0, 0, border == "shift"
     if isinstance(grid, Tensor):
-        out, lse = _forward(q, k, v, grid, 0, 0, *rule)
+        grids = grid
     elif grid is not None:
-        out, lse = _forward(q, k, v, None, *per_axis("grid", grid), *rule)
+        height, width = per_axis("grid", grid)
     else:
         size = q.shape[1:3]
         for name, x in ("q", q), ("k", k), ("v", v):
@@ -132,7 +141,11 @@ def window_attention(
                     f"{name} has shape {tuple(x.shape)}, but without `grid` it must have "
                     "(B, Y, X, heads, D), with q's Y and X"
                 )
-        out, lse = _forward(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2), None, *size, *rule)
+        height, width = size
+        q, k, v = q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)
+    rule = window_y, window_x, dilation_y, dilation_x, shift, scale
+    out, lse = _forward(q, k, v, grids, height, width, *rule, False)
+    if grid is None:
         # Under a default device, torch 2.11 cannot compile the method of this name.
         out, lse = torch.unflatten(out, 1, size), torch.unflatten(lse, 2, size)
     return (out, lse) if return_lse else out

@@ -2,7 +2,7 @@
 
 #include "cuda/runtime/faults.h"
 
-/* ---- Tensors ---- */
+/* ---- Reading arguments. A reader that fails sets an error, unless the call is direct. ---- */
 
 static ak_dtype dtype_of(DLDataType type) {
     switch (type.code) {
@@ -15,42 +15,42 @@ static ak_dtype dtype_of(DLDataType type) {
 }
 
 /* `format` takes the field's name and the value's attribute. */
-static bool refuse(PyObject *error, const char *format, const field *f, PyObject *value,
+static bool refuse(PyObject *error, const char *format, const char *name, PyObject *value,
                    const char *attribute) {
     PyObject *shown = PyObject_GetAttrString(value, attribute);
-    if (shown) PyErr_Format(error, format, f->name, shown);
+    if (shown) PyErr_Format(error, format, name, shown);
     Py_XDECREF(shown);
     return false;
 }
 
-static bool check_device(python_call *call, const field *f, PyObject *value, DLDevice device) {
+static bool check_device(python_call *call, const char *name, PyObject *value, DLDevice device) {
     if (!is_supported(device))
-        return refuse(PyExc_NotImplementedError, "%s is on %S, not the CPU or a CUDA device", f,
+        return refuse(PyExc_NotImplementedError, "%s is on %S, not the CPU or a CUDA device", name,
                       value, "device");
     if (!call->device.device_type) call->device = device;
     if (device.device_type == call->device.device_type &&
         (device.device_type == kDLCPU || device.device_id == call->device.device_id))
         return true;
-    return refuse(PyExc_ValueError, "%s is on %S, but all tensors must be on one device", f, value,
-                  "device");
+    return refuse(PyExc_ValueError, "%s is on %S, but all tensors must be on one device", name,
+                  value, "device");
 }
 
-bool read_tensor(python_call *call, const field *f, PyObject *value) {
+static bool read_tensor(python_call *call, const char *name, PyObject *value, ak_tensor *t) {
     if (!PyObject_TypeCheck(value, (PyTypeObject *)torch.tensor))
-        return refuse(PyExc_TypeError, "%s is a %S, but must be a tensor", f, value, "__class__");
+        return refuse(PyExc_TypeError, "%s is a %S, but must be a tensor", name, value,
+                      "__class__");
     DLTensor given;
     if (torch.exchange->dltensor_from_py_object_no_sync(value, &given) != 0) return false;
-    if (!check_device(call, f, value, given.device) || (call->wanted.out && !given.data))
+    if (!check_device(call, name, value, given.device) || (call->direct && !given.data))
         return false;
-    ak_tensor *t = f->target;
     t->dtype = dtype_of(given.dtype);
     if (t->dtype == AK_ABSENT)
         return refuse(PyExc_ValueError,
                       "%s has dtype %S; attnkit takes float32, float16, bfloat16, bool, int32 "
                       "and int64",
-                      f, value, "dtype");
+                      name, value, "dtype");
     if (given.ndim > AK_MAX_RANK)
-        return refuse(PyExc_ValueError, "%s has too many axes: %S", f, value, "shape");
+        return refuse(PyExc_ValueError, "%s has too many axes: %S", name, value, "shape");
     t->data = given.data ? (char *)given.data + given.byte_offset : NULL;
     t->rank = given.ndim;
     for (int axis = 0; axis < given.ndim; axis++) {
@@ -60,76 +60,43 @@ bool read_tensor(python_call *call, const field *f, PyObject *value) {
     return true;
 }
 
-bool read_partials(python_call *call, const field *f, PyObject *value) {
-    partial_list *list = f->target;
+/* `value` is a tuple (out, lse, out, lse, ...). */
+static bool read_partials(python_call *call, const char *name, PyObject *value, ak_partial *parts) {
     const Py_ssize_t count = PyTuple_Size(value) / 2;
     if (PyErr_Occurred()) return false;
     if (count > AK_MAX_PARTS) {
         PyErr_Format(PyExc_NotImplementedError, "there are %zd %s, but the limit is %d", count,
-                     f->name, AK_MAX_PARTS);
+                     name, AK_MAX_PARTS);
         return false;
     }
-    list->count = (int32_t)count;
-    for (Py_ssize_t i = 0; i < 2 * count; i++) {
-        ak_partial *part = &list->items[i / 2];
-        const field half = {f->name, i % 2 ? &part->lse : &part->out, read_tensor};
-        if (!read_tensor(call, &half, PyTuple_GetItem(value, i))) return false;
-    }
+    call->part_count = (int32_t)count;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!read_tensor(call, name, PyTuple_GetItem(value, 2 * i), &parts[i].out) ||
+            !read_tensor(call, name, PyTuple_GetItem(value, 2 * i + 1), &parts[i].lse))
+            return false;
     return true;
 }
 
-static void swap_with_next(int64_t *x) {
-    const int64_t first = x[0];
-    x[0] = x[1];
-    x[1] = first;
-}
-
-void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out) {
-    ak_tensor *const tensors[] = {q, k, v, out};
-    for (int i = 0; i < 4; i++) {
-        const int axis = tensors[i]->rank - 3;
-        if (axis < 0) continue; /* the library refuses it */
-        swap_with_next(tensors[i]->shape + axis);
-        swap_with_next(tensors[i]->strides + axis);
+static bool read_field(python_call *call, const field *f, PyObject *value, void *target) {
+    switch (f->kind) {
+    case TENSOR_FIELD: return read_tensor(call, f->name, value, target);
+    case PARTIALS_FIELD: return read_partials(call, f->name, value, *(ak_partial **)target);
+    case BOOL_FIELD: {
+        const int truth = PyObject_IsTrue(value);
+        *(bool *)target = truth > 0;
+        return truth >= 0;
     }
-}
-
-/* ---- Scalars ---- */
-
-bool read_bool(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    const int truth = PyObject_IsTrue(value);
-    *(bool *)f->target = truth > 0;
-    return truth >= 0;
-}
-
-bool read_int(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    *(int64_t *)f->target = PyLong_AsLongLong(value);
-    return !PyErr_Occurred();
-}
-
-bool read_float(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    *(float *)f->target = (float)PyFloat_AsDouble(value);
-    return !PyErr_Occurred();
-}
-
-bool read_double(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    *(double *)f->target = PyFloat_AsDouble(value);
-    return !PyErr_Occurred();
-}
-
-bool read_optional_float(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    *(ak_optional_float *)f->target = (ak_optional_float)AK_SET((float)PyFloat_AsDouble(value));
-    return !PyErr_Occurred();
-}
-
-bool read_optional_int(python_call *call, const field *f, PyObject *value) {
-    (void)call;
-    *(ak_optional_int *)f->target = (ak_optional_int)AK_SET(PyLong_AsLongLong(value));
+    case INT32_FIELD: *(int32_t *)target = (int32_t)PyLong_AsLongLong(value); break;
+    case INT64_FIELD: *(int64_t *)target = PyLong_AsLongLong(value); break;
+    case FLOAT_FIELD: *(float *)target = (float)PyFloat_AsDouble(value); break;
+    case DOUBLE_FIELD: *(double *)target = PyFloat_AsDouble(value); break;
+    case OPTIONAL_INT_FIELD:
+        *(ak_optional_int *)target = (ak_optional_int)AK_SET(PyLong_AsLongLong(value));
+        break;
+    case OPTIONAL_FLOAT_FIELD:
+        *(ak_optional_float *)target = (ak_optional_float)AK_SET((float)PyFloat_AsDouble(value));
+        break;
+    }
     return !PyErr_Occurred();
 }
 
@@ -191,7 +158,7 @@ static bool find_context(python_call *call) {
     return threads != NULL;
 }
 
-/* Dense strides for t's shape, with its axes in the order of these. */
+/* Gives t dense strides, with its axes in the memory order that `strides` have. */
 static void order_like(ak_tensor *t, const int64_t *strides) {
     for (int axis = 0; axis < t->rank; axis++) {
         uint64_t stride = 1; /* may wrap: torch refuses such a shape */
@@ -202,71 +169,39 @@ static void order_like(ak_tensor *t, const int64_t *strides) {
     }
 }
 
-/* Makes what the operator's own allocation would. It leaves to that a q whose order is unclear. */
-static bool add_result(python_call *call, PyObject *q_object) {
+/* Allocates a direct call's out as the operator would. A q whose order of axes is unclear is left
+ * to the operator. */
+static bool add_result(python_call *call) {
     static const int64_t row_major[AK_MAX_RANK];
-    const ak_tensor *q = call->wanted.q, *v = call->wanted.v;
+    const ak_tensor *q = call->result_rule.q, *v = call->result_rule.v;
     bool clear = q->rank >= 3 && v->rank >= 3;
     for (int axis = 0; axis < q->rank; axis++) clear &= q->strides[axis] > 0;
     if (!clear) return false;
     ak_tensor layout = *q;
     const int last = q->rank - 1;
     layout.shape[last] = v->shape[v->rank - 1];
-    const bool like_q =
-        call->wanted.keeps_order && layout.shape[last] == q->shape[last] && q->strides[last] == 1;
+    const bool like_q = call->result_rule.keeps_order && layout.shape[last] == q->shape[last] &&
+                        q->strides[last] == 1;
     order_like(&layout, like_q ? q->strides : row_major);
-    call->result = new_tensor(&layout, q_object, call->device);
-    if (call->result &&
-        read_tensor(call, &(field){"out", call->wanted.out, read_tensor}, call->result))
-        return true;
+    call->result = new_tensor(&layout, call->arguments->values[0], call->device);
+    if (call->result && read_tensor(call, "out", call->result, call->result_rule.out)) return true;
     Py_CLEAR(call->result);
     return false;
 }
 
-/* Lays out the arguments, of which the last is a dict of the rest. False if it has an unknown name.
- */
-static bool spread_keywords(const field *fields, size_t field_count, PyObject *const *values,
-                            size_t positional, PyObject **spread) {
-    for (size_t i = 0; i < field_count; i++) spread[i] = i < positional ? values[i] : Py_None;
-    PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(values[positional], &at, &key, &value);) {
-        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
-        size_t i = name ? positional : field_count;
-        while (i < field_count && (*fields[i].name != *name || strcmp(fields[i].name, name) != 0))
-            i++;
-        if (i >= field_count) return false;
-        spread[i] = value;
-    }
-    return true;
-}
-
-bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
-                Py_ssize_t count) {
-    PyObject *spread[MOST_FIELDS];
-    if (call->wanted.out) {
-        fields += 2, field_count -= 2; /* out and lse */
-        if (count > 0 && PyDict_CheckExact(values[count - 1])) {
-            if (!spread_keywords(fields, field_count, values, (size_t)count - 1, spread))
-                return false;
-            values = spread, count = (Py_ssize_t)field_count;
-        }
-        if (!are_direct(values, count)) return false;
-    }
-    if ((size_t)count != field_count) {
-        PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", field_count, count);
-        return false;
-    }
-    /* Outputs are made like some input, which a message should name. So they are read last. */
-    const size_t outputs = call->wanted.out ? 0 : call->outputs;
-    for (size_t turn = outputs; turn < outputs + field_count; turn++) {
-        const size_t i = turn < field_count ? turn : turn - field_count;
-        if (values[i] == Py_None || fields[i].read(call, &fields[i], values[i])) continue;
-        if (call->wanted.out)
-            PyErr_Clear(); /* the operator may know such a tensor, or else raises */
+bool begin_call(python_call *call, void *forward, void *backward, void *flags) {
+    char *const structs[STRUCTS] = {[FORWARD] = forward, [BACKWARD] = backward, [FLAGS] = flags};
+    const argument_list *list = call->arguments;
+    if (call->direct && !are_direct(list->values, list->count)) return false;
+    for (int i = 0; i < list->count; i++) {
+        const slot to = list->slots[i];
+        if (read_field(call, to.field, list->values[i], structs[to.holder] + to.field->offset))
+            continue;
+        if (call->direct) PyErr_Clear(); /* the operator may know such a tensor, or else raises */
         return false;
     }
     if (!find_context(call)) return false;
-    if (call->wanted.out && !add_result(call, values[0])) return false;
+    if (call->direct && !add_result(call)) return false;
     call->thread = PyEval_SaveThread();
     return true;
 }
@@ -295,7 +230,7 @@ PyObject *end_call(python_call *call, ak_status status) {
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
     /* The operator repeats a refused direct call, and raises with the user's own names. */
-    const bool left_to_operator = call->wanted.out && status == AK_INVALID;
+    const bool left_to_operator = call->direct && status == AK_INVALID;
     if (!left_to_operator && !PyErr_Occurred() && succeeded(status) && !raises_earlier_fault(call))
         return call->result ? call->result : Py_NewRef(Py_None);
     Py_XDECREF(call->result);

@@ -1,68 +1,59 @@
-/* Fills an argument struct from Python objects, and runs the call as torch expects. */
+/* One call from Python: fills argument structs from Python objects, and runs as torch expects. */
 #pragma once
 
-#include "torch.h"
+#include "torch.h" /* first, since Python.h must precede the standard headers */
 
-/* One call from Python. It starts zeroed, but for `outputs` and `wanted`. */
+#include "api/args.h"
+
+/* The structs that a call fills. FLAGS holds the arguments that are no field of a public struct. A
+ * name that two structs have means the first one's field. */
+enum { FORWARD, BACKWARD, FLAGS, STRUCTS };
+
+#define MAX_VALUES (STRUCTS * MAX_FIELDS)
+
+/* Where an argument goes. */
 typedef struct {
-    size_t outputs; /* how many of the first fields */
+    const field *field;
+    int holder; /* FORWARD, BACKWARD or FLAGS */
+} slot;
+
+/* A call's arguments in the order of reading, without those that are None and so stay zero. */
+typedef struct {
+    int count;
+    PyObject *values[MAX_VALUES];
+    slot slots[MAX_VALUES];
+} argument_list;
+
+/* A direct call skips torch's dispatcher, and makes its own `out`: with q's dtype and shape, but
+ * v's head size. q is its first argument. */
+typedef struct {
+    ak_tensor *out;
+    const ak_tensor *q, *v;
+    bool keeps_order; /* of q's axes in memory */
+} result_rule;
+
+/* It starts zeroed, except for its arguments and `direct`. */
+typedef struct {
+    const argument_list *arguments;
+    bool direct;
+    result_rule result_rule;
+    PyObject *result;
+    int32_t part_count; /* of the list of partials that was read last */
+
     ak_context context;
     DLDevice device; /* of the first input */
     DLManagedTensorVersioned *workspace;
     PyThreadState *thread;
     uint64_t earlier_fault; /* of this thread and stream */
-
-    /* A direct call's first argument is q, and it makes its own out, with v's head size. */
-    struct {
-        ak_tensor *out;
-        const ak_tensor *q, *v;
-        bool keeps_order; /* of q's axes in memory */
-    } wanted;
-    PyObject *result;
 } python_call;
-
-#define MOST_FIELDS 32 /* of a direct call */
-
-/* Where one positional argument goes. None leaves it absent. A reader that fails sets an error. */
-typedef struct field {
-    const char *name;
-    void *target;
-    bool (*read)(python_call *call, const struct field *f, PyObject *value);
-} field;
-
-/* From a tuple (out, lse, out, lse, ...). */
-typedef struct {
-    int32_t count;
-    ak_partial items[AK_MAX_PARTS];
-} partial_list;
-
-bool read_tensor(python_call *call, const field *f, PyObject *value);
-bool read_partials(python_call *call, const field *f, PyObject *value);
-bool read_bool(python_call *call, const field *f, PyObject *value);
-bool read_int(python_call *call, const field *f, PyObject *value);
-bool read_float(python_call *call, const field *f, PyObject *value);
-bool read_double(python_call *call, const field *f, PyObject *value);
-bool read_optional_float(python_call *call, const field *f, PyObject *value);
-bool read_optional_int(python_call *call, const field *f, PyObject *value);
-
-/* clang-format off */
-#define NAMED_FIELD(name, target) {(name), &(target), _Generic((target),                          \
-    ak_tensor: read_tensor, partial_list: read_partials, bool: read_bool, float: read_float,      \
-    double: read_double, int64_t: read_int,                                                       \
-    ak_optional_float: read_optional_float, ak_optional_int: read_optional_int)}
-/* clang-format on */
-#define FIELD(args, member) NAMED_FIELD(#member, (args).member)
 
 /* attnkit.FaultError */
 extern PyObject *fault_error;
 
-/* Reads the arguments, makes any wanted result and releases the GIL. A direct call's last argument
- * may be a dict of the rest. If the call cannot be direct, this fails with no error. */
-bool begin_call(python_call *call, const field *fields, size_t field_count, PyObject *const *values,
-                Py_ssize_t count);
-
-/* From (..., H, L, D) to (..., L, H, D). torch would take a microsecond for each such view. */
-void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out);
+/* Reads the arguments into the structs, makes a direct call's result and releases the GIL. A field
+ * that points to partials must have room for AK_MAX_PARTS. A call that cannot be direct after all
+ * fails with no Python error. */
+bool begin_call(python_call *call, void *forward, void *backward, void *flags);
 
 /* Takes the bytes that the context asks for from torch's allocator. False if that fails. */
 bool add_workspace(python_call *call);

@@ -6,7 +6,7 @@ struct torch_parts torch;
 
 static PyObject *parameter, *is_neg, *is_grad_enabled, *is_autocast_enabled, *forward_ad;
 static PyObject *is_deterministic, *graph_task;
-static PyObject *watchers[WATCHERS]; /* each answers False or 0 while nothing of its kind is on */
+static PyObject *watchers[WATCHERS]; /* each returns False or 0 unless a mode or tracer is on */
 static PyObject *empty_on_cpu, *empty_on_gpu;
 static struct { PyObject *requires_grad, *dtype, *current_level; } names;
 

@@ -18,14 +18,15 @@ static inline bool is_supported(DLDevice device) {
     return device.device_type == kDLCPU || device.device_type == kDLCUDA;
 }
 
-/* Whether these are scalars, or tensors whose memory is all there is to them, and no mode,
+/* Whether the values are scalars or plain tensors (no subclass, no lazy negation), and no mode,
  * transform or tracer is watching. */
 bool are_plain(PyObject *const *values, Py_ssize_t count);
 
-/* Whether autograd and autocast have no interest in them either. */
+/* Whether the values are plain, and neither autograd nor autocast needs to see the call. */
 bool are_direct(PyObject *const *values, Py_ssize_t count);
 
-/* Those two leave it to this, or to reading the tensors, to find any that C cannot reach. */
+/* Whether C can reach every tensor's memory. are_plain and are_direct do not ask, since a direct
+ * call finds out as it reads its tensors. */
 bool have_memory(PyObject *const *values, Py_ssize_t count);
 
 /* torch.are_deterministic_algorithms_enabled() */

@@ -8,8 +8,7 @@ static ak_status attention(const ak_attention_args *given_args, ak_call *call) {
     attention_problem p;
     TRY(ak_check_context(call->context));
     TRY(ak_describe_attention(given_args, &args, &p));
-    const argument all[] = {ARGUMENT(&args, out), ARGUMENT(&args, lse), ATTENTION_INPUTS(&args)};
-    if (!call->measure) TRY(ak_check_overlap(all, COUNT_OF(all), 2));
+    if (!call->measure) TRY(ak_check_overlap(&ak_attention_fields, &args, false));
     TRY(ak_check_sequences(&p, call));
     return call->context->device == AK_CPU ? ak_cpu_attention(&p, call)
                                            : ak_cuda_attention(&p, call);

@@ -5,21 +5,21 @@
 #include "api/args.h"
 #include "core/sequence.h"
 
-static bool packed(const side *s) { return s->offsets.data != NULL; }
+static bool has_offsets(const side *s) { return s->offsets.data != NULL; }
 
 ak_status ak_read_query_rows(const attention_problem *p, argument a, int columns, view *v) {
     const extents size = {p->samples, p->heads, p->queries.rows, columns};
-    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(packed(&p->queries)), size, v);
+    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(has_offsets(&p->queries)), size, v);
 }
 
 ak_status ak_read_key_rows(const attention_problem *p, argument a, int columns, view *v) {
     const extents size = {p->samples, p->kv_heads, p->keys.rows, columns};
-    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(packed(&p->keys)), size, v);
+    return ak_read_view(a, DTYPE(p->q.dtype), token_axes(has_offsets(&p->keys)), size, v);
 }
 
 ak_status ak_read_lse(const attention_problem *p, argument a, view *v) {
     const extents size = {p->samples, p->heads, p->queries.rows, 1};
-    return ak_read_view(a, DTYPE(AK_F32), lse_axes(packed(&p->queries)), size, v);
+    return ak_read_view(a, DTYPE(AK_F32), lse_axes(has_offsets(&p->queries)), size, v);
 }
 
 ak_status ak_read_heads(extents q, int64_t kv_heads, int64_t v_columns, attention_problem *p) {
@@ -65,12 +65,7 @@ static ak_status read_tokens(const ak_attention_args *args, attention_problem *p
     return given(ARGUMENT(args, lse)) ? ak_read_lse(p, ARGUMENT(args, lse), &p->lse) : AK_OK;
 }
 
-ak_status ak_refuse_unset(const char *name) {
-    return FAIL(AK_INVALID, "%s has a value but is not set; give it with AK_SET", name);
-}
-
 static ak_status read_bound(const char *name, ak_optional_int option, int64_t *rows) {
-    if (!option.set && option.value != 0) return ak_refuse_unset(name);
     if (option.value < 0)
         return FAIL(AK_INVALID, "%s is %" PRId64 ", but must not be negative", name, option.value);
     *rows = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
@@ -78,7 +73,7 @@ static ak_status read_bound(const char *name, ak_optional_int option, int64_t *r
 }
 
 static void limit_side(side *s, int64_t limit) {
-    s->limit = s->max_length = packed(s) ? (int)min_i64(limit, s->rows) : s->rows;
+    s->limit = s->max_length = has_offsets(s) ? (int)min_i64(limit, s->rows) : s->rows;
 }
 
 static ak_status read_length_limit(const ak_attention_args *args, attention_problem *p) {
@@ -107,11 +102,11 @@ static ak_status read_visibility(const ak_attention_args *args, attention_proble
     return AK_OK;
 }
 
-/* A mask or a bias. On a packed side it limits the samples' lengths. */
-static ak_status read_pairs(argument a, unsigned dtypes, attention_problem *p, view *v) {
+/* Reads a mask or a bias. On a varlen side, its extent limits the samples' lengths. */
+static ak_status read_score_tensor(argument a, unsigned dtypes, attention_problem *p, view *v) {
     if (!given(a)) return AK_OK;
-    extents size = {p->samples, p->heads, packed(&p->queries) ? -1 : p->queries.rows,
-                    packed(&p->keys) ? -1 : p->keys.rows};
+    extents size = {p->samples, p->heads, has_offsets(&p->queries) ? -1 : p->queries.rows,
+                    has_offsets(&p->keys) ? -1 : p->keys.rows};
     TRY(ak_read_broadcast(a, dtypes, "shrc", &size, v));
     if (size.rows != 1) p->queries.max_length = min_int(p->queries.max_length, (int)size.rows);
     if (size.columns != 1) p->keys.max_length = min_int(p->keys.max_length, (int)size.columns);
@@ -119,7 +114,6 @@ static ak_status read_pairs(argument a, unsigned dtypes, attention_problem *p, v
 }
 
 static ak_status read_scoring(const ak_attention_args *args, attention_problem *p) {
-    if (!args->scale.set && args->scale.value != 0) return ak_refuse_unset("scale");
     p->scale = args->scale.set ? args->scale.value : (float)(1 / sqrt(p->head_size));
     if (!isfinite(p->scale)) return FAIL(AK_INVALID, "scale is %g, but must be finite", p->scale);
     p->softcap = args->softcap;
@@ -128,8 +122,8 @@ static ak_status read_scoring(const ak_attention_args *args, attention_problem *
                     p->softcap);
     p->allow_tf32 = args->allow_tf32;
 
-    TRY(read_pairs(ARGUMENT(args, mask), DTYPE(AK_BOOL), p, &p->mask));
-    TRY(read_pairs(ARGUMENT(args, bias), DTYPE(AK_F32) | DTYPE(p->q.dtype), p, &p->bias));
+    TRY(read_score_tensor(ARGUMENT(args, mask), DTYPE(AK_BOOL), p, &p->mask));
+    TRY(read_score_tensor(ARGUMENT(args, bias), DTYPE(AK_F32) | DTYPE(p->q.dtype), p, &p->bias));
     extents heads = {.samples = p->samples, .heads = p->heads};
     if (given(ARGUMENT(args, sinks)))
         TRY(ak_read_view(ARGUMENT(args, sinks), FLOAT_DTYPES, "h", heads, &p->sinks));
@@ -159,7 +153,6 @@ static ak_status read_dropout(const ak_attention_args *args, attention_problem *
 
 static ak_status read_weighting(const ak_attention_args *args, attention_problem *p) {
     TRY(read_dropout(args, p));
-    if (!args->out_scale.set && args->out_scale.value != 0) return ak_refuse_unset("out_scale");
     p->out_scale = args->out_scale.set ? args->out_scale.value : 1;
     if (!isnormal(p->out_scale))
         return FAIL(AK_INVALID, "out_scale is %g, but must be finite and not 0", p->out_scale);
@@ -171,13 +164,25 @@ static ak_status read_weighting(const ak_attention_args *args, attention_problem
 
 ak_status ak_describe_attention(const ak_attention_args *given_args, ak_attention_args *args,
                                 attention_problem *p) {
-    TRY(READ_ARGS(args, given_args));
+    TRY(ak_read_args(&ak_attention_fields, args, given_args));
     memset(p, 0, sizeof *p);
     TRY(read_sizes(args, p));
     TRY(read_tokens(args, p));
     TRY(read_length_limit(args, p));
     TRY(ak_read_options(args, p));
     return read_weighting(args, p);
+}
+
+ak_status ak_read_gradients(const ak_attention_backward_args *args, const attention_problem *p,
+                            attention_gradients *grads) {
+    if (!has(&p->lse)) return FAIL(AK_INVALID, "the backward needs the forward's lse");
+    *grads = (attention_gradients){.deterministic = args->deterministic || p->deterministic};
+    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_out), p->v_head_size, &grads->out));
+    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_q), p->head_size, &grads->q));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_k), p->head_size, &grads->k));
+    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_v), p->v_head_size, &grads->v));
+    const argument grad_lse = ARGUMENT(args, grad_lse);
+    return given(grad_lse) ? ak_read_lse(p, grad_lse, &grads->lse) : AK_OK;
 }
 
 static ak_status refuse_offsets(const side *s, fault kind, int sample) {

@@ -20,13 +20,7 @@ static ak_status read_bias_gradient(argument grad, argument bias, attention_grad
 static ak_status read_gradients(const ak_attention_backward_args *args,
                                 const ak_attention_args *forward, const attention_problem *p,
                                 attention_gradients *grads) {
-    if (!has(&p->lse)) return FAIL(AK_INVALID, "the backward needs the forward's lse");
-    *grads = (attention_gradients){.deterministic = args->deterministic || p->deterministic};
-    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_out), p->v_head_size, &grads->out));
-    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_q), p->head_size, &grads->q));
-    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_k), p->head_size, &grads->k));
-    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_v), p->v_head_size, &grads->v));
-    if (given(ARGUMENT(args, grad_lse))) TRY(ak_read_lse(p, ARGUMENT(args, grad_lse), &grads->lse));
+    TRY(ak_read_gradients(args, p, grads));
     if (given(ARGUMENT(args, grad_bias)))
         TRY(read_bias_gradient(ARGUMENT(args, grad_bias), ARGUMENT(forward, bias), grads));
     if (!given(ARGUMENT(args, grad_sinks))) return AK_OK;
@@ -41,16 +35,13 @@ static ak_status backward(const ak_attention_backward_args *given_args, ak_call 
     attention_problem p;
     attention_gradients grads;
     TRY(ak_check_context(call->context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_attention_backward_fields, &args, given_args));
     if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
     TRY(ak_describe_attention(args.forward, &forward, &p));
     TRY(read_gradients(&args, &forward, &p, &grads));
-    const argument all[] = {ARGUMENT(&args, grad_q),     ARGUMENT(&args, grad_k),
-                            ARGUMENT(&args, grad_v),     ARGUMENT(&args, grad_bias),
-                            ARGUMENT(&args, grad_sinks), ARGUMENT(&args, grad_out),
-                            ARGUMENT(&args, grad_lse),   ARGUMENT(&forward, out),
-                            ARGUMENT(&forward, lse),     ATTENTION_INPUTS(&forward)};
-    if (!call->measure) TRY(ak_check_overlap(all, COUNT_OF(all), 5));
+    if (!call->measure)
+        TRY(ak_check_backward_overlap(&ak_attention_backward_fields, &args, &ak_attention_fields,
+                                      &forward));
     TRY(ak_check_sequences(&p, call));
     return call->context->device == AK_CPU ? ak_cpu_attention_backward(&p, &grads, call)
                                            : ak_cuda_attention_backward(&p, &grads, call);

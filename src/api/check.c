@@ -3,8 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "api/args.h"
-
 /* Keeps every byte offset, and the sum of a few, within int64. */
 #define MAX_SPAN_BYTES ((int64_t)1 << 56)
 
@@ -51,21 +49,6 @@ ak_tensor ak_contiguous(void *data, ak_dtype dtype, int32_t rank, const int64_t 
         stride *= (uint64_t)shape[axis - 1];
     }
     return t;
-}
-
-ak_status ak_read_args(void *to, size_t size, size_t first_size, const void *from) {
-    if (!from) return FAIL(AK_INVALID, "the argument struct is NULL");
-    const size_t stated = *(const size_t *)from;
-    if (stated < first_size || stated % _Alignof(size_t))
-        return FAIL(AK_INVALID, "size is %zu; set it to the sizeof of the argument struct", stated);
-    if (stated > size)
-        return FAIL(AK_UNSUPPORTED,
-                    "size is %zu, but attnkit " AK_VERSION " knows %zu bytes of this struct; the "
-                    "program was compiled against a later header",
-                    stated, size);
-    memcpy(to, from, stated);
-    memset((char *)to + stated, 0, size - stated);
-    return AK_OK;
 }
 
 ak_status ak_check_context(const ak_context *context) {
@@ -135,7 +118,7 @@ static int64_t *stride_of(view *v, char axis) {
                          : &v->column_stride;
 }
 
-/* In these two, `axes` has a letter for each of the tensor's. */
+/* In find_extents and find_view, `axes` has a letter for each axis of the tensor. */
 
 static void find_extents(const ak_tensor *t, const char *axes, extents *size) {
     *size = (extents){1, 1, 1, 1};

@@ -8,6 +8,7 @@
 #define FLOAT_DTYPES (DTYPE(AK_F32) | DTYPE(AK_F16) | DTYPE(AK_BF16))
 #define INTEGER_DTYPES (DTYPE(AK_I32) | DTYPE(AK_I64))
 
+/* A tensor, with its name for messages. */
 typedef struct {
     const char *name;
     const ak_tensor *tensor;
@@ -23,23 +24,23 @@ typedef struct {
 } extents;
 
 /* A tensor's axes in order, as letters: s(ample), h(ead), r(ow) and c(olumn). */
-INLINE const char *token_axes(bool packed) { return packed ? "rhc" : "srhc"; }
-INLINE const char *lse_axes(bool packed) { return packed ? "hr" : "shr"; }
+INLINE const char *token_axes(bool varlen) { return varlen ? "rhc" : "srhc"; }
+INLINE const char *lse_axes(bool varlen) { return varlen ? "hr" : "shr"; }
 
 ak_status ak_check_context(const ak_context *context);
 ak_status ak_check_head_size(const char *name, int64_t size);
 
-/* The tensor is present, well formed and has one of the dtypes. */
+/* Checks that the tensor is present and well formed, and has one of the dtypes. */
 ak_status ak_check_tensor(argument a, unsigned dtypes);
 
-/* Gives the extents of a tensor that defines them. Missing axes have size 1. */
+/* Gives the extents of a tensor that sets them for the call. Missing axes have size 1. */
 ak_status ak_read_extents(argument a, unsigned dtypes, const char *axes, extents *size);
 
 /* The view of a tensor that must have these extents. */
 ak_status ak_read_view(argument a, unsigned dtypes, const char *axes, extents size, view *v);
 
-/* The same if any axis may have size 1, and leading axes may be missing. A negative extent allows
- * any size. `size` receives the tensor's own extents. */
+/* Like ak_read_view, but any axis may have size 1, and leading axes may be missing. A negative
+ * extent allows any size. `size` receives the tensor's own extents. */
 ak_status ak_read_broadcast(argument a, unsigned dtypes, const char *axes, extents *size, view *v);
 
 /* A list of `count` integers, or of one for all if `broadcast`. An absent one is left absent. */

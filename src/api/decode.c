@@ -10,7 +10,8 @@
 
 static side dense_side(int rows) { return (side){.rows = rows, .limit = rows, .max_length = rows}; }
 
-/* A packed k_cache is read as its first chunk of columns, and a stride to the next. */
+/* A chunked K cache, FasterTransformer's layout, is read as its first chunk of columns and a stride
+ * to the next. */
 static ak_status read_key_cache(const ak_decode_args *args, extents size, attention_problem *p) {
     const argument whole = ARGUMENT(args, k_cache);
     const unsigned dtype = DTYPE(p->q.dtype);
@@ -34,7 +35,7 @@ static ak_status read_key_cache(const ak_decode_args *args, extents size, attent
     return ak_read_view((argument){whole.name, &chunk}, dtype, "srhc", size, &p->k);
 }
 
-/* `slots` receives L. */
+/* `slots` receives L, a sample's capacity. */
 static ak_status read_pages(const ak_decode_args *args, extents cache, attention_problem *p,
                             int *slots) {
     const argument a = ARGUMENT(args, page_table);
@@ -95,7 +96,6 @@ static ak_status read_lengths(const ak_decode_args *args, int slots, decode_prob
     p->keys = dense_side(p->cache.ring.value ? AK_MAX_LENGTH : slots);
     if (p->cache.ring.value) p->window_left = min_i64(p->window_left, slots - 1);
 
-    if (!args->length.set && args->length.value != 0) return ak_refuse_unset("length");
     if (listed && args->length.set) return FAIL(AK_INVALID, "give lengths or length, not both");
     if (has(&d->new_k) && !listed && !args->length.set)
         return FAIL(AK_INVALID, "k and v need lengths or length, to say where they go");
@@ -107,7 +107,8 @@ static ak_status read_lengths(const ak_decode_args *args, int slots, decode_prob
     return ak_read_integers(ARGUMENT(args, lengths), p->samples, true, &d->lengths);
 }
 
-static ak_status read_tables(const ak_decode_args *args, decode_problem *d) {
+/* RoPE's cos and sin, given as tables. */
+static ak_status read_rotary_tables(const ak_decode_args *args, decode_problem *d) {
     const argument cos = ARGUMENT(args, rotary_cos), sin = ARGUMENT(args, rotary_sin);
     rotary *r = &d->rotation;
     r->by_token = args->rotary_cos.rank == 3;
@@ -136,15 +137,13 @@ static ak_status read_tables(const ak_decode_args *args, decode_problem *d) {
 static ak_status read_rotary(const ak_decode_args *args, decode_problem *d) {
     rotary *r = &d->rotation;
     const bool tables = given(ARGUMENT(args, rotary_cos)) || given(ARGUMENT(args, rotary_sin));
-    if (!args->rotary_size.set && args->rotary_size.value) return ak_refuse_unset("rotary_size");
-    if (!args->rotary_base.set && args->rotary_base.value) return ak_refuse_unset("rotary_base");
     if (!tables && !args->rotary_size.set) {
         if (!args->rotary_base.set && !given(ARGUMENT(args, rotary_start))) return AK_OK;
         return FAIL(AK_INVALID, "rotary_base and rotary_start need rotary_size");
     }
     r->last_start = AK_MAX_LENGTH;
     r->same_queries = args->rotary_same_queries;
-    if (tables) TRY(read_tables(args, d));
+    if (tables) TRY(read_rotary_tables(args, d));
     const int64_t size = args->rotary_size.set ? args->rotary_size.value : 2 * (int64_t)r->pairs;
     if (size < 0 || size % 2 || size > d->attention.head_size || (tables && size / 2 != r->pairs))
         return FAIL(AK_INVALID,
@@ -171,6 +170,7 @@ static ak_status read_chosen_heads(const ak_decode_args *args, decode_problem *d
     return ak_read_integers(ARGUMENT(args, heads), size.samples, false, &d->chosen);
 }
 
+/* The options that decode has in common with attention go through attention's checks. */
 static ak_status describe(const ak_decode_args *args, decode_problem *d) {
     const ak_attention_args options = {.key_begin = args->key_begin,
                                        .causal = args->causal,
@@ -191,27 +191,7 @@ static ak_status describe(const ak_decode_args *args, decode_problem *d) {
     return read_chosen_heads(args, d);
 }
 
-static ak_status check_overlap(const ak_decode_args *args, const decode_problem *d) {
-    const argument all[] = {ARGUMENT(args, out),
-                            ARGUMENT(args, lse),
-                            ARGUMENT(args, k_cache),
-                            ARGUMENT(args, v_cache),
-                            ARGUMENT(args, q),
-                            ARGUMENT(args, k),
-                            ARGUMENT(args, v),
-                            ARGUMENT(args, page_table),
-                            ARGUMENT(args, lengths),
-                            ARGUMENT(args, key_begin),
-                            ARGUMENT(args, rotary_cos),
-                            ARGUMENT(args, rotary_sin),
-                            ARGUMENT(args, sinks),
-                            ARGUMENT(args, alibi_slopes),
-                            ARGUMENT(args, rotary_start),
-                            ARGUMENT(args, heads)};
-    return ak_check_overlap(all, COUNT_OF(all), d->new_keys ? 4 : 2);
-}
-
-/* The values that only the CPU can see before anything is written. */
+/* Checks the values of heads, lengths and pages, which the host can see only in a CPU call. */
 static ak_status check_steps(const decode_problem *d) {
     for (int i = 0; i < d->chosen_count; i++)
         if (!is_chosen_valid(d, i))
@@ -233,9 +213,9 @@ static ak_status decode(const ak_decode_args *given_args, ak_call *call) {
     ak_decode_args args;
     decode_problem d;
     TRY(ak_check_context(call->context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_decode_fields, &args, given_args));
     TRY(describe(&args, &d));
-    if (!call->measure) TRY(check_overlap(&args, &d));
+    if (!call->measure) TRY(ak_check_overlap(&ak_decode_fields, &args, d.new_keys > 0));
     if (call->context->device != AK_CPU) return ak_cuda_decode(&d, call);
     if (!call->measure) TRY(check_steps(&d));
     return ak_cpu_decode(&d, call);

@@ -7,20 +7,13 @@
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 
-/* The reader's first `outputs` tensors are written. */
-static ak_status run(const jagged_reader *r, int outputs, ak_call *call) {
-    if (!call->measure) TRY(ak_check_overlap(r->tensors, r->count, outputs));
+static ak_status run(const jagged_reader *r, const field_table *table, const void *args,
+                     ak_call *call) {
+    const bool writes_offsets = r->problem.map == AK_PREPEND;
+    if (!call->measure) TRY(ak_check_overlap(table, args, writes_offsets));
     if (call->context->device == AK_CUDA) return ak_cuda_jagged(&r->problem, call);
     if (!call->measure) TRY(ak_check_samples(r));
     return ak_cpu_jagged(&r->problem, call);
-}
-
-static void move_to_front(jagged_reader *r, const ak_tensor *output) {
-    int i = 0;
-    while (r->tensors[i].tensor != output) i++;
-    const argument found = r->tensors[i];
-    memmove(r->tensors + 1, r->tensors, i * sizeof found);
-    r->tensors[0] = found;
 }
 
 /* ---- Products ---- */
@@ -52,15 +45,14 @@ static ak_status product(const ak_jagged_product_args *given_args, ak_call *call
     ak_jagged_product_args args;
     jagged_reader r = {.problem.kind = JAGGED_PRODUCT};
     TRY(ak_check_context(call->context));
-    TRY(READ_ARGS(&args, given_args));
-    TRY(ak_read_jagged(&r, OPERAND_A, "a", &args.a, FLOAT_DTYPES));
-    TRY(ak_read_jagged(&r, OPERAND_B, "b", &args.b, DTYPE(args.a.values.dtype)));
-    TRY(ak_read_jagged(&r, OPERAND_OUT, "out", &args.out, DTYPE(args.a.values.dtype)));
+    TRY(ak_read_args(&ak_jagged_product_fields, &args, given_args));
+    TRY(ak_read_jagged(&r, OPERAND_A, JAGGED_ARGUMENT(&args, a), FLOAT_DTYPES));
+    TRY(ak_read_jagged(&r, OPERAND_B, JAGGED_ARGUMENT(&args, b), DTYPE(args.a.values.dtype)));
+    TRY(ak_read_jagged(&r, OPERAND_OUT, JAGGED_ARGUMENT(&args, out), DTYPE(args.a.values.dtype)));
     TRY(ak_read_max_length(args.max_length, &r.problem));
     TRY(check_product_extents(&r.problem));
     r.problem.allow_tf32 = args.allow_tf32;
-    move_to_front(&r, &args.out.values);
-    return run(&r, 1, call);
+    return run(&r, &ak_jagged_product_fields, &args, call);
 }
 
 ak_status ak_jagged_product(const ak_jagged_product_args *args, const ak_context *context) {
@@ -80,17 +72,16 @@ static ak_status softmax(const ak_jagged_softmax_args *given_args, ak_call *call
     ak_jagged_softmax_args args;
     jagged_reader r = {.problem.kind = JAGGED_SOFTMAX};
     TRY(ak_check_context(call->context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_jagged_softmax_fields, &args, given_args));
     if (args.x.skip) return FAIL(AK_INVALID, "x.skip is %d, but must be 0", args.x.skip);
     r.problem.down_columns = args.x.transposed;
     args.x.transposed = false;
-    TRY(ak_read_jagged(&r, OPERAND_A, "x", &args.x, FLOAT_DTYPES));
+    TRY(ak_read_jagged(&r, OPERAND_A, JAGGED_ARGUMENT(&args, x), FLOAT_DTYPES));
     TRY(ak_read_jagged_like(&r, OPERAND_OUT, ARGUMENT(&args, out), &args.x));
     if (given(ARGUMENT(&args, grad_out)))
         TRY(ak_read_jagged_like(&r, OPERAND_B, ARGUMENT(&args, grad_out), &args.x));
     TRY(ak_read_max_length(args.max_length, &r.problem));
-    move_to_front(&r, &args.out);
-    return run(&r, 1, call);
+    return run(&r, &ak_jagged_softmax_fields, &args, call);
 }
 
 ak_status ak_jagged_softmax(const ak_jagged_softmax_args *args, const ak_context *context) {
@@ -122,7 +113,7 @@ static ak_status read_fill(double fill, ak_dtype dtype, uint64_t *bits) {
     return AK_OK;
 }
 
-/* out's samples are then found from b's offsets, while its own are written. */
+/* Kernels write out.offsets and so cannot read them: they find out's samples from b's offsets. */
 static ak_status describe_prepend(jagged_problem *p) {
     jagged *out = &p->operands[OPERAND_OUT];
     const jagged *a = &p->operands[OPERAND_A], *b = &p->operands[OPERAND_B];
@@ -147,23 +138,22 @@ ak_status ak_jagged_map(const ak_jagged_map_args *given_args, const ak_context *
     ak_jagged_map_args args;
     jagged_reader r = {.problem.kind = JAGGED_MAP};
     TRY(ak_check_context(context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_jagged_map_fields, &args, given_args));
     if ((unsigned)args.map > AK_PREPEND)
         return FAIL(AK_INVALID, "map is %d, not one of ak_map", (int)args.map);
     r.problem.map = args.map;
-    TRY(ak_read_jagged(&r, OPERAND_A, "a", &args.a, FLOAT_DTYPES | INTEGER_DTYPES));
+    TRY(ak_read_jagged(&r, OPERAND_A, JAGGED_ARGUMENT(&args, a), FLOAT_DTYPES | INTEGER_DTYPES));
     const unsigned dtype = DTYPE(args.a.values.dtype);
     if (args.map != AK_ADD || given(ARGUMENT(&args, b.values)))
-        TRY(ak_read_jagged(&r, OPERAND_B, "b", &args.b,
+        TRY(ak_read_jagged(&r, OPERAND_B, JAGGED_ARGUMENT(&args, b),
                            dtype & FLOAT_DTYPES ? FLOAT_DTYPES | DTYPE(AK_BOOL) : dtype));
-    TRY(ak_read_jagged(&r, OPERAND_OUT, "out", &args.out, dtype));
+    else
+        args.b = (ak_jagged){0}; /* the overlap check must not see unchecked offsets */
+    TRY(ak_read_jagged(&r, OPERAND_OUT, JAGGED_ARGUMENT(&args, out), dtype));
     TRY(ak_read_max_length(args.max_length, &r.problem));
     TRY(read_fill(args.fill, args.a.values.dtype, &r.problem.fill));
-    move_to_front(&r, &args.out.values);
-    if (args.map != AK_PREPEND) return run(&r, 1, &(ak_call){.context = context});
-    TRY(describe_prepend(&r.problem));
-    move_to_front(&r, &args.out.offsets);
-    return run(&r, 2, &(ak_call){.context = context});
+    if (args.map == AK_PREPEND) TRY(describe_prepend(&r.problem));
+    return run(&r, &ak_jagged_map_fields, &args, &(ak_call){.context = context});
 }
 
 /* ---- Offsets ---- */
@@ -188,7 +178,7 @@ ak_status ak_jagged_offsets(const ak_jagged_offsets_args *given_args, const ak_c
     ak_jagged_offsets_args args;
     extents size;
     TRY(ak_check_context(context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_jagged_offsets_fields, &args, given_args));
     const argument offsets = ARGUMENT(&args, offsets), lengths = ARGUMENT(&args, lengths);
     const argument widths = ARGUMENT(&args, widths);
     TRY(ak_read_extents(lengths, INTEGER_DTYPES, "s", &size));
@@ -197,6 +187,6 @@ ak_status ak_jagged_offsets(const ak_jagged_offsets_args *given_args, const ak_c
     TRY(ak_read_integers(offsets, size.samples + 1, false, &p.offsets));
     TRY(ak_read_integers(lengths, size.samples, false, &p.lengths));
     TRY(ak_read_integers(widths, size.samples, false, &p.widths));
-    TRY(ak_check_overlap((argument[]){offsets, lengths, widths}, 3, 1));
+    TRY(ak_check_overlap(&ak_jagged_offsets_fields, &args, false));
     return context->device == AK_CPU ? sum_lengths(&p) : ak_cuda_jagged_offsets(&p, context);
 }

@@ -1,17 +1,6 @@
 #include "api/jagged_args.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-
-enum { VALUES, OFFSETS, COLUMN_OFFSETS, BLOCK_OFFSETS };
-
-static argument add_part(jagged_reader *r, int role, int part, const ak_tensor *tensor) {
-    static const char *const suffixes[] = {".values", ".offsets", ".column_offsets",
-                                           ".block_offsets"};
-    char *name = r->part_names[role][part];
-    memcpy(stpcpy(name, r->names[role]), suffixes[part], strlen(suffixes[part]) + 1);
-    return r->tensors[r->count++] = (argument){name, tensor};
-}
 
 /* The first tensor that has samples sets their number. */
 static int64_t sample_count(jagged_reader *r, int64_t own) {
@@ -47,14 +36,11 @@ static ak_status read_values(jagged_reader *r, argument a, unsigned dtypes, jagg
     return AK_OK;
 }
 
-ak_status ak_read_jagged(jagged_reader *r, int role, const char *name, const ak_jagged *from,
-                         unsigned dtypes) {
+ak_status ak_read_jagged(jagged_reader *r, int role, const jagged_argument *a, unsigned dtypes) {
     jagged *t = &r->problem.operands[role];
-    r->names[role] = name;
-    const argument values = add_part(r, role, VALUES, &from->values);
-    const argument rows = add_part(r, role, OFFSETS, &from->offsets);
-    const argument columns = add_part(r, role, COLUMN_OFFSETS, &from->column_offsets);
-    const argument blocks = add_part(r, role, BLOCK_OFFSETS, &from->block_offsets);
+    const char *name = r->names[role] = a->name;
+    const ak_jagged *from = a->from;
+    const argument rows = a->offsets, columns = a->column_offsets, blocks = a->block_offsets;
     if (given(columns) && !(given(rows) && given(blocks)))
         return FAIL(AK_INVALID, "%s needs offsets and block_offsets beside it", columns.name);
     if (role == OPERAND_OUT && (from->transposed || from->skip))
@@ -69,7 +55,7 @@ ak_status ak_read_jagged(jagged_reader *r, int role, const char *name, const ak_
     TRY(read_offsets(r, columns, &t->widths));
     t->skip = from->skip;
     t->transposed = from->transposed;
-    return read_values(r, values, dtypes, t);
+    return read_values(r, a->values, dtypes, t);
 }
 
 ak_status ak_read_jagged_like(jagged_reader *r, int role, argument a, const ak_jagged *like) {
@@ -79,15 +65,12 @@ ak_status ak_read_jagged_like(jagged_reader *r, int role, argument a, const ak_j
                           model->shape[model->rank - 1]};
     *t = r->problem.operands[OPERAND_A];
     r->names[role] = r->names[OPERAND_A];
-    r->tensors[r->count++] = a;
     const char *axes = model->rank == 1 ? "r" : model->rank == 2 ? "rc" : "src";
     TRY(ak_read_view(a, DTYPE(model->dtype), axes, size, &t->values));
     return read_values(r, a, DTYPE(model->dtype), t);
 }
 
 ak_status ak_read_max_length(ak_optional_int option, jagged_problem *p) {
-    if (!option.set && option.value != 0)
-        return FAIL(AK_INVALID, "max_length has a value but is not set; give it with AK_SET");
     if (option.value < 0)
         return FAIL(AK_INVALID, "max_length is %" PRId64 ", but must not be negative",
                     option.value);
@@ -99,7 +82,7 @@ static ak_status refuse_matrix(const jagged_reader *r, int role, int sample, fau
     const jagged *t = &r->problem.operands[role];
     offset_pair found = offsets_at(&t->starts, sample);
     int64_t limit = t->limit;
-    if (kind == BAD_OFFSETS && is_valid(found, limit)) { /* then a block's sides are not */
+    if (kind == BAD_OFFSETS && is_valid(found, limit)) { /* so a block's height or width is bad */
         limit = AK_MAX_LENGTH;
         found = offsets_at(&t->heights, sample);
         if (is_valid(found, limit)) found = offsets_at(&t->widths, sample);

@@ -1,5 +1,6 @@
-/* Whether two strided views share an element is a knapsack problem, so this proves that they do not
- * by simple arguments, which cover every way of slicing one buffer, and refuses the rest. */
+/* Whether two strided views share an element is a knapsack problem. The check here accepts the
+ * views that simple rules prove disjoint, which covers every way of slicing one buffer, and no
+ * others. */
 #include "api/overlap.h"
 
 #include <stdlib.h>
@@ -25,7 +26,7 @@ static footprint footprint_of(const ak_tensor *t, int64_t period) {
     return f;
 }
 
-/* Like q, k and v within one projection: each keeps to its own part of every period. */
+/* Whether each tensor keeps to its own part of every period, like q, k and v in one projection. */
 static bool interleave(const ak_tensor *a, const ak_tensor *b) {
     for (int axis = 0; axis < a->rank; axis++) {
         const int64_t period = llabs(step_bytes(a, axis));
@@ -52,25 +53,51 @@ static bool overlaps_itself(const ak_tensor *t) {
     return false;
 }
 
-ak_status ak_check_overlap(const argument *arguments, int count, int outputs) {
-    for (int i = 0; i < outputs; i++) {
-        if (!given(arguments[i])) continue;
-        const ak_tensor *output = arguments[i].tensor;
-        const footprint written = footprint_of(output, 0);
+ak_status ak_check_uses(const tensor_use *uses, int count) {
+    for (int i = 0; i < count; i++) {
+        if (!uses[i].written) continue;
+        const argument output = uses[i].argument;
+        const footprint written = footprint_of(output.tensor, 0);
         if (written.bytes == 0) continue;
-        if (overlaps_itself(output))
+        if (overlaps_itself(output.tensor))
             return FAIL(AK_INVALID, "%s is an output, but its strides make elements overlap",
-                        arguments[i].name);
-        for (int j = i + 1; j < count; j++) {
-            if (!given(arguments[j])) continue;
-            const ak_tensor *other = arguments[j].tensor;
-            const footprint used = footprint_of(other, 0);
+                        output.name);
+        for (int j = 0; j < count; j++) {
+            if (j <= i && uses[j].written) continue; /* each pair of outputs once */
+            const argument other = uses[j].argument;
+            const footprint used = footprint_of(other.tensor, 0);
             const bool apart = used.start + used.bytes <= written.start ||
                                written.start + written.bytes <= used.start;
-            if (!apart && !interleave(output, other) && !interleave(other, output))
-                return FAIL(AK_INVALID, "%s is an output, but overlaps %s", arguments[i].name,
-                            arguments[j].name);
+            if (!apart && !interleave(output.tensor, other.tensor) &&
+                !interleave(other.tensor, output.tensor))
+                return FAIL(AK_INVALID, "%s is an output, but overlaps %s", output.name,
+                            other.name);
         }
     }
     return AK_OK;
+}
+
+/* Lists a struct's given tensors, and returns their number. `written` has a bit for each role. */
+static int list_uses(const field_table *table, const char *args, unsigned written,
+                     tensor_use *uses) {
+    int count = 0;
+    for (const field *f = table->fields, *end = f + table->count; f < end; f++) {
+        if (f->kind != TENSOR_FIELD) continue;
+        const argument a = {f->name, (const void *)(args + f->offset)};
+        if (given(a)) uses[count++] = (tensor_use){a, written >> f->role & 1};
+    }
+    return count;
+}
+
+ak_status ak_check_overlap(const field_table *table, const void *args, bool updates) {
+    tensor_use uses[MAX_FIELDS];
+    const unsigned written = 1U << OUTPUT | (updates ? 1U << UPDATED : 0);
+    return ak_check_uses(uses, list_uses(table, args, written, uses));
+}
+
+ak_status ak_check_backward_overlap(const field_table *table, const void *args,
+                                    const field_table *forward_table, const void *forward) {
+    tensor_use uses[2 * MAX_FIELDS];
+    const int own = list_uses(table, args, 1U << OUTPUT, uses);
+    return ak_check_uses(uses, own + list_uses(forward_table, forward, 0, uses + own));
 }

@@ -1,7 +1,21 @@
-/* Outputs must not share memory with themselves or with other arguments. */
+/* Outputs must not share memory with themselves or with other arguments. Every tensor that these
+ * functions see must be absent or have passed ak_check_tensor. */
 #pragma once
 
+#include "api/args.h"
 #include "api/check.h"
 
-/* The first `outputs` of the checked arguments are written. Absent ones are skipped. */
-ak_status ak_check_overlap(const argument *arguments, int count, int outputs);
+/* `updates` says whether this call writes the struct's UPDATED fields. */
+ak_status ak_check_overlap(const field_table *table, const void *args, bool updates);
+
+/* A backward reads all of its forward's tensors, the outputs too. */
+ak_status ak_check_backward_overlap(const field_table *table, const void *args,
+                                    const field_table *forward_table, const void *forward);
+
+typedef struct {
+    argument argument;
+    bool written;
+} tensor_use;
+
+/* For tensors that have no table row of their own, such as a merge's parts. None is absent. */
+ak_status ak_check_uses(const tensor_use *uses, int count);

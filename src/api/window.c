@@ -6,11 +6,9 @@
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 
-#define WINDOW_INPUTS(args)                                                                        \
-    ARGUMENT(args, q), ARGUMENT(args, k), ARGUMENT(args, v), ARGUMENT(args, grids)
-
+/* The tensors and the scale go through the checks of dense attention. */
 static ak_status read_tensors(const ak_window_attention_args *args, attention_problem *p) {
-    const ak_attention_args plain = {.size = sizeof plain,
+    const ak_attention_args dense = {.size = sizeof dense,
                                      .q = args->q,
                                      .k = args->k,
                                      .v = args->v,
@@ -18,7 +16,7 @@ static ak_status read_tensors(const ak_window_attention_args *args, attention_pr
                                      .lse = args->lse,
                                      .scale = args->scale};
     ak_attention_args unused;
-    TRY(ak_describe_attention(&plain, &unused, p));
+    TRY(ak_describe_attention(&dense, &unused, p));
     if (p->keys.rows != p->queries.rows)
         return FAIL(AK_INVALID, "k has %d tokens, but must have q's %d", p->keys.rows,
                     p->queries.rows);
@@ -35,7 +33,7 @@ static ak_status read_rule(const ak_window_attention_args *args, int axis, axis_
     if (dilation < 0)
         return FAIL(AK_INVALID, "dilation[%d] is %" PRId64 ", but must not be negative", axis,
                     dilation);
-    /* Larger values mean the same on any grid. */
+    /* No grid is large enough to tell a window or a dilation from its clamped value. */
     const int size = clamp_int(window, 1, 2 * AK_MAX_LENGTH);
     *rule = (axis_rule){.before = size / 2,
                         .after = (size - 1) / 2,
@@ -81,7 +79,7 @@ static ak_status read_grids(const ak_window_attention_args *args, window_problem
 
 static ak_status describe(const ak_window_attention_args *given_args,
                           ak_window_attention_args *args, window_problem *w) {
-    TRY(READ_ARGS(args, given_args));
+    TRY(ak_read_args(&ak_window_attention_fields, args, given_args));
     memset(w, 0, sizeof *w);
     TRY(read_tensors(args, &w->attention));
     if (args->border != AK_CLIP && args->border != AK_SHIFT)
@@ -90,6 +88,7 @@ static ak_status describe(const ak_window_attention_args *given_args,
     return read_grids(args, w);
 }
 
+/* Runs the forward, or with `grads` the backward. */
 static ak_status run(const window_problem *w, const attention_gradients *grads, ak_call *call) {
     if (call->context->device != AK_CPU) return ak_cuda_window(w, grads, call);
     for (int b = 0; b < w->attention.samples && !call->measure; b++)
@@ -109,37 +108,33 @@ static ak_status forward(const ak_window_attention_args *given_args, ak_call *ca
     window_problem w;
     TRY(ak_check_context(call->context));
     TRY(describe(given_args, &args, &w));
-    const argument all[] = {ARGUMENT(&args, out), ARGUMENT(&args, lse), WINDOW_INPUTS(&args)};
-    if (!call->measure) TRY(ak_check_overlap(all, COUNT_OF(all), 2));
+    if (!call->measure) TRY(ak_check_overlap(&ak_window_attention_fields, &args, false));
     return run(&w, NULL, call);
 }
 
 static ak_status read_gradients(const ak_window_attention_backward_args *args,
                                 const attention_problem *p, attention_gradients *grads) {
-    if (!has(&p->lse)) return FAIL(AK_INVALID, "the backward needs the forward's lse");
-    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_out), p->v_head_size, &grads->out));
-    TRY(ak_read_query_rows(p, ARGUMENT(args, grad_q), p->head_size, &grads->q));
-    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_k), p->head_size, &grads->k));
-    TRY(ak_read_key_rows(p, ARGUMENT(args, grad_v), p->v_head_size, &grads->v));
-    const argument grad_lse = ARGUMENT(args, grad_lse);
-    return given(grad_lse) ? ak_read_lse(p, grad_lse, &grads->lse) : AK_OK;
+    const ak_attention_backward_args dense = {.grad_out = args->grad_out,
+                                              .grad_lse = args->grad_lse,
+                                              .grad_q = args->grad_q,
+                                              .grad_k = args->grad_k,
+                                              .grad_v = args->grad_v};
+    return ak_read_gradients(&dense, p, grads);
 }
 
 static ak_status backward(const ak_window_attention_backward_args *given_args, ak_call *call) {
     ak_window_attention_backward_args args;
     ak_window_attention_args inputs;
     window_problem w;
-    attention_gradients grads = {0};
+    attention_gradients grads;
     TRY(ak_check_context(call->context));
-    TRY(READ_ARGS(&args, given_args));
+    TRY(ak_read_args(&ak_window_attention_backward_fields, &args, given_args));
     if (!args.forward) return FAIL(AK_INVALID, "forward is NULL");
     TRY(describe(args.forward, &inputs, &w));
     TRY(read_gradients(&args, &w.attention, &grads));
-    const argument all[] = {ARGUMENT(&args, grad_q),   ARGUMENT(&args, grad_k),
-                            ARGUMENT(&args, grad_v),   ARGUMENT(&args, grad_out),
-                            ARGUMENT(&args, grad_lse), ARGUMENT(&inputs, out),
-                            ARGUMENT(&inputs, lse),    WINDOW_INPUTS(&inputs)};
-    if (!call->measure) TRY(ak_check_overlap(all, COUNT_OF(all), 3));
+    if (!call->measure)
+        TRY(ak_check_backward_overlap(&ak_window_attention_backward_fields, &args,
+                                      &ak_window_attention_fields, &inputs));
     return run(&w, &grads, call);
 }
 

@@ -7,7 +7,7 @@ static uintptr_t aligned(uintptr_t x) {
 }
 
 void *ak_reserve(ak_call *call, size_t bytes) {
-    /* Integers, since the workspace may be NULL or too short until ak_may_run has seen it. */
+    /* Integer arithmetic: the workspace may be NULL or too short until ak_may_run has seen it. */
     const uintptr_t start = aligned((uintptr_t)call->context->workspace) + call->reserved;
     const bool fits = bytes < TOO_LARGE && call->reserved < TOO_LARGE;
     call->reserved = fits ? call->reserved + aligned(bytes) : TOO_LARGE;

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._attention import Options
 from reference import assert_matches, assert_near, inputs, plain, plain_packed, results
 
 OPTIONS = {
@@ -39,9 +38,7 @@ def test_options(device, dtype, name):
     assert torch.equal(attend(*tensors), attend(*tensors, return_lse=True)[0])
 
 
-def test_options_are_listed_in_the_operators_order():
-    schema = [a.name for a in torch.ops.attnkit.attention.default._schema.arguments]
-    assert schema == ["q", "k", "v", *Options.__annotations__]
+def test_an_unknown_option_raises():
     with pytest.raises(TypeError, match="unexpected keyword argument 'casual'"):
         attnkit.attention(*torch.ones(3, 1, 2, 1, 8), casual=True)
 

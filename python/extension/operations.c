@@ -1,0 +1,181 @@
+/* Each function here declares its operation's structs, has begin_call fill them, and calls the
+ * library. None lists arguments: the tables of src/api/args.c do. */
+#include "operations.h"
+
+/* Measuring plans the whole call, and a small GPU call needs no workspace. So a GPU tries without
+ * first: a refused call has written nothing. */
+#define RETURN_WITH_WORKSPACE(call, function, args)                                                \
+    ak_context *context = &(call)->context;                                                        \
+    ak_status status = context->device == AK_CPU ? AK_INVALID : function(&(args), context);        \
+    if (status != AK_INVALID) return end_call(call, status);                                       \
+    status = function##_workspace(&(args), context, &context->workspace_bytes);                    \
+    if (status == AK_OK && add_workspace(call)) status = function(&(args), context);               \
+    return end_call(call, status)
+
+/* ---- Arguments that are no field of a public struct ---- */
+
+typedef struct {
+    bool top_left, shift, heads_first;
+} flag_set;
+
+#define FLAG(name) FIELD_OF(flag_set, name, INPUT)
+
+static const field attention_rows[] = {FLAG(top_left), FLAG(heads_first)};
+static const field window_rows[] = {FLAG(shift), FLAG(heads_first)};
+static const field_table attention_flags = {.fields = attention_rows,
+                                            .count = COUNT_OF(attention_rows)};
+static const field_table window_flags = {.fields = window_rows, .count = COUNT_OF(window_rows)};
+
+static void swap_with_next(int64_t *x) {
+    const int64_t first = x[0];
+    x[0] = x[1];
+    x[1] = first;
+}
+
+/* From (..., H, L, D) to (..., L, H, D). torch would take a microsecond for each such view. */
+static void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *out) {
+    ak_tensor *const tensors[] = {q, k, v, out};
+    for (int i = 0; i < COUNT_OF(tensors); i++) {
+        const int axis = tensors[i]->rank - 3;
+        if (axis < 0) continue; /* the library refuses it */
+        swap_with_next(tensors[i]->shape + axis);
+        swap_with_next(tensors[i]->strides + axis);
+    }
+}
+
+/* ---- Attention and decode ---- */
+
+static bool begin_attention(python_call *call, ak_attention_args *args,
+                            ak_attention_backward_args *grads) {
+    flag_set flags = {0};
+    const bool always_deterministic = wants_determinism();
+    if (!begin_call(call, args, grads, &flags)) return false;
+    args->deterministic |= always_deterministic;
+    args->alignment = flags.top_left ? AK_TOP_LEFT : AK_BOTTOM_RIGHT;
+    if (!flags.heads_first) return true;
+    put_heads_last(&args->q, &args->k, &args->v, &args->out);
+    if (grads) put_heads_last(&grads->grad_q, &grads->grad_k, &grads->grad_v, &grads->grad_out);
+    return true;
+}
+
+static PyObject *attention(python_call *call) {
+    ak_attention_args args = {.size = sizeof args};
+    call->result_rule = (result_rule){&args.out, &args.q, &args.v, .keeps_order = true};
+    if (!begin_attention(call, &args, NULL)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_attention, args);
+}
+
+static PyObject *attention_backward(python_call *call) {
+    ak_attention_args forward = {.size = sizeof forward};
+    ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    if (!begin_attention(call, &forward, &args)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
+}
+
+static PyObject *decode(python_call *call) {
+    ak_decode_args args = {.size = sizeof args};
+    call->result_rule = (result_rule){&args.out, &args.q, &args.v_cache, .keeps_order = false};
+    const bool always_deterministic = wants_determinism();
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    args.deterministic |= always_deterministic;
+    RETURN_WITH_WORKSPACE(call, ak_decode, args);
+}
+
+/* ---- Merging ---- */
+
+static PyObject *merge(python_call *call) {
+    ak_partial parts[AK_MAX_PARTS] = {0};
+    ak_merge_args args = {.size = sizeof args, .parts = parts};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    args.part_count = call->part_count;
+    return end_call(call, ak_merge(&args, &call->context));
+}
+
+static PyObject *merge_backward(python_call *call) {
+    ak_partial parts[AK_MAX_PARTS] = {0}, grad_parts[AK_MAX_PARTS] = {0};
+    ak_merge_args forward = {.size = sizeof forward, .parts = parts};
+    ak_merge_backward_args args = {
+        .size = sizeof args, .forward = &forward, .grad_parts = grad_parts};
+    if (!begin_call(call, &forward, &args, NULL)) return NULL;
+    forward.part_count = call->part_count;
+    return end_call(call, ak_merge_backward(&args, &call->context));
+}
+
+/* ---- Windows ---- */
+
+static bool begin_window(python_call *call, ak_window_attention_args *args,
+                         ak_window_attention_backward_args *grads) {
+    flag_set flags = {0};
+    if (!begin_call(call, args, grads, &flags)) return false;
+    args->border = flags.shift ? AK_SHIFT : AK_CLIP;
+    if (!flags.heads_first) return true;
+    put_heads_last(&args->q, &args->k, &args->v, &args->out);
+    if (grads) put_heads_last(&grads->grad_q, &grads->grad_k, &grads->grad_v, &grads->grad_out);
+    return true;
+}
+
+static PyObject *window_attention(python_call *call) {
+    ak_window_attention_args args = {.size = sizeof args};
+    if (!begin_window(call, &args, NULL)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_window_attention, args);
+}
+
+static PyObject *window_attention_backward(python_call *call) {
+    ak_window_attention_args forward = {.size = sizeof forward};
+    ak_window_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    if (!begin_window(call, &forward, &args)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_window_attention_backward, args);
+}
+
+/* ---- Jagged tensors ---- */
+
+static PyObject *jagged_product(python_call *call) {
+    ak_jagged_product_args args = {.size = sizeof args};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_jagged_product, args);
+}
+
+static PyObject *jagged_softmax(python_call *call) {
+    ak_jagged_softmax_args args = {.size = sizeof args};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    RETURN_WITH_WORKSPACE(call, ak_jagged_softmax, args);
+}
+
+static PyObject *jagged_map(python_call *call) {
+    ak_jagged_map_args args = {.size = sizeof args};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    return end_call(call, ak_jagged_map(&args, &call->context));
+}
+
+static PyObject *jagged_offsets(python_call *call) {
+    ak_jagged_offsets_args args = {.size = sizeof args};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    return end_call(call, ak_jagged_offsets(&args, &call->context));
+}
+
+/* ---- The table ---- */
+
+#define OPERATION(function, ...) .name = #function, .run = (function), .tables = {__VA_ARGS__}
+
+static const operation operations[] = {
+    {OPERATION(attention, &ak_attention_fields, NULL, &attention_flags), .has_direct_form = true},
+    {OPERATION(attention_backward, &ak_attention_fields, &ak_attention_backward_fields,
+               &attention_flags)},
+    {OPERATION(decode, &ak_decode_fields), .has_direct_form = true},
+    {OPERATION(merge, &ak_merge_fields)},
+    {OPERATION(merge_backward, &ak_merge_fields, &ak_merge_backward_fields)},
+    {OPERATION(window_attention, &ak_window_attention_fields, NULL, &window_flags)},
+    {OPERATION(window_attention_backward, &ak_window_attention_fields,
+               &ak_window_attention_backward_fields, &window_flags)},
+    {OPERATION(jagged_product, &ak_jagged_product_fields)},
+    {OPERATION(jagged_softmax, &ak_jagged_softmax_fields)},
+    {OPERATION(jagged_map, &ak_jagged_map_fields)},
+    {OPERATION(jagged_offsets, &ak_jagged_offsets_fields)},
+};
+
+const operation *find_operation(const char *name) {
+    for (int i = 0; i < COUNT_OF(operations); i++)
+        if (strcmp(operations[i].name, name) == 0) return &operations[i];
+    PyErr_Format(PyExc_ValueError, "attnkit has no operation %s", name);
+    return NULL;
+}
