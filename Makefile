@@ -71,7 +71,7 @@ test-sanitized:
 	  -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	cmake --build build/sanitized --target attnkit_tests
 	ASAN_OPTIONS=detect_leaks=0 build/sanitized/attnkit_tests --random $(PROBLEMS) --seed $(SEED) \
-	  --name /random_,/spoilt_,/together_,/bad_
+	  --name /random_,/fuzz_,/together_,/bad_
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so only small cases run.
 test-neon:

@@ -3,13 +3,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "attention/trial.h"
-#include "decode/trial.h"
-#include "jagged/trial.h"
+#include "attention/fixture.h"
+#include "decode/fixture.h"
+#include "jagged/fixture.h"
 #include "support/accuracy.h"
 #include "support/gpu.h"
 #include "timing.h"
-#include "window/trial.h"
+#include "window/fixture.h"
 
 /* Each is the largest error over the largest value. */
 typedef struct {
@@ -32,8 +32,8 @@ static void report(const workload *w, const settings *s, errors e) {
     printf("   error %.*f%% (plain %.*f%%)\n", digits, 100 * e.ours, digits, 100 * e.plain);
 }
 
-static void report_passes(const workload *w, settings s, const trial *t, attention_results results,
-                          attention_results gradients) {
+static void report_passes(const workload *w, settings s, const fixture *t,
+                          attention_results results, attention_results gradients) {
     expect_right(t, results);
     expect_right(t, gradients);
     if (has_failed()) return;
@@ -58,7 +58,7 @@ static settings settings_for(const test *t, const backend *on, int length, int h
 
 static void show_attention(const test *t) {
     static const attention_case one_head = {"", .h = 1, .lq = 2048, .d = 128, .causal = true};
-    const trial made = new_trial(&one_head, t);
+    const fixture made = new_fixture(&one_head, t);
     FOR_EACH_BACKEND(on) {
         settings s = settings_for(t, on, one_head.lq, one_head.d);
         s.causal = true;
@@ -71,7 +71,7 @@ static void show_attention(const test *t) {
 
 static void show_window(const test *t) {
     static const window_case one_head = {"", {{32, 32}}, {9, 9}, .h = 1, .d = 64};
-    const window_trial made = new_window_trial(&one_head, t);
+    const window_fixture made = new_window_fixture(&one_head, t);
     FOR_EACH_BACKEND(on) {
         const settings s = settings_for(t, on, one_head.grids[0].height, one_head.d);
         printf("9x9 window attention, %s, B%d %dx%d H%d D%d\n", precision_name(s.precision),
@@ -91,7 +91,7 @@ static void show_decode(const test *t) {
                                           .slots = 4096,
                                           .page_size = 16,
                                           .rotary = 128};
-    const decode_trial made = new_decode_trial(&one_group, t);
+    const decode_fixture made = new_decode_fixture(&one_group, t);
     FOR_EACH_BACKEND(on) {
         const decode_results results = run_decode(&made, on);
         expect_decoded(&made, results);
@@ -109,7 +109,7 @@ static void show_decode(const test *t) {
 static void show_jagged(const test *t) {
     static const jagged_case bmm = {"",        PRODUCT,       {N, 64},       {N, 128},
                                     {128, 64}, .samples = 16, .longest = 256};
-    const jagged_trial made = new_jagged_trial(&bmm, t->precision);
+    const jagged_fixture made = new_jagged_fixture(&bmm, t->precision);
     FOR_EACH_BACKEND(on) {
         const array out = expect_jagged(&made, on);
         if (has_failed()) return;

@@ -1,10 +1,10 @@
 # The benchmark and the demo use this too.
 add_library(test_support STATIC
   attention/reference.c
-  attention/trial.c
+  attention/fixture.c
   attention/values.c
-  decode/trial.c
-  jagged/trial.c
+  decode/fixture.c
+  jagged/fixture.c
   support/accuracy.c
   support/array.c
   support/coverage.c
@@ -13,9 +13,9 @@ add_library(test_support STATIC
   support/random.c
   support/runner.c
   support/scratch.c
-  support/spoil.c
+  support/fuzz.c
   support/stage.c
-  window/trial.c)
+  window/fixture.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC attnkit_objects)
 target_compile_definitions(test_support PUBLIC BUILT_WITH_CUDA=$<BOOL:${AK_HAS_CUDA}>)
@@ -49,7 +49,7 @@ add_executable(attnkit_tests
 target_link_libraries(attnkit_tests PRIVATE test_support attnkit_objects)
 if(AK_HAS_CUDA)
   target_sources(attnkit_tests PRIVATE faults/callers.c)
-  include(cards/cards.cmake)
+  include(gpus/gpus.cmake)
 endif()
 
 foreach(device cpu gpu)

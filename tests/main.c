@@ -28,7 +28,7 @@ static void add_tests(void) {
     add_fault_caller_tests();
     add_choice_tests();
     add_plan_tests();
-    add_stand_in_tests();
+    add_emulator_tests();
 #endif
 }
 

@@ -26,4 +26,4 @@ void add_dropout_tests(void);
 void add_element_tests(void);
 void add_choice_tests(void);
 void add_plan_tests(void);
-void add_stand_in_tests(void);
+void add_emulator_tests(void);

@@ -34,7 +34,7 @@ def find_variants(given: str | None, pattern: str, cache_folder: Path, jobs: int
         found = sorted(Path(given).resolve().rglob("*.fatbin"))
         if not found:
             raise fail(f"{given} is a folder, but holds no .fatbin")
-        tests_own = "stand_in_"
+        tests_own = "emulator_"
         ours = (path for path in found if not path.name.startswith(tests_own))
         return {path.stem: Variant(path) for path in ours if re.search(pattern, path.stem)}
     recipes = find_recipes(StubBuild(given, cache_folder, jobs), pattern)

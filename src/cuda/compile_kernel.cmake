@@ -10,7 +10,7 @@ set(faults "warning|\\(C75[0-9][0-9]\\)")
 # jagged kernels and those that split lse, within their own limits.
 if(NOT SCORE_MODS AND IMAGE MATCHES "/(sm80_|jagged_|window_split_|split_)[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
-elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/stand_in_[^/]*$")
+elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/emulator_[^/]*$")
   string(APPEND faults "|[1-9][0-9]* bytes spill")
 endif()
 if(failed OR (STRICT AND log MATCHES "${faults}"))

@@ -1,22 +1,22 @@
 /* With the forward's `deterministic`, a sample has the same bits alone as in its batch. */
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 
 static array sample_of(array a, int sample) {
     return a.shape[SAMPLES] > 1 ? slice(a, SAMPLES, sample, sample + 1) : a;
 }
 
-static array queries_of(const trial *t, array a, int sample) {
+static array queries_of(const fixture *t, array a, int sample) {
     const interval rows = query_rows(&t->in, sample);
     return slice(sample_of(a, sample), ROWS, rows.begin, rows.end);
 }
 
-static array keys_of(const trial *t, array a, int sample) {
+static array keys_of(const fixture *t, array a, int sample) {
     const interval rows = key_rows(&t->in, sample);
     return slice(sample_of(a, sample), ROWS, rows.begin, rows.end);
 }
 
-static attention_results results_of(const trial *t, attention_results r, int sample) {
+static attention_results results_of(const fixture *t, attention_results r, int sample) {
     return (attention_results){queries_of(t, r.out, sample), queries_of(t, r.lse, sample),
                                queries_of(t, r.grad_q, sample), keys_of(t, r.grad_k, sample),
                                keys_of(t, r.grad_v, sample)};
@@ -31,8 +31,8 @@ static array pairs_of(const attention_inputs *alone, array a, int sample) {
     return a.shape[COLUMNS] > 1 ? slice(a, COLUMNS, 0, alone->k.shape[ROWS]) : a;
 }
 
-static trial alone(const trial *batch, int sample) {
-    trial t = *batch;
+static fixture alone(const fixture *batch, int sample) {
+    fixture t = *batch;
     attention_inputs *in = &t.in;
     in->samples = 1;
     in->q = queries_of(batch, in->q, sample);
@@ -52,7 +52,7 @@ static trial alone(const trial *batch, int sample) {
 static void compare_with_alone(const test *t) {
     attention_case c = *(const attention_case *)t->data;
     c.deterministic_forward = true;
-    const trial batch = new_trial(&c, t);
+    const fixture batch = new_fixture(&c, t);
     const int samples[] = {0, 1, batch.in.samples - 1};
     FOR_EACH_BACKEND(on) {
         const attention_results results = run_forward(&batch, on);
@@ -62,7 +62,7 @@ static void compare_with_alone(const test *t) {
         for (int i = 0; i < LENGTH(samples); i++) {
             attention_case unlimited = c;
             unlimited.limit = (ak_optional_int){0};
-            trial one = alone(&batch, samples[i]);
+            fixture one = alone(&batch, samples[i]);
             one.c = &unlimited;
             const attention_results own = run_forward(&one, on);
             expect_same_results(own, results_of(&batch, results, samples[i]));

@@ -1,5 +1,5 @@
 /* The table of cases. Each runs forward and backward, in each precision, on each back end. */
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 #include "support/scratch.h"
 

@@ -1,7 +1,7 @@
 /* Bad arguments, and bad values in the integer tensors. */
 #include <stddef.h>
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 
 /* ---- Arguments ---- */
@@ -135,7 +135,7 @@ static void refuse_bad_context(stage *s, operation op, const void *args) {
 }
 
 static void refuse_bad_arguments(const test *t) {
-    const trial made = new_trial(&every_option, t);
+    const fixture made = new_fixture(&every_option, t);
     FOR_EACH_BACKEND(on) for (int pass = 0; pass < (t->forward_only ? 1 : 2); pass++) {
         stage s = new_stage(on);
         ak_attention_args args;
@@ -201,7 +201,7 @@ static const bad_value bad_values[] = {
     {"far_diagonal", &padded, IN(diagonal), 1, -0x1p40, 1, 1, "diagonal must be"},
 };
 
-static void spoil(stage *s, const bad_value *bad, const ak_attention_args *args) {
+static void mutate(stage *s, const bad_value *bad, const ak_attention_args *args) {
     ak_tensor element = *(const ak_tensor *)((const char *)args + bad->list);
     const array value = zeros(1, 1, 1, 1);
     *value.data = bad->value;
@@ -224,7 +224,7 @@ static void clear(stage *s, ak_tensor output) {
 }
 
 /* Returns whether there are results to read. */
-static bool run_spoilt(stage *s, const bad_value *bad, operation op, const void *args) {
+static bool run_fuzzed(stage *s, const bad_value *bad, operation op, const void *args) {
     if (s->on->device == AK_CPU) {
         expect_refusal(s, op, args, AK_INVALID, bad->words);
         return false;
@@ -237,7 +237,7 @@ static bool run_spoilt(stage *s, const bad_value *bad, operation op, const void 
 
 static void use_bad_value(const test *t) {
     const bad_value *bad = t->data;
-    const trial made = new_trial(bad->sound, t);
+    const fixture made = new_fixture(bad->sound, t);
     const attention_results *exact = &made.exact;
     const array of_queries[] = {exact->out, exact->lse, exact->grad_q};
     for (int i = 0; i < LENGTH(of_queries); i++) expect_nan(bad, of_queries[i], made.in.q_offsets);
@@ -246,20 +246,20 @@ static void use_bad_value(const test *t) {
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_attention_args args = stage_forward(&s, &made);
-        spoil(&s, bad, &args);
+        mutate(&s, bad, &args);
         clear(&s, args.out);
         clear(&s, args.lse);
-        if (run_spoilt(&s, bad, attention_forward, &args))
+        if (run_fuzzed(&s, bad, attention_forward, &args))
             expect_right(&made, read_forward(&s, &args));
         if (t->forward_only || bad->sound->forward_only) continue;
 
         s = new_stage(on);
         const ak_attention_backward_args grads = stage_backward(&s, &made, *exact, &args);
-        spoil(&s, bad, &args);
+        mutate(&s, bad, &args);
         clear(&s, grads.grad_q);
         clear(&s, grads.grad_k);
         clear(&s, grads.grad_v);
-        if (run_spoilt(&s, bad, attention_backward, &grads))
+        if (run_fuzzed(&s, bad, attention_backward, &grads))
             expect_right(&made, read_backward(&s, &grads));
     }
 }

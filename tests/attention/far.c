@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 #include "support/gpu.h"
 #include "support/scratch.h"
@@ -73,7 +73,7 @@ static stage new_block(const backend *on) {
     return s;
 }
 
-static void run_trial(spread f, const trial *t, const backend *on) {
+static void run_fixture(spread f, const fixture *t, const backend *on) {
     f.s = new_block(on);
     ak_attention_args near = stage_forward(&f.s, t), far = moved_far(&f, near);
     if (!run_far(&f, attention_forward, &far)) return;
@@ -97,9 +97,9 @@ static void run_all_axes(const test *t, char *region, const backend *on) {
         for (int copies = 3; copies <= 5; copies += 2) {
             attention_case c = *(const attention_case *)t->data;
             *(*axis == 's' ? &c.b : *axis == 'h' ? &c.h : &c.lq) = copies;
-            const trial made = new_trial(&c, t);
+            const fixture made = new_fixture(&c, t);
             const size_t step = copies == 3 ? WIDE_STEP : NARROW_STEP;
-            run_trial((spread){region, *axis, copies, step}, &made, on);
+            run_fixture((spread){region, *axis, copies, step}, &made, on);
         }
 }
 

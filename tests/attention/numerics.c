@@ -2,7 +2,7 @@
  * that the rule itself sees a bias. */
 #include <float.h>
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 
 static void expect_near(const char *name, array got, array want, double bound) {
@@ -38,7 +38,7 @@ static void raise_one_key(attention_inputs *in) {
 }
 
 static void copy_top_value(const test *t) {
-    const trial made = draw_trial(t->data, t);
+    const fixture made = draw_fixture(t->data, t);
     const array top_value = slice(made.in.v, ROWS, TOP_KEY, TOP_KEY + 1);
     FOR_EACH_BACKEND(on) {
         const attention_results saved = run_forward(&made, on);
@@ -63,7 +63,7 @@ static array sum_of_rows(array a) {
 }
 
 static void average_values(const test *t) {
-    const trial made = draw_trial(t->data, t);
+    const fixture made = draw_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         const attention_results saved = run_forward(&made, on);
         expect_same_bits("out", saved.out, constant(7.5, saved.out));
@@ -82,13 +82,13 @@ static void average_values(const test *t) {
 
 /* The last third of the tokens change, and every third query before them. */
 static void keep_earlier_rows(const test *t) {
-    const trial made = draw_trial(t->data, t);
+    const fixture made = draw_fixture(t->data, t);
     const array kept = zeros(1, 1, made.in.q.shape[ROWS], 1);
     const array kept_keys = zeros(1, 1, made.in.k.shape[ROWS], 1);
     const int later = kept.shape[ROWS] / 3;
     FOR_EACH_CELL(kept, i, c) * cell(&kept, i, c) = i % 3 && i < kept.shape[ROWS] - later;
     fill(slice(kept_keys, ROWS, 0, kept_keys.shape[ROWS] - later), 1);
-    trial changed[INTRUDERS];
+    fixture changed[INTRUDERS];
     for (int i = 0; i < INTRUDERS; i++) {
         changed[i] = made;
         changed[i].in = with_intruders(made.in, i, kept, kept_keys, t->precision);
@@ -115,7 +115,7 @@ static void expect_bias_seen(const char *name, array got, expectation want, resu
 }
 
 static void see_half_a_percent(const test *t) {
-    const trial made = new_trial(t->data, t);
+    const fixture made = new_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         const attention_results saved = run_forward(&made, on);
         const attention_results got = run_backward(&made, saved, on);

@@ -1,8 +1,8 @@
 /* Random problems, from every option of a case. */
 #include "support/random.h"
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
-#include "support/spoil.h"
+#include "support/fuzz.h"
 
 static const char *const broadcasts[] = {"shrc", "shr1", "sh1c", "s1rc", "s11c", "s111",
                                          "1hrc", "hrc",  "h1c",  "rc",   "c",    ""};
@@ -105,14 +105,14 @@ static void run_valid(const test *t) {
         TARGET(a, mask, 0), TARGET(a, bias, 0), TARGET(a, alibi_slopes, 0),                        \
         TARGET(a, sinks, TIED), TARGET(a, dropout_seed, 0)
 
-static void run_spoilt(const test *t) {
+static void run_fuzzed(const test *t) {
     const attention_case c = draw_case();
-    const trial made = new_trial(&c, t);
+    const fixture made = new_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_attention_args a = stage_forward(&s, &made);
         const target forward[] = {INPUTS(a), ATTENTION_OUTPUTS(a)};
-        spoil_arguments(&s, attention_forward, &a, forward, LENGTH(forward));
+        fuzz_arguments(&s, attention_forward, &a, forward, LENGTH(forward));
         if (!made.in.grad_out.data) continue;
 
         s = new_stage(on);
@@ -120,10 +120,10 @@ static void run_spoilt(const test *t) {
         const target backward[] = {INPUTS(a), ATTENTION_GRADIENTS(a, g),
                                    TARGET(g, grad_bias, WRITTEN | TIED),
                                    TARGET(g, grad_sinks, WRITTEN | TIED)};
-        spoil_arguments(&s, attention_backward, &g, backward, LENGTH(backward));
+        fuzz_arguments(&s, attention_backward, &g, backward, LENGTH(backward));
     }
 }
 
 void add_attention_random_tests(void) {
-    add_random_tests("attention", run_valid, run_spoilt, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
+    add_random_tests("attention", run_valid, run_fuzzed, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
 }

@@ -4,11 +4,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 #include "suites.h"
 #include "support/gpu.h"
 
-/* The forward or the backward of a trial, staged. */
+/* The forward or the backward of a fixture, staged. */
 typedef struct {
     stage s;
     bool is_backward;
@@ -16,7 +16,7 @@ typedef struct {
     ak_attention_backward_args backward;
 } staged_call;
 
-static void stage_call(staged_call *call, const trial *t, const backend *on) {
+static void stage_call(staged_call *call, const fixture *t, const backend *on) {
     call->s = new_stage(on);
     if (call->is_backward)
         call->backward = stage_backward(&call->s, t, t->exact, &call->forward);
@@ -63,14 +63,14 @@ static void *capture_from_new_thread(staged_call *call) {
 /* The two cases have the same shapes, and so the same addresses, but other values. */
 static void replay_with_new_values(const test *t) {
     const attention_case *cases = t->data;
-    const trial trials[] = {new_trial(&cases[0], t), new_trial(&cases[1], t)};
+    const fixture fixtures[] = {new_fixture(&cases[0], t), new_fixture(&cases[1], t)};
     FOR_EACH_BACKEND(on) for (int pass = 0; pass < (t->forward_only ? 1 : 2); pass++) {
         staged_call call = {.is_backward = pass};
-        stage_call(&call, &trials[0], on);
+        stage_call(&call, &fixtures[0], on);
         void *graph = capture_from_new_thread(&call);
         const ak_context captured = call.s.context;
         for (int replay = 0; replay < 3; replay++) {
-            const trial *now = &trials[replay % 2];
+            const fixture *now = &fixtures[replay % 2];
             stage_call(&call, now, on);
             call.s.context = captured;
             stage_send(&call.s);
@@ -87,7 +87,7 @@ static void replay_with_new_values(const test *t) {
 
 /* Every other test uses a side stream. */
 static void use_default_stream(const test *t) {
-    const trial made = new_trial(t->data, t);
+    const fixture made = new_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         s.context.stream = NULL;
@@ -98,7 +98,7 @@ static void use_default_stream(const test *t) {
 
 /* No kernel may wait for a CTA that has no SM to start on. */
 static void attend_on_few_sms(const test *t) {
-    const trial made = new_trial(t->data, t);
+    const fixture made = new_fixture(t->data, t);
     FOR_EACH_BACKEND(on) for (int pass = 0; pass < (t->forward_only ? 1 : 2); pass++) {
         staged_call call = {.is_backward = pass};
         stage_call(&call, &made, on);
@@ -113,7 +113,7 @@ static void attend_on_few_sms(const test *t) {
 
 static void vary_thread_count(const test *t) {
     const int usual = omp_get_max_threads(), counts[] = {2, 3, 8};
-    const trial made = new_trial(t->data, t);
+    const fixture made = new_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         omp_set_num_threads(1);
         const attention_results results = run_forward(&made, on);
@@ -131,7 +131,7 @@ static void vary_thread_count(const test *t) {
 
 static void call_after_fork(const test *t) {
     const int usual = omp_get_max_threads();
-    const trial made = new_trial(t->data, t);
+    const fixture made = new_fixture(t->data, t);
     omp_set_num_threads(4);
     FOR_EACH_BACKEND(on) {
         const attention_results parents = run_forward(&made, on);

@@ -1,26 +1,26 @@
 /* Decoding against float64: each cache, option and size. */
-#include "decode/trial.h"
+#include "decode/fixture.h"
 #include "suites.h"
 #include "support/scratch.h"
 
 #define DECODE_PRECISIONS (IN_FP32 | IN_FP16 | IN_BF16)
 
-static void flat_scores(decode_trial *t) {
+static void flat_scores(decode_fixture *t) {
     fill(t->q, 0);
     fill(t->v, 8);
     fill(t->old_v, 8);
 }
 
-static void wide_scores(decode_trial *t) { normal(t->q, 30); }
+static void wide_scores(decode_fixture *t) { normal(t->q, 30); }
 
 /* Every score is about 1e8, from products that are exact in float32. */
-static void tie_all_keys(decode_trial *t) {
+static void tie_all_keys(decode_fixture *t) {
     fill(t->q, 3008);
     fill(t->old_k, 3008);
     FOR_EACH(t->old_v, s, h, j, c) * at(&t->old_v, s, h, j, c) = floor(j / 128.0);
 }
 
-static void spoil_first_values(decode_trial *t) { fill(slice(t->v, ROWS, 0, 2), NAN); }
+static void fuzz_first_values(decode_fixture *t) { fill(slice(t->v, ROWS, 0, 2), NAN); }
 
 /* clang-format off */
 #define GROUPED .h = 8, .hk = 2
@@ -51,8 +51,8 @@ static const decode_case cases[] = {
     {"pages_of_3", LONG, .page_size = 3, .lq = 4, .causal = true},
     {"indexed", GROUPED, LONG, .indexed = true, .key_begin = LIST(1001, 0, 37, 5)},
     {"padding_hides_new_keys", .lq = 3, .lengths = LIST(4, 4), .key_begin = LIST(6, 7), .slots = 7},
-    {"nan_in_new_padding", .lq = 4, .lengths = LIST(0, 5), .key_begin = LIST(2, 7), .slots = 9, .edit = spoil_first_values},
-    {"nan_in_appended_padding", .lq = 12, .lengths = LIST(0, 5), .key_begin = LIST(2, 8), .slots = 17, .edit = spoil_first_values},
+    {"nan_in_new_padding", .lq = 4, .lengths = LIST(0, 5), .key_begin = LIST(2, 7), .slots = 9, .edit = fuzz_first_values},
+    {"nan_in_appended_padding", .lq = 12, .lengths = LIST(0, 5), .key_begin = LIST(2, 8), .slots = 17, .edit = fuzz_first_values},
     {"packed_k", LONG, .d = 128, .packed_k = true, .cache_layout = HEADS_FIRST, .rotary = 64},
     {"ring", GROUPED, .lengths = LIST(5000, 699, 700, 12), .slots = 700, .ring = true, .rotary = 64},
     {"ring_window", .lq = 5, .lengths = LIST(998, 3), .slots = 100, .ring = true, .causal = true, .left = AK_SET(95)},
@@ -117,7 +117,7 @@ static const decode_case value_cases[] = {
 /* clang-format on */
 
 static void run_case(const test *t) {
-    const decode_trial made = new_decode_trial(t->data, t);
+    const decode_fixture made = new_decode_fixture(t->data, t);
     FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
 }
 

@@ -1,15 +1,15 @@
-/* Bad arguments are refused. Bad values are refused on the CPU; on a GPU they spoil only their own
- * sample's results, and leave its cache alone. */
-#include "decode/trial.h"
+/* Bad arguments are refused. Bad values are refused on the CPU; on a GPU they spoil only their
+ * own sample's results, and leave its cache alone. */
+#include "decode/fixture.h"
 #include "suites.h"
 
-static void fill_up(decode_trial *t) { t->lengths.data[1] = t->c.slots - t->c.ln + 1; }
-static void negate_length(decode_trial *t) { t->lengths.data[1] = -1; }
-static void pad_too_far(decode_trial *t) { t->key_begin.data[1] = 1000; }
-static void start_too_late(decode_trial *t) { t->rotary_start.data[1] = t->c.slots; }
-static void lose_first_page(decode_trial *t) { *at(&t->page_table, 1, 0, 0, 0) = -1; }
+static void fill_up(decode_fixture *t) { t->lengths.data[1] = t->c.slots - t->c.ln + 1; }
+static void negate_length(decode_fixture *t) { t->lengths.data[1] = -1; }
+static void pad_too_far(decode_fixture *t) { t->key_begin.data[1] = 1000; }
+static void start_too_late(decode_fixture *t) { t->rotary_start.data[1] = t->c.slots; }
+static void lose_first_page(decode_fixture *t) { *at(&t->page_table, 1, 0, 0, 0) = -1; }
 
-static void lose_last_page(decode_trial *t) {
+static void lose_last_page(decode_fixture *t) {
     const int last = ((int)t->lengths.data[1] + t->c.ln - 1) / t->c.page_size;
     *at(&t->page_table, 1, 0, last, 0) = t->k_cache.shape[SAMPLES];
 }
@@ -19,32 +19,32 @@ static void lose_last_page(decode_trial *t) {
 #define PAGED .lengths = LIST(900, 1600, 5), .slots = 2048, .page_size = 16
 
 static const decode_case faults[] = {
-    {"hard14_full", SHORT, .spoil = fill_up, .fault = "must fit"},
-    {"prefill_full", PAGED, .lq = 100, .spoil = fill_up, .fault = "must fit"},
-    {"negative_length", SHORT, .spoil = negate_length, .fault = "negative"},
-    {"padding", SHORT, .key_begin = LIST(0, 0, 0), .spoil = pad_too_far, .fault = "key_begin"},
-    {"row_index", SHORT, .indexed = true, .spoil = lose_first_page, .fault = "page_table"},
-    {"first_page", PAGED, .spoil = lose_first_page, .fault = "page_table"},
-    {"page_in_cluster", .lengths = LIST(999, 999), .slots = 1024, .page_size = 16, .spoil = lose_last_page,
+    {"hard14_full", SHORT, .mutate = fill_up, .fault = "must fit"},
+    {"prefill_full", PAGED, .lq = 100, .mutate = fill_up, .fault = "must fit"},
+    {"negative_length", SHORT, .mutate = negate_length, .fault = "negative"},
+    {"padding", SHORT, .key_begin = LIST(0, 0, 0), .mutate = pad_too_far, .fault = "key_begin"},
+    {"row_index", SHORT, .indexed = true, .mutate = lose_first_page, .fault = "page_table"},
+    {"first_page", PAGED, .mutate = lose_first_page, .fault = "page_table"},
+    {"page_in_cluster", .lengths = LIST(999, 999), .slots = 1024, .page_size = 16, .mutate = lose_last_page,
      .fault = "page_table"},
-    {"page_far_apart", .lengths = LIST(9, 9999), .slots = 10000, .page_size = 16, .spoil = lose_first_page,
+    {"page_far_apart", .lengths = LIST(9, 9999), .slots = 10000, .page_size = 16, .mutate = lose_first_page,
      .fault = "page_table"},
     {"page_in_fixed_piece", .lengths = LIST(9, 2999), .slots = 3008, .page_size = 16, .deterministic = true,
-     .spoil = lose_first_page, .fault = "page_table"},
+     .mutate = lose_first_page, .fault = "page_table"},
     {"page_within_share", .h = 128, .hk = 1, .lq = 8, .d = 8, .lengths = LIST(9, 800, 990, 990, 990, 990, 990),
-     .slots = 1008, .page_size = 16, .deterministic = true, .spoil = lose_first_page, .fault = "page_table"},
-    {"new_page", PAGED, .spoil = lose_last_page, .fault = "page_table"},
-    {"tokens_page", PAGED, .lq = 12, .spoil = lose_first_page, .fault = "page_table"},
-    {"prefill_page", PAGED, .lq = 100, .spoil = lose_last_page, .fault = "page_table"},
+     .slots = 1008, .page_size = 16, .deterministic = true, .mutate = lose_first_page, .fault = "page_table"},
+    {"new_page", PAGED, .mutate = lose_last_page, .fault = "page_table"},
+    {"tokens_page", PAGED, .lq = 12, .mutate = lose_first_page, .fault = "page_table"},
+    {"prefill_page", PAGED, .lq = 100, .mutate = lose_last_page, .fault = "page_table"},
     {"ring_step", .lengths = LIST(3, 7, 14), .slots = 16, .ring = true, .lq = 2, .causal = true,
-     .spoil = fill_up, .fault = "ring"},
+     .mutate = fill_up, .fault = "ring"},
     {"table_row", SHORT, .rotary = 8, .source = BY_POSITION, .rotary_start = LIST(0, 1, 15),
-     .spoil = start_too_late, .fault = "rotary position"},
+     .mutate = start_too_late, .fault = "rotary position"},
 };
 /* clang-format on */
 
 static void meet_fault(const test *t) {
-    const decode_trial made = new_decode_trial(t->data, t);
+    const decode_fixture made = new_decode_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         const decode_calls calls = stage_decode(&s, &made);
@@ -61,7 +61,7 @@ static void meet_fault(const test *t) {
 
 static void choose_missing_head(const test *t) {
     const decode_case c = {"", SHORT, .heads = LIST(0, 2)};
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         const decode_calls calls = stage_decode(&s, &made);
@@ -75,7 +75,7 @@ static void choose_missing_head(const test *t) {
 
 static void refuse_arguments(const test *t) {
     const decode_case c = {"", SHORT, .rotary = 8, .source = BY_POSITION};
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     const ak_tensor absent = {0};
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);

@@ -1,8 +1,8 @@
 /* Random caches, lengths and options. */
 #include "support/random.h"
-#include "decode/trial.h"
+#include "decode/fixture.h"
 #include "suites.h"
-#include "support/spoil.h"
+#include "support/fuzz.h"
 
 static void draw_cache(decode_case *c, precision p) {
     const int tokens = (int)fmax(c->lq, c->ln) * c->steps;
@@ -70,13 +70,13 @@ static decode_case draw_case(precision p, int steps) {
 
 static void run_valid(const test *t) {
     const decode_case c = draw_case(t->precision, one_in(8) ? between(2, 5) : 1);
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
 }
 
-static void run_spoilt(const test *t) {
+static void run_fuzzed(const test *t) {
     const decode_case c = draw_case(t->precision, 1);
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     const unsigned cache = c.ln == NONE ? TIED : TIED | WRITTEN;
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
@@ -96,10 +96,10 @@ static void run_spoilt(const test *t) {
                               TARGET(calls.args, alibi_slopes, 0),
                               TARGET(calls.args, sinks, TIED),
                               TARGET(calls.args, heads, BOUNDED)};
-        spoil_arguments(&s, decode_steps, &calls, all, LENGTH(all));
+        fuzz_arguments(&s, decode_steps, &calls, all, LENGTH(all));
     }
 }
 
 void add_decode_random_tests(void) {
-    add_random_tests("decode", run_valid, run_spoilt, IN_FP32 | IN_FP16 | IN_BF16);
+    add_random_tests("decode", run_valid, run_fuzzed, IN_FP32 | IN_FP16 | IN_BF16);
 }

@@ -2,7 +2,7 @@
  * the same bits. */
 #include <omp.h>
 
-#include "decode/trial.h"
+#include "decode/fixture.h"
 #include "suites.h"
 #include "support/gpu.h"
 
@@ -12,7 +12,7 @@ static void expect_same_outputs(decode_results got, decode_results want) {
     expect_same_bits("lse again", got.lse, want.lse);
 }
 
-static decode_trial with_unused_slots(decode_trial t, double value) {
+static decode_fixture with_unused_slots(decode_fixture t, double value) {
     array *const caches[] = {&t.k_cache, &t.v_cache};
     for (int i = 0; i < LENGTH(caches); i++) {
         const array a = *caches[i] = copy_of(*caches[i]);
@@ -23,9 +23,9 @@ static decode_trial with_unused_slots(decode_trial t, double value) {
 
 static void ignore_unused_slots(const test *t) {
     const decode_case c = {"", .lengths = LIST(1, 33, 96), .slots = 128};
-    const decode_trial nans = new_decode_trial(&c, t);
-    const decode_trial infinite = with_unused_slots(nans, INFINITY),
-                       zero = with_unused_slots(nans, 0);
+    const decode_fixture nans = new_decode_fixture(&c, t);
+    const decode_fixture infinite = with_unused_slots(nans, INFINITY),
+                         zero = with_unused_slots(nans, 0);
     FOR_EACH_BACKEND(on) {
         const decode_results results = run_decode(&zero, on);
         expect_same_outputs(run_decode(&nans, on), results);
@@ -36,7 +36,7 @@ static void ignore_unused_slots(const test *t) {
 /* Entry 4 of the view is the staged page. The others are never used, so they need no memory. */
 static void append_far_away(const test *t) {
     const decode_case c = {"", .lengths = LIST(9), .slots = 16};
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     const array entry = zeros(1, 1, 1, 1);
     fill(entry, 4);
     FOR_EACH_BACKEND(on) {
@@ -54,7 +54,7 @@ static void append_far_away(const test *t) {
     }
 }
 
-static void start_key_with_ones(decode_trial *t) {
+static void start_key_with_ones(decode_fixture *t) {
     for (int i = 0; i < 4; i++) *cell(&t->k, 0, i) = i % 2 == 0;
 }
 
@@ -67,7 +67,7 @@ static void rotate_at_far_position(const test *t) {
                            .rotary = 4,
                            .interleaved = true,
                            .edit = start_key_with_ones};
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         const array cache = run_decode(&made, on).k_cache;
         for (int i = 0; i < 4 && cache.data; i++)
@@ -78,15 +78,15 @@ static void rotate_at_far_position(const test *t) {
 /* One graph serves all lengths, with the workspace as the last replay left it. */
 static void replay_as_lengths_grow(const test *t, bool green) {
     decode_case c = *(const decode_case *)t->data;
-    decode_trial trials[3];
-    for (int i = 0; i < LENGTH(trials); i++) {
+    decode_fixture fixtures[3];
+    for (int i = 0; i < LENGTH(fixtures); i++) {
         c.lengths = (list)LIST(i * i * 450, 3 * i);
-        trials[i] = new_decode_trial(&c, t);
+        fixtures[i] = new_decode_fixture(&c, t);
     }
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         if (green) s.context.stream = gpu_enter_green_context();
-        decode_calls calls = stage_decode(&s, &trials[0]);
+        decode_calls calls = stage_decode(&s, &fixtures[0]);
         begin_calls(on);
         stage_workspace(&s, decode_steps, &calls);
         gpu_begin_graph(s.context.stream);
@@ -94,8 +94,8 @@ static void replay_as_lengths_grow(const test *t, bool green) {
         void *graph = gpu_end_graph(s.context.stream);
         end_calls(true);
         const ak_context captured = s.context;
-        for (int run = 0; run < 2 * LENGTH(trials); run++) {
-            const decode_trial *now = &trials[run / 2];
+        for (int run = 0; run < 2 * LENGTH(fixtures); run++) {
+            const decode_fixture *now = &fixtures[run / 2];
             s = new_stage(on);
             if (green) gpu_enter_green_context();
             calls = stage_decode(&s, now);
@@ -115,12 +115,12 @@ static void replay_as_lengths_grow(const test *t, bool green) {
 static void replay(const test *t) { replay_as_lengths_grow(t, false); }
 static void replay_on_few_sms(const test *t) { replay_as_lengths_grow(t, true); }
 
-static void lengthen_first_sample(decode_trial *t) { t->lengths.data[0] = 4095; }
+static void lengthen_first_sample(decode_fixture *t) { t->lengths.data[0] = 4095; }
 
 static array sample_of(array a, int sample) { return slice(a, SAMPLES, sample, sample + 1); }
 
 /* With the least capacity that holds it, and a length that the host knows. */
-static decode_trial alone(decode_trial t, int sample) {
+static decode_fixture alone(decode_fixture t, int sample) {
     const int keys = (int)t.lengths.data[sample] + t.c.ln;
     t.c.b = 1;
     t.c.host_length = true;
@@ -140,12 +140,12 @@ static decode_trial alone(decode_trial t, int sample) {
 static void decode_alone_and_in_batch(const test *t) {
     decode_case c = *(const decode_case *)t->data;
     c.deterministic = true;
-    const decode_trial batch = new_decode_trial(&c, t);
+    const decode_fixture batch = new_decode_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         const decode_results together = run_decode(&batch, on);
         expect_decoded(&batch, together);
         for (int b = 0; b < batch.c.b; b++) {
-            const decode_trial one = alone(batch, b);
+            const decode_fixture one = alone(batch, b);
             expect_same_outputs(run_decode(&one, on), (decode_results){sample_of(together.out, b),
                                                                        sample_of(together.lse, b)});
         }
@@ -154,7 +154,7 @@ static void decode_alone_and_in_batch(const test *t) {
 
 /* The stream is the green context's, and the current context is not. */
 static void decode_on_few_sms(const test *t) {
-    const decode_trial made = new_decode_trial(t->data, t);
+    const decode_fixture made = new_decode_fixture(t->data, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         s.context.stream = gpu_enter_green_context();
@@ -168,7 +168,7 @@ static void decode_on_few_sms(const test *t) {
 
 static void vary_thread_count(const test *t) {
     const decode_case c = {"", .h = 4, .hk = 2, .lengths = LIST(3000, 600), .slots = 3001};
-    const decode_trial made = new_decode_trial(&c, t);
+    const decode_fixture made = new_decode_fixture(&c, t);
     const int usual = omp_get_max_threads();
     FOR_EACH_BACKEND(on) {
         omp_set_num_threads(1);

@@ -3,13 +3,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "decode/trial.h"
+#include "decode/fixture.h"
 #include "suites.h"
 #include "support/gpu.h"
 
-static void fill_up(decode_trial *t) { t->lengths.data[1] = t->c.slots; }
+static void fill_up(decode_fixture *t) { t->lengths.data[1] = t->c.slots; }
 
-static const decode_case full = {"", .lengths = LIST(3, 7), .slots = 16, .spoil = fill_up};
+static const decode_case full = {"", .lengths = LIST(3, 7), .slots = 16, .mutate = fill_up};
 
 typedef struct {
     stage s;
@@ -18,7 +18,7 @@ typedef struct {
 } faulty_step;
 
 /* Begins the calls. */
-static faulty_step stage_step(const decode_trial *made, const backend *on) {
+static faulty_step stage_step(const decode_fixture *made, const backend *on) {
     faulty_step step = {.s = new_stage(on)};
     step.calls = stage_decode(&step.s, made);
     stage_send(&step.s);
@@ -55,7 +55,7 @@ static void expect_one_fault(void) {
 }
 
 static void check_from_two_threads(const test *t) {
-    const decode_trial made = new_decode_trial(&full, t);
+    const decode_fixture made = new_decode_fixture(&full, t);
     FOR_EACH_BACKEND(on) {
         faulty_step step = stage_step(&made, on);
         make_fault(&step);
@@ -70,7 +70,7 @@ static void check_from_two_threads(const test *t) {
 }
 
 static void check_after_replays(const test *t) {
-    const decode_trial made = new_decode_trial(&full, t);
+    const decode_fixture made = new_decode_fixture(&full, t);
     FOR_EACH_BACKEND(on) {
         faulty_step step = stage_step(&made, on);
         void *stream = step.s.context.stream;
@@ -88,7 +88,7 @@ static void check_after_replays(const test *t) {
 }
 
 static void check_across_fork(const test *t) {
-    const decode_trial made = new_decode_trial(&full, t);
+    const decode_fixture made = new_decode_fixture(&full, t);
     FOR_EACH_BACKEND(on) {
         faulty_step step = stage_step(&made, on);
         make_fault(&step);
@@ -105,9 +105,9 @@ static void check_across_fork(const test *t) {
 
 /* The attention kernel needs more shared memory than a kernel gets unasked. */
 static void work_across_reset(const test *t) {
-    const decode_trial made = new_decode_trial(&full, t);
+    const decode_fixture made = new_decode_fixture(&full, t);
     const attention_case wide = {"", .lq = 300, .d = 128};
-    const trial dense = new_trial(&wide, t);
+    const fixture dense = new_fixture(&wide, t);
     FOR_EACH_BACKEND(on) for (int pass = 0; pass < 2; pass++) {
         expect_right(&dense, run_forward(&dense, on));
         faulty_step step = stage_step(&made, on);

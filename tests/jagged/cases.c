@@ -1,9 +1,9 @@
 /* Every use of a primitive by the sll operators and their gradients, in every kind of batch. */
-#include "jagged/trial.h"
+#include "jagged/fixture.h"
 #include "suites.h"
+#include "support/fuzz.h"
 #include "support/random.h"
 #include "support/scratch.h"
-#include "support/spoil.h"
 
 /* Stand for each batch's fixed extents. */
 enum { D = 1001, T = 1002, W = 1003 };
@@ -110,7 +110,7 @@ static form sized(form f, const batch *b) {
 }
 
 static void run_case(const test *t) {
-    const jagged_trial made = new_jagged_trial(t->data, t->precision);
+    const jagged_fixture made = new_jagged_fixture(t->data, t->precision);
     FOR_EACH_BACKEND(on) expect_jagged(&made, on);
 }
 
@@ -140,7 +140,7 @@ static void add_case(const jagged_case *use, const batch *b) {
     add_test((test){run_case, c, .precisions = precisions}, "jagged/%s/%s", use->name, b->name);
 }
 
-static jagged_trial draw_trial(precision p) {
+static jagged_fixture draw_fixture(precision p) {
     const jagged_case *use = &ONE_OF(uses);
     batch b = {.c.samples = random_length(0, 100)};
     b.d = random_length(1, 270);
@@ -153,11 +153,11 @@ static jagged_trial draw_trial(precision p) {
     b.c.narrow_offsets = one_in(2);
     b.c.one_list = one_in(2);
     b.c.layout = random_layout();
-    return new_jagged_trial(case_of(use, &b), p == TF32 && use->primitive != PRODUCT ? FP32 : p);
+    return new_jagged_fixture(case_of(use, &b), p == TF32 && use->primitive != PRODUCT ? FP32 : p);
 }
 
 static void run_valid(const test *t) {
-    const jagged_trial made = draw_trial(t->precision);
+    const jagged_fixture made = draw_fixture(t->precision);
     FOR_EACH_BACKEND(on) expect_jagged(&made, on);
 }
 
@@ -169,8 +169,8 @@ static void run_valid(const test *t) {
     }
 #define INPUT(args, name) MATRIX(args, name, 0, OFFSETS)
 
-static void run_spoilt(const test *t) {
-    const jagged_trial made = draw_trial(t->precision);
+static void run_fuzzed(const test *t) {
+    const jagged_fixture made = draw_fixture(t->precision);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         jagged_call call = stage_jagged(&s, &made);
@@ -183,15 +183,15 @@ static void run_spoilt(const test *t) {
         const target map[] = {INPUT(call.args.map, a), INPUT(call.args.map, b),
                               MATRIX(call.args.map, out, WRITTEN, of_offsets)};
         switch (made.c->primitive) {
-        case PRODUCT: spoil_arguments(&s, call.op, &call.args, product, LENGTH(product)); break;
-        case SOFTMAX: spoil_arguments(&s, call.op, &call.args, softmax, LENGTH(softmax)); break;
-        case MAP: spoil_arguments(&s, call.op, &call.args, map, LENGTH(map)); break;
+        case PRODUCT: fuzz_arguments(&s, call.op, &call.args, product, LENGTH(product)); break;
+        case SOFTMAX: fuzz_arguments(&s, call.op, &call.args, softmax, LENGTH(softmax)); break;
+        case MAP: fuzz_arguments(&s, call.op, &call.args, map, LENGTH(map)); break;
         }
     }
 }
 
 void add_jagged_cases(void) {
-    add_random_tests("jagged", run_valid, run_spoilt, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
+    add_random_tests("jagged", run_valid, run_fuzzed, IN_FP32 | IN_TF32 | IN_FP16 | IN_BF16);
     for (const jagged_case *use = uses; use < uses + LENGTH(uses); use++) {
         for (int i = 0; i < LENGTH(batches); i++) add_case(use, &batches[i]);
         for (layout order = PADDED; order < LAYOUTS; order++)

@@ -1,5 +1,5 @@
 /* Bad arguments and bad offsets, and offsets from lengths. */
-#include "jagged/trial.h"
+#include "jagged/fixture.h"
 #include "suites.h"
 
 #define BATCH .samples = 6, .longest = 40, .outlier = 9
@@ -22,7 +22,7 @@ static const jagged_case cat = {"cat", MAP, {N, 1}, {1, 1}, {N, 1}, AK_PREPEND, 
 static void refuse_bad_arguments(const test *t) {
 #define REFUSE(c, kind, change, words)                                                             \
     do {                                                                                           \
-        const jagged_trial made = new_jagged_trial(&(c), t->precision);                            \
+        const jagged_fixture made = new_jagged_fixture(&(c), t->precision);                        \
         stage s = new_stage(on);                                                                   \
         const jagged_call call = stage_jagged(&s, &made);                                          \
         ak_jagged_##kind##_args args = call.args.kind;                                             \
@@ -59,7 +59,7 @@ static void refuse_bad_arguments(const test *t) {
 }
 
 /* The CPU refuses. A GPU leaves a record, and writes nothing but its outputs. */
-static void expect_fault(const jagged_trial *made, const backend *on, const char *words) {
+static void expect_fault(const jagged_fixture *made, const backend *on, const char *words) {
     stage s = new_stage(on);
     const jagged_call call = stage_jagged(&s, made);
     EXPECT(stage_try(&s, call.op, &call.args) == AK_INVALID && strstr(ak_last_error(), words));
@@ -68,9 +68,9 @@ static void expect_fault(const jagged_trial *made, const backend *on, const char
     expect_intact(&s);
 }
 
-/* Spoils each list of offsets in turn, in each way. */
+/* Mutates each list of offsets in turn, in each way. */
 static void refuse_bad_offsets(const test *t) {
-    const jagged_trial made = new_jagged_trial(t->data, t->precision);
+    const jagged_fixture made = new_jagged_fixture(t->data, t->precision);
     const bool reads_out =
         made.c->primitive != SOFTMAX && made.c->map != AK_PREPEND && !made.c->one_list;
     const array lists[] = {made.a.offsets, made.a.block_offsets, made.b.offsets,
@@ -79,12 +79,12 @@ static void refuse_bad_offsets(const test *t) {
     const struct {
         int index;
         double value;
-    } spoils[] = {{0, -1}, {2, 0.5}, {3, -0x1p62}, {3, 0x1p62}, {4, 1e6}, {6, 1e6}};
-    for (int i = 0; i < LENGTH(lists) * LENGTH(spoils); i++) {
-        const array list = lists[i / LENGTH(spoils)];
+    } mutations[] = {{0, -1}, {2, 0.5}, {3, -0x1p62}, {3, 0x1p62}, {4, 1e6}, {6, 1e6}};
+    for (int i = 0; i < LENGTH(lists) * LENGTH(mutations); i++) {
+        const array list = lists[i / LENGTH(mutations)];
         if (!list.data) continue;
-        double *offset = &list.data[spoils[i % LENGTH(spoils)].index];
-        const double good = *offset, bad = spoils[i % LENGTH(spoils)].value;
+        double *offset = &list.data[mutations[i % LENGTH(mutations)].index];
+        const double good = *offset, bad = mutations[i % LENGTH(mutations)].value;
         *offset = bad == 0.5 ? offset[-1] - 1 : bad;
         FOR_EACH_BACKEND(on) expect_fault(&made, on, "sample");
         *offset = good;
@@ -93,8 +93,8 @@ static void refuse_bad_offsets(const test *t) {
 
 /* Offsets that are sound one by one, but do not fit together. */
 static void refuse_misfits(const test *t) {
-    const jagged_trial unequal = new_jagged_trial(&outer, t->precision);
-    const jagged_trial oblong = new_jagged_trial(&softmax, t->precision);
+    const jagged_fixture unequal = new_jagged_fixture(&outer, t->precision);
+    const jagged_fixture oblong = new_jagged_fixture(&softmax, t->precision);
     unequal.b.offsets.data[2]--;
     for (int b = 2; b <= softmax.samples; b++) oblong.a.block_offsets.data[b]--;
     FOR_EACH_BACKEND(on) {
@@ -109,8 +109,8 @@ static void refuse_misfits(const test *t) {
     }
 }
 
-static void spoil_one_sample(const test *t) {
-    const jagged_trial made = new_jagged_trial(t->data, t->precision);
+static void fuzz_one_sample(const test *t) {
+    const jagged_fixture made = new_jagged_fixture(t->data, t->precision);
     made.a.offsets.data[2] = made.a.offsets.data[1] - 1;
     FOR_EACH_BACKEND(on) {
         expect_fault(&made, on, "sample");
@@ -168,17 +168,17 @@ static void sum_lengths(const test *t) {
 }
 
 void add_jagged_error_tests(void) {
-    static const jagged_case *const spoilt[] = {&bmm,     &plain, &dots,    &outer,
+    static const jagged_case *const fuzzed[] = {&bmm,     &plain, &dots,    &outer,
                                                 &softmax, &pad,   &prepend, &cat};
     static const jagged_case *const dense[] = {&outer, &plain_outer, &pad};
     static const int counts[] = {0, 1, 4097, 70000};
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "jagged/bad_arguments");
     add_test((test){refuse_misfits, .precisions = IN_FP16}, "jagged/bad_lengths");
-    for (int i = 0; i < LENGTH(spoilt); i++)
-        add_test((test){refuse_bad_offsets, spoilt[i], .precisions = IN_BF16},
-                 "jagged/bad_offsets/%s", spoilt[i]->name);
+    for (int i = 0; i < LENGTH(fuzzed); i++)
+        add_test((test){refuse_bad_offsets, fuzzed[i], .precisions = IN_BF16},
+                 "jagged/bad_offsets/%s", fuzzed[i]->name);
     for (int i = 0; i < LENGTH(dense); i++)
-        add_test((test){spoil_one_sample, dense[i], .precisions = IN_FP32 | IN_BF16},
+        add_test((test){fuzz_one_sample, dense[i], .precisions = IN_FP32 | IN_BF16},
                  "jagged/bad_sample/%s", dense[i]->name);
     for (int i = 0; i < LENGTH(counts); i++)
         add_test((test){sum_lengths, &counts[i], .precisions = IN_FP32}, "jagged/offsets/%d",

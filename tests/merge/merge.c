@@ -1,9 +1,9 @@
 /* ak_merge and ak_merge_backward against their definition. */
 #include "suites.h"
 #include "support/accuracy.h"
+#include "support/fuzz.h"
 #include "support/random.h"
 #include "support/scratch.h"
-#include "support/spoil.h"
 
 typedef struct {
     const char *name;
@@ -222,7 +222,7 @@ static int add_targets(target *all, int count, const char *name, const ak_partia
     return count;
 }
 
-static void run_spoilt(const test *t) {
+static void run_fuzzed(const test *t) {
     const merge_case c = draw_case();
     const precision p = t->precision;
     const pairs in = draw_inputs(&c, p);
@@ -233,14 +233,14 @@ static void run_spoilt(const test *t) {
         args.merged = stage_pair(&s, &c, stage_output, in.merged, dtype_of(p));
         const int inputs = add_targets(all, 0, "parts", args.parts, c.parts, 0);
         int count = add_targets(all, inputs, "merged", &args.merged, 1, WRITTEN);
-        spoil_arguments(&s, forward, &args, all, count);
+        fuzz_arguments(&s, forward, &args, all, count);
 
         ak_merge_backward_args grads = {sizeof grads, &args};
         grads.grad_merged = stage_pair(&s, &c, stage_input, in.merged, dtype_of(p));
         grads.grad_parts = stage_parts(&s, &c, stage_output, &in, p);
         count = add_targets(all, inputs, "grad_merged", &grads.grad_merged, 1, 0);
         count = add_targets(all, count, "grad_parts", grads.grad_parts, c.parts, WRITTEN);
-        spoil_arguments(&s, backward, &grads, all, count);
+        fuzz_arguments(&s, backward, &grads, all, count);
     }
 }
 
@@ -273,5 +273,5 @@ void add_merge_tests(void) {
         add_test(t, "merge/layout_%s", c->name);
     }
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "merge/bad_arguments");
-    add_random_tests("merge", run_valid, run_spoilt, t.precisions);
+    add_random_tests("merge", run_valid, run_fuzzed, t.precisions);
 }

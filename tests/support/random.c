@@ -29,7 +29,7 @@ ak_optional_float random_scale(void) {
     return one_in(5) ? (ak_optional_float)AK_SET(ONE_OF(scales)) : (ak_optional_float){0};
 }
 
-void add_random_tests(const char *name, void (*valid)(const test *), void (*spoilt)(const test *),
+void add_random_tests(const char *name, void (*valid)(const test *), void (*fuzzed)(const test *),
                       unsigned precisions) {
     const seed_range seeds = random_seeds();
     for (long seed = seeds.first; seed < seeds.first + seeds.count; seed++) {
@@ -39,7 +39,7 @@ void add_random_tests(const char *name, void (*valid)(const test *), void (*spoi
         unsigned one = 0;
         while (!(one & precisions)) one = 1U << between(FP32, BF16);
         add_test((test){valid, .precisions = one}, "%s/random_%ld", name, seed);
-        add_test((test){spoilt, .precisions = one}, "%s/spoilt_%ld", name, seed);
+        add_test((test){fuzzed, .precisions = one}, "%s/fuzz_%ld", name, seed);
         if (seed % 8 == 0)
             add_test((test){valid, .precisions = one, .together = true}, "%s/together_%ld", name,
                      seed);

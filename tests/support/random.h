@@ -1,11 +1,11 @@
 /* Property tests. An operation draws a problem, and then either checks its results or has its
- * arguments spoilt. The test's name holds the seed of all that it draws. */
+ * arguments fuzzed. The test's name holds the seed of all that it draws. */
 #pragma once
 
 #include "support/stage.h"
 
-/* Adds NAME/random_N and NAME/together_N, which run `valid`, and NAME/spoilt_N. */
-void add_random_tests(const char *name, void (*valid)(const test *), void (*spoilt)(const test *),
+/* Adds NAME/random_N and NAME/together_N, which run `valid`, and NAME/fuzz_N. */
+void add_random_tests(const char *name, void (*valid)(const test *), void (*fuzzed)(const test *),
                       unsigned precisions);
 
 bool one_in(int cases);

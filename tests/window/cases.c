@@ -2,7 +2,7 @@
 #include "core/window.h"
 #include "suites.h"
 #include "support/scratch.h"
-#include "window/trial.h"
+#include "window/fixture.h"
 
 #define RADIUS(r) .window = {2 * (r) + 1, 2 * (r) + 1}
 #define SHIFT .border = AK_SHIFT
@@ -74,7 +74,7 @@ static const window_case independent_cases[] = {
 static void keep_distant_rows(const test *t) {
     enum { BORDER = 5 };
     const window_case *c = t->data;
-    const window_trial made = new_window_trial(c, t);
+    const window_fixture made = new_window_fixture(c, t);
     const int height = c->grids->height, width = c->grids->width, radius = (int)c->window[0] / 2;
     const array kept = zeros(1, 1, height * width, 1), kept_keys = zeros_like(kept);
     FOR_EACH_CELL(kept, i, unused) {
@@ -82,7 +82,7 @@ static void keep_distant_rows(const test *t) {
         *cell(&kept_keys, i, 0) = to_edge > BORDER;
         *cell(&kept, i, 0) = to_edge > BORDER + radius && i % 3;
     }
-    window_trial changed[INTRUDERS];
+    window_fixture changed[INTRUDERS];
     for (int i = 0; i < INTRUDERS; i++) {
         changed[i] = made;
         changed[i].plain.in = with_intruders(made.plain.in, i, kept, kept_keys, t->precision);
@@ -97,7 +97,7 @@ static void keep_distant_rows(const test *t) {
 /* A NaN reaches the queries that see it, and none of another sample. */
 static void spread_nan(const test *t) {
     static const window_case c = {"", {{6, 6}}, RADIUS(1), .b = 2, .h = 1};
-    const window_trial made = new_window_trial(&c, t);
+    const window_fixture made = new_window_fixture(&c, t);
     *at(&made.plain.in.k, 0, 0, 6 + 1, 3) = NAN;
     FOR_EACH_BACKEND(on) {
         const array out = run_window(&made, on).out;

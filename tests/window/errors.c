@@ -1,12 +1,12 @@
 /* Bad arguments, and grids that do not fit. */
 #include "suites.h"
 #include "support/accuracy.h"
-#include "window/trial.h"
+#include "window/fixture.h"
 
 static const window_case two_grids = {"", {{3, 4, 4, 5}, {2, 9, 2, 10}}, {3, 3}, .d = 8};
 
 static void refuse_bad_arguments(const test *t) {
-    const window_trial made = new_window_trial(&two_grids, t);
+    const window_fixture made = new_window_fixture(&two_grids, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_window_attention_args good;
@@ -63,11 +63,11 @@ static void expect_second_faulty(attention_results got, attention_results sound)
 static void meet_bad_grids(const test *t) {
     static const double bad[][4] = {{3, 7, 2, 2},   {2, 10, 3, 5},   {2, 10, 2, 11},
                                     {2, 10, -1, 5}, {-2, -10, 1, 1}, {65536, 65536, 1, 1}};
-    const window_trial made = new_window_trial(&two_grids, t);
+    const window_fixture made = new_window_fixture(&two_grids, t);
     FOR_EACH_BACKEND(on) {
         const attention_results results = run_window(&made, on);
         const attention_results gradients = run_window_backward(&made, made.plain.exact, on);
-        window_trial broken = made;
+        window_fixture broken = made;
         broken.grids = copy_of(made.grids);
         for (int i = 0; i < 2 * LENGTH(bad); i++) {
             memcpy(at(&broken.grids, 1, 0, 0, 0), bad[i / 2], sizeof *bad);

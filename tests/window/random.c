@@ -1,8 +1,8 @@
 /* Random grids and windows. */
 #include "support/random.h"
 #include "suites.h"
-#include "support/spoil.h"
-#include "window/trial.h"
+#include "support/fuzz.h"
+#include "window/fixture.h"
 
 static grid_size draw_grid(int tokens, bool padded) {
     const int first = random_length(1, tokens), second = between(1, tokens / first);
@@ -51,24 +51,24 @@ static void run_valid(const test *t) {
 #define INPUTS(a)                                                                                  \
     TARGET(a, q, TIED), TARGET(a, k, TIED), TARGET(a, v, TIED), TARGET(a, grids, BOUNDED)
 
-static void run_spoilt(const test *t) {
+static void run_fuzzed(const test *t) {
     const window_case c = draw_case();
-    const window_trial made = new_window_trial(&c, t);
+    const window_fixture made = new_window_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         ak_window_attention_args a = stage_window(&s, &made);
         const target forward[] = {INPUTS(a), ATTENTION_OUTPUTS(a)};
-        spoil_arguments(&s, window_forward, &a, forward, LENGTH(forward));
+        fuzz_arguments(&s, window_forward, &a, forward, LENGTH(forward));
         if (!made.plain.in.grad_out.data) continue;
 
         s = new_stage(on);
         ak_window_attention_backward_args g =
             stage_window_backward(&s, &made, made.plain.exact, &a);
         const target backward[] = {INPUTS(a), ATTENTION_GRADIENTS(a, g)};
-        spoil_arguments(&s, window_backward, &g, backward, LENGTH(backward));
+        fuzz_arguments(&s, window_backward, &g, backward, LENGTH(backward));
     }
 }
 
 void add_window_random_tests(void) {
-    add_random_tests("window", run_valid, run_spoilt, IN_FP32 | IN_FP16 | IN_BF16);
+    add_random_tests("window", run_valid, run_fuzzed, IN_FP32 | IN_FP16 | IN_BF16);
 }

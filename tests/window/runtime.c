@@ -3,18 +3,19 @@
 
 #include "suites.h"
 #include "support/gpu.h"
-#include "window/trial.h"
+#include "window/fixture.h"
 
 /* The cases have the same shapes, and so the same addresses, but other grids. */
 static void replay_with_new_grids(const test *t) {
     static const window_case cases[] = {{"", {{10, 20}, {4, 4}}, {5, 5}},
                                         {"", {{3, 3}, {25, 8}}, {5, 5}}};
-    const window_trial trials[] = {new_window_trial(&cases[0], t), new_window_trial(&cases[1], t)};
+    const window_fixture fixtures[] = {new_window_fixture(&cases[0], t),
+                                       new_window_fixture(&cases[1], t)};
     FOR_EACH_BACKEND(on) {
         void *graph = NULL;
-        for (int i = 0; i < LENGTH(trials); i++) {
+        for (int i = 0; i < LENGTH(fixtures); i++) {
             stage s = new_stage(on);
-            ak_window_attention_args args = stage_window(&s, &trials[i]);
+            ak_window_attention_args args = stage_window(&s, &fixtures[i]);
             stage_send(&s);
             begin_calls(on);
             if (!graph) {
@@ -25,7 +26,7 @@ static void replay_with_new_grids(const test *t) {
             gpu_replay(graph, s.context.stream);
             end_calls(false);
             stage_receive(&s);
-            expect_right(&trials[i].plain, read_window(&s, &args));
+            expect_right(&fixtures[i].plain, read_window(&s, &args));
         }
         gpu_free_graph(graph);
     }
@@ -34,7 +35,7 @@ static void replay_with_new_grids(const test *t) {
 static void repeat(const test *t) {
     static const window_case c = {"", {{9, 40}, {11, 11}}, {7, 7}, .h = 4, .hk = 2, .d = 32};
     const int usual = omp_get_max_threads();
-    const window_trial made = new_window_trial(&c, t);
+    const window_fixture made = new_window_fixture(&c, t);
     FOR_EACH_BACKEND(on) {
         const attention_results results = run_window(&made, on);
         const attention_results gradients = run_window_backward(&made, results, on);

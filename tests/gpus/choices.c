@@ -1,12 +1,12 @@
 /* The kernels that the planner picks for typical problems. A fast kernel that falls out of use
  * fails no other test, since a slower one gives the same results. Change a line here only with a
  * measurement that the new choice is quicker. */
-#include "cards/imagined.h"
-#include "cards/pose.h"
+#include "gpus/dry_run_args.h"
+#include "gpus/fake_device.h"
 #include "suites.h"
 
 static void begin(int card_index) {
-    rehearse_on(&cards[card_index]);
+    dry_run_on(&cards[card_index]);
     force("");
     take_transcript();
 }
@@ -112,7 +112,7 @@ static void choose_attention(const test *t) {
     begin(c->is.on_a100 ? A100 : c->is.on_b200 ? B200 : H100);
     expect_kernels(ak_attention(&a, &context), c->forward);
     expect_kernels(backward(&a, c->is.deterministic), c->backward);
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 /* ---- Decoding ---- */
@@ -153,7 +153,7 @@ static void choose_decode(const test *t) {
     if (c->is.paged) a.page_table = TENSOR(AK_I32, b, pages);
     begin(H100);
     expect_kernels(ak_decode(&a, &context), c->kernels);
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 /* ---- Windows ---- */
@@ -193,7 +193,7 @@ static void choose_window(const test *t) {
     begin(c->card);
     expect_kernels(ak_window_attention(&a, &context), c->forward);
     expect_kernels(window_backward(&a), c->backward);
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 /* ---- Jagged tensors ---- */
@@ -252,12 +252,12 @@ static void choose_jagged(const test *t) {
     const jagged_choice *c = t->data;
     begin(H100);
     expect_kernels(call_jagged(c), c->kernels);
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void add_choice(void (*run)(const test *), const void *data, unsigned precisions,
                        const char *operation, const char *name) {
-    add_test((test){run, data, .precisions = precisions, .alone = true}, "cards/choice_%s_%s",
+    add_test((test){run, data, .precisions = precisions, .alone = true}, "gpus/choice_%s_%s",
              operation, name);
 }
 

@@ -1,4 +1,4 @@
-// The Blackwell forward on a Hopper GPU: the kernel's own text, over stand-ins for tcgen05.cuh.
+// The Blackwell forward on a Hopper GPU: the kernel's own text, over emulators for tcgen05.cuh.
 //
 // They are written from the tcgen05 chapter of the PTX manual, and share no constant with the
 // kernel. Tensor memory is global memory, and a product decodes its descriptors and multiplies
@@ -8,14 +8,14 @@
 // Products run at their commit, in the issuing warp and so beside the others. Loads and stores
 // complete at once, so their order is checked by bookkeeping: a warp holds the columns that it has
 // used until it has waited and fenced, and after a commit or such a fence it must fence again.
-#include "stand_in.h"
+#include "emulator.h"
 
 #include "cuda/ptx/sm90.cuh"
 
 enum { LANES = 128, COLUMNS = 512, BANKS = 132, WARPS = 12, QUEUE = 8 };
 constexpr uint32_t POISON = 0x7fff7fff; // NaN in every type
 
-__device__ control stand_in_control;
+__device__ control emulator_control;
 __device__ uint32_t banks[BANKS][COLUMNS][LANES];
 __device__ int bank_is_taken[BANKS];
 
@@ -38,24 +38,24 @@ struct State {
     int bank, columns;
     bool refused;
 };
-static_assert(sizeof(State) <= STAND_IN_SMEM_BYTES);
+static_assert(sizeof(State) <= EMULATOR_SMEM_BYTES);
 
 extern __shared__ __align__(1024) char dynamic_smem[];
 
 DEVICE unsigned kernel_smem_bytes() {
     unsigned bytes;
     asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-    return bytes - STAND_IN_SMEM_BYTES;
+    return bytes - EMULATOR_SMEM_BYTES;
 }
 
 DEVICE volatile State *state() { return (State *)(dynamic_smem + kernel_smem_bytes()); }
 DEVICE volatile Warp *own_warp() { return &state()->warps[threadIdx.x / 32]; }
-DEVICE bool is_skipped(ordering step) { return stand_in_control.skipped & step; }
+DEVICE bool is_skipped(ordering step) { return emulator_control.skipped & step; }
 
 DEVICE bool require(bool rule, int line = __builtin_LINE()) {
     if (rule) return true;
     state()->refused = true;
-    atomicCAS(&stand_in_control.refusing_line, 0, line);
+    atomicCAS(&emulator_control.refusing_line, 0, line);
     return false;
 }
 
@@ -286,9 +286,9 @@ DEVICE void tcgen05_commit(uint64_t *bar) {
     NO_UNROLL
     for (int i = 0; i < w->queued; i++) {
         Product p = w->queue[i];
-        p.a ^= stand_in_control.flips[p.kind][A_DESCRIPTOR];
-        p.b ^= stand_in_control.flips[p.kind][B_DESCRIPTOR];
-        p.instruction ^= stand_in_control.flips[p.kind][INSTRUCTION];
+        p.a ^= emulator_control.flips[p.kind][A_DESCRIPTOR];
+        p.b ^= emulator_control.flips[p.kind][B_DESCRIPTOR];
+        p.instruction ^= emulator_control.flips[p.kind][INSTRUCTION];
         multiply(p);
     }
     __syncwarp();

@@ -1,4 +1,4 @@
-#include "attention/trial.h"
+#include "attention/fixture.h"
 
 #include <float.h>
 
@@ -135,10 +135,10 @@ static void poison_unused(const attention_inputs *in) {
     }
 }
 
-trial draw_trial(const attention_case *c, const test *t) {
+fixture draw_fixture(const attention_case *c, const test *t) {
     const bool backward = c->merged || !(t->forward_only || c->forward_only || c->no_lse);
     const precision p = t->precision, of_options = c->wide ? FP32 : p;
-    trial made = {.c = c, .precision = p, .in = draw_inputs(c, backward), .values = c->values};
+    fixture made = {.c = c, .precision = p, .in = draw_inputs(c, backward), .values = c->values};
     attention_inputs *in = &made.in;
     shape_values(in, c, p);
     if (c->edit) c->edit(in);
@@ -151,8 +151,8 @@ trial draw_trial(const attention_case *c, const test *t) {
     return made;
 }
 
-trial new_trial(const attention_case *c, const test *t) {
-    trial made = draw_trial(c, t);
+fixture new_fixture(const attention_case *c, const test *t) {
+    fixture made = draw_fixture(c, t);
     made.exact = reference_attention(&made.in, FP64, &made.terms);
     made.plain = reference_attention(&made.in, made.precision, NULL);
     return made;
@@ -185,20 +185,20 @@ DEFINE_OPERATION(attention_backward, ak_attention_backward);
 static const char *token_axes(ak_tensor offsets) { return offsets.data ? "rhc" : "srhc"; }
 static const char *lse_axes(ak_tensor offsets) { return offsets.data ? "hr" : "shr"; }
 
-static layout next_layout(const stage *s, const trial *t) {
+static layout next_layout(const stage *s, const fixture *t) {
     return t->c->mixed_layouts ? (t->c->layout + s->tensors) % LAYOUTS : t->c->layout;
 }
 
-static ak_tensor input(stage *s, const trial *t, array a, ak_dtype dtype, const char *axes) {
+static ak_tensor input(stage *s, const fixture *t, array a, ak_dtype dtype, const char *axes) {
     return stage_input(s, a, dtype, axes, next_layout(s, t));
 }
 
-static ak_tensor output(stage *s, const trial *t, array like, ak_dtype dtype, const char *axes) {
+static ak_tensor output(stage *s, const fixture *t, array like, ak_dtype dtype, const char *axes) {
     return stage_output(s, like, dtype, axes, next_layout(s, t));
 }
 
 /* Places tensors shaped like q, k and v side by side in the heads of one. */
-static void fuse(stage *s, const trial *t, const char *axes, ak_tensor *const parts[3]) {
+static void fuse(stage *s, const fixture *t, const char *axes, ak_tensor *const parts[3]) {
     const int heads[] = {t->in.q.shape[HEADS], t->in.k.shape[HEADS], t->in.v.shape[HEADS]};
     array whole = t->in.q;
     whole.shape[HEADS] = heads[0] + heads[1] + heads[2];
@@ -210,7 +210,7 @@ static void fuse(stage *s, const trial *t, const char *axes, ak_tensor *const pa
     }
 }
 
-static ak_attention_args stage_inputs(stage *s, const trial *t) {
+static ak_attention_args stage_inputs(stage *s, const fixture *t) {
     const attention_case *c = t->c;
     const attention_inputs *in = &t->in;
     const ak_dtype dtype = dtype_of(t->precision), of_options = c->wide ? AK_F32 : dtype;
@@ -252,7 +252,7 @@ static ak_attention_args stage_inputs(stage *s, const trial *t) {
     return args;
 }
 
-ak_attention_args stage_forward(stage *s, const trial *t) {
+ak_attention_args stage_forward(stage *s, const fixture *t) {
     ak_attention_args args = stage_inputs(s, t);
     const array out = slice(t->in.q, COLUMNS, 0, t->in.v.shape[COLUMNS]); /* only for its shape */
     args.out = output(s, t, out, args.q.dtype, token_axes(args.q_offsets));
@@ -260,7 +260,7 @@ ak_attention_args stage_forward(stage *s, const trial *t) {
     return args;
 }
 
-ak_attention_backward_args stage_backward(stage *s, const trial *t, attention_results saved,
+ak_attention_backward_args stage_backward(stage *s, const fixture *t, attention_results saved,
                                           ak_attention_args *forward) {
     *forward = stage_inputs(s, t);
     const ak_dtype dtype = forward->q.dtype;
@@ -305,14 +305,14 @@ attention_results read_backward(stage *s, const ak_attention_backward_args *args
     return r;
 }
 
-attention_results run_forward(const trial *t, const backend *on) {
+attention_results run_forward(const fixture *t, const backend *on) {
     stage s = new_stage(on);
     const ak_attention_args args = stage_forward(&s, t);
     if (!stage_run(&s, attention_forward, &args)) return (attention_results){0};
     return read_forward(&s, &args);
 }
 
-attention_results run_backward(const trial *t, attention_results saved, const backend *on) {
+attention_results run_backward(const fixture *t, attention_results saved, const backend *on) {
     if (!t->in.grad_out.data || !saved.out.data) return (attention_results){0};
     stage s = new_stage(on);
     ak_attention_args forward_args;
@@ -340,7 +340,7 @@ static expectation columns_of(expectation e, int begin, int end) {
 }
 
 /* A pattern's columns are judged apart, or their large errors would excuse all others. */
-static void expect_result(const trial *t, const char *name, array got, expectation want,
+static void expect_result(const fixture *t, const char *name, array got, expectation want,
                           result_kind kind, bool in_fp32, bool has_pattern) {
     const int edges[] = {0, has_pattern && t->values != NOISE ? PATTERN_COLUMNS : 0,
                          got.shape[COLUMNS]};
@@ -363,7 +363,7 @@ void expect_one_hot_exact(array out, array exact, array weight_squares, precisio
     if (wrong) fail("out: %ld elements of one-hot rows are not their key's value", wrong);
 }
 
-void expect_right(const trial *t, attention_results got) {
+void expect_right(const fixture *t, attention_results got) {
 #define EXPECT_RIGHT(name, kind, in_fp32, has_pattern)                                             \
     if (got.name.data)                                                                             \
         expect_result(t, #name, got.name, EXPECTATION(*t, name), kind, in_fp32, has_pattern);
@@ -384,7 +384,7 @@ void expect_same_rows(attention_results got, attention_results want, array rows)
 }
 
 void expect_case(const attention_case *c, const test *t) {
-    const trial made = new_trial(c, t);
+    const fixture made = new_fixture(c, t);
     FOR_EACH_BACKEND(on) {
         const attention_results saved = c->merged ? made.exact : run_forward(&made, on);
         expect_right(&made, saved);

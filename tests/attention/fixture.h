@@ -53,13 +53,13 @@ typedef struct {
     attention_inputs in; /* NaN wherever it must not be read */
     attention_results exact, plain, terms;
     value_kind values;
-} trial;
+} fixture;
 
 #define EXPECTATION(t, name) ((expectation){(t).exact.name, (t).plain.name, (t).terms.name})
 
 /* The first has no reference, so it serves only for calls. */
-trial draw_trial(const attention_case *c, const test *t);
-trial new_trial(const attention_case *c, const test *t);
+fixture draw_fixture(const attention_case *c, const test *t);
+fixture new_fixture(const attention_case *c, const test *t);
 
 /* A copy with other queries, keys and values, except in the rows that `kept` and `kept_keys` mark.
  * Each intruder would upset any row that it could reach. */
@@ -70,8 +70,8 @@ attention_inputs with_intruders(attention_inputs in, int intruder, array kept, a
 extern const operation attention_forward, attention_backward;
 
 /* The backward takes its out and lse from `saved`. */
-ak_attention_args stage_forward(stage *s, const trial *t);
-ak_attention_backward_args stage_backward(stage *s, const trial *t, attention_results saved,
+ak_attention_args stage_forward(stage *s, const fixture *t);
+ak_attention_backward_args stage_backward(stage *s, const fixture *t, attention_results saved,
                                           ak_attention_args *forward);
 
 /* These also check that nothing else was written. */
@@ -79,11 +79,11 @@ attention_results read_forward(stage *s, const ak_attention_args *args);
 attention_results read_backward(stage *s, const ak_attention_backward_args *args);
 
 /* Stage, call and read. The results are absent if the call failed. */
-attention_results run_forward(const trial *t, const backend *on);
-attention_results run_backward(const trial *t, attention_results saved, const backend *on);
+attention_results run_forward(const fixture *t, const backend *on);
+attention_results run_backward(const fixture *t, attention_results saved, const backend *on);
 
 /* Of the results that are present. */
-void expect_right(const trial *t, attention_results got);
+void expect_right(const fixture *t, attention_results got);
 void expect_same_results(attention_results got, attention_results want);
 void expect_same_rows(attention_results got, attention_results want, array rows); /* forward */
 

@@ -1,7 +1,7 @@
 /* From the description of a window case to its inputs, its calls and their verdict. */
 #pragma once
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 
 #define MOST_GRIDS 6
 
@@ -28,16 +28,16 @@ typedef struct {
 
 typedef struct {
     const window_case *c;
-    array grids; /* (B, 1, 1, 2 or 4), or absent */
-    trial plain; /* the inputs, with NaN in the padding, and what they should give */
-} window_trial;
+    array grids;   /* (B, 1, 1, 2 or 4), or absent */
+    fixture plain; /* the inputs, with NaN in the padding, and what they should give */
+} window_fixture;
 
-window_trial new_window_trial(const window_case *c, const test *t);
+window_fixture new_window_fixture(const window_case *c, const test *t);
 
 extern const operation window_forward, window_backward;
 
-ak_window_attention_args stage_window(stage *s, const window_trial *t);
-ak_window_attention_backward_args stage_window_backward(stage *s, const window_trial *t,
+ak_window_attention_args stage_window(stage *s, const window_fixture *t);
+ak_window_attention_backward_args stage_window_backward(stage *s, const window_fixture *t,
                                                         attention_results saved,
                                                         ak_window_attention_args *forward);
 
@@ -46,8 +46,8 @@ attention_results read_window(stage *s, const ak_window_attention_args *args);
 attention_results read_window_backward(stage *s, const ak_window_attention_backward_args *args);
 
 /* Stage, call and read. The results are absent if the call failed. */
-attention_results run_window(const window_trial *t, const backend *on);
-attention_results run_window_backward(const window_trial *t, attention_results saved,
+attention_results run_window(const window_fixture *t, const backend *on);
+attention_results run_window_backward(const window_fixture *t, attention_results saved,
                                       const backend *on);
 
 /* Forward and backward, on each back end. */

@@ -1,6 +1,6 @@
 /* The reference is plain attention on each sample's real tokens, under a mask that is built here by
  * walking each window. It shares nothing with core/window.h. */
-#include "window/trial.h"
+#include "window/fixture.h"
 
 #include "support/scratch.h"
 
@@ -63,7 +63,7 @@ static array draw(array batch, grid_size g, double deviation) {
                   deviation);
 }
 
-static void add_sample(const window_trial *t, int sample) {
+static void add_sample(const window_fixture *t, int sample) {
     const window_case *c = t->c;
     const attention_inputs *batch = &t->plain.in;
     const precision p = t->plain.precision;
@@ -119,7 +119,7 @@ static array list_grids(const window_case *c, int samples) {
     return grids;
 }
 
-window_trial new_window_trial(const window_case *c, const test *t) {
+window_fixture new_window_fixture(const window_case *c, const test *t) {
     const int b = size_or(c->b, grid_count(c)), h = size_or(c->h, 2), hk = size_or(c->hk, h);
     const int d = size_or(c->d, 64), dv = size_or(c->dv, d);
     int tokens = 0;
@@ -127,7 +127,7 @@ window_trial new_window_trial(const window_case *c, const test *t) {
         const grid_size g = grid_of(c, i);
         tokens = (int)fmax(tokens, g.padded_height * g.padded_width + c->tail);
     }
-    window_trial made = {c, list_grids(c, b), {.precision = t->precision, .values = c->values}};
+    window_fixture made = {c, list_grids(c, b), {.precision = t->precision, .values = c->values}};
     attention_inputs *in = &made.plain.in;
     in->scale = c->scale.set ? c->scale.value : 1 / sqrt(d);
     in->q = filled(zeros(b, h, tokens, d), NAN);
@@ -147,7 +147,7 @@ window_trial new_window_trial(const window_case *c, const test *t) {
 DEFINE_OPERATION(window_forward, ak_window_attention);
 DEFINE_OPERATION(window_backward, ak_window_attention_backward);
 
-ak_window_attention_args stage_window(stage *s, const window_trial *t) {
+ak_window_attention_args stage_window(stage *s, const window_fixture *t) {
     const window_case *c = t->c;
     const ak_dtype dtype = dtype_of(t->plain.precision);
     ak_window_attention_args args = {.size = sizeof args,
@@ -167,7 +167,7 @@ ak_window_attention_args stage_window(stage *s, const window_trial *t) {
     return args;
 }
 
-ak_window_attention_backward_args stage_window_backward(stage *s, const window_trial *t,
+ak_window_attention_backward_args stage_window_backward(stage *s, const window_fixture *t,
                                                         attention_results saved,
                                                         ak_window_attention_args *forward) {
     const attention_inputs *in = &t->plain.in;
@@ -196,13 +196,13 @@ attention_results read_window_backward(stage *s, const ak_window_attention_backw
     return got;
 }
 
-attention_results run_window(const window_trial *t, const backend *on) {
+attention_results run_window(const window_fixture *t, const backend *on) {
     stage s = new_stage(on);
     const ak_window_attention_args args = stage_window(&s, t);
     return stage_run(&s, window_forward, &args) ? read_window(&s, &args) : (attention_results){0};
 }
 
-attention_results run_window_backward(const window_trial *t, attention_results saved,
+attention_results run_window_backward(const window_fixture *t, attention_results saved,
                                       const backend *on) {
     if (!saved.out.data || !t->plain.in.grad_out.data) return (attention_results){0};
     stage s = new_stage(on);
@@ -213,7 +213,7 @@ attention_results run_window_backward(const window_trial *t, attention_results s
 }
 
 void expect_window_case(const window_case *c, const test *t) {
-    const window_trial made = new_window_trial(c, t);
+    const window_fixture made = new_window_fixture(c, t);
     FOR_EACH_BACKEND(on) {
         const attention_results results = run_window(&made, on);
         expect_right(&made.plain, results);

@@ -1,4 +1,4 @@
-#include "jagged/trial.h"
+#include "jagged/fixture.h"
 
 #include "support/scratch.h"
 
@@ -153,7 +153,7 @@ static void define_map(const jagged_case *c, array out, array a, array b, precis
     }
 }
 
-static array define(const lengths *l, const jagged_trial *t, precision p, bool squares) {
+static array define(const lengths *l, const jagged_fixture *t, precision p, bool squares) {
     const jagged_case *c = t->c;
     const array result = zeros_like(t->out.values);
     fill(result, c->fill);
@@ -173,10 +173,10 @@ static array define(const lengths *l, const jagged_trial *t, precision p, bool s
     return result;
 }
 
-jagged_trial new_jagged_trial(const jagged_case *c, precision p) {
+jagged_fixture new_jagged_fixture(const jagged_case *c, precision p) {
     lengths l = {c, draw_lengths(c)};
     l.second = draw_lengths(c);
-    jagged_trial t = {c, p, new_operand(&l, c->primitive == SOFTMAX ? c->a : c->out)};
+    jagged_fixture t = {c, p, new_operand(&l, c->primitive == SOFTMAX ? c->a : c->out)};
     t.a = new_input(&l, c->a, p, c->spread ? c->spread : 1, c->special);
     t.b = new_input(&l, c->b, p, 1, false);
     if (c->map == AK_PREPEND)
@@ -206,7 +206,7 @@ MEASURER(softmax)
 
 static const char *const axes_by_rank[] = {"", "r", "rc", "src"};
 
-static ak_jagged stage_operand(stage *s, const jagged_trial *t, const operand *o) {
+static ak_jagged stage_operand(stage *s, const jagged_fixture *t, const operand *o) {
     const form f = o->form;
     const ak_dtype integers = t->c->narrow_offsets ? AK_I32 : AK_I64;
     const layout order = t->c->layout;
@@ -229,7 +229,7 @@ static void share_offsets(const jagged_case *c, ak_jagged *x, form own, const ak
         x->offsets = y->offsets;
 }
 
-jagged_call stage_jagged(stage *s, const jagged_trial *t) {
+jagged_call stage_jagged(stage *s, const jagged_fixture *t) {
     const jagged_case *c = t->c;
     const ak_jagged a = stage_operand(s, t, &t->a);
     ak_jagged b = stage_operand(s, t, &t->b);
@@ -257,7 +257,7 @@ array read_jagged(stage *s, ak_tensor values) {
     return stage_read(s, values, axes_by_rank[values.rank]);
 }
 
-array expect_jagged(const jagged_trial *t, const backend *on) {
+array expect_jagged(const jagged_fixture *t, const backend *on) {
     const jagged_case *c = t->c;
     stage s = new_stage(on);
     const jagged_call call = stage_jagged(&s, t);

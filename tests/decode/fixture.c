@@ -1,4 +1,4 @@
-#include "decode/trial.h"
+#include "decode/fixture.h"
 
 #define NO_PAGE 1e9
 
@@ -8,10 +8,10 @@ static int entry(array a, int sample, int otherwise) {
 
 static int page_size(const decode_case *c) { return c->page_size ? c->page_size : c->slots; }
 static int new_tokens(const decode_case *c) { return c->ln * c->steps; }
-static int length_of(const decode_trial *t, int sample) { return entry(t->lengths, sample, 0); }
+static int length_of(const decode_fixture *t, int sample) { return entry(t->lengths, sample, 0); }
 
 /* The position of row 0 of old_k. */
-static int oldest(const decode_trial *t, int sample) {
+static int oldest(const decode_fixture *t, int sample) {
     return (int)fmax(0, length_of(t, sample) - t->c.slots);
 }
 
@@ -23,7 +23,7 @@ static void assign(array to, array from) {
     FOR_EACH(to, s, h, r, c) * at(&to, s, h, r, c) = *at(&from, s, h, r, c);
 }
 
-static array slot_of(const decode_trial *t, array cache, int sample, int position) {
+static array slot_of(const decode_fixture *t, array cache, int sample, int position) {
     const int slot = position % t->c.slots, size = page_size(&t->c);
     const array *table = &t->page_table;
     return head_row(cache, table->data ? (int)*at(table, sample, 0, slot / size, 0) : sample,
@@ -45,7 +45,7 @@ static decode_case with_defaults(decode_case c) {
 }
 
 /* Pages are shuffled, and entries that no token has reached are out of range. */
-static int draw_pages(decode_trial *t) {
+static int draw_pages(decode_fixture *t) {
     const decode_case *c = &t->c;
     if (!c->page_size && !c->indexed) return c->b;
     const int each = c->slots / page_size(c), pages = c->b * each + 1;
@@ -63,7 +63,7 @@ static int draw_pages(decode_trial *t) {
     return pages;
 }
 
-static void draw_inputs(decode_trial *t) {
+static void draw_inputs(decode_fixture *t) {
     const decode_case *c = &t->c;
     t->lengths = c->lengths.count ? listed(c->lengths) : zeros(c->b, 1, 1, 1);
     for (int b = 0; b < c->b && !c->lengths.count; b++)
@@ -91,7 +91,7 @@ static void draw_inputs(decode_trial *t) {
 }
 
 /* A sample's pattern spans its cached keys. The new keys have one of their own. */
-static void shape_values(const decode_trial *t) {
+static void shape_values(const decode_fixture *t) {
     shape_queries(t->c.values, t->q, t->precision);
     shape_keys(t->c.values, t->k, t->v, 2 * new_tokens(&t->c) + 2, t->precision);
     for (int b = 0; b < t->c.b; b++)
@@ -100,7 +100,7 @@ static void shape_values(const decode_trial *t) {
                    t->precision);
 }
 
-static void fill_cache(decode_trial *t) {
+static void fill_cache(decode_fixture *t) {
     const decode_case *c = &t->c;
     const int pages = draw_pages(t);
     t->k_cache = zeros(pages, c->hk, page_size(c), c->d);
@@ -118,7 +118,7 @@ static void fill_cache(decode_trial *t) {
 
 /* ---- The reference ---- */
 
-static expectation rotated(const decode_trial *t, array tokens, bool are_queries) {
+static expectation rotated(const decode_fixture *t, array tokens, bool are_queries) {
     const decode_case *c = &t->c;
     expectation e = {copy_of(tokens), .terms = zeros_like(tokens)};
     const array pairs = slice(tokens, COLUMNS, 0, c->rotary / 2);
@@ -141,7 +141,7 @@ static expectation rotated(const decode_trial *t, array tokens, bool are_queries
     return e;
 }
 
-static array joined(const decode_trial *t, array old, array fresh) {
+static array joined(const decode_fixture *t, array old, array fresh) {
     const int slots = t->c.slots, count = fresh.shape[ROWS];
     const array all = zeros(t->c.b, t->c.hk, slots + count, old.shape[COLUMNS]);
     assign(slice(all, ROWS, 0, slots), old);
@@ -153,7 +153,7 @@ static array joined(const decode_trial *t, array old, array fresh) {
     return all;
 }
 
-static attention_results attend(const decode_trial *t, array q, array k, precision p,
+static attention_results attend(const decode_fixture *t, array q, array k, precision p,
                                 attention_results *terms) {
     const decode_case *c = &t->c;
     attention_inputs in = {.samples = c->b,
@@ -181,18 +181,18 @@ static attention_results attend(const decode_trial *t, array q, array k, precisi
     return reference_attention(&in, p, terms);
 }
 
-static bool runs(const decode_trial *t, int first, int count) {
+static bool runs(const decode_fixture *t, int first, int count) {
     bool found = !t->heads.data;
     FOR_EACH(t->heads, i, h, r, c)
     found |= entry(t->heads, i, 0) >= first && entry(t->heads, i, 0) < first + count;
     return found;
 }
 
-static array appended(const decode_trial *t, array cache, array tokens) {
+static array appended(const decode_fixture *t, array cache, array tokens) {
     const int group = t->c.h / t->c.hk;
     const array after = copy_of(cache);
     for (int b = 0; b < t->c.b; b++) {
-        for (int i = 0; i < new_tokens(&t->c) && !(t->c.spoil && b == 1); i++) {
+        for (int i = 0; i < new_tokens(&t->c) && !(t->c.mutate && b == 1); i++) {
             const array slot = slot_of(t, after, b, length_of(t, b) + i);
             for (int h = 0; h < t->c.hk; h++)
                 if (runs(t, h * group, group))
@@ -202,7 +202,7 @@ static array appended(const decode_trial *t, array cache, array tokens) {
     return after;
 }
 
-static void overrule(const decode_trial *t, int axis, int index, double out, double lse) {
+static void overrule(const decode_fixture *t, int axis, int index, double out, double lse) {
     const array outs[] = {t->out.exact, t->out.plain}, lses[] = {t->lse.exact, t->lse.plain};
     for (int i = 0; i < 2; i++) {
         fill(slice(outs[i], axis, index, index + 1), out);
@@ -211,7 +211,7 @@ static void overrule(const decode_trial *t, int axis, int index, double out, dou
     fill(slice(t->out.terms, axis, index, index + 1), 0);
 }
 
-static void find_expected(decode_trial *t) {
+static void find_expected(decode_fixture *t) {
     const expectation q = rotated(t, t->q, true), k = rotated(t, t->k, false);
     attention_results terms;
     const attention_results exact = attend(t, q.exact, k.exact, FP64, &terms);
@@ -223,11 +223,11 @@ static void find_expected(decode_trial *t) {
     t->v_after = appended(t, t->v_cache, t->v);
     for (int h = 0; h < t->c.h; h++)
         if (!runs(t, h, 1)) overrule(t, HEADS, h, 0, -INFINITY);
-    if (t->c.spoil) overrule(t, SAMPLES, 1, NAN, NAN);
+    if (t->c.mutate) overrule(t, SAMPLES, 1, NAN, NAN);
 }
 
-decode_trial new_decode_trial(const decode_case *c, const test *t) {
-    decode_trial made = {.c = with_defaults(*c), .precision = t->precision};
+decode_fixture new_decode_fixture(const decode_case *c, const test *t) {
+    decode_fixture made = {.c = with_defaults(*c), .precision = t->precision};
     draw_inputs(&made);
     shape_values(&made);
     if (c->edit) c->edit(&made);
@@ -238,7 +238,7 @@ decode_trial new_decode_trial(const decode_case *c, const test *t) {
         round_array(options[i], c->wide ? FP32 : t->precision);
     fill_cache(&made);
     find_expected(&made);
-    if (c->spoil) c->spoil(&made);
+    if (c->mutate) c->mutate(&made);
     return made;
 }
 
@@ -287,7 +287,7 @@ static void repack(array rows, array chunks, bool to_chunks) {
     }
 }
 
-static void stage_caches(stage *s, const decode_trial *t, decode_calls *calls) {
+static void stage_caches(stage *s, const decode_fixture *t, decode_calls *calls) {
     const ak_dtype dtype = dtype_of(t->precision);
     const layout order = t->c.cache_layout;
     calls->args.v_cache = stage_input(s, t->v_cache, dtype, "srhc", order);
@@ -307,7 +307,7 @@ static void stage_caches(stage *s, const decode_trial *t, decode_calls *calls) {
         {k.strides[0], k.strides[1], k.strides[2], shape[ROWS] * k.strides[1], k.strides[3]}};
 }
 
-decode_calls stage_decode(stage *s, const decode_trial *t) {
+decode_calls stage_decode(stage *s, const decode_fixture *t) {
     const decode_case *c = &t->c;
     const ak_dtype dtype = dtype_of(t->precision), of_options = c->wide ? AK_F32 : dtype;
     const ak_dtype integer = c->wide ? AK_I64 : AK_I32;
@@ -349,7 +349,7 @@ decode_calls stage_decode(stage *s, const decode_trial *t) {
     return calls;
 }
 
-decode_results read_decode(stage *s, const decode_trial *t, const decode_calls *calls) {
+decode_results read_decode(stage *s, const decode_fixture *t, const decode_calls *calls) {
     decode_results r = {.out = stage_read(s, calls->args.out, "srhc"),
                         .lse = stage_read(s, calls->args.lse, "shr"),
                         .k_cache = stage_read(s, calls->k_rows, "srhc"),
@@ -363,14 +363,14 @@ decode_results read_decode(stage *s, const decode_trial *t, const decode_calls *
     return r;
 }
 
-decode_results run_decode(const decode_trial *t, const backend *on) {
+decode_results run_decode(const decode_fixture *t, const backend *on) {
     stage s = new_stage(on);
     const decode_calls calls = stage_decode(&s, t);
     if (!stage_run(&s, decode_steps, &calls)) return (decode_results){0};
     return read_decode(&s, t, &calls);
 }
 
-void expect_decoded(const decode_trial *t, decode_results got) {
+void expect_decoded(const decode_fixture *t, decode_results got) {
     if (!got.out.data) return;
     const ak_dtype dtype = dtype_of(t->precision);
     expect_accurate("out", got.out, t->out, RESULT, t->precision, dtype);

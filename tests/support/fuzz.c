@@ -1,10 +1,10 @@
-/* The ways to spoil a call. None lets a tensor that could be accepted leave its own memory. */
-#include "support/spoil.h"
+/* The ways to mutate a call. None lets a tensor that could be accepted leave its own memory. */
+#include "support/fuzz.h"
 
 #include "support/random.h"
 #include "support/scratch.h"
 
-enum { SPOILS_OF_A_CALL = 16 };
+enum { MUTATIONS_OF_A_CALL = 16 };
 
 typedef enum {
     UNCHANGED,
@@ -134,16 +134,16 @@ static verdict other_integer(const victim *v, ak_tensor *t, int axis) {
     return is_far && bounded && has_work(v) ? REPORTED : EITHER;
 }
 
-#define SPOIL(function)                                                                            \
+#define FUZZ(function)                                                                             \
     { #function, function }
 static const struct {
     const char *name;
     verdict (*apply)(const victim *v, ak_tensor *t, int axis);
-} spoils[] = {SPOIL(null_data),          SPOIL(misaligned_data),     SPOIL(impossible_field),
-              SPOIL(overflowing_stride), SPOIL(overflowing_size),    SPOIL(other_size),
-              SPOIL(other_rank),         SPOIL(other_dtype),         SPOIL(output_over_itself),
-              SPOIL(other_integer),      SPOIL(output_over_another), SPOIL(other_integer),
-              SPOIL(other_integer)};
+} mutations[] = {FUZZ(null_data),          FUZZ(misaligned_data),     FUZZ(impossible_field),
+                 FUZZ(overflowing_stride), FUZZ(overflowing_size),    FUZZ(other_size),
+                 FUZZ(other_rank),         FUZZ(other_dtype),         FUZZ(output_over_itself),
+                 FUZZ(other_integer),      FUZZ(output_over_another), FUZZ(other_integer),
+                 FUZZ(other_integer)};
 
 static void forget_writes(stage *s, const ak_tensor *t) {
     const int bytes = element_bytes(t->dtype);
@@ -173,7 +173,7 @@ static void judge(const victim *v, operation op, const void *args, verdict due, 
         fail("%s of %s wrote where it must not, with status %d", how, name, (int)status);
 }
 
-static void spoil_context(stage *s, operation op, size_t *args) {
+static void fuzz_context(stage *s, operation op, size_t *args) {
     const size_t size = *args;
     stage_send(s);
     begin_calls(s->on);
@@ -194,19 +194,19 @@ static void spoil_context(stage *s, operation op, size_t *args) {
     expect_intact(s);
 }
 
-void spoil_arguments(stage *s, operation op, void *args, const target *targets, int count) {
+void fuzz_arguments(stage *s, operation op, void *args, const target *targets, int count) {
     char *sound = memcpy(scratch(s->bytes), s->sent, s->bytes);
-    spoil_context(s, op, args);
-    for (int done = 0, tries = 0; done < SPOILS_OF_A_CALL && tries < 1000; tries++) {
+    fuzz_context(s, op, args);
+    for (int done = 0, tries = 0; done < MUTATIONS_OF_A_CALL && tries < 1000; tries++) {
         const victim v = {s, targets, &targets[between(0, count - 1)], count};
         ak_tensor *t = v.chosen->tensor;
         if (!has_elements(t)) continue;
         const ak_tensor before = *t;
-        const int way = between(0, LENGTH(spoils) - 1),
+        const int way = between(0, LENGTH(mutations) - 1),
                   axis = t->rank ? between(0, t->rank - 1) : 0;
-        const verdict due = spoils[way].apply(&v, t, axis);
+        const verdict due = mutations[way].apply(&v, t, axis);
         if (due == UNCHANGED) continue;
-        judge(&v, op, args, due, spoils[way].name);
+        judge(&v, op, args, due, mutations[way].name);
         *t = before;
         memcpy(s->sent, sound, s->bytes);
         done++;

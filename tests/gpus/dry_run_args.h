@@ -1,4 +1,4 @@
-/* Arguments without memory, for calls that are only rehearsed. */
+/* Arguments without memory, for calls that are only dry runs. */
 #pragma once
 
 #include <stdlib.h>

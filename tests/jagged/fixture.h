@@ -49,9 +49,9 @@ typedef struct {
     precision precision;
     operand out, a, b;
     expectation want;
-} jagged_trial;
+} jagged_fixture;
 
-jagged_trial new_jagged_trial(const jagged_case *c, precision p);
+jagged_fixture new_jagged_fixture(const jagged_case *c, precision p);
 
 typedef struct {
     operation op;
@@ -63,8 +63,8 @@ typedef struct {
     ak_jagged out;
 } jagged_call;
 
-jagged_call stage_jagged(stage *s, const jagged_trial *t);
+jagged_call stage_jagged(stage *s, const jagged_fixture *t);
 array read_jagged(stage *s, ak_tensor values);
 
 /* Runs the call, and checks all that it wrote. Returns the values of out. */
-array expect_jagged(const jagged_trial *t, const backend *on);
+array expect_jagged(const jagged_fixture *t, const backend *on);

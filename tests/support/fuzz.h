@@ -26,7 +26,7 @@ typedef struct {
         TARGET(grads, grad_lse, TIED), TARGET(grads, grad_q, WRITTEN | TIED),                      \
         TARGET(grads, grad_k, WRITTEN | TIED), TARGET(grads, grad_v, WRITTEN | TIED)
 
-/* Spoils a valid, staged call in one way at a time. `args` starts with its size, and the targets
+/* Mutates a valid, staged call in one way at a time. `args` starts with its size, and the targets
  * are all its tensors. A call that must be wrong is refused. One that may be right writes nothing
  * but its outputs. */
-void spoil_arguments(stage *s, operation op, void *args, const target *targets, int count);
+void fuzz_arguments(stage *s, operation op, void *args, const target *targets, int count);

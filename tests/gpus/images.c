@@ -1,4 +1,4 @@
-#include "cards/images.h"
+#include "gpus/images.h"
 
 #include <fcntl.h>
 #include <limits.h>

@@ -1,13 +1,13 @@
-#include "cards/pose.h"
+#include "gpus/fake_device.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cards/images.h"
 #include "cuda/attention/backward/params.h"
 #include "cuda/attention/decode/params.h"
 #include "cuda/runtime/faults.h"
+#include "gpus/images.h"
 #include "support/coverage.h"
 #include "support/gpu.h"
 #include "support/runner.h"
@@ -22,7 +22,7 @@ const card cards[CARDS] = {
     [RTX5090] = {"RTX5090", {120, 170, 99 * KB, 96 * MB}},
 };
 
-static const card *rehearsed;
+static const card *dry_run_card;
 static int launches, largest_cluster;
 static launch last_launch;
 static uint64_t arithmetic;
@@ -39,16 +39,16 @@ static CUresult encode_ones(CUtensorMap *map, CUtensorMapDataType type, cuuint32
     return CUDA_SUCCESS;
 }
 
-void rehearse_on(const card *c) {
+void dry_run_on(const card *c) {
     static PFN_cuTensorMapEncodeTiled_v12000 real_encode;
-    if (!rehearsed) real_encode = ak_driver.cuTensorMapEncodeTiled;
+    if (!dry_run_card) real_encode = ak_driver.cuTensorMapEncodeTiled;
     ak_driver.cuTensorMapEncodeTiled = c ? encode_ones : real_encode;
-    rehearsed = c;
+    dry_run_card = c;
     largest_cluster = INT32_MAX;
 }
 
-int rehearsed_launches(void) { return launches; }
-launch last_rehearsed(void) { return last_launch; }
+int dry_run_launches(void) { return launches; }
+launch last_dry_run_launch(void) { return last_launch; }
 void limit_clusters(int ctas) { largest_cluster = ctas; }
 
 uint64_t take_arithmetic(void) {
@@ -85,34 +85,34 @@ static void note_arithmetic(const launch *l, const void *params) {
     arithmetic = (arithmetic * 1000003 + (uintptr_t)l->kernel) * 1009 + (uint64_t)pieces;
 }
 
-const card *posed_card(void) {
+const card *fake_card(void) {
     const char *name = getenv("AK_TEST_CARD");
     if (!name) return NULL;
     for (const card *c = cards; c < cards + CARDS; c++)
         if (strcmp(name, c->name) == 0) return c;
-    printf("AK_TEST_CARD is \"%s\", which tests/cards/pose.c does not list\n", name);
+    printf("AK_TEST_CARD is \"%s\", which tests/gpus/fake_device.c does not list\n", name);
     exit(EXIT_FAILURE);
 }
 
-/* ---- The stand-ins ---- */
+/* ---- The emulators ---- */
 
 #define VARIANT KERNEL_IMAGE
-#include "stand_ins.inc"
+#include "emulators.inc"
 #undef VARIANT
 
-static const kernel stand_ins[] = {
+static const kernel emulators[] = {
 #define VARIANT KERNEL_ROW
-#include "stand_ins.inc"
+#include "emulators.inc"
 #undef VARIANT
     {NULL}};
 
-static const kernel *stand_in_for(int math, int head_size) {
-    const kernel *k = stand_ins;
+static const kernel *emulator_for(int math, int head_size) {
+    const kernel *k = emulators;
     while (k->name && (k->math != math || k->head_size != head_size)) k++;
     return k;
 }
 
-char *stand_in_control(int math, int head_size) {
+char *emulator_control(int math, int head_size) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     PFN_cuKernelGetLibrary_v12050 get_library;
     PFN_cuLibraryGetGlobal_v12000 get_global;
@@ -120,8 +120,8 @@ char *stand_in_control(int math, int head_size) {
     *(void **)&get_global = dlsym(driver, "cuLibraryGetGlobal");
     CUlibrary library;
     char *address;
-    if (get_library(&library, stand_in_for(math, head_size)->state->handle) ||
-        get_global((CUdeviceptr *)&address, NULL, library, "stand_in_control"))
+    if (get_library(&library, emulator_for(math, head_size)->state->handle) ||
+        get_global((CUdeviceptr *)&address, NULL, library, "emulator_control"))
         abort();
     return address;
 }
@@ -163,11 +163,11 @@ static ak_status launch_and_note(const ak_context *context, launch l, const void
 }
 
 ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const void *params) {
-    const card *c = rehearsed ? rehearsed : posed_card();
+    const card *c = dry_run_card ? dry_run_card : fake_card();
     if (l->ctas == 0) return __real_ak_launch(context, l, params);
     if (!c) return launch_and_note(context, *l, params);
     TRY(check_launch(c, l));
-    if (rehearsed) {
+    if (dry_run_card) {
         launches++;
         last_launch = *l;
         transcribe(l);
@@ -177,15 +177,15 @@ ak_status __wrap_ak_launch(const ak_context *context, const launch *l, const voi
     launch posed = *l;
     posed.pdl &= c->properties.arch >= 90;
     if (l->kernel->job == JOB_SM100_FORWARD) {
-        posed.kernel = stand_in_for(l->kernel->math, l->kernel->head_size);
-        posed.smem_bytes += STAND_IN_SMEM_BYTES;
+        posed.kernel = emulator_for(l->kernel->math, l->kernel->head_size);
+        posed.smem_bytes += EMULATOR_SMEM_BYTES;
         note_launched(l->kernel->name);
     }
     return launch_and_note(context, posed, params);
 }
 
 ak_status __wrap_ak_check_cluster(const ak_context *context, const launch *l, bool *fits) {
-    if (rehearsed) {
+    if (dry_run_card) {
         *fits = l->cluster <= largest_cluster;
         return AK_OK;
     }
@@ -195,24 +195,24 @@ ak_status __wrap_ak_check_cluster(const ak_context *context, const launch *l, bo
 }
 
 ak_status __wrap_ak_find_gpu(const ak_context *context, const gpu **found) {
-    if (!rehearsed) TRY(__real_ak_find_gpu(context, found));
-    const card *c = rehearsed ? rehearsed : posed_card();
+    if (!dry_run_card) TRY(__real_ak_find_gpu(context, found));
+    const card *c = dry_run_card ? dry_run_card : fake_card();
     if (c) *found = &c->properties;
     return AK_OK;
 }
 
 int __wrap_gpu_major_version(void) {
-    const card *c = posed_card();
+    const card *c = fake_card();
     return c ? c->properties.arch / 10 : __real_gpu_major_version();
 }
 
 ak_status __wrap_ak_on_gpu(const ak_context *context, ak_status (*work)(const ak_context *, void *),
                            void *data) {
-    return rehearsed ? work(context, data) : __real_ak_on_gpu(context, work, data);
+    return dry_run_card ? work(context, data) : __real_ak_on_gpu(context, work, data);
 }
 
 ak_status __wrap_ak_open_fault_record(const ak_context *context, operation source,
                                       fault_record *record) {
-    return rehearsed ? AK_OK : __real_ak_open_fault_record(context, source, record);
+    return dry_run_card ? AK_OK : __real_ak_open_fault_record(context, source, record);
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

@@ -1,10 +1,10 @@
 /* What each card would be asked to launch. These need no GPU. */
 #include <stdio.h>
 
-#include "cards/imagined.h"
-#include "cards/pose.h"
 #include "cuda/attention/table.h"
 #include "cuda/runtime/tensor_map.h"
+#include "gpus/dry_run_args.h"
+#include "gpus/fake_device.h"
 #include "suites.h"
 #include "support/runner.h"
 
@@ -50,11 +50,11 @@ static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int
     return a;
 }
 
-/* pose.c refuses a launch that the card cannot take. */
+/* fake_device.c refuses a launch that the card cannot take. */
 static bool launched(ak_status status, const char *family_part) {
     static int before;
-    const bool any = rehearsed_launches() > before;
-    before = rehearsed_launches();
+    const bool any = dry_run_launches() > before;
+    before = dry_run_launches();
     if (status != AK_OK)
         fail("%s", ak_last_error());
     else if (!any || !ran(family_part))
@@ -79,7 +79,7 @@ static void plan_attention(const test *t) {
     const setting *s = t->data;
     /* The first is long enough that only the general-purpose kernels suit it. */
     const int lengths[][2] = {{3000, 3000}, {40, 40}, {1, 5000}};
-    rehearse_on(&cards[s->card]);
+    dry_run_on(&cards[s->card]);
     force(s->forced);
     for (int i = 0; i < LENGTH(lengths) && !has_failed(); i++)
         for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
@@ -92,14 +92,14 @@ static void plan_attention(const test *t) {
                               i ? "" : family_for(s, t->precision, size, o, false)))
                     fail("at length %d, head size %d and option %d", lengths[i][0], size, o);
             }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void plan_decoding(const test *t) {
     enum { B = 3, H = 8, HK = 2, PAGE = 256, PAGES = 16 };
     const setting *s = t->data;
     const ak_dtype dtype = dtype_of(t->precision);
-    rehearse_on(&cards[s->card]);
+    dry_run_on(&cards[s->card]);
     force(s->forced);
     for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
         for (int options = 0; options < 16; options++) {
@@ -119,12 +119,12 @@ static void plan_decoding(const test *t) {
             if (!launched(ak_decode(&a, &context), "")) fail("at head size %d", size);
             EXPECT(!paged || !ran("sm100"));
         }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void plan_windows(const test *t) {
     const setting *s = t->data;
-    rehearse_on(&cards[s->card]);
+    dry_run_on(&cards[s->card]);
     force(s->forced);
     for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
         for (int width = 3; width < 64; width += 14) {
@@ -141,7 +141,7 @@ static void plan_windows(const test *t) {
                 !launched(window_backward(&a), "window"))
                 fail("at head size %d and window %d", size, width);
         }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void plan_jagged(const test *t) {
@@ -149,7 +149,7 @@ static void plan_jagged(const test *t) {
     const setting *s = t->data;
     const ak_dtype dtype = dtype_of(t->precision);
     const ak_tensor offsets = TENSOR(AK_I64, B + 1);
-    rehearse_on(&cards[s->card]);
+    dry_run_on(&cards[s->card]);
     force(s->forced);
     for (int64_t width = 1; width < 2000 && !has_failed(); width += width / 2 + 1) {
         const ak_jagged rows = {TENSOR(dtype, LONGEST, width), offsets},
@@ -168,7 +168,7 @@ static void plan_jagged(const test *t) {
         }
         EXPECT(launched(ak_jagged_map(&map, &context), "map"));
     }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static ak_decode_args step(int64_t samples, int64_t heads, int64_t kv_heads, int64_t slots) {
@@ -195,7 +195,7 @@ static void plan_deterministic_steps(const test *t) {
         {16, 32, 8, 4096, 264, 3000},    {200, 32, 8, 32768, 264, 17960},
         {1024, 16, 1, 1024, 264, 13497},
     };
-    rehearse_on(&cards[H100]);
+    dry_run_on(&cards[H100]);
     force("");
     for (int i = 0; i < LENGTH(steps); i++) {
         ak_decode_args a =
@@ -204,10 +204,10 @@ static void plan_deterministic_steps(const test *t) {
         a.deterministic = true;
         EXPECT(ak_decode_workspace(&a, &context, &bytes) == AK_OK);
         if (!launched(ak_decode(&a, &context), "decode_deterministic") ||
-            last_rehearsed().ctas != steps[i].ctas || (int)(bytes >> 10) != steps[i].kilobytes)
-            fail("step %d has %d CTAs and %zu KB", i, (int)last_rehearsed().ctas, bytes >> 10);
+            last_dry_run_launch().ctas != steps[i].ctas || (int)(bytes >> 10) != steps[i].kilobytes)
+            fail("step %d has %d CTAs and %zu KB", i, (int)last_dry_run_launch().ctas, bytes >> 10);
     }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void plan_without_clusters(const test *t) {
@@ -218,14 +218,15 @@ static void plan_without_clusters(const test *t) {
     force("");
     for (int i = 0; i < LENGTH(steps); i++) {
         const ak_decode_args a = step(1, 32, 8, steps[i].slots);
-        rehearse_on(&cards[H100]);
+        dry_run_on(&cards[H100]);
         EXPECT(launched(ak_decode(&a, &context), "decode"));
-        EXPECT(last_rehearsed().cluster == 8 && last_rehearsed().ctas == steps[i].usual_ctas);
+        EXPECT(last_dry_run_launch().cluster == 8 &&
+               last_dry_run_launch().ctas == steps[i].usual_ctas);
         limit_clusters(2);
         EXPECT(launched(ak_decode(&a, &context), "decode"));
-        EXPECT(last_rehearsed().cluster == 1 && last_rehearsed().ctas == steps[i].ctas);
+        EXPECT(last_dry_run_launch().cluster == 1 && last_dry_run_launch().ctas == steps[i].ctas);
     }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static ak_tensor resized(ak_tensor t, int axis, int64_t size) {
@@ -251,7 +252,7 @@ static void plan_batch(ak_attention_args a, int64_t samples) {
 static void plan_any_batch(const test *t) {
     static const int lengths[][2] = {{1, 5000},  {24, 5000}, {13, 13},
                                      {200, 200}, {700, 700}, {100, 9000}};
-    rehearse_on(&cards[((const setting *)t->data)->card]);
+    dry_run_on(&cards[((const setting *)t->data)->card]);
     force("");
     for (int i = 0; i < LENGTH(lengths); i++)
         for (int size = 32; size <= AK_MAX_HEAD_SIZE; size *= 2)
@@ -269,13 +270,13 @@ static void plan_any_batch(const test *t) {
                              lengths[i][0], size, o);
                 }
             }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 static void force_wrongly(const test *t) {
     const ak_attention_args a = problem(t->precision, 3000, 3000, 128, CAUSAL);
     for (int c = 0; c < CARDS; c++) {
-        rehearse_on(&cards[c]);
+        dry_run_on(&cards[c]);
         for (int arch = 90; arch <= 110; arch += 10) {
             char name[16];
             (void)snprintf(name, sizeof name, "sm%d", arch);
@@ -288,7 +289,7 @@ static void force_wrongly(const test *t) {
                    (strstr(ak_last_error(), "AK_KERNEL") && strstr(ak_last_error(), name)));
         }
     }
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 /* Features are added by hand, since no public call has a set that the table refuses. */
@@ -311,7 +312,7 @@ static void choose_by_features(const test *t) {
                                          .out_scale = 1};
     attention_request r;
     kernel_choice choice;
-    rehearse_on(&cards[H100]);
+    dry_run_on(&cards[H100]);
     force("");
     EXPECT(ak_make_request(&one_query, &context, &r) == AK_OK && r.features == 0);
     EXPECT(ak_choose_forward(&r, &choice) == AK_OK && choice.row->family == DECODE);
@@ -321,17 +322,17 @@ static void choose_by_features(const test *t) {
     EXPECT(ak_choose_forward(&r, &choice) == AK_UNSUPPORTED && strstr(ak_last_error(), "dropout"));
     r.features = FEATURE_SINKS | FEATURE_RING;
     EXPECT(ak_choose_backward(&r, &choice) == AK_UNSUPPORTED && strstr(ak_last_error(), "ring"));
-    rehearse_on(NULL);
+    dry_run_on(NULL);
 }
 
 /* With bit 85, a B200 may fault on an access that the map clips. */
 static void clear_probing_bit(const test *t) {
     const view v = {.row_stride = 256, .dtype = dtype_of(t->precision)};
     CUtensorMap maps[2];
-    rehearse_on(&cards[B200]);
+    dry_run_on(&cards[B200]);
     EXPECT(ak_map_rows(&maps[0], &v, 64, 64) == AK_OK &&
            ak_map_operand(&maps[1], &v, 64, 64) == AK_OK);
-    rehearse_on(NULL);
+    dry_run_on(NULL);
     for (const CUtensorMap *map = maps; map < maps + LENGTH(maps); map++)
         for (int bit = 0; bit < 8 * (int)sizeof *map; bit++)
             EXPECT((map->opaque[bit / 64] >> bit % 64 & 1) == (bit != 85));
@@ -349,19 +350,18 @@ void add_plan_tests(void) {
                       {"jagged", plan_jagged}};
     for (int i = 0; i < LENGTH(operations); i++)
         for (const setting *s = settings; s < settings + LENGTH(settings); s++)
-            add_test((test){operations[i].plan, s, .alone = true}, "cards/plan_%s_%s%s%s",
+            add_test((test){operations[i].plan, s, .alone = true}, "gpus/plan_%s_%s%s%s",
                      operations[i].name, cards[s->card].name, *s->forced ? "_" : "", s->forced);
     for (const setting *s = settings; s < settings + LENGTH(settings); s++)
         if (!*s->forced)
-            add_test((test){plan_any_batch, s, .alone = true}, "cards/plan_any_batch_%s",
+            add_test((test){plan_any_batch, s, .alone = true}, "gpus/plan_any_batch_%s",
                      cards[s->card].name);
     add_test((test){plan_deterministic_steps, .precisions = IN_BF16, .alone = true},
-             "cards/plan_hard27_deterministic");
+             "gpus/plan_hard27_deterministic");
     add_test((test){plan_without_clusters, .precisions = IN_BF16, .alone = true},
-             "cards/plan_hard29_green");
-    add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true},
-             "cards/plan_wrong_family");
+             "gpus/plan_hard29_green");
+    add_test((test){force_wrongly, .precisions = IN_BF16, .alone = true}, "gpus/plan_wrong_family");
     add_test((test){choose_by_features, .precisions = IN_BF16, .alone = true},
-             "cards/plan_unlisted_feature");
-    add_test((test){clear_probing_bit, .alone = true}, "cards/tensor_map_bit_85");
+             "gpus/plan_unlisted_feature");
+    add_test((test){clear_probing_bit, .alone = true}, "gpus/tensor_map_bit_85");
 }

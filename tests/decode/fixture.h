@@ -2,11 +2,11 @@
  * rotates in float64, keeps its own copy of the cache, and attends to all tokens at once. */
 #pragma once
 
-#include "attention/trial.h"
+#include "attention/fixture.h"
 
 typedef enum { FROM_BASE, BY_POSITION, BY_TOKEN } rotary_source;
 
-typedef struct decode_trial decode_trial;
+typedef struct decode_fixture decode_fixture;
 
 typedef struct {
     const char *name;
@@ -35,16 +35,17 @@ typedef struct {
     list heads;
     bool no_heads, deterministic;
 
-    bool wide;                      /* int64 for integers, and fp32 for tables, slopes and sinks */
-    layout layout, cache_layout;    /* of the other tensors; of the caches */
-    value_kind values;              /* not with rotation, which would blur them */
-    void (*edit)(decode_trial *t);  /* changes the random inputs */
-    void (*spoil)(decode_trial *t); /* makes sample 1 faulty, once the others' results are known */
-    const char *fault;              /* words of the message */
+    bool wide;                       /* int64 for integers, and fp32 for tables, slopes and sinks */
+    layout layout, cache_layout;     /* of the other tensors; of the caches */
+    value_kind values;               /* not with rotation, which would blur them */
+    void (*edit)(decode_fixture *t); /* changes the random inputs */
+    void (*mutate)(
+        decode_fixture *t); /* makes sample 1 faulty, once the others' results are known */
+    const char *fault;      /* words of the message */
     unsigned precisions;
 } decode_case;
 
-struct decode_trial {
+struct decode_fixture {
     decode_case c; /* with its defaults filled in */
     precision precision;
     array q, k, v;      /* of all steps */
@@ -59,7 +60,7 @@ typedef struct {
     array out, lse, k_cache, v_cache;
 } decode_results;
 
-decode_trial new_decode_trial(const decode_case *c, const test *t);
+decode_fixture new_decode_fixture(const decode_case *c, const test *t);
 
 /* `args` holds the tokens of all steps, and the operation makes one call for each. */
 typedef struct {
@@ -70,12 +71,12 @@ typedef struct {
 
 extern const operation decode_steps;
 
-decode_calls stage_decode(stage *s, const decode_trial *t);
+decode_calls stage_decode(stage *s, const decode_fixture *t);
 
 /* This also checks that nothing else was written. */
-decode_results read_decode(stage *s, const decode_trial *t, const decode_calls *calls);
+decode_results read_decode(stage *s, const decode_fixture *t, const decode_calls *calls);
 
 /* Stage, call and read. The results are absent if the call failed. */
-decode_results run_decode(const decode_trial *t, const backend *on);
+decode_results run_decode(const decode_fixture *t, const backend *on);
 
-void expect_decoded(const decode_trial *t, decode_results got);
+void expect_decoded(const decode_fixture *t, decode_results got);
