@@ -61,7 +61,8 @@ typedef struct {
     float product_scale; /* out_scale * scale, for grad_q and grad_k */
 
     bool allow_tf32;
-    bool deterministic; /* no choice that changes a sample's bits may depend on its batch */
+    bool tf32_ties_to_even; /* in a backward: its forward rounded so, and not away from zero */
+    bool deterministic;     /* no choice that changes a sample's bits may depend on its batch */
 } attention_problem;
 
 typedef struct {

@@ -90,6 +90,13 @@ static void raise_merged_scores(attention_inputs *in) {
     in->fp32_scores = true;
 }
 
+/* Each element lies halfway between two TF32 numbers, which kernels could round differently. */
+static void tie_every_rounding(attention_inputs *in) {
+    fill(in->q, 8 + 0x1p-8);
+    fill(in->k, 8 + 0x1p-8);
+    fill(in->bias, 0);
+}
+
 static void spread_sinks(attention_inputs *in) {
     const double sinks[] = {-INFINITY, -200, 0, 60};
     memcpy(in->sinks.data, sinks, sizeof sinks);
@@ -311,6 +318,9 @@ static const attention_case cases[] = {
      .wide = true, .edit = tie_sinks, .bias = "hrc", .causal = true},
     {"huge_scores_merged", .lq = 70, .lk = 200, .merged = true, .edit = raise_merged_scores,
      .precisions = IN_FP16},
+    {"tf32_ties_key_begin", .lq = 64, .key_begin = LIST(0), .edit = tie_every_rounding, .precisions = IN_TF32},
+    {"tf32_ties_gqa", .h = 4, .hk = 1, .lq = 70, .lk = 200, .edit = tie_every_rounding, .precisions = IN_TF32},
+    {"tf32_ties_bias", .b = 2, .lq = 64, .bias = "rc", .edit = tie_every_rounding, .precisions = IN_TF32},
 
     {"softcap", .lq = 140, .softcap = 50, .causal = true},
     {"softcap_saturated", .lq = 140, .softcap = 2, .scale = AK_SET(1)},

@@ -10,8 +10,7 @@ static ak_status launch_split_lse(const ak_context *context, const backward_plan
     const tile_list *list = plan->schedulers[QUERY_SCHEDULER].list;
     split_lse_params params = {.problem = plan->common.problem,
                                .source = plan->lse_split.source,
-                               .list = list ? list : plan->schedulers[FIRST_PASS_SCHEDULER].list,
-                               .ties_to_even = plan->ties_to_even};
+                               .list = list ? list : plan->schedulers[FIRST_PASS_SCHEDULER].list};
     params.problem.bias_fragments = (view){0}; /* its m16 tiles start at any query */
     return ak_launch(context, &plan->lse_split.launch, &params);
 }
@@ -63,11 +62,13 @@ static ak_status run(const ak_context *context, void *data) {
     return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
 }
 
-/* Weights come back from lse only by the forward's arithmetic, and some forwards have no TF32. */
+/* Weights come back from lse only by the forward's arithmetic. Some forwards have no TF32, and the
+ * short one has TMA round its operands. */
 static void match_forward_math(const attention_request *r, attention_problem *p) {
-    if (!p->allow_tf32 || p->q.dtype != AK_F32) return;
     kernel_choice forward;
-    if (ak_choose_forward(r, &forward) == AK_OK) p->allow_tf32 = forward.variant->math == MATH_TF32;
+    if (!p->allow_tf32 || p->q.dtype != AK_F32 || ak_choose_forward(r, &forward) != AK_OK) return;
+    p->allow_tf32 = forward.variant->math == MATH_TF32;
+    p->tf32_ties_to_even = forward.variant->job == JOB_SM90_SHORT_FORWARD;
 }
 
 static ak_status plan_backward(const attention_request *r, ak_call *call, backward_plan *plan) {

@@ -5,6 +5,7 @@
 // large as all the scores is ever stored, and the order of the sum is fixed. A bias with few tiles
 // has its terms divided into slices, a CTA for each, which sum_terms.cu adds up.
 #include "cuda/attention/backward/softmax_backward.cuh"
+#include "cuda/attention/backward/tf32_ties.cuh"
 #include "cuda/attention/sm80_shape.h"
 #include "cuda/lib/sm80_mma.cuh"
 
@@ -49,6 +50,7 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     const int warp_row = threadIdx.x / 32 * WARP_ROWS;
     const RowStats stats = load_row_stats(params, &seq, at.head, at.query + warp_row);
     await_loads();
+    round_as_forward<THREADS>(p, smem.q, smem.k);
 
     float s[1][SCORES], dp[1][SCORES];
     multiply_rows(s, smem.q + warp_row, smem.k);

@@ -33,7 +33,6 @@ struct backward_plan {
     backward_params common;
     input_plan inputs;
     planned_lse_split lse_split;
-    bool ties_to_even; /* how the passes round to TF32, which split_lse.cu must match */
 
     tile_scheduler schedulers[FIRST_PASS_SCHEDULER + MAX_PASSES];
     planned_pass passes[MAX_PASSES];

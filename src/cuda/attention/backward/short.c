@@ -22,7 +22,6 @@ static bool writes_grad_bias(const attention_problem *p, const attention_gradien
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
-    plan->ties_to_even = true; /* as TMA does */
     if (writes_grad_bias(p, grads)) plan->sums_bias = false;
     ak_plan_head_splits(p->group, call, plan);
     /* The kernel finds its own row statistics, but does not store them for the summed gradients. */

@@ -8,6 +8,7 @@
 // Wide float32 rows leave room for only two m16 tiles, so a pair of warps shares each (PAIRED). One
 // computes S and the other dP; they trade, and each accumulates half of the gradient's columns.
 #include "cuda/attention/backward/pass.cuh"
+#include "cuda/attention/backward/tf32_ties.cuh"
 #include "cuda/attention/sm80_shape.h"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/lib/block_iterator.cuh"
@@ -142,6 +143,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         const Step next = skip_masked(after(step));
         await_loads();
         if (STAGES == 2) load_block(stage ^ 1, next);
+        round_as_forward<THREADS>(p, smem.resident[0], smem.streamed[stage][0]);
 
         float s[M_TILES][SCORES], dp[M_TILES][SCORES];
         const auto multiply = [&](auto &product, int which) {

@@ -1,5 +1,6 @@
 // Splits attention's coarse lse into row maximum and log-sum, before its backward. See split_lse.h.
 #include "cuda/attention/backward/split_lse.cuh"
+#include "cuda/attention/backward/tf32_ties.cuh"
 
 // The last sample before `valid` that starts at or before a varlen row, or else the first.
 DEVICE int sample_of_row(const side *queries, int valid, int row) {
@@ -9,15 +10,6 @@ DEVICE int sample_of_row(const side *queries, int valid, int row) {
         (integer_at(&queries->offsets, middle) <= row ? low : high) = middle;
     }
     return low;
-}
-
-// TMA rounds TF32 ties to even, but mma.sync's operands round them away from zero. Rounding down
-// beforehand the ties that TMA would round down gives both the same bits.
-template <int ROWS> DEVICE void round_ties_to_even(Row (&rows)[ROWS]) {
-    uint32_t *words = (uint32_t *)rows;
-    for (int i = threadIdx.x; i < sizeof rows / 4; i += THREADS)
-        if (words[i] % 0x4000 == 0x1000) words[i] -= 0x1000;
-    __syncthreads();
 }
 
 // The forward's online softmax without P V, for the tile of queries that starts at `first`.
@@ -47,10 +39,7 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
     for (int key = seen.begin, stage = 0; key < seen.end; key += BLOCK_KEYS, stage ^= 1) {
         await_loads();
         if (key + BLOCK_KEYS < seen.end) load_keys(stage ^ 1, key + BLOCK_KEYS);
-        if (MATH == MATH_TF32 && params->ties_to_even) {
-            if (key == seen.begin) round_ties_to_even(smem.q);
-            round_ties_to_even(smem.k[stage]);
-        }
+        round_as_forward<THREADS>(p, smem.q, smem.k[stage]);
         float s[1][SCORES];
         multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size);
         finish_scores<SCORES>(fragment_coord(p, &seq, first.head, query + warp_row, key), s[0],

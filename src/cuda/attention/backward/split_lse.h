@@ -33,7 +33,6 @@ typedef struct {
     attention_problem problem;
     lse_source source;
     const tile_list *list; /* of a varlen problem */
-    bool ties_to_even;     /* in rounding to TF32, as TMA does */
 } split_lse_params;
 
 typedef struct {
