@@ -28,15 +28,18 @@ template <int COUNT> DEVICE void scale_scores(const attention_problem *p, float 
                          MATH == MATH_F32 ? tanhf(s[i] * inner) : tanh_approx(s[i] * inner));
 }
 
+// Whether a term is computed from a score's position. Every shortcut past such terms asks here.
+DEVICE bool has_position_term(const attention_problem *p) { return has(&p->alibi); }
+
 // If so, bias_scores takes unscaled products, and one FMA does both.
 DEVICE bool scales_with_bias(const attention_problem *p) {
-    return has(&p->bias) && !has(&p->alibi) && p->softcap == 0;
+    return has(&p->bias) && !has_position_term(p) && p->softcap == 0;
 }
 
 // ALiBi, the bias and the mask.
 template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCoord at, float *s) {
     const attention_problem *p = at.p;
-    if (!(p->alibi.dtype | p->bias.dtype | p->mask.dtype))
+    if (!(has_position_term(p) | p->bias.dtype | p->mask.dtype))
         return; // one jump instead of three, since each may miss the instruction cache
     if (has(&p->alibi)) {
         const float slope = alibi_slope(p, at.seq, at.head);
@@ -66,7 +69,7 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
 
 // Whether bias_row_scores would change any score.
 DEVICE bool biases_rows(const attention_problem *p) {
-    return has(&p->alibi) || has(&p->bias) || has(&p->mask);
+    return has_position_term(p) || has(&p->bias) || has(&p->mask);
 }
 
 // bias_scores for one of a thread's two rows, under a row map that gives each its own head. `s`

@@ -231,7 +231,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     }
 
     first_block(params, c);
-    if (SCORE_MODS && has(&params->problem.alibi)) {
+    if (SCORE_MODS && has_position_term(&params->problem)) {
         NO_UNROLL
         while (c->block.key < end) mainloop_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);
     }
