@@ -41,7 +41,8 @@ def triton_ptx(dtype, size):
 def own_ptx(dtype, size, file):
     math = {"fp16": "MATH_F16", "bf16": "MATH_BF16"}[dtype]
     command = f"""nvcc -ptx -arch=compute_100a -Iinclude -Isrc -DKERNEL_NAME=kernel -DMATH={math}
-        -DHEAD_SIZE={size} -DGENERAL=0 src/cuda/attention/forward/sm100.cu"""
+        -DVARIANT_QK_SIZE={size} -DVARIANT_V_SIZE={size} -DSCORE_MODS=0
+        src/cuda/attention/forward/sm100.cu"""
     subprocess.run([*command.split(), "-o", file], cwd=ROOT, check=True)
     return file.read_text()
 
