@@ -143,7 +143,7 @@ static void free_function(PyObject *capsule) {
 static PyObject *new_function(PyMethodDef *method, const bound_function *f) {
     bound_function *copy = PyMem_Malloc(sizeof *f);
     PyObject *capsule = copy ? PyCapsule_New(copy, NULL, free_function) : PyErr_NoMemory();
-    if (!capsule) {
+    if (!copy || !capsule) {
         PyMem_Free(copy);
         Py_XDECREF(f->keywords);
         return NULL;
