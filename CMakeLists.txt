@@ -24,6 +24,7 @@ find_package(Threads REQUIRED)
 add_library(attnkit_objects OBJECT
   src/core/call.c
   src/core/fault.c
+  src/core/mask.c
   src/core/status.c
   src/api/args.c
   src/api/attention.c
@@ -33,6 +34,7 @@ add_library(attnkit_objects OBJECT
   src/api/decode.c
   src/api/jagged.c
   src/api/jagged_args.c
+  src/api/mask.c
   src/api/merge.c
   src/api/overlap.c
   src/api/window.c)

@@ -100,6 +100,47 @@ typedef struct {
     size_t workspace_bytes;
 } ak_context;
 
+/* ---- Preparing a mask once, for all layers and both passes. Needs no workspace. ---- */
+
+/* A mask in cells of 64 x 64 pairs. Attention skips the hidden cells, and masks only the partial
+ * ones, which have both hidden and visible pairs. A cell takes 4 bytes, and a partial one 1 KiB. */
+typedef struct {
+    /* AK_I32, with one contiguous axis, aligned to 16 bytes. It may be copied, to any device, but
+     * its format is private and may change with the release. */
+    ak_tensor storage;
+    int64_t shape[4]; /* (B or 1, H or 1, Lq, Lk), of at most 2^30 cells */
+} ak_prepared_mask;
+
+typedef struct {
+    size_t size;               /* sizeof(ak_prepare_mask_args) */
+    ak_prepared_mask prepared; /* its storage is the output */
+
+    /* Give one of three sources. Their leading axes broadcast to the shape. */
+    ak_tensor mask; /* (B, H, Lq, Lk), AK_BOOL: false hides */
+
+    /* (B, H, Lq, K) integers: query i sees key j if key_begin[i, n] <= j < key_end[i, n] for some
+     * n. Intervals may be empty, overlap or pass the ends. */
+    ak_tensor key_begin, key_end;
+
+    /* A grid of blocks, each of block_size (queries, keys), that just covers the shape. AK_BOOL, or
+     * integers: 0 hides a block, -1 shows it, and n > 0 gives it partial_blocks[n - 1]. */
+    ak_tensor blocks; /* (B, H, rows, columns) */
+    int64_t block_size[2];
+    ak_tensor partial_blocks; /* (N, block_size[0], block_size[1]), cut to Lq and Lk; AK_BOOL */
+
+    /* The partial cells to make room for: by default, as many as such a source can have. A mask
+     * that has more is refused. On a GPU that is a fault, and so is each use of it. */
+    ak_optional_int capacity;
+
+    /* One AK_I64 element. Given in place of the storage, it receives a capacity that is enough. */
+    ak_tensor partial_cells;
+} ak_prepare_mask_args;
+
+AK_API ak_status ak_prepare_mask(const ak_prepare_mask_args *args, const ak_context *context);
+
+/* The elements that prepared.storage needs. It reads no tensor's data. */
+AK_API ak_status ak_prepare_mask_storage(const ak_prepare_mask_args *args, int64_t *elements);
+
 /* ---- Attention ---- */
 
 /* Which key position query 0 has, for causality, windows and ALiBi. */
@@ -172,6 +213,9 @@ typedef struct {
      * neither the rest of the batch nor length_limit. They may depend on a dense side's length, and
      * dropout's mask depends on b. */
     bool deterministic;
+
+    /* In place of `mask`, and indexed as that is. Only its B and H broadcast. */
+    ak_prepared_mask prepared_mask;
 } ak_attention_args;
 
 AK_API ak_status ak_attention(const ak_attention_args *args, const ak_context *context);

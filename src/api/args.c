@@ -22,9 +22,26 @@
 #define JAGGED(x, values_role, offsets_role)                                                       \
     FIELD(x.values, values_role), FIELD(x.offsets, offsets_role), FIELD(x.column_offsets, INPUT),  \
         FIELD(x.block_offsets, INPUT), FIELD(x.skip, INPUT), FIELD(x.transposed, INPUT)
+#define PREPARED_MASK(x, role)                                                                     \
+    FIELD(x.storage, role), FIELD(x.shape[0], INPUT), FIELD(x.shape[1], INPUT),                    \
+        FIELD(x.shape[2], INPUT), FIELD(x.shape[3], INPUT)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* clang-format off */
+#define ARGS ak_prepare_mask_args
+TABLE(ak_prepare_mask_fields, partial_cells,
+    PREPARED_MASK(prepared, OUTPUT),
+    FIELD(mask, INPUT),
+    FIELD(key_begin, INPUT),
+    FIELD(key_end, INPUT),
+    FIELD(blocks, INPUT),
+    FIELD(block_size[0], INPUT),
+    FIELD(block_size[1], INPUT),
+    FIELD(partial_blocks, INPUT),
+    FIELD(capacity, INPUT),
+    FIELD(partial_cells, OUTPUT));
+#undef ARGS
+
 #define ARGS ak_attention_args
 TABLE(ak_attention_fields, allow_tf32,
     FIELD(q, INPUT),
@@ -53,7 +70,8 @@ TABLE(ak_attention_fields, allow_tf32,
     FIELD(upper_triangle, INPUT),
     FIELD(out_scale, INPUT),
     FIELD(allow_tf32, INPUT),
-    FIELD(deterministic, INPUT));
+    FIELD(deterministic, INPUT),
+    PREPARED_MASK(prepared_mask, INPUT));
 #undef ARGS
 
 #define ARGS ak_attention_backward_args

@@ -63,7 +63,7 @@ extern const field_table ak_attention_fields, ak_attention_backward_fields, ak_d
 extern const field_table ak_merge_fields, ak_merge_backward_fields;
 extern const field_table ak_window_attention_fields, ak_window_attention_backward_fields;
 extern const field_table ak_jagged_product_fields, ak_jagged_softmax_fields, ak_jagged_map_fields;
-extern const field_table ak_jagged_offsets_fields;
+extern const field_table ak_jagged_offsets_fields, ak_prepare_mask_fields;
 
 /* Copies a struct of any release to one of today's size, in which the fields that it lacks are
  * zero. Refuses an optional that has a value but is not set. */

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "api/args.h"
+#include "api/mask.h"
 #include "core/sequence.h"
 
 static bool has_offsets(const side *s) { return s->offsets.data != NULL; }
@@ -113,6 +114,27 @@ static ak_status read_score_tensor(argument a, unsigned dtypes, attention_proble
     return AK_OK;
 }
 
+/* Like a mask, it limits the samples' lengths on a varlen side. */
+static ak_status read_prepared_mask(const ak_attention_args *args, attention_problem *p) {
+    if (!ak_is_mask_given(&args->prepared_mask)) return AK_OK;
+    if (has(&p->mask)) return FAIL(AK_INVALID, "mask and prepared_mask cannot both be given");
+    TRY(ak_read_prepared_mask("prepared_mask", &args->prepared_mask, &p->prepared));
+    const mask_shape shape = p->prepared.shape;
+    side *const sides[] = {[BY_QUERY] = &p->queries, [BY_KEY] = &p->keys};
+    bool fits = (shape.samples == 1 || shape.samples == p->samples) &&
+                (shape.heads == 1 || shape.heads == p->heads);
+    for (int i = 0; i < COUNT_OF(sides); i++) {
+        fits &= has_offsets(sides[i]) || shape.length[i] == sides[i]->rows;
+        sides[i]->max_length = min_int(sides[i]->max_length, shape.length[i]);
+    }
+    if (fits) return AK_OK;
+    return FAIL(AK_INVALID,
+                "the mask was prepared for shape (%d, %d, %d, %d), but the call has %d samples, %d "
+                "heads, %d queries and %d keys",
+                shape.samples, shape.heads, shape.length[BY_QUERY], shape.length[BY_KEY],
+                p->samples, p->heads, p->queries.rows, p->keys.rows);
+}
+
 static ak_status read_scoring(const ak_attention_args *args, attention_problem *p) {
     p->scale = args->scale.set ? args->scale.value : (float)(1 / sqrt(p->head_size));
     if (!isfinite(p->scale)) return FAIL(AK_INVALID, "scale is %g, but must be finite", p->scale);
@@ -123,6 +145,7 @@ static ak_status read_scoring(const ak_attention_args *args, attention_problem *
     p->allow_tf32 = args->allow_tf32;
 
     TRY(read_score_tensor(ARGUMENT(args, mask), DTYPE(AK_BOOL), p, &p->mask));
+    TRY(read_prepared_mask(args, p));
     TRY(read_score_tensor(ARGUMENT(args, bias), DTYPE(AK_F32) | DTYPE(p->q.dtype), p, &p->bias));
     extents heads = {.samples = p->samples, .heads = p->heads};
     if (given(ARGUMENT(args, sinks)))
@@ -192,6 +215,7 @@ static ak_status refuse_offsets(const side *s, fault kind, int sample) {
 }
 
 static ak_status refuse_keys(const attention_problem *p, const sequence *s, fault kind) {
+    if (kind == BAD_MASK) return FAIL(AK_INVALID, "%s", ak_fault_rule(kind));
     if (kind == BAD_DIAGONAL)
         return FAIL(AK_INVALID, "sample %d has diagonal %" PRId64 ", but %s", s->sample,
                     integer_at(&p->diagonal, s->sample), ak_fault_rule(kind));

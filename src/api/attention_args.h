@@ -23,5 +23,6 @@ ak_status ak_read_lse(const attention_problem *p, argument a, view *v);
 ak_status ak_read_gradients(const ak_attention_backward_args *args, const attention_problem *p,
                             attention_gradients *grads);
 
-/* Checks the values of offsets, key ranges and diagonals, if the host can see them. */
+/* Checks the values of offsets, key ranges, diagonals and a prepared mask, if the host sees them.
+ */
 ak_status ak_check_sequences(const attention_problem *p, const ak_call *call);

@@ -20,6 +20,9 @@ const char *ak_fault_rule(fault kind) {
         [BAD_BLOCK] = "a block must be square, or as large as its height and width say",
         [UNEQUAL_LENGTHS] = "the lengths of a product's matrices must agree",
         [BAD_SUM] = "lengths must be 0 to 10^9, and their sum must fit the offsets' dtype",
+        [BAD_MASK] = "a prepared mask must hold all that a successful call prepared for its shape",
+        [BAD_MASK_BLOCK] = "each entry of blocks must be -1, 0 or the number of a partial block",
+        [BAD_MASK_CAPACITY] = "capacity must be at least the number of the mask's partial cells",
     };
     return rules[kind];
 }

@@ -18,6 +18,9 @@ typedef enum {
     BAD_BLOCK,
     UNEQUAL_LENGTHS,
     BAD_SUM,
+    BAD_MASK,
+    BAD_MASK_BLOCK,
+    BAD_MASK_CAPACITY,
 } fault;
 
 /* The rule that was broken, for a message. */

@@ -29,3 +29,14 @@ CONSTEXPR int clamp_int(int64_t x, int low, int high) {
 /* For a >= 0 and b > 0. */
 CONSTEXPR int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 CONSTEXPR int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+/* The last two are for x > 0. */
+#ifdef __CUDA_ARCH__
+INLINE int count_bits(uint32_t x) { return __popc(x); }
+INLINE int lowest_bit(uint32_t x) { return __ffs(x) - 1; }
+INLINE int highest_bit(uint32_t x) { return 31 - __clz(x); }
+#else
+INLINE int count_bits(uint32_t x) { return __builtin_popcount(x); }
+INLINE int lowest_bit(uint32_t x) { return __builtin_ctz(x); }
+INLINE int highest_bit(uint32_t x) { return 31 - __builtin_clz(x); }
+#endif

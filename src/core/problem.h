@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/divisor.h"
+#include "core/mask.h"
 #include "core/view.h"
 
 /* Wider than any distance between a query and a key. */
@@ -63,7 +64,13 @@ typedef struct {
     bool allow_tf32;
     bool tf32_ties_to_even; /* in a backward: its forward rounded so, and not away from zero */
     bool deterministic;     /* no choice that changes a sample's bits may depend on its batch */
+
+    prepared_mask prepared; /* in place of `mask` */
 } attention_problem;
+
+INLINE bool has_prepared_mask(const attention_problem *p) {
+    return PREPARED_MASKS && p->prepared.header;
+}
 
 typedef struct {
     view out, lse; /* incoming; lse is optional */
@@ -99,6 +106,7 @@ typedef struct {
 #define FEATURE_LIST(X)                                                                            \
     RARE_OPTION_LIST(X)                                                                            \
     OTHER_SCORE_MOD_LIST(X)                                                                        \
+    X(FEATURE_PREPARED_MASK, "a prepared mask", has_prepared_mask(p))                              \
     X(FEATURE_SINKS, "sinks", has(&p->sinks))                                                      \
     X(FEATURE_OUT_SCALE, "out_scale", p->out_scale != 1)                                           \
     X(FEATURE_VARLEN_Q, "q_offsets", p->queries.offsets.data)                                      \

@@ -30,7 +30,8 @@ INLINE bool is_varlen(const attention_problem *p) {
 
 /* Whether finding a sequence reads memory. */
 INLINE bool has_sequence_tensors(const attention_problem *p) {
-    return is_varlen(p) || p->key_begin.data || p->key_end.data || p->diagonal.data;
+    return is_varlen(p) || p->key_begin.data || p->key_end.data || p->diagonal.data ||
+           has_prepared_mask(p);
 }
 
 INLINE bool is_limited(const attention_problem *p) {
@@ -100,6 +101,7 @@ INLINE fault place_keys(const attention_problem *p, sequence *s) {
     const int64_t diagonal = p->diagonal.data ? integer_at(&p->diagonal, s->sample) : aligned;
     if (begin < 0 || begin > end || end > s->k_length) return BAD_KEY_RANGE;
     if (diagonal < -AK_MAX_LENGTH || diagonal > AK_MAX_LENGTH) return BAD_DIAGONAL;
+    if (has_prepared_mask(p) && !is_sound(&p->prepared)) return BAD_MASK;
     s->keys.begin = (int)begin;
     s->keys.end = (int)end;
     s->diagonal = (int)diagonal;
@@ -108,7 +110,7 @@ INLINE fault place_keys(const attention_problem *p, sequence *s) {
     return NO_FAULT;
 }
 
-/* Fills in sequence `index`, and returns what is wrong with its key range or diagonal. */
+/* Fills in sequence `index`, and returns what is wrong with its key range, diagonal or mask. */
 INLINE fault place_sequence(const attention_problem *p, int valid, int index, range queries,
                             range keys, sequence *s) {
     memset(s, 0, sizeof *s);

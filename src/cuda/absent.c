@@ -21,6 +21,11 @@ ak_status ak_collect_fault(const ak_context *context, uint64_t found) {
     return AK_OK;
 }
 
+ak_status ak_cuda_prepare_mask(const mask_problem *m, const ak_context *context) {
+    (void)m, (void)context;
+    return refuse();
+}
+
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
     (void)p, (void)call;
     return refuse();

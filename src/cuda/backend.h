@@ -5,8 +5,11 @@
 #include "core/decode.h"
 #include "core/jagged.h"
 #include "core/merge.h"
+#include "core/prepare_mask.h"
 #include "core/problem.h"
 #include "core/window.h"
+
+ak_status ak_cuda_prepare_mask(const mask_problem *m, const ak_context *context);
 
 ak_status ak_cuda_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,

@@ -60,11 +60,18 @@ static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, c
                       .prefetches = n->prefetches});
 }
 
+static void clear_partials(const backward_scratch *w) {
+    clear_rows(w->grad_k, length_of(w->kv.block));
+    clear_rows(w->grad_v, length_of(w->kv.block));
+}
+
 static void step_backward(const backward_panel *b, matrix grad_q, backward_scratch *w) {
     const panel *n = &b->n;
     const backward_tiles *t = &w->tiles;
     kv_span span;
+    const bool has_partials = w->kv.packed;
     if (!find_span(n, &w->kv, &span)) return;
+    if (!has_partials) clear_partials(w);
     find_score_gradients(b, &span, t);
     apply_weight_mods(n, &span, t->weights, &t->dropout);
     if (n->p->softcap != 0) multiply_elements(n, t->grads, t->cap_slopes, span.count);
@@ -74,13 +81,11 @@ static void step_backward(const backward_panel *b, matrix grad_q, backward_scrat
     sum_over_keys(n, grad_q, NULL, t->grads, span.k, span.count, n->p->head_size);
 }
 
-/* Computes the task's partials for the KV block. The first block also starts each panel, and the
- * last stores its dQ. */
+/* Computes the task's partials for the KV block, unless a mask hides it all, which leaves it not
+ * packed. The first block also starts each panel, and the last stores its dQ. */
 static void run_panels(const backward_job *job, backward_scratch *w, int rows) {
     const attention_problem *p = job->p;
     const attention_gradients *grads = job->grads;
-    clear_rows(w->grad_k, length_of(w->kv.block));
-    clear_rows(w->grad_v, length_of(w->kv.block));
     for (int row = 0; row < rows; row += PANEL) {
         backward_panel *b = &w->panels[row / PANEL];
         const matrix grad_q = rows_from(w->grad_q, row);
@@ -158,8 +163,12 @@ static void backward_task(const void *untyped_job, int64_t task, arena scratch) 
         run_panels(job, &w, b.rows);
         const range shared = intersection(w.kv.block, others.before);
         if (!is_empty(shared)) ak_wait_for(&job->progress[task - p->kv_heads], shared.end);
-        add_to_chain(&job->k, &w.kv, others, w.grad_k);
-        add_to_chain(&job->v, &w.kv, others, w.grad_v);
+        /* Within the chain, a hidden block's sums pass on untouched. */
+        if (w.kv.packed || length_of(intersection(shared, others.after)) < length_of(w.kv.block)) {
+            if (!w.kv.packed) clear_partials(&w);
+            add_to_chain(&job->k, &w.kv, others, w.grad_k);
+            add_to_chain(&job->v, &w.kv, others, w.grad_v);
+        }
         if (b.first_row > 0)
             atomic_store_explicit(&job->progress[task], w.kv.block.end, memory_order_release);
     }

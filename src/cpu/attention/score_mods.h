@@ -35,6 +35,20 @@ static void apply_bias_or_mask(const panel *n, int lane, matrix tile, range keys
     }
 }
 
+static void apply_prepared_mask(const panel *n, int lane, matrix tile, range keys) {
+    uvec halves[2];
+    for (int i = 0; i < LANES; i++) {
+        const uint64_t bits = prepared_bits(n, lane + i, keys.begin) >> keys.begin % CELL;
+        halves[0][i] = (uint32_t)bits;
+        halves[1][i] = (uint32_t)(bits >> 32);
+    }
+    for (int key = 0; key < length_of(keys); key++) {
+        const ivec hidden = (halves[key / 32] & 1U << key % 32) == 0;
+        float *at = row_of(tile, key) + lane;
+        vec_store(at, vec_select(hidden, vec_of(-INFINITY), vec_load(at)));
+    }
+}
+
 static void apply_alibi(const panel *n, int lane, matrix tile, range keys) {
     float slopes[LANES];
     int positions[LANES];
@@ -74,7 +88,8 @@ static void apply_score_mods(const panel *n, const kv_span *span, matrix tile,
         if (p->softcap != 0) apply_softcap(n, lane, tile, span->count, cap_slopes);
         if (has(&p->bias)) apply_bias_or_mask(n, lane, tile, span->keys, &p->bias);
         if (has(&p->alibi)) apply_alibi(n, lane, tile, span->keys);
-        if (span->masked) apply_bias_or_mask(n, lane, tile, span->keys, &p->mask);
+        if (span->masked && has(&p->mask)) apply_bias_or_mask(n, lane, tile, span->keys, &p->mask);
+        if (span->masked && has_prepared_mask(p)) apply_prepared_mask(n, lane, tile, span->keys);
         apply_band_mask(n, lane, tile, span->keys);
     }
 }

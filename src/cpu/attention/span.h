@@ -1,5 +1,5 @@
 /* The span of a KV block that a panel has to score: what causality, the window, the key range
- * and the boolean mask leave of it. */
+ * and the mask leave of it. */
 #pragma once
 
 #include "cpu/attention/kv_loop.h"
@@ -42,10 +42,47 @@ static void trim_to_mask(const panel *n, kv_span *span) {
     span->keys = (range){span->keys.begin + begin, span->keys.begin + end};
 }
 
+_Static_assert(KV_BLOCK == CELL, "a span lies within one cell of a prepared mask");
+
+/* Whether a row sees each key of the cell that holds `key`, by the prepared mask. */
+INLINE uint64_t prepared_bits(const panel *n, int row, int key) {
+    const prepared_mask *m = &n->p->prepared;
+    return cell_bits(m, plane_of(m, n->s->sample, n->head[row]), BY_QUERY, (unsigned)n->query[row],
+                     key / CELL);
+}
+
+/* A panel's rows lie in one or two cells of each of its planes. Any OR of their numbers is
+ * HIDDEN_CELL only if all are. */
+static bool is_hidden(const panel *n, int key) {
+    const prepared_mask *m = &n->p->prepared;
+    uint32_t cells = HIDDEN_CELL;
+    for (int row = 0; row < (m->shape.heads > 1 ? min_int(n->group, n->rows) : 1); row++) {
+        const int plane = plane_of(m, n->s->sample, n->head[row]);
+        cells |= cell_at(m, plane, BY_QUERY, n->query[0] / CELL, key / CELL) |
+                 cell_at(m, plane, BY_QUERY, n->query[n->rows - 1] / CELL, key / CELL);
+    }
+    return cells == HIDDEN_CELL;
+}
+
+static void trim_to_prepared_mask(const panel *n, kv_span *span) {
+    const int first = span->keys.begin / CELL * CELL;
+    uint64_t any = 0, all = ~(uint64_t)0;
+    for (int row = is_hidden(n, first) ? n->rows : 0; row < n->rows; row++) {
+        const uint64_t bits = prepared_bits(n, row, first);
+        any |= bits;
+        all &= bits;
+    }
+    any &= bits_between(span->keys.begin - first, span->keys.end - first);
+    const range seen = {any ? __builtin_ctzll(any) : 0, any ? CELL - __builtin_clzll(any) : 0};
+    span->masked = ~all & bits_between(seen.begin, seen.end);
+    span->keys = (range){first + seen.begin, first + seen.end};
+}
+
 /* Returns false if the panel sees none of the block, which is then not packed for it. */
 static bool find_span(const panel *n, kv_loop *kv, kv_span *span) {
     *span = (kv_span){.keys = intersection(kv->block, n->seen_by_any)};
     if (!is_empty(span->keys) && has(&n->p->mask)) trim_to_mask(n, span);
+    if (!is_empty(span->keys) && has_prepared_mask(n->p)) trim_to_prepared_mask(n, span);
     if (is_empty(span->keys)) return false;
     pack_kv_block(kv);
     span->count = length_of(span->keys);
