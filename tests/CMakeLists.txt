@@ -5,6 +5,8 @@ add_library(test_support STATIC
   attention/values.c
   decode/fixture.c
   jagged/fixture.c
+  mask/fixture.c
+  mask/structures.c
   support/accuracy.c
   support/array.c
   support/coverage.c
@@ -28,6 +30,7 @@ add_executable(attnkit_tests
   attention/cases.c
   attention/errors.c
   attention/far.c
+  attention/masks.c
   attention/numerics.c
   attention/random.c
   attention/runtime.c

@@ -4,6 +4,7 @@
 static void add_tests(void) {
     add_attention_runtime_tests();
     add_attention_batch_tests();
+    add_attention_mask_cases();
     add_attention_cases();
     add_attention_numerics_tests();
     add_attention_far_tests();

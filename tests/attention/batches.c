@@ -91,6 +91,10 @@ static const attention_case cases[] = {
     {"one_query", .b = 40, .h = 8, .hk = 2, .lq = 1, .lk = 2100, .d = 16},
     {"one_query_padded", .h = 2, .hk = 1, .b = 3, .lq = 1, .lk = 2100, .key_end = LIST(2100, 7, 900)},
     {"few_queries", .b = 20, .h = 4, .lq = 24, .lk = 300, .d = 16},
+    {"prepared", .b = 3, .lq = 140, .lk = 400, MASK("s1rc", RANDOM_BLOCKS, FROM_PAIRS)},
+    {"prepared_packed", .h = 1, PACKED(0, 30, 330, 470), MASK("rc", DOCUMENTS, FROM_INTERVALS), .causal = true},
+    {"large_mask", .b = 8, .h = 4, .hk = 2, .lq = 260, .lk = 512, .d = 16, MASK("s1rc", RANDOM_BLOCKS, PLAIN_MASK),
+     .key_end = LIST(512, 200, 0, 0, 1, 0, 9, 70)},
     {"key_parts", .b = 9, .h = 4, .hk = 1, .lq = 70, .lk = 2100, .d = 16},
 };
 /* clang-format on */

@@ -1,7 +1,6 @@
 /* The table of cases. Each runs forward and backward, in each precision, on each back end. */
 #include "attention/fixture.h"
 #include "suites.h"
-#include "support/scratch.h"
 
 /* ---- Edits of the random inputs ---- */
 
@@ -450,50 +449,38 @@ static const attention_case layout_cases[] = {
 
 /* clang-format on */
 
-static void run_case(const test *t) { expect_case(t->data, t); }
-
-static test test_of(attention_case c) {
-    attention_case *kept = scratch(sizeof c);
-    *kept = c;
-    return (test){.run = run_case, .data = kept, .precisions = c.precisions};
-}
-
-#define FOR_EACH_VARIANT(table, c, count, i)                                                       \
-    for (int row = 0; row < LENGTH(table); row++)                                                  \
-        for (int i = 0; (i) < (count) && ((c) = (table)[row]).name; (i)++)
-
 void add_attention_cases(void) {
     attention_case c;
     for (int i = 0; i < LENGTH(cases); i++)
-        add_test(test_of(cases[i]), "attention/%s", cases[i].name);
+        add_test(test_of_case(cases[i]), "attention/%s", cases[i].name);
     FOR_EACH_VARIANT(bucket_cases, c, LENGTH(bucket_sizes), i) {
         c.d = bucket_sizes[i];
-        add_test(test_of(c), "attention/bucket_d%d_%s", c.d, c.name);
+        add_test(test_of_case(c), "attention/bucket_d%d_%s", c.d, c.name);
     }
     FOR_EACH_VARIANT(value_cases, c, VALUE_KINDS - 1, i) {
         c.values = (value_kind)(i + 1);
-        add_test(test_of(c), "attention/%s_%s", value_kind_name(c.values), c.name);
+        add_test(test_of_case(c), "attention/%s_%s", value_kind_name(c.values), c.name);
     }
     FOR_EACH_VARIANT(finite_mask_cases, c, LENGTH(finite_masks), i) {
         c.finite_mask = finite_masks[i].value;
-        add_test(test_of(c), "attention/finite_mask_%s_%s", finite_masks[i].name, c.name);
+        add_test(test_of_case(c), "attention/finite_mask_%s_%s", finite_masks[i].name, c.name);
     }
     FOR_EACH_VARIANT(head_size_cases, c, LENGTH(head_sizes), i) {
         c.d = head_sizes[i][0];
         c.dv = head_sizes[i][1];
-        add_test(test_of(c), "attention/size_d%d_v%d_%s", c.d, c.dv, c.name);
+        add_test(test_of_case(c), "attention/size_d%d_v%d_%s", c.d, c.dv, c.name);
     }
     FOR_EACH_VARIANT(length_cases, c, LENGTH(lengths), i) {
         c.lq = lengths[i];
-        add_test(test_of(c), "attention/length_%d_%s", c.lq, c.name);
+        add_test(test_of_case(c), "attention/length_%d_%s", c.lq, c.name);
     }
     FOR_EACH_VARIANT(broadcast_cases, c, LENGTH(broadcasts), i) {
         *(strcmp(c.name, "bias") == 0 ? &c.bias : &c.mask) = broadcasts[i];
         c.wide = i % 3 == 1;
-        add_test(test_of(c), "attention/broadcast_%s_%s", c.name, broadcasts[i]);
+        add_test(test_of_case(c), "attention/broadcast_%s_%s", c.name, broadcasts[i]);
     }
     FOR_EACH_VARIANT(layout_cases, c, LAYOUTS, i) {
         c.layout = (layout)i;
-        add_test(test_of(c), "attention/layout_%s_%s", layout_name(c.layout), c.name);
+        add_test(test_of_case(c), "attention/layout_%s_%s", layout_name(c.layout), c.name);
     }
 }

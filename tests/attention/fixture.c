@@ -2,6 +2,8 @@
 
 #include <float.h>
 
+#include "support/scratch.h"
+
 /* ---- Inputs ---- */
 
 static array integers_of(list l, int samples) {
@@ -29,16 +31,28 @@ static array uniform(array a, double low, double high) {
 
 static int length_of(interval rows) { return rows.end - rows.begin; }
 
+/* What a mask or a bias must cover, along ROWS or COLUMNS. Only a packed side has the margin. */
+static int pair_extent(const attention_inputs *in, int axis, int margin) {
+    const bool of_keys = axis == COLUMNS;
+    if (!(of_keys ? in->k_offsets : in->q_offsets).data)
+        return (of_keys ? in->k : in->q).shape[ROWS];
+    int longest = 0;
+    for (int b = 0; b < in->samples; b++)
+        longest = (int)fmax(longest, length_of((of_keys ? key_rows : query_rows)(in, b)));
+    return longest + margin;
+}
+
+static const int *block_size(const attention_case *c) {
+    static const int usual[] = {128, 128};
+    return c->block[0] ? c->block : usual;
+}
+
 static void draw_scoring(attention_inputs *in, const attention_case *c) {
     const int samples = in->samples, heads = in->q.shape[HEADS];
-    int queries = in->q_offsets.data ? 0 : in->q.shape[ROWS];
-    int keys = in->k_offsets.data ? 0 : in->k.shape[ROWS];
-    for (int b = 0; b < samples; b++) {
-        queries = (int)fmax(queries, length_of(query_rows(in, b)));
-        keys = (int)fmax(keys, length_of(key_rows(in, b)));
-    }
-    in->mask = shaped(c->mask, samples, heads, queries, keys);
-    FOR_EACH(in->mask, s, h, i, j) * at(&in->mask, s, h, i, j) = random_uniform() < 0.7;
+    const int queries = pair_extent(in, ROWS, 0), keys = pair_extent(in, COLUMNS, 0);
+    in->mask = shaped(c->mask, samples, heads, pair_extent(in, ROWS, c->mask_margin),
+                      pair_extent(in, COLUMNS, c->mask_margin));
+    draw_mask(in->mask, c->structure, block_size(c));
     in->bias = normal(shaped(c->bias, samples, heads, queries, keys), 1);
     in->alibi_slopes = uniform(shaped(c->alibi, samples, heads, 1, 1), 0.004, 0.2);
     in->sinks = uniform(shaped(c->sinks ? "h" : NULL, 1, heads, 1, 1), -1, 6);
@@ -142,6 +156,7 @@ fixture draw_fixture(const attention_case *c, const test *t) {
     attention_inputs *in = &made.in;
     shape_values(in, c, p);
     if (c->edit) c->edit(in);
+    if (c->form == FROM_BLOCKS) coarsen_mask(in->mask, block_size(c));
     const array tokens[] = {in->q, in->k, in->v, in->grad_out};
     const array options[] = {in->bias, in->alibi_slopes, in->sinks};
     for (int i = 0; i < LENGTH(tokens); i++) round_array(tokens[i], p);
@@ -210,6 +225,24 @@ static void fuse(stage *s, const fixture *t, const char *axes, ak_tensor *const 
     }
 }
 
+mask_source mask_source_of(const fixture *t) {
+    const attention_case *c = t->c;
+    mask_source source =
+        source_of(t->in.mask, pair_extent(&t->in, ROWS, c->mask_margin),
+                  pair_extent(&t->in, COLUMNS, c->mask_margin), c->form, block_size(c));
+    source.wide = c->wide;
+    source.layout = c->layout;
+    return source;
+}
+
+static ak_prepared_mask prepare_and_stage(stage *s, const fixture *t) {
+    const mask_source source = mask_source_of(t);
+    if (t->storage.data) return stage_prepared(s, source.shape, t->storage);
+    const ak_optional_int capacity =
+        t->c->counted ? count_partial_cells(*s, &source) : (ak_optional_int){0};
+    return stage_prepared(s, source.shape, prepare_mask(*s, &source, capacity));
+}
+
 static ak_attention_args stage_inputs(stage *s, const fixture *t) {
     const attention_case *c = t->c;
     const attention_inputs *in = &t->in;
@@ -228,6 +261,7 @@ static ak_attention_args stage_inputs(stage *s, const fixture *t) {
                               .upper_triangle = c->upper_triangle,
                               .allow_tf32 = t->precision == TF32,
                               .deterministic = c->deterministic_forward};
+    if (c->form != PLAIN_MASK) args.prepared_mask = prepare_and_stage(s, t);
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
     args.k_offsets = c->self ? args.q_offsets : input(s, t, in->k_offsets, integer, "s");
     const char *q_axes = token_axes(args.q_offsets), *k_axes = token_axes(args.k_offsets);
@@ -244,7 +278,7 @@ static ak_attention_args stage_inputs(stage *s, const fixture *t) {
     args.key_begin = input(s, t, in->key_begin, integer, "s");
     args.key_end = input(s, t, in->key_end, integer, "s");
     args.diagonal = input(s, t, in->diagonal, integer, "s");
-    args.mask = input(s, t, in->mask, AK_BOOL, c->mask);
+    if (c->form == PLAIN_MASK) args.mask = input(s, t, in->mask, AK_BOOL, c->mask);
     args.bias = input(s, t, in->bias, of_options, c->bias);
     args.alibi_slopes = input(s, t, in->alibi_slopes, of_options, c->alibi);
     args.sinks = input(s, t, in->sinks, of_options, "h");
@@ -397,4 +431,12 @@ void expect_case(const attention_case *c, const test *t) {
         for (int i = 0; i < repeats; i++)
             expect_same_results(run_backward(&made, saved, on), gradients);
     }
+}
+
+static void run_case(const test *t) { expect_case(t->data, t); }
+
+test test_of_case(attention_case c) {
+    attention_case *kept = scratch(sizeof c);
+    *kept = c;
+    return (test){.run = run_case, .data = kept, .precisions = c.precisions};
 }

@@ -3,6 +3,7 @@
 
 #include "attention/reference.h"
 #include "attention/values.h"
+#include "mask/fixture.h"
 #include "support/accuracy.h"
 #include "support/case.h"
 #include "support/stage.h"
@@ -12,6 +13,7 @@
 #define RAGGED(queries, keys)                                                                      \
     .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
 #define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
+#define MASK(axes, kind, given_as) .mask = (axes), .structure = (kind), .form = (given_as)
 
 typedef struct {
     const char *name;
@@ -30,6 +32,13 @@ typedef struct {
     ak_optional_float scale, out_scale;
     float softcap, dropout;
     bool upper_triangle;
+
+    /* Of the mask. The reference reads it densely, whatever its form. */
+    mask_structure structure;
+    mask_form form;
+    int block[2];    /* 128 by 128 */
+    bool counted;    /* its capacity comes from a counting call */
+    int mask_margin; /* by how much it is longer than a packed side's longest sample */
 
     bool wide;          /* int64 for integers, and fp32 for the bias, slopes and sinks */
     layout layout;      /* of every tensor */
@@ -53,6 +62,7 @@ typedef struct {
     attention_inputs in; /* NaN wherever it must not be read */
     attention_results exact, plain, terms;
     value_kind values;
+    array storage; /* of a mask that the test has prepared; otherwise, staging prepares one */
 } fixture;
 
 #define EXPECTATION(t, name) ((expectation){(t).exact.name, (t).plain.name, (t).terms.name})
@@ -67,9 +77,12 @@ enum { INTRUDERS = 3 };
 attention_inputs with_intruders(attention_inputs in, int intruder, array kept, array kept_keys,
                                 precision p);
 
+/* The mask, in the case's form. */
+mask_source mask_source_of(const fixture *t);
+
 extern const operation attention_forward, attention_backward;
 
-/* The backward takes its out and lse from `saved`. */
+/* The backward takes its out and lse from `saved`. To prepare a mask, they need a new stage. */
 ak_attention_args stage_forward(stage *s, const fixture *t);
 ak_attention_backward_args stage_backward(stage *s, const fixture *t, attention_results saved,
                                           ak_attention_args *forward);
@@ -93,3 +106,4 @@ void expect_one_hot_exact(array out, array exact, array weight_squares, precisio
 
 /* Forward and backward, on each back end. */
 void expect_case(const attention_case *c, const test *t);
+test test_of_case(attention_case c);

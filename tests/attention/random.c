@@ -60,7 +60,7 @@ static void draw_values(attention_case *c) {
 }
 
 /* Long problems have few heads and samples. */
-static attention_case draw_case(void) {
+static attention_case draw_problem(void) {
     const int breadth = random_length(1, 6),
               longest = (int[]){560, 300, 200, 140, 70, 34}[breadth - 1];
     attention_case c = {.b = one_in(50) ? NONE : between(1, 2 * breadth - 1)};
@@ -93,6 +93,54 @@ static attention_case draw_case(void) {
     return c;
 }
 
+static void draw_structure(attention_case *c) {
+    static const char *const usual[] = {"shrc", "s1rc", "hrc", "rc", "s11c"};
+    c->structure = one_in(3) ? RANDOM_BLOCKS : (mask_structure)between(0, MASK_STRUCTURES - 1);
+    if (!c->mask) c->mask = one_in(4) ? ONE_OF(broadcasts) : ONE_OF(usual);
+    for (int i = 0; i < LENGTH(c->block); i++)
+        c->block[i] = one_in(3) ? random_length(1, 300) : 64 * between(1, 2);
+    if (one_in(4)) c->mask_margin = random_length(1, 150);
+}
+
+/* Most have several cells each way. */
+static attention_case draw_prepared_case(void) {
+    attention_case c = draw_problem();
+    for (int tries = 0; tries < 6 && (c.lq <= 64 || c.lk <= 128); tries++) c = draw_problem();
+    draw_structure(&c);
+    c.form = (mask_form)between(FROM_PAIRS, MASK_FORMS - 1);
+    c.counted = one_in(2);
+    return c;
+}
+
+/* A GPU prepares a plain mask of 2^22 pairs itself. All samples but one have few keys in use, which
+ * keeps the reference quick. */
+static attention_case draw_large_mask_case(void) {
+    attention_case c = {.b = 8, .h = 4, .hk = 1 << between(0, 2), .d = 32 << between(0, 2)};
+    c.lq = between(128, 512);
+    c.lk = (1 << 22) / (c.b * c.h * c.lq) + between(1, 64);
+    int lengths[LENGTH(c.key_end.values)];
+    for (int b = 0; b < c.b; b++) lengths[b] = c.lk;
+    draw_visibility(&c, lengths, c.lk);
+    c.key_begin.count = c.key_end.count = c.b;
+    for (int b = 0, full = between(0, c.b - 1); b < c.b; b++) {
+        const int keys = b == full ? c.lk : between(0, 20);
+        c.key_begin.values[b] = between(0, c.lk - keys);
+        c.key_end.values[b] = c.key_begin.values[b] + keys;
+    }
+    draw_structure(&c);
+    c.layout = random_layout();
+    c.deterministic = one_in(4);
+    return c;
+}
+
+static attention_case draw_case(void) {
+    attention_case c = draw_problem();
+    if (one_in(4)) return draw_prepared_case();
+    if (one_in(30)) return draw_large_mask_case();
+    if (c.mask && one_in(2)) draw_structure(&c);
+    return c;
+}
+
 static void run_valid(const test *t) {
     const attention_case c = draw_case();
     expect_case(&c, t);
@@ -103,7 +151,8 @@ static void run_valid(const test *t) {
         TARGET(a, q_offsets, TIED | OFFSETS), TARGET(a, k_offsets, TIED | OFFSETS),                \
         TARGET(a, key_begin, BOUNDED), TARGET(a, key_end, BOUNDED), TARGET(a, diagonal, BOUNDED),  \
         TARGET(a, mask, 0), TARGET(a, bias, 0), TARGET(a, alibi_slopes, 0),                        \
-        TARGET(a, sinks, TIED), TARGET(a, dropout_seed, 0)
+        TARGET(a, sinks, TIED), TARGET(a, dropout_seed, 0),                                        \
+        TARGET(a, prepared_mask.storage, OPAQUE)
 
 static void run_fuzzed(const test *t) {
     const attention_case c = draw_case();

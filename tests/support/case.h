@@ -30,3 +30,8 @@ enum { NONE = -1 }; /* a size of 0, since 0 means the default */
 static inline int size_or(int size, int otherwise) {
     return size == NONE ? 0 : size ? size : otherwise;
 }
+
+/* Copies each row of a table to `c`, `count` times. */
+#define FOR_EACH_VARIANT(table, c, count, i)                                                       \
+    for (int row = 0; row < LENGTH(table); row++)                                                  \
+        for (int i = 0; (i) < (count) && ((c) = (table)[row]).name; (i)++)

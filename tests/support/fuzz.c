@@ -4,7 +4,7 @@
 #include "support/random.h"
 #include "support/scratch.h"
 
-enum { MUTATIONS_OF_A_CALL = 16 };
+enum { MUTATIONS_OF_A_CALL = 16, CHECKED_BYTES = 32 };
 
 typedef enum {
     UNCHANGED,
@@ -124,7 +124,9 @@ static bool has_work(const victim *v) {
 static verdict other_integer(const victim *v, ak_tensor *t, int axis) {
     (void)axis;
     if ((t->dtype != AK_I32 && t->dtype != AK_I64) || v->chosen->traits & WRITTEN) return UNCHANGED;
-    char *element = v->s->sent + stage_offset(v->s, t->data) + random_element(t);
+    ak_tensor open = *t;
+    if (v->chosen->traits & OPAQUE) open.shape[0] = CHECKED_BYTES / element_bytes(t->dtype);
+    char *element = v->s->sent + stage_offset(v->s, t->data) + random_element(&open);
     const double now = t->dtype == AK_I64 ? (double)*(int64_t *)element : *(int32_t *)element;
     const double near[] = {-1, 0, now - 1, now + 1, now - 70, now + 70, 70000, AK_MAX_LENGTH};
     const double far[] = {INT32_MIN, INT32_MAX, now + 0x1p32, -0x1p63, 0x1p63 - 1024};
@@ -186,7 +188,8 @@ static void fuzz_context(stage *s, operation op, size_t *args) {
         EXPECT(op.run(args, &missing) == AK_INVALID && strstr(ak_last_error(), "workspace"));
     }
     EXPECT(op.run(args, NULL) == AK_INVALID);
-    *args = between(0, (int)size - 1);
+    const size_t shorter = between(0, (int)size - 1);
+    *args = shorter | (shorter > size / 2); /* odd, or it might be an earlier release's */
     EXPECT(op.run(args, &s->context) == AK_INVALID);
     *args = size;
     end_calls(false);

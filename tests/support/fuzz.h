@@ -7,7 +7,8 @@ enum {
     WRITTEN = 1, /* an output */
     TIED = 2,    /* other arguments say what its shape must be */
     BOUNDED = 4, /* integers, of which none may be beyond AK_MAX_LENGTH either way */
-    OFFSETS = 8  /* the same, but just one means that there are no samples, and may be anything */
+    OFFSETS = 8, /* the same, but just one means that there are no samples, and may be anything */
+    OPAQUE = 16  /* a prepared mask's storage, which is trusted beyond its header */
 };
 
 typedef struct {
