@@ -9,12 +9,14 @@ from ._C import FaultError, last_kernel
 from ._decode import decode
 from ._faults import check_faults
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
+from ._mask import PreparedMask
 from ._merge import merge
 from ._window import packed_window_attention, window_attention
 
 __version__ = _C.version
 __all__ = [
     "FaultError",
+    "PreparedMask",
     "attention",
     "attention_backward",
     "check_faults",

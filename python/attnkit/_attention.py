@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
+from ._mask import PreparedMask
 from ._operator import Operator, Recorded, cast, cast_qkv
 from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
@@ -21,7 +22,7 @@ class Options(TypedDict, total=False):
     bias: Tensor | None
     sinks: Tensor | None
     alibi_slopes: Tensor | None
-    mask: Tensor | None
+    mask: Tensor | PreparedMask | None
     q_offsets: Tensor | None
     k_offsets: Tensor | None
     key_begin: Tensor | None
@@ -43,26 +44,40 @@ class Options(TypedDict, total=False):
     heads_first: bool
 
 
-_OPTIONS = OptionList(Options)
-_FORWARD = Schema(
-    f"attention(Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare(last_required='deterministic')}) "
-    "-> (Tensor, Tensor)"
-)
+# The operators take a PreparedMask in pieces.
+_SHAPE_FIELDS = {
+    f"prepared_mask_{name}": f"prepared_mask_shape[{axis}]"
+    for axis, name in enumerate(("samples", "heads", "queries", "keys"))
+}
+_PIECES = {"prepared_mask_storage": "Tensor?"} | dict.fromkeys(_SHAPE_FIELDS, "SymInt?")
+
+_OPTIONS = OptionList(Options, heads_first=_PIECES)
+_DECLARED = _OPTIONS.declare(last_required="deterministic")
+_FORWARD = Schema(f"attention(Tensor q, Tensor? k, Tensor? v, {_DECLARED}) -> (Tensor, Tensor)")
 _BACKWARD = Schema(
     "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare()}, bool for_bias, bool for_sinks) "
+    f"Tensor q, Tensor? k, Tensor? v, {_DECLARED}, bool for_bias=True, bool for_sinks=True) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 _direct = bind_direct("attention", ["q", "k", "v"], list(_OPTIONS.types))
-_c_forward = bind("attention", ["out", "lse"], _FORWARD.names)
+_c_forward = bind("attention", ["out", "lse"], _FORWARD.names, **_SHAPE_FIELDS)
 _c_backward = bind(
     "attention_backward",
     ["grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks"],
     _BACKWARD.names,
     for_bias="",
     for_sinks="",
+    **_SHAPE_FIELDS,
 )
+
+
+def _arrange(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options) -> Values:
+    mask = options.get("mask")
+    if not isinstance(mask, PreparedMask):
+        return _FORWARD.arrange(q=q, k=k, v=v, **options)
+    pieces = dict(zip(_PIECES, (mask.storage, *mask.shape), strict=True))
+    return _FORWARD.arrange(q=q, k=k, v=v, **{**options, "mask": None}, **pieces)
 
 
 def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
@@ -161,7 +176,7 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Opti
         if v_offsets is not k_offsets:
             raise ValueError("k and v must be nested alike, with the same tensor of offsets")
     options = {**options, "q_offsets": q_offsets, "k_offsets": k_offsets}
-    out, lse = _forward(*_FORWARD.arrange(q=q, k=k, v=v, **options))
+    out, lse = _forward(*_arrange(q, k, v, options))
     if given.is_nested:
         out = torch.nested.nested_tensor_from_jagged(
             out,
@@ -211,7 +226,8 @@ def attention(
         out = out_scale * sum_j dropout(e^(s - lse)) * v_j
 
     Args:
-        bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key.
+        bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key. The mask may be a
+            `PreparedMask`.
         sinks: (H). alibi_slopes: (H) or (B, H).
         q_offsets, k_offsets: (B + 1) integers that pack a side's samples end to end. Its tensors
             lose their B axis.
@@ -236,7 +252,7 @@ def attention(
     if q.is_nested or (k is not None and k.is_nested):
         out, lse = _forward_nested(q, k, v, options)
     else:
-        out, lse = _forward(*_FORWARD.arrange(q=q, k=k, v=v, **options))
+        out, lse = _forward(*_arrange(q, k, v, options))
     return (out, lse) if return_lse else out
 
 
@@ -257,6 +273,6 @@ def attention_backward(
     gradients. Dropout needs the forward's `dropout_seed`.
     """
     _OPTIONS.check("attention_backward", options)
-    args = _FORWARD.arrange(q=q, k=k, v=v, **options)
+    args = _arrange(q, k, v, options)
     grads: Values = _backward(grad_out, grad_lse, out, lse, *args, True, True)
     return tuple(grads)

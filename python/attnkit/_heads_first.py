@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._attention import attention
+from ._mask import PreparedMask
 from ._names import passes
 
 
@@ -24,8 +25,8 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _broadcast(
-    q: Tensor, k: Tensor, v: Tensor, pairs: Tensor | None, gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
+    q: Tensor, k: Tensor, v: Tensor, pairs: Tensor | PreparedMask | None, gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | PreparedMask | None, tuple[int, ...]]:
     """Folds any leading axes into one of samples, and gives k and v the same heads.
 
     Last come the sizes that the result has before its length.
@@ -43,26 +44,32 @@ def _broadcast(
         q = _with_heads(q, max(counts))
     if counts[1] != counts[2]:
         k, v = (_with_heads(x, math.lcm(*counts[1:])) for x in (k, v))
-    if pairs is not None and pairs.dim() > 3 and len(batch) > 1:
+    if isinstance(pairs, PreparedMask):
+        if pairs.shape[0] != 1 and batch[:-1].numel() != 1:
+            raise NotImplementedError(
+                f"attn_mask is a PreparedMask of {pairs.shape[0]} samples, which cannot be "
+                f"broadcast to {tuple(batch)}; flatten those axes"
+            )
+    elif pairs is not None and pairs.dim() > 3 and len(batch) > 1:
         shared = pairs.shape[:-3].numel() == 1
         pairs = pairs.flatten(0, -4) if shared else _with_batch(pairs, batch)
     return q, k, v, pairs, (*batch, *q.shape[1:])[-rank:-2]
 
 
-@passes(query="q", key="k", value="v", attn_mask="mask bias")
+@passes(query="q", key="k", value="v", attn_mask="mask bias prepared_mask_storage")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | PreparedMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Replaces `torch.nn.functional.scaled_dot_product_attention`."""
-    mask, bias, top_left = None, None, True
+    """Replaces `torch.nn.functional.scaled_dot_product_attention`, and takes a PreparedMask."""
+    bias, top_left = None, True
     if attn_mask is not None:
         if is_causal:
             raise ValueError("attn_mask and is_causal cannot both be given")
@@ -74,8 +81,9 @@ def scaled_dot_product_attention(
     leading = None
     if not (usual and (enable_gqa or q[1] == k[1])):
         query, key, value, attn_mask, leading = _broadcast(query, key, value, attn_mask, enable_gqa)
-    if attn_mask is not None:
-        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
+    mask = attn_mask
+    if mask is not None and not isinstance(mask, PreparedMask) and mask.dtype != torch.bool:
+        mask, bias = None, mask
     out = attention(
         query,
         key,

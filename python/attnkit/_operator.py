@@ -1,8 +1,9 @@
 """Turns an operation of the extension into a PyTorch operator."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +15,27 @@ from . import _C
 from ._names import renamed
 from ._schema import Arguments, Launch, Schema, Values
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
 _library = torch.library.Library("attnkit", "DEF")
 
 
 def is_direct(args: Values) -> bool:
     """Whether no part of torch needs to see a call, so that it may skip the dispatcher."""
     return not is_compiling() and _C.is_direct(*args)
+
+
+def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`torch.compiler.disable`, without importing the compiler in a program that has none."""
+
+    @functools.wraps(function)
+    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
+
+    return run
 
 
 def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor
 
@@ -13,12 +13,9 @@ from ._names import schema_name
 
 Values = tuple[Any, ...]
 Arguments = Any  # a named tuple whose fields are a schema's arguments
-Launch = Callable[[Values, Arguments], None]
+Launch = Callable[[Values, Arguments], Any]
 
-# A public option's type in a schema. An int where a tensor may stand is an argument of its own.
 _SCHEMA_TYPES: dict[object, str] = {
-    Tensor | None: "Tensor?",
-    Tensor | int | None: "Tensor?",
     bool: "bool",
     int | None: "SymInt?",
     float: "float",
@@ -27,21 +24,33 @@ _SCHEMA_TYPES: dict[object, str] = {
 _ZEROS = {"bool": False, "float": 0.0, "int": 0, "SymInt": 0}  # any other type's is None
 
 
-class OptionList:
-    """A function's keyword options, from a TypedDict. Each is None, False or 0 by default."""
+def _schema_type(kind: object) -> str:
+    """Whatever may stand in a tensor's place, such as an int, is an argument of its own."""
+    return "Tensor?" if Tensor in get_args(kind) else _SCHEMA_TYPES[kind]
 
-    def __init__(self, options: type) -> None:
+
+class OptionList:
+    """A function's keyword options, from a TypedDict. Each is None, False or 0 by default.
+
+    `following` gives, by an option's name, the arguments that come next in a schema and are no
+    options themselves, with their types.
+    """
+
+    def __init__(self, options: type, **following: Mapping[str, str]) -> None:
         annotations = inspect.get_annotations(options)
-        self.types = {name: _SCHEMA_TYPES[kind] for name, kind in annotations.items()}
+        self.types = {name: _schema_type(kind) for name, kind in annotations.items()}
+        self.declared: dict[str, str] = {}
+        for name, kind in self.types.items():
+            self.declared |= {name: kind, **following.get(name, {})}
 
     def declare(self, last_required: str | None = None) -> str:
         """The options as a schema's text. Those after `last_required` get defaults, so that a
         program that was exported before they came still loads."""
-        names = list(self.types)
+        names = list(self.declared)
         optional = names[names.index(last_required) + 1 :] if last_required else []
         return ", ".join(
             f"{kind} {name}={_ZEROS.get(kind)}" if name in optional else f"{kind} {name}"
-            for name, kind in self.types.items()
+            for name, kind in self.declared.items()
         )
 
     def check(self, function: str, options: Mapping[str, object]) -> None:

@@ -81,6 +81,24 @@ static PyObject *decode(python_call *call) {
     RETURN_WITH_WORKSPACE(call, ak_decode, args);
 }
 
+/* ---- Preparing masks ---- */
+
+static PyObject *prepare_mask(python_call *call) {
+    ak_prepare_mask_args args = {.size = sizeof args};
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    return end_call(call, ak_prepare_mask(&args, &call->context));
+}
+
+static PyObject *prepare_mask_storage(python_call *call) {
+    ak_prepare_mask_args args = {.size = sizeof args};
+    int64_t elements;
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    PyObject *none = end_call(call, ak_prepare_mask_storage(&args, &elements));
+    if (!none) return NULL;
+    Py_DECREF(none);
+    return PyLong_FromLongLong(elements);
+}
+
 /* ---- Merging ---- */
 
 static PyObject *merge(python_call *call) {
@@ -162,6 +180,8 @@ static const operation operations[] = {
     {OPERATION(attention_backward, &ak_attention_fields, &ak_attention_backward_fields,
                &attention_flags)},
     {OPERATION(decode, &ak_decode_fields), .has_direct_form = true},
+    {OPERATION(prepare_mask, &ak_prepare_mask_fields)},
+    {OPERATION(prepare_mask_storage, &ak_prepare_mask_fields)},
     {OPERATION(merge, &ak_merge_fields)},
     {OPERATION(merge_backward, &ak_merge_fields, &ak_merge_backward_fields)},
     {OPERATION(window_attention, &ak_window_attention_fields, NULL, &window_flags)},

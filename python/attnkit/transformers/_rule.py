@@ -13,7 +13,7 @@ from .._attention import Options
 
 def hide(options: Options, keep: Tensor) -> None:
     """Also hides the pairs where `keep` is False."""
-    mask = options.get("mask")
+    mask: Any = options.get("mask")
     options["mask"] = keep if mask is None else mask & keep
 
 
