@@ -3,29 +3,19 @@
 import argparse
 import json
 import math
-import re
 import sys
 import warnings
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import attnkit
 
-from . import (
-    attention_rows,
-    decode_rows,
-    growth,
-    jagged_attention_rows,
-    report,
-    sll_rows,
-    sweep,
-    window_rows,
-)
+from . import growth, parallel, report, selection
 from .method import Result, measure, use_device
 
-OPERATIONS = [attention_rows, decode_rows, jagged_attention_rows, sll_rows, window_rows]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PHASES = ["forward", "training"]
 
@@ -38,7 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--groups",
         nargs="+",
-        help="such as dense, short, jagged, sll, decode, window, natten or call",
+        help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
+        "biases, options or call",
     )
     add(
         "--sweep",
@@ -53,7 +44,14 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--peers",
         nargs="*",
-        help="fa3 cudnn fa2 efficient sdpa flex packed natten fbgemm bucketed loop; default: all",
+        help="fa3 cudnn fa2 efficient sdpa flex flex_tma flex_64 flex_64tma compiled packed natten "
+        "fbgemm bucketed loop; default: all; with no names, attnkit alone",
+    )
+    add(
+        "--jobs",
+        type=int,
+        default=1,
+        help="processes that compile the peers at once, and then take turns to be timed",
     )
     add("--json", type=Path, help="save the raw results, after each row")
     add("--load", type=Path, help="report saved results, and time nothing")
@@ -72,22 +70,18 @@ def start(args: argparse.Namespace) -> tuple[str, torch.dtype, str]:
 
 def run(args: argparse.Namespace) -> tuple[str, list[Result]]:
     device, dtype, machine = start(args)
-    if args.sweep is None:
-        rows = [row for operation in OPERATIONS for row in operation.rows(device, dtype)]
-    else:
-        rows = list(sweep.rows(args.sweep, args.count, device))
-    work = [
-        (row, phase)
-        for row in rows
-        if row.group in (args.groups or [row.group]) and re.search(args.rows, row.name)
-        for phase in args.phases
-        if phase in row.flops
-    ]
+    find_work = partial(selection.work, args, device, dtype)
+    work = find_work()
     if not work:
         sys.exit("no row matches")
+    measured = (
+        parallel.measure_all(find_work, device, args.peers, min(args.jobs, len(work)))
+        if args.jobs > 1
+        else (measure(row, phase, args.peers) for row, phase in work)
+    )
     results = []
-    for row, phase in work:
-        results.append(measure(row, phase, args.peers))
+    for result in measured:
+        results.append(result)
         print(report.line(results[-1]), flush=True)
         if args.json:
             saved = {"machine": machine, "results": [asdict(result) for result in results]}

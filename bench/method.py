@@ -1,5 +1,6 @@
 """How a row is checked and timed."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -136,6 +137,25 @@ def extra_bytes(row: Row, phase: str) -> int:
     return peak - sum(x.nbytes for x in results)
 
 
+def _chosen(row: Row, peers: Sequence[str] | None) -> dict[str, Contender]:
+    return {
+        name: x for name, x in row.contenders.items() if peers is None or name in (OURS, *peers)
+    }
+
+
+def warm_up(row: Row, phase: str, peers: Sequence[str] | None = None) -> None:
+    """Runs each contender once, so that `measure` has nothing left to compile."""
+    inputs, ours = row.make_inputs(), row.contenders[OURS]
+    grad_out = None
+    if phase == "training":
+        grad_out = torch.randn_like(ours.run(*map(ours.arrange, inputs)))
+    for contender in _chosen(row, peers).values():
+        with contextlib.suppress(Exception):  # `measure` reports it
+            _step(contender, inputs, grad_out)()
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize()
+
+
 def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     dtype = str(row.dtype).removeprefix("torch.")
     result = Result(
@@ -155,9 +175,7 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     grads = [torch.randn_like(out) if phase == "training" else None for _ in copies]
 
     timers: dict[str, Timer] = {}
-    for name, contender in row.contenders.items():
-        if name != OURS and peers is not None and name not in peers:
-            continue
+    for name, contender in _chosen(row, peers).items():
         steps = [_step(contender, *pair) for pair in zip(copies, grads, strict=True)]
         try:
             values = [contender.arrange(x) for x in steps[0]()]  # also the only warm-up

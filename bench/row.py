@@ -1,6 +1,6 @@
 """What an operation's module gives the benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +24,7 @@ class Row:
     dtype: torch.dtype
     make_inputs: Callable[[], list[Tensor]]
     contenders: dict[str, Contender]
-    flops: dict[str, float]  # useful work of each pass: "forward", "training" (with the backward)
+    flops: Mapping[str, float]  # useful work of each pass: "forward", "training" (with backward)
     eager: bool = False  # time the call from Python, not the device
     tolerance: float = 0.0  # between contenders, if more than the dtype's roundings
     counts_bytes: bool = False  # `flops` holds the bytes that must move
