@@ -43,6 +43,10 @@ add_executable(attnkit_tests
   faults/runtime.c
   jagged/cases.c
   jagged/errors.c
+  mask/cases.c
+  mask/errors.c
+  mask/reference.c
+  mask/runtime.c
   merge/merge.c
   released/programs.c
   window/cases.c

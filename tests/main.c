@@ -3,6 +3,7 @@
 
 static void add_tests(void) {
     add_attention_runtime_tests();
+    add_mask_runtime_tests();
     add_attention_batch_tests();
     add_attention_mask_cases();
     add_attention_cases();
@@ -17,6 +18,8 @@ static void add_tests(void) {
     add_fault_runtime_tests();
     add_jagged_cases();
     add_jagged_error_tests();
+    add_mask_cases();
+    add_mask_error_tests();
     add_merge_tests();
     add_window_cases();
     add_window_runtime_tests();

@@ -166,6 +166,7 @@ typedef struct {
 
 /* This mask has 5 columns. */
 static const attention_case masked = {"", PACKED(0, 2, 7, 10), .mask = "c"};
+static const attention_case prepared = {"", PACKED(0, 2, 7, 10), MASK("rc", SCATTERED, FROM_PAIRS)};
 static const attention_case packed = {"",        PACKED(2, 70, 210, 215), .lq = 220,
                                       .lk = 220, .causal = true,          .wide = true};
 static const attention_case limited = {"", PACKED(0, 90, 210, 215), .limit = AK_SET(70)};
@@ -195,6 +196,7 @@ static const bad_value bad_values[] = {
     {"decreasing_under_limit", &limited, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
     {"decreasing_one_tile", &one_tile, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
     {"hard15_longer_than_mask", &masked, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
+    {"longer_than_prepared_mask", &prepared, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
     {"negative_key_begin", &padded, IN(key_begin), 0, -1, 0, 0, "key_begin <= key_end"},
     {"reversed_key_range", &padded, IN(key_begin), 1, 100, 1, 1, "key_begin <= key_end"},
     {"key_end_past_the_end", &padded, IN(key_end), 2, 141, 2, 2, "key_begin <= key_end"},
@@ -218,23 +220,6 @@ static void expect_nan(const bad_value *bad, array rows, array offsets) {
         fill(slice(rows, SAMPLES, bad->first, bad->last + 1), NAN);
 }
 
-/* An output that starts as a number shows whether the NaN was written. */
-static void clear(stage *s, ak_tensor output) {
-    stage_write(s, output, &"shrc"[AXES - output.rank], zeros(1, 1, 1, 1));
-}
-
-/* Returns whether there are results to read. */
-static bool run_fuzzed(stage *s, const bad_value *bad, operation op, const void *args) {
-    if (s->on->device == AK_CPU) {
-        expect_refusal(s, op, args, AK_INVALID, bad->words);
-        return false;
-    }
-    const ak_status status = stage_try(s, op, args);
-    if (status == AK_INVALID && strstr(ak_last_error(), bad->words)) return true;
-    fail("the fault was not reported: %s", status == AK_OK ? "no error" : ak_last_error());
-    return status == AK_OK;
-}
-
 static void use_bad_value(const test *t) {
     const bad_value *bad = t->data;
     const fixture made = new_fixture(bad->sound, t);
@@ -247,19 +232,19 @@ static void use_bad_value(const test *t) {
         stage s = new_stage(on);
         ak_attention_args args = stage_forward(&s, &made);
         mutate(&s, bad, &args);
-        clear(&s, args.out);
-        clear(&s, args.lse);
-        if (run_fuzzed(&s, bad, attention_forward, &args))
+        stage_clear(&s, args.out);
+        stage_clear(&s, args.lse);
+        if (expect_bad_value(&s, attention_forward, &args, bad->words))
             expect_right(&made, read_forward(&s, &args));
         if (t->forward_only || bad->sound->forward_only) continue;
 
         s = new_stage(on);
         const ak_attention_backward_args grads = stage_backward(&s, &made, *exact, &args);
         mutate(&s, bad, &args);
-        clear(&s, grads.grad_q);
-        clear(&s, grads.grad_k);
-        clear(&s, grads.grad_v);
-        if (run_fuzzed(&s, bad, attention_backward, &grads))
+        stage_clear(&s, grads.grad_q);
+        stage_clear(&s, grads.grad_k);
+        stage_clear(&s, grads.grad_v);
+        if (expect_bad_value(&s, attention_backward, &grads, bad->words))
             expect_right(&made, read_backward(&s, &grads));
     }
 }

@@ -95,10 +95,9 @@ static attention_case draw_problem(void) {
 
 static void draw_structure(attention_case *c) {
     static const char *const usual[] = {"shrc", "s1rc", "hrc", "rc", "s11c"};
-    c->structure = one_in(3) ? RANDOM_BLOCKS : (mask_structure)between(0, MASK_STRUCTURES - 1);
+    c->structure = random_structure();
     if (!c->mask) c->mask = one_in(4) ? ONE_OF(broadcasts) : ONE_OF(usual);
-    for (int i = 0; i < LENGTH(c->block); i++)
-        c->block[i] = one_in(3) ? random_length(1, 300) : 64 * between(1, 2);
+    for (int i = 0; i < LENGTH(c->block); i++) c->block[i] = random_block_size();
     if (one_in(4)) c->mask_margin = random_length(1, 150);
 }
 

@@ -143,11 +143,15 @@ ak_optional_int count_partial_cells(stage s, const mask_source *source) {
     return count.data ? (ak_optional_int)AK_SET((int64_t)*count.data) : (ak_optional_int){0};
 }
 
+array run_preparation(stage *s, ak_prepare_mask_args args) {
+    args.prepared.storage = stage_storage(s, storage_elements(&args));
+    return run_and_read(s, &args, args.prepared.storage);
+}
+
 array prepare_mask(stage s, const mask_source *source, ak_optional_int capacity) {
     ak_prepare_mask_args args = stage_source(&s, source);
     args.capacity = capacity;
-    args.prepared.storage = stage_storage(&s, storage_elements(&args));
-    return run_and_read(&s, &args, args.prepared.storage);
+    return run_preparation(&s, args);
 }
 
 ak_prepared_mask stage_prepared(stage *s, const int shape[AXES], array storage) {

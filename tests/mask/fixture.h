@@ -44,5 +44,8 @@ ak_tensor stage_count(stage *s);
 ak_optional_int count_partial_cells(stage s, const mask_source *source);
 array prepare_mask(stage s, const mask_source *source, ak_optional_int capacity);
 
+/* The steps of prepare_mask that follow stage_source. */
+array run_preparation(stage *s, ak_prepare_mask_args args);
+
 /* Copies what prepare_mask gave. */
 ak_prepared_mask stage_prepared(stage *s, const int shape[AXES], array storage);

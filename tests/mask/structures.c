@@ -12,6 +12,12 @@ const char *structure_name(mask_structure structure) {
     return names[structure];
 }
 
+mask_structure random_structure(void) {
+    return one_in(3) ? RANDOM_BLOCKS : (mask_structure)between(0, MASK_STRUCTURES - 1);
+}
+
+int random_block_size(void) { return one_in(3) ? random_length(1, 300) : 64 * between(1, 2); }
+
 static void scatter(array a) {
     FOR_EACH(a, s, h, i, j) * at(&a, s, h, i, j) = random_uniform() < 0.7;
 }

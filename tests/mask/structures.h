@@ -19,6 +19,9 @@ typedef enum {
 
 const char *structure_name(mask_structure structure);
 
+mask_structure random_structure(void);
+int random_block_size(void);
+
 /* Each plane is drawn anew. `block` is in queries and keys. */
 void draw_mask(array mask, mask_structure structure, const int block[2]);
 

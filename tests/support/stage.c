@@ -171,6 +171,10 @@ void stage_write(stage *s, ak_tensor t, const char *axes, array values) {
     }
 }
 
+void stage_clear(stage *s, ak_tensor output) {
+    stage_write(s, output, &"shrc"[AXES - output.rank], zeros(1, 1, 1, 1));
+}
+
 ak_tensor stage_input(stage *s, array values, ak_dtype dtype, const char *axes, layout order) {
     const ak_tensor t = place(s, values, dtype, axes, order, true);
     stage_write(s, t, axes, values);
@@ -305,4 +309,15 @@ void expect_refusal(stage *s, operation op, const void *args, ak_status status, 
         fail("wanted status %d and \"%s\", but got %d and \"%s\"", (int)status, words, (int)got,
              got == AK_OK ? "" : ak_last_error());
     expect_intact(s);
+}
+
+bool expect_bad_value(stage *s, operation op, const void *args, const char *words) {
+    if (s->on->device == AK_CPU) {
+        expect_refusal(s, op, args, AK_INVALID, words);
+        return false;
+    }
+    const ak_status status = stage_try(s, op, args);
+    if (status == AK_INVALID && strstr(ak_last_error(), words)) return true;
+    fail("the fault was not reported: %s", status == AK_OK ? "no error" : ak_last_error());
+    return status == AK_OK;
 }

@@ -62,6 +62,9 @@ ak_tensor stage_input(stage *s, array values, ak_dtype dtype, const char *axes, 
 ak_tensor stage_output(stage *s, array like, ak_dtype dtype, const char *axes, layout order);
 void stage_write(stage *s, ak_tensor t, const char *axes, array values);
 
+/* An output that starts as a number shows whether a NaN was written. */
+void stage_clear(stage *s, ak_tensor output);
+
 /* Where a tensor's byte is in the block and its images. */
 ptrdiff_t stage_offset(const stage *s, const void *address);
 
@@ -74,6 +77,10 @@ ak_status stage_try(stage *s, operation op, const void *args);
 
 /* The call fails with this status and these words in its message, and writes nothing. */
 void expect_refusal(stage *s, operation op, const void *args, ak_status status, const char *words);
+
+/* For a bad value, which the CPU refuses and a GPU reports as a fault. Returns whether there are
+ * results to read. */
+bool expect_bad_value(stage *s, operation op, const void *args, const char *words);
 
 /* Takes an output from the received block, once. */
 array stage_read(stage *s, ak_tensor t, const char *axes);
