@@ -177,9 +177,42 @@ static void attention_backward(const ak_attention_args *a) {
     CALL(ak_attention_backward, &b);
 }
 
-static void attention(void) {
-    const sizes s = start_attention("attention");
-    const int64_t keys = noted("Lk", up_to_bits(15));
+#ifdef HAS_PREPARED_MASK
+static void draw_mask_source(ak_prepare_mask_args *m) {
+    const int64_t *shape = m->prepared.shape;
+    if (with("from_pairs", 3)) {
+        m->mask = TENSOR(AK_BOOL, shape[0], shape[1], with("padding", 3) ? 1 : shape[2], shape[3]);
+    } else if (with("from_intervals", 2)) {
+        m->key_begin = TENSOR(AK_I32, shape[0], shape[1], shape[2], 2);
+        m->key_end = like(m->key_begin);
+    } else {
+        const int64_t size = noted("from_blocks", ONE_OF(64, 100, 128));
+        const bool partial = with("partial_blocks", 2) && size <= shape[2];
+        m->block_size[0] = m->block_size[1] = size;
+        m->blocks = TENSOR(partial ? AK_I32 : AK_BOOL, shape[0], shape[1],
+                           (shape[2] + size - 1) / size, (shape[3] + size - 1) / size);
+        if (partial) m->partial_blocks = TENSOR(AK_BOOL, 9, size, size);
+    }
+}
+
+/* Replaces the call's mask by one of its shape that `m` prepares. */
+static void draw_prepared_mask(ak_attention_args *a, ak_prepare_mask_args *m, int64_t queries) {
+    const int64_t *shape = a->mask.shape;
+    int64_t elements = 0;
+    *m = (ak_prepare_mask_args){sizeof *m, {.shape = {shape[0], shape[1], queries, shape[3]}}};
+    draw_mask_source(m);
+    if (with("capacity", 2)) m->capacity = (ak_optional_int)AK_SET(100);
+    (void)ak_prepare_mask_storage(m, &elements); /* if it refuses, so will the calls */
+    m->prepared.storage = TENSOR(AK_I32, elements);
+    a->prepared_mask = m->prepared;
+    a->mask = (ak_tensor){0};
+}
+#endif
+
+/* If `masked`, it has a prepared mask, or a plain one that may be large enough to be prepared. */
+static void draw_attention(bool masked) {
+    const sizes s = start_attention(masked ? "masked_attention" : "attention");
+    const int64_t keys = noted("Lk", masked ? 256 * up_to_bits(6) : up_to_bits(15));
     /* Bit 0 packs the queries, and bit 1 the keys. Dense queries of packed keys are usually few. */
     const int packing = ONE_OF(0, 0, 0, 0, 0, 1, 2, 2, 3, 3), fill = ONE_OF(1, 2, 2, 8);
     const bool few = one_in(packing == 2 ? 2 : 4);
@@ -204,20 +237,32 @@ static void attention(void) {
     }
     a.causal = with("causal", 2);
     a.allow_tf32 = s.dtype == AK_F32 && with("tf32", 2);
-    if (one_in(2))
+    if (one_in(masked ? 4 : 2))
         draw_score_options(&a, &s, queries, keys);
     else if (with("bias", packing == 2 ? 2 : 16))
         a.bias = draw_pairs(s.dtype, &s, queries, keys);
 #ifdef HAS_DETERMINISTIC
     a.deterministic = with("deterministic", 8);
 #endif
+    if (masked && !a.mask.rank && with("mask", 1)) a.mask = draw_pairs(AK_BOOL, &s, queries, keys);
+#ifdef HAS_PREPARED_MASK
+    ak_prepare_mask_args preparation = {0};
+    if (masked && with("prepared", 2)) draw_prepared_mask(&a, &preparation, queries);
+#endif
     if (with("no_lse", 6)) {
         CALL(ak_attention, &a);
-        return;
+    } else {
+        a.lse =
+            q_rows ? TENSOR(AK_F32, s.heads, q_rows) : TENSOR(AK_F32, s.samples, s.heads, queries);
+        attention_backward(&a);
     }
-    a.lse = q_rows ? TENSOR(AK_F32, s.heads, q_rows) : TENSOR(AK_F32, s.samples, s.heads, queries);
-    attention_backward(&a);
+#ifdef HAS_PREPARED_MASK
+    /* Last, since a problem's description ends at its first call. */
+    if (preparation.size) CALL_WITHOUT_WORKSPACE(ak_prepare_mask, &preparation);
+#endif
 }
+
+static void attention(void) { draw_attention(false); }
 
 /* ---- Decoding ---- */
 
@@ -446,6 +491,9 @@ int main(int argc, char **argv) {
         for (int64_t lot = between(0, 99); lot >= operations[i].percent; i++)
             lot -= operations[i].percent;
         operations[i].run();
+        if (!one_in(8)) continue;
+        printf("problem %" PRId64 ": ", seed); /* a second, which leaves the first as it was */
+        draw_attention(true);
     }
     return 0;
 }
