@@ -8,6 +8,7 @@ from ._attention import attention, attention_backward
 from ._C import FaultError, last_kernel
 from ._decode import decode
 from ._faults import check_faults
+from ._flex_attention import flex_attention
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
 from ._mask import PreparedMask
 from ._merge import merge
@@ -24,6 +25,7 @@ __all__ = [
     "distributed",
     "flash_attn",
     "flash_attn_fwd",
+    "flex_attention",
     "ft_attention",
     "jagged",
     "last_kernel",

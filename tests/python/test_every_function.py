@@ -48,6 +48,7 @@ def calls():
         (attnkit.scaled_dot_product_attention, {**sdpa, "attn_mask": mask}),
         (attnkit.scaled_dot_product_attention,
          {**sdpa, "key": randn(4, 16), "attn_mask": rows[:4]}),
+        (attnkit.flex_attention, sdpa),
         (attnkit.flash_attn_fwd, {**qkv, "sm_scale": 1.0}),
         (natten.na2d, {**dict(zip(long_names, grid.values(), strict=True)), "kernel_size": 3}),
         (flash_attn.flash_attn_func, {**qkv, **slopes}),
