@@ -59,10 +59,10 @@ typedef struct __attribute__((aligned(16))) {
 #define SPOILT_MASK ((uint64_t)1 << 62)
 
 typedef struct {
-    mask_header *header;    /* NULL if there is no mask */
-    stripe *stripes[2];     /* (planes, stripes) */
-    stripe_word *words[2];  /* (planes, stripes, words) */
-    uint32_t *cells;        /* (planes, cells of queries, cells of keys) */
+    mask_header *header;
+    stripe *stripes[2];    /* (planes, stripes) */
+    stripe_word *words[2]; /* (planes, stripes, words) */
+    uint32_t *cells;       /* (planes, cells of queries, cells of keys); NULL if there is no mask */
     cell_pattern *patterns; /* FIRST_PARTIAL_CELL + capacity */
     int capacity;
     mask_shape shape;
@@ -70,12 +70,17 @@ typedef struct {
 
 /* ---- Sizes ---- */
 
+/* An index that is not constant would put a GPU thread's copy of the shape in memory. */
+INLINE int length_along(mask_shape shape, int axis) {
+    return axis == BY_QUERY ? shape.length[BY_QUERY] : shape.length[BY_KEY];
+}
+
 INLINE int cell_count(mask_shape shape, int axis) {
-    return (int)((unsigned)(shape.length[axis] + CELL - 1) / CELL);
+    return (int)((unsigned)(length_along(shape, axis) + CELL - 1) / CELL);
 }
 
 INLINE int stripe_count(mask_shape shape, int axis) {
-    return (int)((unsigned)(shape.length[axis] + STRIPE - 1) / STRIPE);
+    return (int)((unsigned)(length_along(shape, axis) + STRIPE - 1) / STRIPE);
 }
 
 /* Of one stripe. */

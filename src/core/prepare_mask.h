@@ -215,13 +215,14 @@ INLINE void measure_stripe(const prepared_mask *m, int plane, int axis, int inde
     *(stripe *)stripe_at(m, plane, axis, index) = found;
 }
 
-/* After all of the plane's stripes are measured. Ties go in the order that suits causality: the
- * last queries and the first keys come first. */
+/* After all of the plane's stripes are measured. They are sorted in runs, which keeps the time
+ * linear. Ties go in the order that suits causality: the last queries and the first keys first. */
 INLINE void rank_stripe(const prepared_mask *m, int plane, int axis, int index) {
     stripe *all = (stripe *)stripe_at(m, plane, axis, 0);
-    const int own = all[index].live_cells;
-    int rank = 0;
-    for (int i = 0; i < stripe_count(m->shape, axis); i++)
+    enum { RUN = 1024 };
+    const int own = all[index].live_cells, first = index / RUN * RUN;
+    int rank = first;
+    for (int i = first; i < min_int(first + RUN, stripe_count(m->shape, axis)); i++)
         rank += all[i].live_cells + (axis == BY_QUERY ? i > index : i < index) > own;
     all[rank].ranked = index;
 }

@@ -69,7 +69,7 @@ typedef struct {
 } attention_problem;
 
 INLINE bool has_prepared_mask(const attention_problem *p) {
-    return PREPARED_MASKS && p->prepared.header;
+    return PREPARED_MASKS && p->prepared.cells;
 }
 
 typedef struct {

@@ -21,6 +21,13 @@ INLINE float view_float(const view *v, int sample, int head, int row, int column
     return load_float(view_at(v, sample, head, row, column), v->dtype);
 }
 
+/* Whether no two of a matrix's elements share memory, so that a copy takes no more of it. */
+INLINE bool has_distinct_elements(const view *v, int rows, int columns) {
+    const int64_t down = max_i64(v->row_stride, -v->row_stride);
+    const int64_t across = max_i64(v->column_stride, -v->column_stride);
+    return down && across && (down / across >= columns || across / down >= rows);
+}
+
 /* One integer for each sample. */
 typedef struct {
     const char *data; /* NULL if absent */

@@ -11,7 +11,8 @@ typedef enum {
     OP_DECODE,
     OP_JAGGED,
     OP_WINDOW,
-    OP_WINDOW_BACKWARD
+    OP_WINDOW_BACKWARD,
+    OP_PREPARE_MASK
 } operation;
 
 typedef struct {

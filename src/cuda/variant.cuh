@@ -1,5 +1,5 @@
 // The traits of the variant being compiled, from the macros that variants.cmake gives it:
-// KERNEL_NAME, MATH, SCORE_MODS and the two head sizes.
+// KERNEL_NAME, MATH, SCORE_MODS and the two head sizes. core/mask.h has PREPARED_MASKS.
 #pragma once
 
 #include "cuda/variant.h"

@@ -1,6 +1,7 @@
 # Every GPU kernel. From this list the build makes the JOB_ constants, compiles each variant and
 # fills the table in which the planners look. A head size is a bucket: it also serves the smaller
 # sizes down to the next one. SCORE_MODS 1 takes masks, biases, softcap, ALiBi and dropout.
+# PREPARED_MASKS says which of a job's variants take a prepared mask.
 
 ak_job(copy_rows runtime/copy_rows.cu any)
 ak_variants(copy_rows)
@@ -12,11 +13,18 @@ foreach(job list_tiles tile_bias trim_keys)
   ak_variants(${job})
 endforeach()
 
+foreach(step RESET CELLS WORDS ORDER) # in the order of mask_step
+  string(TOLOWER ${step} name)
+  ak_job(prepare_mask_${name} attention/mask/prepare.cu any STEP=${step}_STEP)
+  ak_variants(prepare_mask_${name})
+endforeach()
+
 # ---- Attention forward ----
 
-foreach(family sm80 sm90 sm100)
-  ak_job(${family}_forward attention/forward/${family}.cu ${family})
-endforeach()
+ak_job(sm80_forward attention/forward/sm80.cu sm80 PREPARED_MASKS=SCORE_MODS)
+ak_job(sm90_forward attention/forward/sm90.cu sm90)
+ak_job(sm90_masked_forward attention/forward/sm90.cu sm90 PREPARED_MASKS=1)
+ak_job(sm100_forward attention/forward/sm100.cu sm100)
 ak_job(sm90_short_forward attention/forward/short.cu sm90)
 ak_job(few_queries_forward attention/forward/few_queries.cu any)
 ak_job(combine attention/forward/combine.cu any)
@@ -27,6 +35,7 @@ ak_variants(sm80_forward MATH f32 HEAD_SIZES 256)
 ak_variants(sm80_forward MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
 ak_variants(sm80_forward MATH tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
 ak_variants(sm90_forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256 SCORE_MODS 0 1)
+ak_variants(sm90_masked_forward MATH f16 bf16 HEAD_SIZES 64 128 256)
 ak_variants(sm100_forward MATH f16 bf16 HEAD_SIZES 64 128)
 ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 32)
 ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)
@@ -36,18 +45,20 @@ ak_variants(combine MATH f16 bf16 f32)
 
 # ---- Attention backward. It recomputes the forward's scores, so it has TF32 wherever that has. ----
 
-foreach(family sm80 sm90)
-  foreach(pass Q KV K V)
-    string(TOLOWER ${pass} name)
-    ak_job(${family}_backward_${name} attention/backward/${family}.cu ${family} PASS=PASS_${pass})
-  endforeach()
+foreach(pass Q KV K V)
+  string(TOLOWER ${pass} name)
+  ak_job(sm80_backward_${name} attention/backward/sm80.cu sm80 PASS=PASS_${pass}
+         PREPARED_MASKS=SCORE_MODS)
+  ak_job(sm90_backward_${name} attention/backward/sm90.cu sm90 PASS=PASS_${pass})
 endforeach()
 ak_job(sm90_fused_backward attention/backward/fused.cu sm90)
-ak_job(sm90_convert_grad_q attention/backward/convert_grad_q.cu sm90)
+ak_job(sm90_masked_backward attention/backward/fused.cu sm90 PREPARED_MASKS=1)
+ak_job(sm90_convert_grad_q attention/backward/convert_grad_q.cu sm90 PREPARED_MASKS=1)
 ak_job(sm90_short_backward attention/backward/short.cu sm90)
-ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80)
-ak_job(prepare_backward attention/backward/prepare.cu any)
-foreach(job split_lse sum_heads sum_terms)
+ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80 PREPARED_MASKS=1)
+ak_job(prepare_backward attention/backward/prepare.cu any PREPARED_MASKS=1)
+ak_job(split_lse attention/backward/split_lse.cu any PREPARED_MASKS=1)
+foreach(job sum_heads sum_terms)
   ak_job(${job} attention/backward/${job}.cu any)
 endforeach()
 
@@ -65,7 +76,8 @@ set(narrow sm90_backward_q sm90_backward_kv)
 set(wide sm90_backward_q sm90_backward_k sm90_backward_v)
 ak_variants(${narrow} MATH f16 bf16 HEAD_SIZES 64 128 SCORE_MODS 0 1)
 ak_variants(${wide} MATH f16 bf16 HEAD_SIZES 192 256 SCORE_MODS 0 1)
-ak_variants(sm90_fused_backward sm90_convert_grad_q MATH f16 bf16 HEAD_SIZES 64 128)
+ak_variants(sm90_fused_backward sm90_masked_backward sm90_convert_grad_q
+            MATH f16 bf16 HEAD_SIZES 64 128)
 ak_variants(sm90_fused_backward MATH f16 bf16 HEAD_SIZES 64 SCORE_MODS 1) # 128 serialises
 ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 32)
 ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)

@@ -1,17 +1,14 @@
 #include "cuda/attention/inputs.h"
 
-#include <stdlib.h>
+#include "cuda/attention/mask/mask.h"
 
 /* The copy must be read often enough to pay for itself and its launch, by blocks that start where
  * its fragments do. The backward gains more from each reading. */
 static bool suits_fragments(const attention_problem *p, double copies, bool forward) {
     const double pairs = (double)p->samples * p->heads,
                  scores = pairs * p->queries.rows * p->keys.rows;
-    const int64_t down = llabs(p->bias.row_stride), across = llabs(p->bias.column_stride);
-    const bool is_whole =
-        down && across && (down >= across * p->keys.rows || across >= down * p->queries.rows);
-    if (p->bias.dtype == AK_F32 || !is_whole)
-        return false; /* a copy would outgrow rows that overlap */
+    if (p->bias.dtype == AK_F32 || !has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows))
+        return false;
     if (is_varlen(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
     if (p->deterministic) return false; /* fragments may round otherwise, and the batch decides */
     return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
@@ -71,6 +68,7 @@ void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_c
 
 ak_status ak_prepare_inputs(const ak_context *context, const input_plan *plan) {
     TRY(ak_copy_repacked(context, &plan->repacked, READ));
+    if (has(&plan->mask.pairs)) TRY(ak_launch_prepare_mask(context, &plan->mask));
     TRY(ak_launch(context, &plan->trim_keys, &plan->trim_params));
     return ak_launch(context, &plan->tile_bias, &plan->tile_params);
 }

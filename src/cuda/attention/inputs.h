@@ -1,7 +1,8 @@
-/* What a forward or a backward does to its tensors before the main kernel: repacking, finding the
- * key range that a padding mask leaves, and copying a shared bias into fragment order. */
+/* What a forward or a backward does to its tensors before the main kernel: repacking, preparing a
+ * mask or finding the key range that it leaves, and copying a shared bias into fragment order. */
 #pragma once
 
+#include "core/prepare_mask.h"
 #include "cuda/attention/tile_bias.h"
 #include "cuda/attention/trim_keys.h"
 #include "cuda/runtime/driver.h"
@@ -9,6 +10,7 @@
 
 typedef struct {
     repacking repacked;
+    mask_problem mask; /* from ak_plan_mask */
     launch trim_keys, tile_bias;
     trim_params trim_params;
     tile_bias_params tile_params;
@@ -17,6 +19,7 @@ typedef struct {
 /* Makes the plan do nothing. A tiny call would notice the zeroing of all of it. */
 static inline void clear_input_plan(input_plan *plan) {
     plan->repacked.count = plan->repacked.gathered_columns = 0;
+    plan->mask.pairs.dtype = AK_ABSENT;
     plan->trim_keys.ctas = plan->tile_bias.ctas = 0;
 }
 

@@ -2,8 +2,8 @@
  * of one sequence, and its id is its place in the order.
  *
  * Heads go in groups whose streamed rows fit in the L2 cache. Within a group the tiles go by rank,
- * longest first (LPT), so that the SMs end together. Varlen sequences are first sorted by length on
- * the device, by list_tiles.cu. */
+ * longest first (LPT), so that the SMs end together. A prepared mask says which those are. Varlen
+ * sequences are first sorted by length on the device, by list_tiles.cu. */
 #pragma once
 
 #include "core/sequence.h"
@@ -32,6 +32,7 @@ typedef struct {
                          together */
     bool unlisted;    /* each varlen sample is one tile, so only the other sequences are listed */
     bool checked_beside; /* the kernel starts once list_tiles.cu has, and awaits only `valid` */
+    bool by_live_cells;  /* the ranks follow a prepared mask's order of stripes */
     int heads;
     int heads_sharing;   /* neighbouring heads that stream the same rows */
     int cached_rows;     /* how many streamed rows a group may have */
@@ -103,6 +104,15 @@ INLINE unsigned heads_in_group(const tile_scheduler *scheduler, const sequence *
                       clamp_int(fitting, 1, scheduler->heads / scheduler->heads_sharing));
 }
 
+/* Turns a rank into the one that tile_rows maps to that place in the mask's order. */
+INLINE int rank_by_mask(const prepared_mask *m, const tile_scheduler *scheduler, const tile *t) {
+    const unsigned tiles = STRIPE / (unsigned)scheduler->tile_rows, rank = (unsigned)t->rank;
+    const stripe *entry = stripe_at(m, plane_of(m, t->index, t->head),
+                                    scheduler->over_keys ? BY_KEY : BY_QUERY, (int)(rank / tiles));
+    const int place = (int)((unsigned)entry->ranked * tiles + rank % tiles);
+    return scheduler->over_keys ? place : t->ranks - 1 - place;
+}
+
 /* False if the id is past the last tile. */
 INLINE bool find_tile(const attention_problem *p, const tile_scheduler *scheduler, unsigned tile_id,
                       tile *t) {
@@ -132,5 +142,7 @@ INLINE bool find_tile(const attention_problem *p, const tile_scheduler *schedule
         t->ranks = tiles_in(scheduler, &t->seq);
         t->head = (int)place_tile_id(tile_id, heads, group, (heads - 1) / group * group, t);
     }
+    if (has_prepared_mask(p) && scheduler->by_live_cells && !found)
+        t->rank = rank_by_mask(&p->prepared, scheduler, t);
     return true;
 }

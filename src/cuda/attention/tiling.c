@@ -22,13 +22,16 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
     const int streamed = max_int(scheduler->over_keys ? p->queries.rows : p->keys.rows, 1);
     /* If all tiles are equally long, there is nothing to sort, and one head at a time caches best.
      */
-    const bool uneven = p->window_left < NO_WINDOW || p->window_right < NO_WINDOW;
+    const bool uneven =
+        p->window_left < NO_WINDOW || p->window_right < NO_WINDOW || has_prepared_mask(p);
     const int64_t fitting = uneven ? max_int(scheduler->cached_rows / streamed, 1) : 1;
     const int64_t group = min_i64(fitting * scheduler->heads_sharing, pairs);
     /* The SMs end together only if the last group has two tiles for each. */
     const int64_t last_pairs = uneven ? divide_up(2 * (int64_t)t->sms, ranks) : 1;
     scheduler->samples_first =
         p->bias.row_stride && p->bias.head_stride && !p->bias.sample_stride && p->group == 1;
+    scheduler->by_live_cells = has_prepared_mask(p) && !t->all_alike &&
+                               STRIPE % t->tile_rows == 0 && ranks * t->tile_rows % STRIPE == 0;
     scheduler->ranks = (int)ranks;
     scheduler->group = (unsigned)group;
     scheduler->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);

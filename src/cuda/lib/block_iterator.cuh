@@ -55,10 +55,25 @@ DEVICE bool mask_hides(const attention_problem *p, const sequence *s, int head, 
     return !__syncthreads_or(kept);
 }
 
+// The first streamed row from `row` on that a prepared mask does not hide from the stripe that
+// holds row `resident`. It is `end` or more if there is none.
+DEVICE int next_live_row(const attention_problem *p, const sequence *s, int head, int axis,
+                         unsigned resident, int row, int end) {
+    const prepared_mask *m = &p->prepared;
+    const stripe_word *words = words_at(m, plane_of(m, s->sample, head), axis, resident / STRIPE);
+    for (; row < end; row = (row | WORD_CELLS * CELL - 1) + 1) {
+        const unsigned cell = (unsigned)row / CELL;
+        if (const uint32_t later = words[cell / WORD_CELLS].live >> cell % WORD_CELLS)
+            return max_int(row, (cell + lowest_bit(later)) * CELL);
+    }
+    return row;
+}
+
 // The first block from `key` on that the mask does not hide, found before anything is loaded.
 template <int BLOCK_KEYS>
 DEVICE int skip_hidden_blocks(const attention_problem *p, const sequence *s, int head,
                               const range &queries, int key, const int &end) {
+    if (has_prepared_mask(p)) return next_live_row(p, s, head, BY_QUERY, queries.begin, key, end);
     while (key < end && mask_hides(p, s, head, queries, {key, min_int(key + BLOCK_KEYS, end)}))
         key += BLOCK_KEYS;
     return key;

@@ -1,15 +1,15 @@
 // The score and weight rule: core/score.h and core/dropout.h applied to a fragment. In order,
 //
-//     products  -> scale_scores -> bias_scores -> apply_mask  -> scores
-//     weights   -> keep_triangle -> drop                      -> P
+//     products  -> scale_scores -> bias_scores -> apply_prepared_mask -> apply_mask -> scores
+//     weights   -> keep_triangle -> drop                                            -> P
 //
-// Only variants with SCORE_MODS have the steps other than apply_mask, and choose them at run time.
+// Only variants with SCORE_MODS have the steps other than masking, and choose them at run time.
 #pragma once
 
 #include "core/dropout.h"
 #include "cuda/lib/bias_loads.cuh"
 #include "cuda/lib/block_iterator.cuh"
-#include "cuda/lib/mask.cuh"
+#include "cuda/lib/prepared_mask.cuh"
 
 // ---- Scores ----
 
@@ -154,6 +154,7 @@ DEVICE void finish_scores(FragmentCoord at, float *s, bool mask_start, bool mask
         if (!scales_with_bias(at.p)) scale_scores<COUNT>(at.p, s);
         bias_scores<COUNT>(at, s);
     }
+    apply_prepared_mask<COUNT>(at, s);
     apply_mask<COUNT>(at, s, mask_start, mask_end);
 }
 

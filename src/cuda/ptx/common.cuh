@@ -87,6 +87,13 @@ template <typename Number> DEVICE int take_digit(Number *number, unsigned base) 
     return digit;
 }
 
+// All the bits from bit `count` up, for any count.
+DEVICE uint64_t shifted_ones(int count) {
+    uint64_t bits;
+    asm("shl.b64 %0, -1, %1;" : "=l"(bits) : "r"(max(count, 0)));
+    return bits;
+}
+
 DEVICE float ex2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -155,6 +162,13 @@ DEVICE void load_vector_if(uint32_t *words, const void *from, int exists) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "l"(from), "r"(exists));
+}
+
+// Being volatile, this stays ahead of the waits that hide its trip to memory.
+DEVICE uint64_t load_early(const uint64_t *from) {
+    uint64_t word;
+    asm volatile("ld.global.u64 %0, [%1];" : "=l"(word) : "l"(from));
+    return word;
 }
 
 // Being volatile, two of these make one trip to memory, even if a branch needs only the first.

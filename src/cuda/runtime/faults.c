@@ -163,6 +163,7 @@ static ak_status report(uint64_t found, const char *remark) {
         [OP_WINDOW] = "window attention",
         [OP_WINDOW_BACKWARD] = "window attention backward",
         [OP_JAGGED] = "jagged",
+        [OP_PREPARE_MASK] = "prepare_mask",
     };
     return FAIL(AK_INVALID, "an earlier %s call on a GPU failed at sample %d: %s%s",
                 names[recorded_operation(found)], recorded_sample(found),

@@ -1,6 +1,8 @@
 /* The attention backward on a GPU: choose a kernel, plan it, and run it between the kernels that
  * every backward shares. */
 #include "cuda/attention/backward/plan.h"
+#include "cuda/attention/backward/prepare.h"
+#include "cuda/attention/mask/mask.h"
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
@@ -19,13 +21,15 @@ static ak_status launch_prepare(const ak_context *context, const backward_plan *
     const int64_t tiles = (int64_t)plan->schedulers[QUERY_SCHEDULER].tile_count +
                           plan->schedulers[KEY_SCHEDULER].tile_count;
     if (tiles == 0) return AK_OK;
-    prepare_params params = {
-        .common = params_with_scheduler(plan, QUERY_SCHEDULER),
-        .key_scheduler = plan->schedulers[KEY_SCHEDULER],
-        .sink_terms = plan->sink_terms,
-        .unit = plan->passes[0].main.kernel->score_mods ? 1 : plan->common.problem.scale,
-        .counts = plan->accum.counts,
-        .fused_block_rows = fused_block_rows(plan->passes[0].main.kernel->head_size)};
+    const kernel *consumer = plan->passes[0].main.kernel;
+    prepare_params params = {.common = params_with_scheduler(plan, QUERY_SCHEDULER),
+                             .key_scheduler = plan->schedulers[KEY_SCHEDULER],
+                             .sink_terms = plan->sink_terms,
+                             .unit = consumer->score_mods ? 1 : plan->common.problem.scale,
+                             .lse_factor =
+                                 lse_factor(plan->common.problem.q.dtype, consumer->score_mods),
+                             .accum = plan->accum,
+                             .fused_head_size = consumer->head_size};
     for (int i = 0; i < plan->pass_count; i++)
         params.lists[i] = plan->schedulers[FIRST_PASS_SCHEDULER + i].list;
     const launch l = {.kernel =
@@ -71,11 +75,12 @@ static void match_forward_math(const attention_request *r, attention_problem *p)
     p->tf32_ties_to_even = forward.variant->job == JOB_SM90_SHORT_FORWARD;
 }
 
-static ak_status plan_backward(const attention_request *r, ak_call *call, backward_plan *plan) {
+static ak_status plan_backward(attention_request *r, ak_call *call, backward_plan *plan) {
     attention_problem *p = &plan->common.problem;
     attention_gradients *grads = &plan->common.grads;
     kernel_choice choice;
     TRY(ak_choose_backward(r, &choice));
+    if (has(&p->mask)) ak_plan_mask(r, p, ak_choose_backward, &choice, call, &plan->inputs.mask);
     plan->row = choice.row;
     plan->passes[plan->pass_count++] = (planned_pass){PASS_KV, {.kernel = choice.variant}};
     plan->sums_bias = has(&grads->bias);

@@ -8,7 +8,8 @@
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
     if (all_rows(p, &p->keys) == 0) return NULL;
-    return variant_for(JOB_SM90_FUSED_BACKWARD, p, has_score_mods(p));
+    return variant_for(has_prepared_mask(p) ? JOB_SM90_MASKED_BACKWARD : JOB_SM90_FUSED_BACKWARD, p,
+                       has_score_mods(p));
 }
 
 static double cost(const attention_request *r) {
@@ -29,7 +30,7 @@ static bool finishes_grad_q(const attention_problem *p, const tile_scheduler *sc
                             int head_size, const gpu *device) {
     const int64_t keys = all_rows(p, &p->keys), mean_keys = keys / max_int(p->samples, 1);
     const bool causal = p->window_right < NO_WINDOW;
-    if (keys >= 2 * all_rows(p, &p->queries) ||
+    if (has_prepared_mask(p) || keys >= 2 * all_rows(p, &p->queries) ||
         (!causal && scheduler->tile_count <= 3U * device->sms && mean_keys > 512))
         return false;
     /* Narrow heads have the least time to wait, under a causal mask or with score mods. */
@@ -111,7 +112,7 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
 
 const attention_kernel ak_fused_backward = {
     .family = SM90,
-    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES,
+    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK,
     .variant = find_variant,
     .cost = cost,
     .backward = {plan_kernel, launch_kernel},

@@ -38,6 +38,9 @@
 // any order, so dQ is not deterministic. With params->finish, the tile with the last keys instead
 // starts its GEMM from that sum and writes grad_q itself; without, convert_grad_q.cu follows.
 //
+// Prepared masks. A tile visits only its live blocks, as lib/cell_walk.cuh orders them. The tiles
+// go longest first, so none is known to be a block's first: dq_accum starts as zeros, and all add.
+//
 // Who waits for whom. The pipelines are mbarriers in fused_shared.cuh, and on each the writer also
 // waits for its readers to release a stage.
 //
@@ -174,6 +177,22 @@ DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c, unsigned 
             seq->keys.begin + first_key(c) + (int)(lane / 4)};
 }
 
+// A tile that starts at key_begin is not aligned to the cells, so each key looks up its own.
+DEVICE void mask_cells(const Params *params, Consumer *c, unsigned stage) {
+    FragmentCoord at = coord_of(params, c, stage);
+    uint64_t rows[BLOCK_CELLS][2];
+    UNROLL
+    for (int i = 0; i < 2 * BLOCK_CELLS; i++) {
+        const unsigned key = at.key + i % 2 * 8;
+        rows[i / 2][i % 2] = *pattern_row(
+            &at.p->prepared, smem.masked.cells[c->steps % (STAGES + 1)][i / 2][key / CELL % 2],
+            BY_KEY, key);
+    }
+    UNROLL
+    for (int i = 0; i < BLOCK_CELLS; i++, at.query += CELL)
+        apply_cell<true>(at, c->s + CELL / 2 * i, rows[i]);
+}
+
 // Overwrites 8 elements of dp with 4 packed pairs of dS and 4 of P.
 DEVICE void pack_m_tile(float *dp, const float *ds, const float *weights) {
     uint32_t pairs[8];
@@ -219,7 +238,10 @@ DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, uns
     pin<SCORES>(s);
     if (mask_start || mask_end) {
         if (c->split_rows) subtract_row_max<SCORES, true>(coord_of(params, c, stage), s);
-        apply_mask<SCORES, true>(coord_of(params, c, stage), s, mask_start, mask_end);
+        if (!PREPARED_MASKS)
+            apply_mask<SCORES, true>(coord_of(params, c, stage), s, mask_start, mask_end);
+        else if (mask_start)
+            mask_cells(params, c, stage);
         hold_lse(c, stage, c->steps); // reloaded, so that the mask may use its registers
     }
     UNROLL
@@ -400,6 +422,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     const int first_unmasked = uniform(
         c->split_rows && !SCORE_MODS ? steps : steps_above(params, t, unmasked.end - BLOCK_ROWS));
     const int end_unmasked = uniform(steps_above(params, t, unmasked.begin - 1));
+    const int masked = PREPARED_MASKS ? uniform(masked_steps(params, t)) : 0;
 
     // Prologue: the first step's S and dP.
     consumer_wait(&smem.k_pipeline, c->tiles);
@@ -420,7 +443,9 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
         // Step 0 has no step before it. That dQ is computed from stale data and dropped, because
         // ptxas serialises the wgmmas if there is a branch around them.
         const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;
-        softmax_backward_step(params, c, stage, step >= end_unmasked, step < first_unmasked);
+        softmax_backward_step(params, c, stage,
+                              PREPARED_MASKS ? step < masked : step >= end_unmasked,
+                              PREPARED_MASKS ? c->split_rows : step < first_unmasked);
         if (last) warp_arrive(smem.v_pipeline.empty);
         start_dq(c, step > reading);
         next_stage = wait_next_stage(c);

@@ -10,6 +10,11 @@ DEVICE unsigned streamed_position(const FusedTile *t, int step) {
     return t->steps_before + 2 * t->number + step;
 }
 
+// Under a prepared mask, the steps that need masking. They come first.
+DEVICE int masked_steps(const Params *params, const FusedTile *t) {
+    return smem.masked.walks[t->number % 2].masked * params->common.heads_per_split;
+}
+
 // ---- Loader. It has only 24 registers, so it keeps what it knows in shared memory. ----
 
 // How many steps a tile takes before it reaches the block that holds query `row`.
@@ -18,13 +23,9 @@ DEVICE int steps_above(const Params *params, const FusedTile *t, int row) {
            params->common.heads_per_split;
 }
 
-DEVICE void describe_tile(const Params *params, const tile *found, const tile_work *work,
-                          FusedTile *t) {
+DEVICE void count_steps(const Params *params, const sequence *s, const tile_work *work,
+                        FusedTile *t) {
     const backward_params *common = &params->common;
-    const sequence *s = &found->seq;
-    t->seq = narrowed(*s, work->resident);
-    t->sequence_begin = s->keys.begin;
-    t->first_head = work->first_head;
     t->top_row = (work->streamed.end - 1) & -BLOCK_ROWS;
     const int steps = t->steps =
         steps_above(params, t, work->streamed.begin) + common->heads_per_split;
@@ -35,6 +36,32 @@ DEVICE void describe_tile(const Params *params, const tile *found, const tile_wo
     t->finishing_step = !params->finish   ? steps
                         : is_empty(later) ? 0
                                           : steps_above(params, t, later.begin - BLOCK_ROWS);
+}
+
+DEVICE int plane_of_tile(const Params *params, const FusedTile *t) {
+    return plane_of(&params->common.problem.prepared, t->seq.sample, t->first_head);
+}
+
+// Every step adds to dq_accum. A tile that is all hidden takes one block, to write its zeros.
+DEVICE void count_live_steps(const Params *params, const tile_work *work, FusedTile *t) {
+    CellWalk *walk = &smem.masked.walks[t->number % 2];
+    const int key = t->seq.keys.begin;
+    start_walk<BLOCK_CELLS>(walk, &params->common.problem.prepared, plane_of_tile(params, t),
+                            BY_KEY, key, work->streamed,
+                            unmasked_rows<true>(&t->seq, key, key + TILE_KEYS));
+    if (walk->visited == 0) walk->masked = walk->visited = 1;
+    t->storing_steps = 0;
+    t->finishing_step = t->steps = walk->visited * params->common.heads_per_split;
+}
+
+DEVICE void describe_tile(const Params *params, const tile *found, const tile_work *work,
+                          FusedTile *t) {
+    const backward_params *common = &params->common;
+    const sequence *s = &found->seq;
+    t->seq = narrowed(*s, work->resident);
+    t->sequence_begin = s->keys.begin;
+    t->first_head = work->first_head;
+    if (!PREPARED_MASKS) count_steps(params, s, work, t);
     compiler_barrier();
     t->stats = stats_of(common, s, work->first_head);
     t->head_stats = m_tiles_per_head(&common->problem, STATS_PADDING);
@@ -47,6 +74,7 @@ DEVICE void describe_tile(const Params *params, const tile *found, const tile_wo
         t->runs[i] = i < FUSED_K ? query_run(&params->views[i], &t->seq, head, {0, t->seq.q_length})
                                  : key_run(&params->views[i], &t->seq, head, t->seq.keys);
     }
+    if (PREPARED_MASKS) count_live_steps(params, work, t);
 }
 
 // Describes the next tile that has work, or sets t->steps to 0. Even a CTA's first tile id comes
@@ -77,10 +105,20 @@ DEVICE row_run step_run(const Params *params, const FusedTile *t, int which, uns
     return heads_on(t->runs[which], &params->views[which], step % params->common.heads_per_split);
 }
 
+// Tells the consumers the cells of a step. Its entry is free before its stage is.
+DEVICE void find_cells(const Params *params, const FusedTile *t, unsigned row, unsigned steps) {
+    UNROLL
+    for (int i = 0; i < 2 * BLOCK_CELLS; i++)
+        smem.masked.cells[steps % (STAGES + 1)][i / 2][i % 2] =
+            cell_at(&params->common.problem.prepared, plane_of_tile(params, t), BY_KEY,
+                    (unsigned)t->seq.keys.begin / STRIPE * 2 + i % 2, row / CELL + i / 2);
+}
+
 DEVICE void load_step(const Params *params, const FusedTile *t, unsigned step) {
     const backward_params *common = &params->common;
     const unsigned head_in_split = step % common->heads_per_split, row = step_row(params, t, step);
     const unsigned n = streamed_position(t, step), steps = t->steps_before + step;
+    if (PREPARED_MASKS && (int)step < masked_steps(params, t)) find_cells(params, t, row, steps);
     Stage *stage = &smem.stages[n % STAGES];
     uint64_t *full = producer_acquire(&smem.streamed_pipeline, n);
     smem.stage_steps[n % STAGES].row = row;
@@ -104,6 +142,7 @@ DEVICE void load_tile(const Params *params, const FusedTile *t) {
     load_resident(params, t, FUSED_K, smem.kv[t->number % 2], smem.k_pipeline.full);
     NO_UNROLL
     for (int step = 0; step < t->steps; step++) {
+        walk_to_step(params, t, step);
         load_step(params, t, step);
         if (step > 0) continue;
         producer_acquire(&smem.k_pipeline, t->number);
@@ -184,10 +223,10 @@ DEVICE void store_to_grad_q(const Params *params, const FusedTile *t, int step, 
 // Stores or adds a block of dQ to dq_accum. Waiting for the write before counting it is slow, which
 // is why each storer takes only every other step.
 DEVICE void store_to_accum(const Params *params, const FusedTile *t, int step, unsigned n) {
-    const bool first = step < t->storing_steps;
+    const bool first = !PREPARED_MASKS && step < t->storing_steps;
     const unsigned m_tile = step_m_tile(params, t, step);
     const int rows = t->seq.q_length - step_row(params, t, step);
-    if (!first) await_count(params->accum.counts + m_tile, 1);
+    if (!PREPARED_MASKS && !first) await_count(params->accum.counts + m_tile, 1);
     drain_dq(n, [&](int warpgroup) {
         const int bytes = dq_half_m_tiles(rows, warpgroup) * (int)sizeof(m_tile_accum);
         if (bytes > 0 && first)
@@ -217,11 +256,15 @@ DEVICE void run_storer(const Params *params, int storer) {
     follow_tiles([&](const FusedTile *t) {
         const unsigned steps = t->steps_before;
         NO_UNROLL
-        for (int step = (steps ^ storer) % 2; step < t->steps; step += 2)
-            if (step < t->finishing_step)
+        for (int step = PREPARED_MASKS ? 0 : (steps ^ storer) % 2; step < t->steps;
+             step += PREPARED_MASKS ? 1 : 2) {
+            walk_to_step(params, t, step);
+            if (PREPARED_MASKS && (steps + step ^ fresh_thread_id() / 32) % 2) continue;
+            if (PREPARED_MASKS || step < t->finishing_step)
                 store_to_accum(params, t, step, steps + step);
             else
                 store_to_grad_q(params, t, step, steps + step);
+        }
     });
 }
 
@@ -247,7 +290,8 @@ DEVICE void run_finisher(const Params *params) {
     unsigned accums = 0;
     follow_tiles([&](const FusedTile *t) {
         NO_UNROLL
-        for (int step = max_int(t->finishing_step, t->storing_steps); step < t->steps; step++)
+        for (int step = max_int(t->finishing_step, t->storing_steps);
+             !PREPARED_MASKS && step < t->steps; step++)
             announce_accum(params, t, step, accums++);
         NO_UNROLL
         for (int i = 0; i < 2; i++) { // dV, then dK

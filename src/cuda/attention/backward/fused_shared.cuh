@@ -4,6 +4,7 @@
 #include "cuda/attention/backward/fused.h"
 #include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/backward/tile.cuh"
+#include "cuda/lib/cell_walk.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_mma.cuh"
 
@@ -12,6 +13,7 @@ enum {
     TILE_KEYS = FUSED_TILE_KEYS,
     BLOCK_ROWS = fused_block_rows(HEAD_SIZE),
     BLOCK_M_TILES = BLOCK_ROWS / WARP_ROWS,
+    BLOCK_CELLS = BLOCK_ROWS / CELL,
     SLABS = slabs_for(HEAD_SIZE),
     STAGES = 3,
     // Three stages of statistics do not fit at head size 64, so there they have two, which are
@@ -44,6 +46,14 @@ struct ReadyAccum {
     int count[2];
 };
 
+// Under a prepared mask, a tile visits only its live blocks.
+struct MaskedTiles {
+    CellWalk walks[2];
+    int rows[4];                                // of the step that each producer warp has walked to
+    uint32_t cells[STAGES + 1][BLOCK_CELLS][2]; // of a step, for both halves of the stripe of keys
+};
+static_assert(TILE_KEYS == STRIPE);
+
 typedef Matrix<TILE_KEYS, HEAD_SIZE> KvTile;
 union Stage {
     struct {
@@ -74,6 +84,7 @@ struct Shared {
     // One for each warpgroup. Its two stages give each storer its own barriers, but share a buffer.
     Pipeline<2> dq_pipeline[2];
     uint64_t gradient_full[2]; // dV, dK
+    MaskedTiles masked;
 };
 static_assert(sizeof(Shared) <= FUSED_SMEM_BYTES);
 
@@ -94,8 +105,17 @@ DEVICE void init_barriers() {
     fence_mbarrier_init();
 }
 
+// Under a prepared mask, a producer must walk to each step in turn before it asks for its row.
+DEVICE void walk_to_step(const Params *params, const FusedTile *t, unsigned step) {
+    if (!PREPARED_MASKS || step % params->common.heads_per_split) return;
+    int *row = &smem.masked.rows[threadIdx.x / 32];
+    *row = CELL * next_unit<BLOCK_CELLS>(&smem.masked.walks[t->number % 2],
+                                         step / params->common.heads_per_split, *row / CELL);
+}
+
 // The first query of a step's block.
 DEVICE int step_row(const Params *params, const FusedTile *t, unsigned step) {
+    if (PREPARED_MASKS) return smem.masked.rows[threadIdx.x / 32];
     return t->top_row - (int)(step / params->common.heads_per_split) * BLOCK_ROWS;
 }
 

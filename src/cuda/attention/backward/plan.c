@@ -30,6 +30,8 @@ static planned_head_sum plan_head_sum(const attention_problem *p, const side *s,
 void ak_plan_head_splits(int head_splits, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     attention_gradients *grads = &plan->common.grads;
+    /* A tile's heads visit the same blocks. */
+    if (has_prepared_mask(p) && p->prepared.shape.heads > 1) head_splits = p->group;
     if (all_rows(p, &p->keys) == 0 || p->heads == 0) head_splits = 1;
     plan->common.heads_per_split = p->group / head_splits;
     if (head_splits > 1)
@@ -47,6 +49,7 @@ static bool sees_every_key(const attention_problem *p) {
 ak_status ak_plan_prepare(const gpu *device, bool clears_keys, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     tiling t = ak_tiling_for(p, device, PREPARE_ROWS);
+    t.all_alike = true;
     TRY(ak_plan_tiles(p, &t, call, &plan->schedulers[QUERY_SCHEDULER]));
     t.key_heads = p->heads / plan->common.heads_per_split;
     if (clears_keys && !sees_every_key(p))
@@ -77,8 +80,9 @@ ak_status ak_plan_pass(int index, tiling t, int ctas_per_sm, ak_call *call, back
 }
 
 const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p) {
-    const kernel *k = variant_for(jobs[PASS_KV], p, has_score_mods(p));
-    return k ? k : variant_for(jobs[PASS_K], p, has_score_mods(p));
+    const bool score_mods = has_score_mods(p) || has_prepared_mask(p);
+    const kernel *k = variant_for(jobs[PASS_KV], p, score_mods);
+    return k ? k : variant_for(jobs[PASS_K], p, score_mods);
 }
 
 static ak_status add_pass(const kernel_job *jobs, backward_pass pass, backward_plan *plan) {

@@ -2,7 +2,7 @@
 //
 // A CTA takes one resident tile, of which each warp has M_TILES m16 tiles. There are no roles: all
 // threads load the streamed blocks by cp.async, one step ahead if two stages fit, and meet at a
-// barrier in each step. Blocks that a boolean mask hides entirely are skipped. The pass for dQ may
+// barrier in each step. Blocks that a mask hides entirely are skipped. The pass for dQ may
 // be split-KV.
 //
 // Wide float32 rows leave room for only two m16 tiles, so a pair of warps shares each (PAIRED). One
@@ -114,7 +114,11 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             return {at.row, at.head + 1};
         return {at.row + BLOCK_ROWS, work.first_head};
     };
-    const auto skip_masked = [&](Step at) {
+    const auto skip_masked = [&](Step at) -> Step {
+        if (has_prepared_mask(p)) // the tile's heads share a plane
+            return {next_live_row(p, &seq, at.head, OVER_KEYS ? BY_KEY : BY_QUERY,
+                                  work.resident.begin, at.row, work.streamed.end),
+                    at.head};
         for (; at.row < work.streamed.end; at = after(at)) {
             const range block = {at.row, min_int(at.row + BLOCK_ROWS, work.streamed.end)};
             if (!mask_hides(p, &seq, at.head, OVER_KEYS ? block : work.resident,

@@ -85,6 +85,7 @@ DEVICE void softmax_backward(FragmentCoord at, float scale_log2, const Stats &st
     }
     if (SCORE_MODS) bias_scores<COUNT, TRANSPOSED>(at, s);
     if (__builtin_expect(split_rows, 0)) subtract_row_max<COUNT, TRANSPOSED>(at, s);
+    apply_prepared_mask<COUNT, TRANSPOSED>(at, s);
     apply_mask<COUNT, TRANSPOSED>(at, s, mask_start, mask_end);
     UNROLL
     for (int i = 0; i < COUNT; i++) {

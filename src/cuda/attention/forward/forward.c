@@ -1,5 +1,6 @@
 /* The attention forward on a GPU: choose a kernel, plan it, and run it. */
 #include "cuda/attention/forward/plan.h"
+#include "cuda/attention/mask/mask.h"
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
 
@@ -11,6 +12,11 @@ ak_status ak_cuda_attention(const attention_problem *p, ak_call *call) {
 
     forward_plan plan;
     start_forward_plan(choice, p, &plan);
+    if (has(&p->mask)) {
+        ak_plan_mask(&request, &plan.problem, ak_choose_forward, &choice, call, &plan.inputs.mask);
+        plan.row = choice.row;
+        plan.main.kernel = choice.variant;
+    }
     TRY(choice.row->forward.plan(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
 

@@ -3,10 +3,11 @@
 #include "cuda/attention/forward/plan.h"
 #include "cuda/attention/sm80_shape.h"
 
-/* The variants without score mods have no registers to spare for following pages. */
+/* The variants without score mods have no registers to spare for following pages or cells. */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
-    return variant_for(JOB_SM80_FORWARD, p, has_score_mods(p) || is_mapped(&p->cache));
+    return variant_for(JOB_SM80_FORWARD, p,
+                       has_score_mods(p) || has_prepared_mask(p) || is_mapped(&p->cache));
 }
 
 /* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
@@ -31,8 +32,8 @@ static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
 
 const attention_kernel ak_sm80_forward = {
     .family = SM80,
-    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PAGED |
-                FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
+    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
+                FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -3,12 +3,14 @@
 #include "cuda/attention/forward/tma.h"
 
 static sm90_forward_shape shape_of(const kernel *k) {
-    return sm90_forward_shape_for(k->head_size, k->score_mods);
+    return sm90_forward_shape_for(k->head_size, k->score_mods || k->job == JOB_SM90_MASKED_FORWARD);
 }
 
 /* A cache's pages must also divide into TMA boxes. */
 static const kernel *find_variant(const attention_request *r) {
-    const kernel *k = variant_for(JOB_SM90_FORWARD, r->problem, has_score_mods(r->problem));
+    const kernel_job job =
+        has_prepared_mask(r->problem) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
+    const kernel *k = variant_for(job, r->problem, has_score_mods(r->problem));
     return k && sm90_box_keys(r->problem, shape_of(k).block_keys) ? k : NULL;
 }
 
@@ -27,8 +29,8 @@ static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
 
 const attention_kernel ak_sm90_forward = {
     .family = SM90,
-    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PAGED |
-                FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
+    .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
+                FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

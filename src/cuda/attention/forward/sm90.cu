@@ -5,6 +5,7 @@
 //
 // Tiling. One CTA runs on each SM, and takes tiles from the tile scheduler. A tile is TILE_ROWS
 // queries of one head. It visits the keys that they see in blocks of BLOCK_KEYS, first to last.
+// Under a prepared mask it visits only the live cells, as lib/cell_walk.cuh orders them.
 //
 // Roles. One producer thread loads Q, K and V by TMA, each into its own pipeline (tma.cuh). Two or
 // three consumer warpgroups own 64 queries each, and hold S, P and O in registers.
@@ -20,7 +21,7 @@
 #include "cuda/lib/sm90_mma.cuh"
 
 constexpr sm90_forward_shape SHAPE =
-    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS);
+    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS || PREPARED_MASKS);
 constexpr bool Q_IN_REGISTERS =
     SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCORE_MODS;
 #include "cuda/attention/forward/tma.cuh"
@@ -42,8 +43,9 @@ struct Consumer {
     float terms[2]; // each row's first_try_term
     float sum[2];   // of this thread's weights only
     BlockIterator block;
-    int last_key;         // the first of the tile's last block
-    unsigned tiles, item; // the pipeline states: items taken of Q, and of K and V
+    uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
+    int last_key;                       // the first of the tile's last block
+    unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
     int warpgroup;
     bool o_started;
 };
@@ -73,6 +75,35 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
 
 enum Masking { UNMASKED, MAY_MASK };
 
+DEVICE const VisitedCell *cells_of(const Consumer *c) {
+    return smem.masked.blocks[c->item % CELL_STAGES];
+}
+
+// Starts to load the thread's rows of a prepared mask, which arrive while Q K^T runs.
+template <int KEYS> DEVICE void request_mask_rows(const Params *params, Consumer *c) {
+    const unsigned row = fresh_thread_id() / 32 * WARP_ROWS + fresh_lane_id() / 4;
+    UNROLL
+    for (int i = 0; i < PREPARED_MASKS * KEYS / CELL; i++) {
+        const uint64_t *upper = pattern_row(&params->problem.prepared,
+                                            cells_of(c)[i].cells[c->warpgroup], BY_QUERY, row);
+        UNROLL
+        for (int r = 0; r < 2; r++) c->mask_rows[i][r] = load_early(upper + 8 * r);
+    }
+}
+
+template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
+    if (!masks_start(c->block) && !masks_end(c->block, KEYS)) return;
+    UNROLL
+    for (int i = 0; i < KEYS / CELL; i++) {
+        const unsigned key = cells_of(c)[i].key;
+        const uint64_t rows[] = {c->mask_rows[i][0] >> key % CELL,
+                                 c->mask_rows[i][1] >> key % CELL};
+        FragmentCoord at = coord_of(params, c);
+        at.key += key - c->block.key;
+        apply_cell<false>(at, c->s + CELL / 2 * i, rows);
+    }
+}
+
 // Leaves the block's finished scores in s.
 template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
@@ -82,6 +113,7 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     if (MASKING == UNMASKED) return;
     if (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key)
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
+    if (PREPARED_MASKS) return mask_cells<KEYS>(params, c);
     with_known_options(&params->problem, [&](const attention_problem *p) {
         FragmentCoord at = coord_of(params, c);
         at.p = p;
@@ -129,6 +161,7 @@ DEVICE void end_block(Consumer *c) {
 
 DEVICE void first_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
+    request_mask_rows<BLOCK_KEYS>(params, c);
     ping_pong_wait(c->warpgroup);
     issue_qk<BLOCK_KEYS>(c);
     ping_pong_signal<CONSUMERS>(c->warpgroup);
@@ -153,6 +186,7 @@ enum Maximum { STALE, RUNNING };
 template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE>
 DEVICE void mainloop_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
+    if (MASKING == MAY_MASK) request_mask_rows<KEYS>(params, c);
     ping_pong_wait(c->warpgroup);
     issue_qk<KEYS>(c);
     issue_pv<BLOCK_KEYS>(c);
@@ -217,12 +251,15 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
 DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     const ForwardTile *t = tile_of(c);
     const int row = t->row + 64 * c->warpgroup;
-    c->block = uniform(blocks_from(&t->seq, t->first_key, row, 64));
+    c->block =
+        uniform(PREPARED_MASKS ? BlockIterator{smem.masked.unmasked[c->tiles % TILE_STAGES], 0}
+                               : blocks_from(&t->seq, t->first_key, row, 64));
     c->last_key = c->block.key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
-    const bool half =
-        !SCORE_MODS && blocks > 1 &&
-        uniform(keys_seen_by_any(&t->seq, row, row + 64).end) <= c->last_key + HALF_KEYS;
+    const bool half = !SCORE_MODS && !(PREPARED_MASKS && BLOCK_CELLS == 1) && blocks > 1 &&
+                      (PREPARED_MASKS ? c->block.unmasked.end
+                                      : uniform(keys_seen_by_any(&t->seq, row, row + 64).end)) <=
+                          c->last_key + HALF_KEYS;
     const int end = c->last_key + !half;
     if (Q_IN_REGISTERS) {
         UNROLL
@@ -301,7 +338,7 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         const int warp = uniform(threadIdx.x / 32);
         if (warp == 0) {
             if (elect_one()) produce(&params);
-        } else if (warp >= 2 && is_mapped(&params.problem.cache)) {
+        } else if (!PREPARED_MASKS && warp >= 2 && is_mapped(&params.problem.cache)) {
             load_pages(&params, warp - 2);
         }
     } else {

@@ -28,6 +28,7 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
+/* Variants for prepared masks take the shapes of those with score mods, whose tiles are stripes. */
 CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool score_mods) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. */
     const int consumers = head_size == 64 && !score_mods ? 3 : 2;
@@ -43,6 +44,7 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool score_mo
 /* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
  * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
 INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
+    if (has_prepared_mask(p)) return CELL;
     if (!has_page_ends(&p->cache)) return block_keys;
     const int sizes = run_length(&p->cache) | block_keys, keys = sizes & -sizes;
     return keys < 8 || p->key_begin.data ? 0 : keys;

@@ -8,6 +8,7 @@
 #include "cuda/attention/forward/tma_softmax.cuh"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/attention/tile_scheduler.cuh"
+#include "cuda/lib/cell_walk.cuh"
 #include "cuda/lib/epilogue.cuh"
 #include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/pipeline.cuh"
@@ -20,7 +21,10 @@ enum {
     Q_STAGES = SHAPE.q_stages,
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
+    BLOCK_CELLS = BLOCK_KEYS / CELL,
+    CELL_STAGES = 8, // likewise, for KV_STAGES
 };
+static_assert(!PREPARED_MASKS || (TILE_ROWS == STRIPE && BLOCK_KEYS % CELL == 0));
 
 struct ForwardTile {
     sequence seq;
@@ -28,6 +32,18 @@ struct ForwardTile {
     int first_key;
     int blocks; // 0 tells the consumers to stop
     row_run out;
+};
+
+// Under a prepared mask a block is any one or two live cells, wherever their keys are.
+struct VisitedCell {
+    int key;           // the first that the tile sees
+    uint32_t cells[2]; // of each consumer
+};
+
+struct MaskedTiles {
+    CellWalk walk;
+    range unmasked[TILE_STAGES]; // in keys, as if the visited cells lay side by side
+    VisitedCell blocks[CELL_STAGES][BLOCK_CELLS];
 };
 
 enum { K, V };
@@ -46,6 +62,7 @@ struct Shared {
     Pipeline<Q_STAGES> q_pipeline;
     Pipeline<KV_STAGES> kv_pipeline[2];
     uint64_t pages_issued; // of a paged tile
+    MaskedTiles masked;
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
@@ -73,12 +90,51 @@ DEVICE void set_up(const Params *params) {
 // ---- Producer ----
 
 template <int WHICH>
-DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int block) {
+DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int first_key, int block) {
     typedef Matrix<BLOCK_KEYS, columns_of(WHICH)> Used;
     uint64_t *full = producer_acquire(&smem.kv_pipeline[WHICH], n);
     mbarrier_arrive_expect_tx(full, sizeof(Used));
-    load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
-                READ_AGAIN);
+    if (!PREPARED_MASKS)
+        load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
+                    READ_AGAIN);
+    UNROLL
+    for (int i = 0; i < BLOCK_CELLS && PREPARED_MASKS; i++) {
+        const int row = smem.masked.blocks[n % CELL_STAGES][i].key - first_key;
+        UNROLL
+        for (int slab = 0; slab < slabs_for(columns_of(WHICH)); slab++)
+            tma_load(smem.kv[WHICH][n % KV_STAGES][slab][CELL * i], map, rows, row, slab, full,
+                     READ_AGAIN);
+    }
+}
+
+// Returns the number of blocks.
+DEVICE int start_cells(const attention_problem *p, const ForwardTile *t, range keys,
+                       unsigned tiles) {
+    CellWalk *walk = &smem.masked.walk;
+    start_walk<1>(walk, &p->prepared, plane_of(&p->prepared, t->seq.sample, t->head), BY_QUERY,
+                  t->row, keys, keys_seen_by_all(&t->seq, t->row, t->row + TILE_ROWS));
+    smem.masked.unmasked[tiles % TILE_STAGES] = {CELL * walk->masked, CELL * walk->visited};
+    return max_int((walk->visited + BLOCK_CELLS - 1) / BLOCK_CELLS, 1);
+}
+
+// Describes block j of a tile, which is item n. What is left of the last block gets hidden keys
+// past the end, which load as zeros.
+DEVICE void find_cells(const attention_problem *p, const ForwardTile *t, int j, unsigned n) {
+    const CellWalk *walk = &smem.masked.walk;
+    int cell = smem.masked.blocks[(n - 1) % CELL_STAGES][BLOCK_CELLS - 1].key / CELL;
+    NO_UNROLL
+    for (int i = 0, unit = BLOCK_CELLS * j; i < BLOCK_CELLS; i++, unit++) {
+        VisitedCell *to = &smem.masked.blocks[n % CELL_STAGES][i];
+        *to = {t->seq.keys.end, {HIDDEN_CELL, HIDDEN_CELL}};
+        if (unit >= walk->visited) continue;
+        cell = next_unit<1>(walk, unit, cell);
+        *to = {max_int(CELL * cell, t->first_key), {WHOLE_CELL, WHOLE_CELL}};
+        if (unit >= walk->masked) continue;
+        const int plane = plane_of(&p->prepared, t->seq.sample, t->head);
+        const uint32_t upper = cell_at(&p->prepared, plane, BY_QUERY, t->row / CELL, cell);
+        to->cells[1] = cell_at(&p->prepared, plane, BY_QUERY, t->row / CELL + 1, cell);
+        to->cells[0] = upper;
+    }
 }
 
 // Lends item n - 1 of a pipeline to the tile before, for its output. This may have to wait, so it
@@ -94,12 +150,13 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
     if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
-    const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
+    int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
-    smem.tiles[tiles % TILE_STAGES] = {
-        *s,         found->head, queries.begin,
-        keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
-    if (SCORE_MODS && is_empty(keys)) forget_keys(&smem.tiles[tiles % TILE_STAGES].seq);
+    ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
+    *t = {*s,         found->head, queries.begin,
+          keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
+    if (SCORE_MODS && is_empty(keys)) forget_keys(&t->seq);
+    if (PREPARED_MASKS) t->blocks = blocks = start_cells(p, t, keys, tiles);
     const int kv_head = (unsigned)found->head / p->group;
     const row_run q = query_run(&p->q, &found->seq, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
@@ -119,9 +176,10 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     lend_stage(K, item);
     NO_UNROLL
     for (int j = 0; j <= blocks; j++) {
-        if (j < blocks) load_block<K>(&params->k, item + j, k, j);
+        if (PREPARED_MASKS && j < blocks) find_cells(p, t, j, item + j);
+        if (j < blocks) load_block<K>(&params->k, item + j, k, t->first_key, j);
         if (j == 0) lend_stage(V, item);
-        if (j > 0) load_block<V>(&params->v, item + j - 1, v, j - 1);
+        if (j > 0) load_block<V>(&params->v, item + j - 1, v, t->first_key, j - 1);
     }
     return blocks;
 }

@@ -1,0 +1,68 @@
+// The block iterator under a prepared mask, for the one thread that loads a Hopper kernel's blocks.
+//
+// A tile is a stripe. The walk visits the stripe's live cells, first those that need masking and
+// then the others, so that the consumers need only two counts to choose their loop. It goes in
+// units of SPAN neighbouring cells.
+#pragma once
+
+#include "core/sequence.h"
+#include "cuda/ptx/common.cuh"
+
+struct CellWalk {
+    const stripe_word *words;
+    range live, whole;   // the cells that masking by position leaves so
+    int masked, visited; // units
+};
+
+DEVICE uint32_t cells_within(range cells, int word) {
+    return shifted_ones(cells.begin - WORD_CELLS * word) &
+           ~shifted_ones(cells.end - WORD_CELLS * word);
+}
+
+// A bit at the first cell of each unit.
+template <int SPAN> DEVICE stripe_word units_in_word(const CellWalk *walk, int word) {
+    static_assert(SPAN <= 2);
+    const stripe_word bits = walk->words[word];
+    const uint32_t live = bits.live & cells_within(walk->live, word);
+    const uint32_t whole = bits.whole & live & cells_within(walk->whole, word);
+    if (SPAN == 1) return {live, whole};
+    return {(live | live >> 1) & 0x55555555, whole & whole >> 1 & 0x55555555};
+}
+
+// For the tile that holds row `resident` along `axis`. By position alone it would visit the rows
+// `seen`, and need no masking in `unmasked`.
+template <int SPAN>
+DEVICE void start_walk(CellWalk *walk, const prepared_mask *m, int plane, int axis,
+                       unsigned resident, range seen, range unmasked) {
+    const int first = (unsigned)seen.begin / (SPAN * CELL) * SPAN;
+    walk->masked = walk->visited = 0;
+    walk->live = {first, first};
+    if (is_empty(seen)) return; // as an unsound mask's tiles are
+    const stripe *own = stripe_at(m, plane, axis, resident / STRIPE);
+    walk->words = words_at(m, plane, axis, resident / STRIPE);
+    walk->live = intersection({own->begin & -SPAN, own->end}, {first, (seen.end + CELL - 1) >> 6});
+    walk->whole = {(unmasked.begin + CELL - 1) >> 6, unmasked.end >> 6};
+    compiler_barrier();
+    int live = 0, whole = 0;
+    NO_UNROLL
+    for (int word = walk->live.begin >> 5; WORD_CELLS * word < walk->live.end; word++) {
+        const stripe_word units = units_in_word<SPAN>(walk, word);
+        live += count_bits(units.live);
+        whole += count_bits(units.whole);
+    }
+    walk->masked = live - whole;
+    walk->visited = live;
+    if (live == 0) walk->live = {first, first};
+}
+
+// The first cell of unit n, from that of unit n - 1. An empty walk gives its first by position.
+template <int SPAN> DEVICE int next_unit(const CellWalk *walk, int n, int before) {
+    unsigned from = n == 0 || n == walk->masked ? walk->live.begin : before + SPAN;
+    NO_UNROLL
+    for (; from < walk->live.end; from = (from | WORD_CELLS - 1) + 1) {
+        const stripe_word units = units_in_word<SPAN>(walk, from / WORD_CELLS);
+        const uint32_t wanted = n < walk->masked ? units.live & ~units.whole : units.whole;
+        if (const uint32_t later = wanted >> from % WORD_CELLS) return from + lowest_bit(later);
+    }
+    return walk->live.begin;
+}
