@@ -52,11 +52,16 @@ _SHAPE_FIELDS = {
 _PIECES = {"prepared_mask_storage": "Tensor?"} | dict.fromkeys(_SHAPE_FIELDS, "SymInt?")
 
 _OPTIONS = OptionList(Options, heads_first=_PIECES)
-_DECLARED = _OPTIONS.declare(last_required="deterministic")
-_FORWARD = Schema(f"attention(Tensor q, Tensor? k, Tensor? v, {_DECLARED}) -> (Tensor, Tensor)")
+_FORWARD = Schema(
+    f"attention(Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare(last_required='deterministic')}) "
+    "-> (Tensor, Tensor)"
+)
+# Release 0.1's backward ended with the two flags, and exported programs pass them by position.
+_FLAGGED = OptionList(Options, heads_first={"for_bias": "bool", "for_sinks": "bool", **_PIECES})
+_FLAGS_AT = _FORWARD.positions["heads_first"] + 1
 _BACKWARD = Schema(
     "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-    f"Tensor q, Tensor? k, Tensor? v, {_DECLARED}, bool for_bias=True, bool for_sinks=True) "
+    f"Tensor q, Tensor? k, Tensor? v, {_FLAGGED.declare(last_required='for_sinks')}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
@@ -128,13 +133,18 @@ def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
     return tensors
 
 
+def _flagged(args: Values, for_bias: bool, for_sinks: bool) -> Values:
+    return *args[:_FLAGS_AT], for_bias, for_sinks, *args[_FLAGS_AT:]
+
+
 def _derivative(call: Recorded, grad_out: Tensor | None, grad_lse: Tensor | None) -> Values:
     (out, lse), needs = call.outputs, call.needs_grad
     if needs.alibi_slopes:
         raise NotImplementedError("alibi_slopes requires a gradient, which is not offered")
     if grad_out is None:
         grad_out = torch.zeros_like(out)
-    return tuple(_backward(grad_out, grad_lse, out, lse, *call.args, needs.bias, needs.sinks))
+    args = _flagged(call.args, needs.bias, needs.sinks)
+    return tuple(_backward(grad_out, grad_lse, out, lse, *args))
 
 
 def _allocate_gradients(args: Arguments) -> Values:
@@ -273,6 +283,6 @@ def attention_backward(
     gradients. Dropout needs the forward's `dropout_seed`.
     """
     _OPTIONS.check("attention_backward", options)
-    args = _arrange(q, k, v, options)
-    grads: Values = _backward(grad_out, grad_lse, out, lse, *args, True, True)
+    args = _flagged(_arrange(q, k, v, options), for_bias=True, for_sinks=True)
+    grads: Values = _backward(grad_out, grad_lse, out, lse, *args)
     return tuple(grads)

@@ -1,6 +1,7 @@
 """Turns an operation of the extension into a PyTorch operator."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _is_tracing
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -28,12 +30,12 @@ def is_direct(args: Values) -> bool:
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`torch.compiler.disable`, without importing the compiler in a program that has none."""
+    disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
-        return function(*args, **kwargs)
+        has_compiler = is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if has_compiler else function)(*args, **kwargs)
 
     return run
 
