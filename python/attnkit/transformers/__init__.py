@@ -27,4 +27,5 @@ def _register_once() -> None:
     AttentionInterface.register("attnkit", _backend.attend)
     AttentionMaskInterface.register("attnkit", _masks.make_mask)
     _patches.label_mask_functions()
-    _patches.refuse_bypassing_models()
+    _patches.prepare_own_masks()
+    _patches.inspect_models()

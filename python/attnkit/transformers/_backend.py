@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
 from .._attention import Options, attention
-from . import _keywords
+from . import _keywords, _prepared
 from ._packing import find_documents, separate
 from ._rule import Rule, dense, hide, rule_of
 
@@ -21,11 +21,15 @@ def _usable_rule(mask: Tensor | None, q_length: int, kv_length: int) -> Rule | N
     return rule if fits or not rule.options else None
 
 
-def _plain_mask(mask: Tensor | None, q: Tensor) -> Options:
+def _mask_options(mask: Tensor | None, rule: Rule | None, q: Tensor, to_change: bool) -> Options:
+    """With `to_change`, a mask among them is a tensor. Otherwise it is prepared, if it has been."""
+    if rule is not None:
+        return rule.unprepared() if to_change else rule.options.copy()
+    mask = dense(mask)
     if mask is None:
         return {}
     if mask.dtype == torch.bool:
-        return {"mask": mask}
+        return {"mask": mask if to_change else _prepared.carried_by(mask)}
     return {"bias": mask if mask.dtype == q.dtype else mask.float()}
 
 
@@ -67,13 +71,13 @@ def _attend(
     if q_batch != batch:  # learned queries, shared by the batch
         q = q.expand(batch, -1, -1, -1)
     rule = _usable_rule(attention_mask, length, kv_length)
-    options = _plain_mask(dense(attention_mask), q) if rule is None else rule.options.copy()
+    offsets = find_documents(module, rule, q, k, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    options = _mask_options(attention_mask, rule, q, indices is not None or offsets is not None)
     if indices is not None:
         hide(options, _selected(indices, kv_length))
     if position_bias is not None:
         bias = options.get("bias")
         options["bias"] = position_bias if bias is None else position_bias + bias
-    offsets = find_documents(module, rule, q, k, position_ids, cu_seq_lens_q, cu_seq_lens_k)
     if offsets is not None:
         unaware = indices is not None and rule is not None and "q_offsets" not in rule.options
         if unaware and not is_tracing(offsets):  # a trace has offsets for one document too
@@ -82,6 +86,8 @@ def _attend(
                 "position_ids and no attention_mask"
             )
         separate(options, offsets, rule is not None and rule.padded, batch, length)
+    if "mask" in options:
+        options["mask"] = _prepared.for_both_passes(options["mask"], q, k, v)
     packed = "q_offsets" in options
     if packed:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)

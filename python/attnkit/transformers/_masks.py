@@ -9,6 +9,7 @@ from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
 from .._attention import Options
+from . import _prepared
 from ._packing import may_restart, offsets_from, reads_text
 from ._rule import Rule, carry
 
@@ -95,9 +96,19 @@ def make_mask(
     options = _structure(mask_function, keep is None and q_length == kv_length)
     if options is None:
         kwargs.update(allow_is_causal_skip=False, device=device)
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        options = {"mask": stock.sdpa_mask(*sizes, mask_function, attention_mask, **kwargs)}
-        return carry(Rule(shape, options, keep is not None and ~keep.all()), dtype, device)
+        first = q_offset + 0  # a copy, as below
+
+        def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            seen: Tensor = mask_function(b, h, i + first, j + kv_offset)
+            return seen if keep is None else seen & keep[b, j]
+
+        def all_pairs() -> Any:
+            sizes = batch_size, q_length, kv_length, first, kv_offset
+            return stock.sdpa_mask(*sizes, mask_function, attention_mask, **kwargs)
+
+        mask, pairs = _prepared.from_function(visible, all_pairs, shape, device)
+        rule = Rule(shape, {"mask": mask}, keep is not None and ~keep.all(), pairs)
+        return carry(rule, dtype, device)
 
     diagonal: Any = q_offset - kv_offset  # a copy: a static cache advances its tensor in place
     if options and isinstance(diagonal, Tensor):

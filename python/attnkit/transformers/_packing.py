@@ -11,6 +11,9 @@ from ._rule import Rule, hide, same_sequence
 
 _MEDIA_FIELDS = "image_size", "num_mel_bins", "conv_dim"  # some towers have a vocabulary
 
+# The classes of towers' attention layers that pass the offsets of their own images or windows.
+PACKING_LAYERS: list[type] = []
+
 
 def reads_text(config: Any) -> bool:
     """Whether a layer's tokens are the text's. Models pass its keywords on to their towers too."""
@@ -44,6 +47,13 @@ def _restarts(rule: Rule, position_ids: Tensor, training: bool) -> Tensor | None
     return found
 
 
+def _in_each_row(offsets: Tensor, batch: int, length: int) -> Tensor:
+    """A tower's offsets divide every row alike."""
+    if batch == 1:
+        return offsets
+    return torch.cat([offsets[:1], *(offsets[1:] + row * length for row in range(batch))])
+
+
 def find_documents(
     layer: nn.Module,
     rule: Rule | None,
@@ -54,6 +64,8 @@ def find_documents(
     k_offsets: Tensor | None,
 ) -> Tensor | None:
     """The documents' offsets: the caller's, else the mask's, else those of position_ids."""
+    if q_offsets is not None and isinstance(layer, tuple(PACKING_LAYERS)):
+        return _in_each_row(q_offsets.to(q.device), *q.shape[:2])
     if rule is not None and rule.padded is True:  # padding overrides packing
         return None
     if q_offsets is not None and reads_text(getattr(layer, "config", None)):

@@ -8,8 +8,14 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel, masking_utils
+from transformers.utils import generic
 
+from . import _prepared
 from ._masks import FACTORIES, Labelled, MaskFunction
+from ._packing import PACKING_LAYERS, reads_text
+
+_ASKS_FOR_FLASH = "is_flash_attention_requested"
+_packing_configs: set[type] = set()
 
 
 def label_mask_functions() -> None:
@@ -26,10 +32,72 @@ def label_mask_functions() -> None:
         setattr(masking_utils, name, labelling(name, getattr(masking_utils, name)))
 
 
+def prepare_own_masks() -> None:
+    """A user's 4D mask goes straight to the layers, past the back end's mask function."""
+    preprocess = masking_utils._preprocess_mask_arguments
+
+    def preparing(config: Any, *args: Any, **kwargs: Any) -> Any:
+        is_final, mask, *others = preprocess(config, *args, **kwargs)
+        if is_final and config._attn_implementation == "attnkit":
+            mask = _prepared.for_one_forward(mask)
+        return is_final, mask, *others
+
+    masking_utils._preprocess_mask_arguments = preparing
+
+
+def _forwards(layer: type) -> dict[type, Any]:
+    """Its own and its bases'."""
+    found = {x: inspect.unwrap(vars(x)["forward"]) for x in layer.__mro__ if "forward" in vars(x)}
+    return {base: x for base, x in found.items() if inspect.isfunction(x)}
+
+
+def _packs_for_flash(forward: Any) -> bool:
+    """Whether it gives a flash back end its own offsets, where it calls others once per window."""
+    code = forward.__code__
+    chooses = {"ALL_ATTENTION_FUNCTIONS", _ASKS_FOR_FLASH} <= set(code.co_names)
+    return chooses and "'cu_seq_lens_q'" in repr(code.co_consts)
+
+
+def _asks_for_packing(*args: Any, **kwargs: Any) -> Any:
+    config: Any = args[0] if args else kwargs.get("config")
+    if type(config) in _packing_configs and config._attn_implementation == "attnkit":
+        return True
+    return generic.is_flash_attention_requested(*args, **kwargs)
+
+
+def _drop_the_texts_offsets(layer: Any) -> None:
+    """Some models pass them on to the tower, where they would clash with its own."""
+    forward = layer.forward
+    names = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+    dropped = tuple(names - inspect.signature(forward).parameters.keys())
+
+    @functools.wraps(forward)
+    def dropping(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config._attn_implementation == "attnkit":
+            kwargs = {name: x for name, x in kwargs.items() if name not in dropped}
+        return forward(self, *args, **kwargs)
+
+    layer.forward = dropping
+
+
+def _let_towers_pack(model: nn.Module) -> None:
+    """Within the file of such a tower, and for its configuration, attnkit counts as flash."""
+    for kind, layer in {type(x): x for x in model.modules()}.items():
+        config = getattr(layer, "config", None)
+        if config is None or reads_text(config):
+            continue
+        for base, forward in _forwards(kind).items():
+            if _packs_for_flash(forward):
+                forward.__globals__[_ASKS_FOR_FLASH] = _asks_for_packing
+                _packing_configs.add(type(config))
+                if base not in PACKING_LAYERS:
+                    PACKING_LAYERS.append(base)
+                    _drop_the_texts_offsets(base)
+
+
 def _knows_interface(layer: type) -> bool:
     """Whether a layer runs code from a file that looks back ends up."""
-    forwards = (inspect.unwrap(vars(x)["forward"]) for x in layer.__mro__ if "forward" in vars(x))
-    return any("ALL_ATTENTION_FUNCTIONS" in getattr(x, "__globals__", ()) for x in forwards)
+    return any("ALL_ATTENTION_FUNCTIONS" in x.__globals__ for x in _forwards(layer).values())
 
 
 def _refuse_if_bypassing(model: nn.Module) -> None:
@@ -50,8 +118,8 @@ def _extend_class_tables(model: nn.Module) -> None:
                 table.setdefault("attnkit", table["eager"])
 
 
-def refuse_bypassing_models() -> None:
-    """transformers lets any model select any registered name."""
+def inspect_models() -> None:
+    """transformers lets any model select any registered name, and tells the back end nothing."""
     choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
 
     @functools.wraps(choose)
@@ -60,12 +128,14 @@ def refuse_bypassing_models() -> None:
         if name == "attnkit":
             _extend_class_tables(model)
             _refuse_if_bypassing(model)  # has layers to judge only in set_attn_implementation
+            _let_towers_pack(model)
         return name
 
     @functools.wraps(finish)
     def checked_finish(model: Any) -> None:
         if model.config._attn_implementation == "attnkit":
             _refuse_if_bypassing(model)
+            _let_towers_pack(model)
         finish(model)
 
     PreTrainedModel.get_correct_attn_implementation = checked_choice

@@ -9,6 +9,7 @@ from torch._dynamo.comptime import comptime
 from torch.compiler import is_dynamo_compiling
 
 from .._attention import Options
+from .._mask import PreparedMask
 
 
 def hide(options: Options, keep: Tensor) -> None:
@@ -28,11 +29,17 @@ class Rule:
     """Which keys each query sees, as options of `attention`.
 
     `shape` is the mask's, (B, 1, Lq, Lk). `padded` says whether the batch has padding, and is a
-    tensor where the host has not read it.
+    tensor where the host has not read it. If the mask option is prepared, `pairs` gives its bools.
     """
 
-    def __init__(self, shape: tuple[int, ...], options: Options, padded: bool | Tensor) -> None:
-        self.shape, self.options, self.padded = shape, options, padded
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        options: Options,
+        padded: bool | Tensor,
+        pairs: Callable[[], Tensor] | None = None,
+    ) -> None:
+        self.shape, self.options, self.padded, self.pairs = shape, options, padded, pairs
         self.dense: Tensor | None = None  # built when model code first needs the mask's values
         self.restarts: tuple[Tensor, Tensor | None] | None = None  # position_ids, and its offsets
 
@@ -40,16 +47,21 @@ class Rule:
         """False once model code has written to the mask, or may have in a trace."""
         return self.dense is None or (not is_dynamo_compiling() and self.dense._version == 0)
 
+    def unprepared(self) -> Options:
+        """A copy of the options in which a mask is a tensor."""
+        return self.options.copy() if self.pairs is None else {**self.options, "mask": self.pairs()}
+
     def to(self, device: torch.device) -> "Rule":
         def move(x: Any) -> Any:
-            return x.to(device) if isinstance(x, Tensor) else x
+            return x.to(device) if isinstance(x, (Tensor, PreparedMask)) else x
 
         options: Any = {name: move(x) for name, x in self.options.items()}
-        return Rule(self.shape, options, move(self.padded))
+        pairs = self.pairs
+        return Rule(self.shape, options, move(self.padded), pairs and (lambda: move(pairs())))
 
     def last_queries(self, count: int) -> "Rule":
         batch, heads, q_length, kv_length = self.shape
-        options: Any = self.options.copy()
+        options: Any = self.unprepared()
         if "diagonal" in options:
             options["diagonal"] = options["diagonal"] + (q_length - count)
         if "mask" in options and options["mask"].shape[2] > 1:
@@ -59,7 +71,7 @@ class Rule:
     def visible(self, device: torch.device) -> Tensor:
         """The rule as booleans."""
         batch, _, q_length, kv_length = self.shape
-        options: Any = self.options
+        options: Any = self.unprepared()
         keys = torch.arange(kv_length, device=device)
         first = kv_length - q_length
         if "diagonal" in options:
