@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.types import Device
-from torch.utils._pytree import tree_leaves
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -71,8 +70,16 @@ def settle(mask_mod: MaskMod, grid: Grid) -> Grid:
     return grid._replace(partial_blocks=torch.cat(kept)) if count else grid
 
 
+def _index(x: Tensor, index: Any) -> Any:
+    """x[index], without the wait for a GPU that an index of no axes would cause."""
+    indices = index if isinstance(index, tuple) else (index,)
+    if indices and all(isinstance(i, Tensor) and i.dtype != torch.bool for i in indices):
+        return torch.ops.aten.index.Tensor(x, indices)
+    return x[index]
+
+
 class Trace(TorchFunctionMode):
-    """What a mask_mod does for one pair, which under vmap is what it does for all.
+    """What a mask_mod does for one pair, which is what it does for all if vmap can run it.
 
     `steps` lists its calls with their arguments. A tensor stands there as its place in `tensors`,
     and `captured` has those that came from outside.
@@ -84,17 +91,12 @@ class Trace(TorchFunctionMode):
         self.tensors: dict[int, tuple[int, Tensor]] = {}  # by id, which holding them keeps unique
         self.captured: list[Tensor] = []
         self.read: set[int] = set()
-
-        def traced(*indices: Tensor) -> Tensor:
-            for index in indices:
-                self._number(index)
-            with self:
-                seen = mask_mod(*indices)
-            self.steps.append(self._describe(seen, reads=True))
-            return seen
-
-        b, h, i, j = torch.zeros(4, 1, dtype=torch.int64, device=device)
-        _call(traced, b, h, i[None], j[None])
+        indices = torch.zeros(4, dtype=torch.int64, device=device).unbind()
+        for index in indices:
+            self._number(index)
+        with torch.no_grad(), self:  # vmap would take several times as long
+            seen = mask_mod(*indices)
+        self.steps.append(self._describe(seen, reads=True))
         self.reads_b, self.reads_h = 0 in self.read, 1 in self.read
 
     def _number(self, x: Tensor) -> int:
@@ -120,7 +122,7 @@ class Trace(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = _index(*args) if func is Tensor.__getitem__ else func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         # As in and_masks, which starts from b.new_ones(()).
         borrows_type = (
@@ -130,7 +132,7 @@ class Trace(TorchFunctionMode):
         )
         first = self._describe(args[:1], reads=not borrows_type)
         self.steps.append((func, first, self._describe((args[1:], *kwargs.items()), reads=True)))
-        for x in tree_leaves(result):
+        for x in result if isinstance(result, tuple | list) else (result,):
             if isinstance(x, Tensor):
                 self._number(x)
         return result
