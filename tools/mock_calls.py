@@ -17,7 +17,10 @@ SETTINGS = [
 ]
 
 # What came after release 0.1. Problems use such a field only if both sides have it.
-LATER_FIELDS = {"HAS_DETERMINISTIC": "ak_attention_args, deterministic"}
+LATER_FIELDS = {
+    "HAS_DETERMINISTIC": "ak_attention_args, deterministic",
+    "HAS_PREPARED_MASK": "ak_attention_args, prepared_mask",
+}
 
 CC = os.environ.get("CC", "cc")
 KERNEL = re.compile(r"^(launch|main) (\w+)", re.MULTILINE)

@@ -132,13 +132,17 @@ INLINE int plane_of(const prepared_mask *m, int sample, int head) {
     return (m->shape.samples > 1 ? sample : 0) * m->shape.heads + (m->shape.heads > 1 ? head : 0);
 }
 
-/* The cell that is `own` along `axis`, and `across` along the other. Past an edge it is the last:
- * what lies there is past the end of every sequence, and so hidden anyway. */
+/* Past an edge it is the last cell's: what lies there is past the end of every sequence, and so
+ * hidden anyway. */
+INLINE int cell_index(mask_shape shape, int plane, int row, int column) {
+    const int rows = cell_count(shape, BY_QUERY), columns = cell_count(shape, BY_KEY);
+    return (plane * rows + min_int(row, rows - 1)) * columns + min_int(column, columns - 1);
+}
+
+/* The cell that is `own` along `axis`, and `across` along the other. */
 INLINE uint32_t cell_at(const prepared_mask *m, int plane, int axis, int own, int across) {
-    const int rows = cell_count(m->shape, BY_QUERY), columns = cell_count(m->shape, BY_KEY);
-    const int row = min_int(axis == BY_QUERY ? own : across, rows - 1);
-    const int column = min_int(axis == BY_QUERY ? across : own, columns - 1);
-    return m->cells[(plane * rows + row) * columns + column];
+    return m->cells[axis == BY_QUERY ? cell_index(m->shape, plane, own, across)
+                                     : cell_index(m->shape, plane, across, own)];
 }
 
 /* The bits of a query or a key in one of its cells. */
@@ -150,11 +154,11 @@ INLINE uint64_t cell_bits(const prepared_mask *m, int plane, int axis, unsigned 
     return *pattern_row(m, cell_at(m, plane, axis, (int)(row / CELL), across), axis, row);
 }
 
-INLINE const stripe *stripe_at(const prepared_mask *m, int plane, int axis, int index) {
+INLINE stripe *stripe_at(const prepared_mask *m, int plane, int axis, int index) {
     return m->stripes[axis] + (plane * stripe_count(m->shape, axis) + index);
 }
 
-INLINE const stripe_word *words_at(const prepared_mask *m, int plane, int axis, int index) {
+INLINE stripe_word *words_at(const prepared_mask *m, int plane, int axis, int index) {
     return m->words[axis] +
            (ptrdiff_t)(plane * stripe_count(m->shape, axis) + index) * word_count(m->shape, axis);
 }

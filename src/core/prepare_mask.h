@@ -48,6 +48,10 @@ INLINE uint64_t pack_eight_bools(uint64_t bytes) {
     return tops * 0x0002040810204081 >> 56;
 }
 
+INLINE uint64_t pack_sixteen_bools(uint64_t first, uint64_t second) {
+    return pack_eight_bools(first) | pack_eight_bools(second) << 8;
+}
+
 #ifdef __CUDACC__
 #define BOOL_RUN_ALIGNMENT 16 /* a GPU has no unaligned loads */
 #else
@@ -61,7 +65,7 @@ INLINE uint64_t pack_bools(const char *at, int64_t stride, int count) {
     for (; stride == 1 && (uintptr_t)at % BOOL_RUN_ALIGNMENT == 0 && i + 16 <= count; i += 16) {
         uint64_t run[2];
         memcpy(run, __builtin_assume_aligned(at + i, BOOL_RUN_ALIGNMENT), sizeof run);
-        bits |= (pack_eight_bools(run[0]) | pack_eight_bools(run[1]) << 8) << i;
+        bits |= pack_sixteen_bools(run[0], run[1]) << i;
     }
     for (; i < count; i++) bits |= (uint64_t)(at[i * stride] != 0) << i;
     return bits;
@@ -182,24 +186,15 @@ INLINE void store_pattern_row(cell_pattern *to, const uint64_t *by_query, int ro
 
 /* ---- Stripes ---- */
 
-/* `index` counts the words of one axis, by stripe fastest if by key, so that neighbours read
- * neighbouring cells. */
-INLINE void summarise_word(const prepared_mask *m, int axis, unsigned index) {
-    const unsigned stripes = (unsigned)stripe_count(m->shape, axis);
-    const unsigned words = (unsigned)word_count(m->shape, axis), within = index % (stripes * words);
-    const int plane = (int)(index / (stripes * words));
-    const int own = (int)(axis == BY_KEY ? within % stripes : within / words);
-    const int word = (int)(axis == BY_KEY ? within / stripes : within % words);
-    uint32_t live = 0, whole = 0;
-    for (int i = 0; i < WORD_CELLS; i++) {
-        const uint32_t first = cell_at(m, plane, axis, 2 * own, WORD_CELLS * word + i);
-        const uint32_t second = cell_at(m, plane, axis, 2 * own + 1, WORD_CELLS * word + i);
-        live |= (uint32_t)((first | second) != HIDDEN_CELL) << i;
-        whole |= (uint32_t)((first == WHOLE_CELL) & (second == WHOLE_CELL)) << i;
-    }
-    const uint32_t exist = (uint32_t)bits_below(cell_count(m->shape, !axis) - WORD_CELLS * word);
-    const stripe_word bits = {live & exist, whole & exist};
-    ((stripe_word *)words_at(m, plane, axis, own))[word] = bits;
+/* The bits, 0 or 1, of one cell across from a stripe. */
+INLINE stripe_word summarise_cell(const prepared_mask *m, int plane, int axis, int index,
+                                  int across) {
+    const uint32_t first = cell_at(m, plane, axis, 2 * index, across);
+    const uint32_t second = cell_at(m, plane, axis, 2 * index + 1, across);
+    const bool exists = across < cell_count(m->shape, !axis);
+    const stripe_word bits = {exists && (first | second) != HIDDEN_CELL,
+                              exists && first == WHOLE_CELL && second == WHOLE_CELL};
+    return bits;
 }
 
 INLINE void measure_stripe(const prepared_mask *m, int plane, int axis, int index) {
@@ -212,13 +207,13 @@ INLINE void measure_stripe(const prepared_mask *m, int plane, int axis, int inde
         found.end = WORD_CELLS * i + highest_bit(live) + 1;
         found.live_cells += count_bits(live);
     }
-    *(stripe *)stripe_at(m, plane, axis, index) = found;
+    *stripe_at(m, plane, axis, index) = found;
 }
 
 /* After all of the plane's stripes are measured. They are sorted in runs, which keeps the time
  * linear. Ties go in the order that suits causality: the last queries and the first keys first. */
 INLINE void rank_stripe(const prepared_mask *m, int plane, int axis, int index) {
-    stripe *all = (stripe *)stripe_at(m, plane, axis, 0);
+    stripe *all = stripe_at(m, plane, axis, 0);
     enum { RUN = 1024 };
     const int own = all[index].live_cells, first = index / RUN * RUN;
     int rank = first;

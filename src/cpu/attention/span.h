@@ -42,7 +42,8 @@ static void trim_to_mask(const panel *n, kv_span *span) {
     span->keys = (range){span->keys.begin + begin, span->keys.begin + end};
 }
 
-_Static_assert(KV_BLOCK == CELL, "a span lies within one cell of a prepared mask");
+_Static_assert(KV_BLOCK == CELL && CELL % PANEL == 0,
+               "a span lies within one cell of a prepared mask");
 
 /* Whether a row sees each key of the cell that holds `key`, by the prepared mask. */
 INLINE uint64_t prepared_bits(const panel *n, int row, int key) {
@@ -51,17 +52,14 @@ INLINE uint64_t prepared_bits(const panel *n, int row, int key) {
                      key / CELL);
 }
 
-/* A panel's rows lie in one or two cells of each of its planes. Any OR of their numbers is
- * HIDDEN_CELL only if all are. */
+/* Panels start at multiples of PANEL rows, so each lies within one cell of each of its planes. */
 static bool is_hidden(const panel *n, int key) {
     const prepared_mask *m = &n->p->prepared;
-    uint32_t cells = HIDDEN_CELL;
-    for (int row = 0; row < (m->shape.heads > 1 ? min_int(n->group, n->rows) : 1); row++) {
-        const int plane = plane_of(m, n->s->sample, n->head[row]);
-        cells |= cell_at(m, plane, BY_QUERY, n->query[0] / CELL, key / CELL) |
-                 cell_at(m, plane, BY_QUERY, n->query[n->rows - 1] / CELL, key / CELL);
-    }
-    return cells == HIDDEN_CELL;
+    for (int row = 0; row < (m->shape.heads > 1 ? min_int(n->group, n->rows) : 1); row++)
+        if (cell_at(m, plane_of(m, n->s->sample, n->head[row]), BY_QUERY, n->query[0] / CELL,
+                    key / CELL) != HIDDEN_CELL)
+            return false;
+    return true;
 }
 
 static void trim_to_prepared_mask(const panel *n, kv_span *span) {

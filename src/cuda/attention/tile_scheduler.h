@@ -43,6 +43,9 @@ typedef struct {
     bool samples_first; /* neighbouring pairs share a head's bias, instead of a sample */
     int ranks;
     unsigned group, last_group; /* pairs in a group; first pair of the last, which may be larger */
+    /* Under a prepared mask one tile of keys, such as the sinks', may outlast all the rest of many
+     * pairs. So the longest tiles of the last pairs, this many, start before any other. */
+    unsigned early_pairs;
 
     tile_list *list; /* in the workspace; may be NULL if dense */
     fault_record faults;
@@ -129,8 +132,16 @@ INLINE bool find_tile(const attention_problem *p, const tile_scheduler *schedule
         valid = list.valid;
     } else {
         t->ranks = scheduler->ranks;
-        const unsigned pair = place_tile_id(tile_id, (unsigned)p->samples * heads, scheduler->group,
-                                            scheduler->last_group, t);
+        const unsigned pairs = (unsigned)p->samples * heads;
+        const unsigned early = has_prepared_mask(p) ? scheduler->early_pairs : 0;
+        unsigned pair =
+            place_tile_id(tile_id - early, pairs, scheduler->group, scheduler->last_group, t);
+        if (tile_id < early) {
+            pair = pairs - 1 - tile_id;
+            t->rank = 0;
+        } else if (early && t->rank == 0 && pair >= pairs - early) {
+            t->rank = t->ranks; /* which has no rows */
+        }
         const unsigned inner = scheduler->samples_first ? (unsigned)p->samples : heads;
         t->index = (int)(scheduler->samples_first ? pair % inner : pair / inner);
         t->head = (int)(scheduler->samples_first ? pair / inner : pair % inner);
@@ -142,7 +153,7 @@ INLINE bool find_tile(const attention_problem *p, const tile_scheduler *schedule
         t->ranks = tiles_in(scheduler, &t->seq);
         t->head = (int)place_tile_id(tile_id, heads, group, (heads - 1) / group * group, t);
     }
-    if (has_prepared_mask(p) && scheduler->by_live_cells && !found)
+    if (has_prepared_mask(p) && scheduler->by_live_cells && !found && t->rank < t->ranks)
         t->rank = rank_by_mask(&p->prepared, scheduler, t);
     return true;
 }

@@ -32,6 +32,10 @@ static void group_pairs(const attention_problem *p, const tiling *t, int64_t ran
         p->bias.row_stride && p->bias.head_stride && !p->bias.sample_stride && p->group == 1;
     scheduler->by_live_cells = has_prepared_mask(p) && !t->all_alike &&
                                STRIPE % t->tile_rows == 0 && ranks * t->tile_rows % STRIPE == 0;
+    if (scheduler->by_live_cells && scheduler->over_keys && ranks >= 16) {
+        scheduler->early_pairs = (unsigned)min_i64(pairs, t->sms / 4);
+        scheduler->tile_count += scheduler->early_pairs;
+    }
     scheduler->ranks = (int)ranks;
     scheduler->group = (unsigned)group;
     scheduler->last_group = (unsigned)(max_i64(pairs - last_pairs, 0) / group * group);

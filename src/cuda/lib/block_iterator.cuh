@@ -32,6 +32,10 @@ DEVICE bool masks_end(BlockIterator block, int keys) {
     return block.unmasked.end < block.key + keys;
 }
 
+DEVICE bool needs_masking(BlockIterator block, int keys) {
+    return masks_start(block) || masks_end(block, keys);
+}
+
 // Whether a boolean mask hides all of a block. The whole CTA must ask together.
 DEVICE bool mask_hides(const attention_problem *p, const sequence *s, int head, range queries,
                        range keys) {

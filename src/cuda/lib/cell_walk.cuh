@@ -1,4 +1,4 @@
-// The block iterator under a prepared mask, for the one thread that loads a Hopper kernel's blocks.
+// The block iterator under a prepared mask, for the threads that load a Hopper kernel's blocks.
 //
 // A tile is a stripe. The walk visits the stripe's live cells, first those that need masking and
 // then the others, so that the consumers need only two counts to choose their loop. It goes in
@@ -36,7 +36,6 @@ DEVICE void start_walk(CellWalk *walk, const prepared_mask *m, int plane, int ax
                        unsigned resident, range seen, range unmasked) {
     const int first = (unsigned)seen.begin / (SPAN * CELL) * SPAN;
     walk->masked = walk->visited = 0;
-    walk->live = {first, first};
     if (is_empty(seen)) return; // as an unsound mask's tiles are
     const stripe *own = stripe_at(m, plane, axis, resident / STRIPE);
     walk->words = words_at(m, plane, axis, resident / STRIPE);
@@ -52,17 +51,29 @@ DEVICE void start_walk(CellWalk *walk, const prepared_mask *m, int plane, int ax
     }
     walk->masked = live - whole;
     walk->visited = live;
-    if (live == 0) walk->live = {first, first};
 }
 
-// The first cell of unit n, from that of unit n - 1. An empty walk gives its first by position.
-template <int SPAN> DEVICE int next_unit(const CellWalk *walk, int n, int before) {
-    unsigned from = n == 0 || n == walk->masked ? walk->live.begin : before + SPAN;
-    NO_UNROLL
-    for (; from < walk->live.end; from = (from | WORD_CELLS - 1) + 1) {
-        const stripe_word units = units_in_word<SPAN>(walk, from / WORD_CELLS);
-        const uint32_t wanted = n < walk->masked ? units.live & ~units.whole : units.whole;
-        if (const uint32_t later = wanted >> from % WORD_CELLS) return from + lowest_bit(later);
+template <int SPAN> DEVICE bool is_masked_by_position(const CellWalk *walk, int cell) {
+    return cell < walk->whole.begin || cell + SPAN > walk->whole.end;
+}
+
+// A thread's place in a walk. It starts as zeros.
+struct WalkCursor {
+    int word;
+    uint32_t left; // the word's units of the current kind that are still to come
+};
+
+// The first cell of unit n. A thread asks for every unit, in order.
+template <int SPAN> DEVICE int next_unit(const CellWalk *walk, WalkCursor *at, int n) {
+    if (!at->left) {
+        if (n == 0 || n == walk->masked) at->word = (walk->live.begin >> 5) - 1;
+        NO_UNROLL
+        do {
+            const stripe_word units = units_in_word<SPAN>(walk, ++at->word);
+            at->left = n < walk->masked ? units.live & ~units.whole : units.whole;
+        } while (!at->left);
     }
-    return walk->live.begin;
+    const int cell = WORD_CELLS * at->word + lowest_bit(at->left);
+    at->left &= at->left - 1;
+    return cell;
 }

@@ -17,15 +17,20 @@ template <int COUNT> DEVICE void apply_bits(float *s, const uint64_t *words) {
         if (!(bits & 1U << i % 4 + i / 4 % 4 * 8 + i / 16 * 4)) s[i] = -INFINITY;
 }
 
-// Masks one cell's scores, by position too. Bit 0 of a row's word is the warp's first column.
-template <bool TRANSPOSED>
-DEVICE void apply_cell(FragmentCoord at, float *s, const uint64_t *words) {
-    uint64_t own[2];
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-        const range visible = visible_columns<TRANSPOSED>(at, r);
-        own[r] = words[r] >> fresh_lane_id() % 4 * 2 & shifted_ones(visible.begin) &
-                 ~shifted_ones(visible.end);
+// Masks 64 columns by the thread's two rows of a cell, and if asked by position too. Only then may
+// the columns start within the cell, and is coord() called.
+template <bool TRANSPOSED, typename Coord>
+DEVICE void apply_cell(float *s, const uint64_t *rows, bool by_position, Coord coord) {
+    const unsigned column = fresh_lane_id() % 4 * 2;
+    uint64_t own[] = {rows[0] >> column, rows[1] >> column};
+    if (by_position) {
+        const FragmentCoord at = coord();
+        const unsigned skipped = TRANSPOSED ? 0 : (at.key - column) % CELL;
+        UNROLL
+        for (int r = 0; r < 2; r++) {
+            const range visible = visible_columns<TRANSPOSED>(at, r);
+            own[r] = own[r] >> skipped & shifted_ones(visible.begin) & ~shifted_ones(visible.end);
+        }
     }
     apply_bits<CELL / 2>(s, own);
 }

@@ -1,7 +1,6 @@
 /* The attention backward on a GPU: choose a kernel, plan it, and run it between the kernels that
  * every backward shares. */
 #include "cuda/attention/backward/plan.h"
-#include "cuda/attention/backward/prepare.h"
 #include "cuda/attention/mask/mask.h"
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
@@ -28,8 +27,8 @@ static ak_status launch_prepare(const ak_context *context, const backward_plan *
                              .unit = consumer->score_mods ? 1 : plan->common.problem.scale,
                              .lse_factor =
                                  lse_factor(plan->common.problem.q.dtype, consumer->score_mods),
-                             .accum = plan->accum,
-                             .fused_head_size = consumer->head_size};
+                             .counts = plan->accum.counts,
+                             .fused_block_rows = fused_block_rows(consumer->head_size)};
     for (int i = 0; i < plan->pass_count; i++)
         params.lists[i] = plan->schedulers[FIRST_PASS_SCHEDULER + i].list;
     const launch l = {.kernel =

@@ -19,11 +19,17 @@ KERNEL(convert_threads(HEAD_SIZE), 4)(const __grid_constant__ convert_params par
         is_empty(keys_seen_by_any(&t.seq, block_start, block_start + BLOCK_ROWS)))
         return;
 
+    const int64_t m_tile = first_m_tile(p, &t.seq, t.head, 0);
     const m_tile_accum *accum = params.accum.m_tiles + (size_t)slab * params.accum.slab_m_tiles +
-                                first_m_tile(p, &t.seq, t.head, 0) + first / WARP_ROWS;
+                                m_tile + first / WARP_ROWS;
+    // A prepared mask may hide the block from every tile.
+    const bool hidden =
+        has_prepared_mask(p) && !params.accum.counts[m_tile + block_start / WARP_ROWS];
     float4 x[8];
     UNROLL
     for (int i = 0; i < 8; i++) x[i] = __ldcs((const float4 *)accum->x[i][lane_id()]);
+    UNROLL
+    for (int i = 0; i < 8 && hidden; i++) x[i] = {};
     const float scale[] = {p->product_scale, p->product_scale};
     UNROLL
     for (int i = 0; i < 4; i++)

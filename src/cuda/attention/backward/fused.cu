@@ -39,7 +39,7 @@
 // starts its GEMM from that sum and writes grad_q itself; without, convert_grad_q.cu follows.
 //
 // Prepared masks. A tile visits only its live blocks, as lib/cell_walk.cuh orders them. The tiles
-// go longest first, so none is known to be a block's first: dq_accum starts as zeros, and all add.
+// go longest first, so the one that stores a block's dQ is whichever has it ready first.
 //
 // Who waits for whom. The pipelines are mbarriers in fused_shared.cuh, and on each the writer also
 // waits for its readers to release a stage.
@@ -54,7 +54,7 @@
 //     storers, finisher    other tiles' storers   a counter for each block, in global memory
 //
 // A tile waits only for tiles with lower ids, and only running CTAs draw ids, so the waits between
-// CTAs cannot deadlock.
+// CTAs cannot deadlock. Under a prepared mask it waits only for a store that needs no other CTA.
 //
 // The consumers use every register, and the speed depends on how ptxas allocates them. Several
 // oddities below exist only to steer it, and say so. Time any change to the machine code.
@@ -179,18 +179,22 @@ DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c, unsigned 
 
 // A tile that starts at key_begin is not aligned to the cells, so each key looks up its own.
 DEVICE void mask_cells(const Params *params, Consumer *c, unsigned stage) {
-    FragmentCoord at = coord_of(params, c, stage);
+    const StepCells *step = &smem.masked.steps[c->steps % (STAGES + 1)];
+    const unsigned first = coord_of(params, c, stage).key;
     uint64_t rows[BLOCK_CELLS][2];
     UNROLL
     for (int i = 0; i < 2 * BLOCK_CELLS; i++) {
-        const unsigned key = at.key + i % 2 * 8;
-        rows[i / 2][i % 2] = *pattern_row(
-            &at.p->prepared, smem.masked.cells[c->steps % (STAGES + 1)][i / 2][key / CELL % 2],
-            BY_KEY, key);
+        const unsigned key = first + i % 2 * 8;
+        rows[i / 2][i % 2] = *pattern_row(&params->common.problem.prepared,
+                                          step->cells[i / 2][key / CELL % 2], BY_KEY, key);
     }
     UNROLL
-    for (int i = 0; i < BLOCK_CELLS; i++, at.query += CELL)
-        apply_cell<true>(at, c->s + CELL / 2 * i, rows[i]);
+    for (int i = 0; i < BLOCK_CELLS; i++)
+        apply_cell<true>(c->s + CELL / 2 * i, rows[i], step->by_position, [&] {
+            FragmentCoord at = coord_of(params, c, stage);
+            at.query += CELL * i;
+            return at;
+        });
 }
 
 // Overwrites 8 elements of dp with 4 packed pairs of dS and 4 of P.

@@ -42,16 +42,17 @@ DEVICE int plane_of_tile(const Params *params, const FusedTile *t) {
     return plane_of(&params->common.problem.prepared, t->seq.sample, t->first_head);
 }
 
-// Every step adds to dq_accum. A tile that is all hidden takes one block, to write its zeros.
+// A tile that is all hidden takes one block, at top_row, to write its zeros.
 DEVICE void count_live_steps(const Params *params, const tile_work *work, FusedTile *t) {
     CellWalk *walk = &smem.masked.walks[t->number % 2];
     const int key = t->seq.keys.begin;
     start_walk<BLOCK_CELLS>(walk, &params->common.problem.prepared, plane_of_tile(params, t),
                             BY_KEY, key, work->streamed,
                             unmasked_rows<true>(&t->seq, key, key + TILE_KEYS));
-    if (walk->visited == 0) walk->masked = walk->visited = 1;
+    if (walk->visited == 0) walk->masked = 1;
+    t->top_row = work->streamed.begin & -BLOCK_ROWS;
     t->storing_steps = 0;
-    t->finishing_step = t->steps = walk->visited * params->common.heads_per_split;
+    t->finishing_step = t->steps = max_int(walk->visited, 1) * params->common.heads_per_split;
 }
 
 DEVICE void describe_tile(const Params *params, const tile *found, const tile_work *work,
@@ -107,9 +108,12 @@ DEVICE row_run step_run(const Params *params, const FusedTile *t, int which, uns
 
 // Tells the consumers the cells of a step. Its entry is free before its stage is.
 DEVICE void find_cells(const Params *params, const FusedTile *t, unsigned row, unsigned steps) {
+    StepCells *step = &smem.masked.steps[steps % (STAGES + 1)];
+    step->by_position =
+        is_masked_by_position<BLOCK_CELLS>(&smem.masked.walks[t->number % 2], row / CELL);
     UNROLL
     for (int i = 0; i < 2 * BLOCK_CELLS; i++)
-        smem.masked.cells[steps % (STAGES + 1)][i / 2][i % 2] =
+        step->cells[i / 2][i % 2] =
             cell_at(&params->common.problem.prepared, plane_of_tile(params, t), BY_KEY,
                     (unsigned)t->seq.keys.begin / STRIPE * 2 + i % 2, row / CELL + i / 2);
 }
@@ -220,14 +224,28 @@ DEVICE void store_to_grad_q(const Params *params, const FusedTile *t, int step, 
     });
 }
 
+// Under a prepared mask, whether this tile is to store a block's dQ. If not, waits until another
+// has. A claim before dQ is at hand could deadlock, since two tiles may visit blocks in different
+// orders.
+enum { CLAIMED = 2 };
+DEVICE bool claim(unsigned *count) {
+    if (atomicOr(count, CLAIMED) == 0) return true;
+    await_count(count, CLAIMED + 1);
+    return false;
+}
+
 // Stores or adds a block of dQ to dq_accum. Waiting for the write before counting it is slow, which
 // is why each storer takes only every other step.
 DEVICE void store_to_accum(const Params *params, const FusedTile *t, int step, unsigned n) {
-    const bool first = !PREPARED_MASKS && step < t->storing_steps;
+    bool first = !PREPARED_MASKS && step < t->storing_steps;
     const unsigned m_tile = step_m_tile(params, t, step);
     const int rows = t->seq.q_length - step_row(params, t, step);
     if (!PREPARED_MASKS && !first) await_count(params->accum.counts + m_tile, 1);
+    const bool stored = PREPARED_MASKS && load_acquire(params->accum.counts + m_tile) > CLAIMED;
+    if (stored) fence_proxy_async_global();
     drain_dq(n, [&](int warpgroup) {
+        if (PREPARED_MASKS && !stored && warpgroup == 0)
+            first = claim(params->accum.counts + m_tile);
         const int bytes = dq_half_m_tiles(rows, warpgroup) * (int)sizeof(m_tile_accum);
         if (bytes > 0 && first)
             bulk_store(dq_half_accum(params, m_tile, warpgroup), smem.dq[warpgroup], bytes);

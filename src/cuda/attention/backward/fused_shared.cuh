@@ -46,11 +46,20 @@ struct ReadyAccum {
     int count[2];
 };
 
+// Of a step that a prepared mask has to mask.
+struct StepCells {
+    uint32_t cells[BLOCK_CELLS][2]; // for both halves of the stripe of keys
+    bool by_position;
+};
+
 // Under a prepared mask, a tile visits only its live blocks.
 struct MaskedTiles {
     CellWalk walks[2];
-    int rows[4];                                // of the step that each producer warp has walked to
-    uint32_t cells[STAGES + 1][BLOCK_CELLS][2]; // of a step, for both halves of the stripe of keys
+    struct {
+        WalkCursor cursor;
+        int row;
+    } places[4]; // of each producer warp
+    StepCells steps[STAGES + 1];
 };
 static_assert(TILE_KEYS == STRIPE);
 
@@ -108,14 +117,18 @@ DEVICE void init_barriers() {
 // Under a prepared mask, a producer must walk to each step in turn before it asks for its row.
 DEVICE void walk_to_step(const Params *params, const FusedTile *t, unsigned step) {
     if (!PREPARED_MASKS || step % params->common.heads_per_split) return;
-    int *row = &smem.masked.rows[threadIdx.x / 32];
-    *row = CELL * next_unit<BLOCK_CELLS>(&smem.masked.walks[t->number % 2],
-                                         step / params->common.heads_per_split, *row / CELL);
+    const CellWalk *walk = &smem.masked.walks[t->number % 2];
+    auto *place = &smem.masked.places[threadIdx.x / 32];
+    if (step == 0) place->cursor = {};
+    place->row = walk->visited == 0
+                     ? t->top_row
+                     : CELL * next_unit<BLOCK_CELLS>(walk, &place->cursor,
+                                                     step / params->common.heads_per_split);
 }
 
 // The first query of a step's block.
 DEVICE int step_row(const Params *params, const FusedTile *t, unsigned step) {
-    if (PREPARED_MASKS) return smem.masked.rows[threadIdx.x / 32];
+    if (PREPARED_MASKS) return smem.masked.places[threadIdx.x / 32].row;
     return t->top_row - (int)(step / params->common.heads_per_split) * BLOCK_ROWS;
 }
 

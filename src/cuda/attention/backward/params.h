@@ -83,7 +83,19 @@ INLINE tile_work work_of_tile(const backward_params *params, const tile *t, bool
 
 /* ---- The kernels before and after the main ones ---- */
 
-#define PREPARE_ROWS 64 /* of a tile of prepare.cu */
+#define PREPARE_THREADS 256
+#define PREPARE_ROWS 64
+
+typedef struct {
+    backward_params common;       /* with a tile scheduler over queries */
+    tile_scheduler key_scheduler; /* has no tiles if the host knows that every key is seen */
+    float *sink_terms;            /* (heads, all queries), if the sinks' gradient is wanted */
+    float unit;                   /* of the problem's row_max: see lse_terms */
+    float lse_factor;             /* of the main kernel */
+    unsigned *counts;             /* dq_accum's, to clear; NULL unless fused */
+    int fused_block_rows;
+    tile_list *lists[MAX_PASSES]; /* the main kernels', to reset, which saves a launch if dense */
+} prepare_params;
 
 /* A CTA of bias_gradient.cu sums one slice of the terms of one tile of the bias. */
 typedef struct {

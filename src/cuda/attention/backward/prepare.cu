@@ -2,8 +2,7 @@
 //
 // For queries it stores lse and delta (see row_stats.h) and the terms of the sinks' gradient. For
 // both it writes the gradients of the rows that the main kernel will not visit.
-#include "cuda/attention/backward/prepare.h"
-
+#include "cuda/attention/backward/params.h"
 #include "cuda/lib/vector.cuh"
 
 // Eight lanes share a row, so the CTA covers its tile in ROUNDS rounds.
@@ -32,27 +31,15 @@ DEVICE void blank_keys(const prepare_params *params, const tile *t) {
     blank_rows(&params->common.grads.v, p->v_head_size, t, t->seq.k_start, rows, used);
 }
 
-// Under a prepared mask no tile is known to be a block's first, so all add to zeros.
-DEVICE void clear_sums(const prepare_params *params, m_tile_accum *first, int rows) {
-    static_assert(sizeof(m_tile_accum) == PREPARE_THREADS * sizeof(uint4));
-    for (int slab = 0; slab < slabs_for(params->fused_head_size); slab++)
-        for (int i = 0; WARP_ROWS * i < rows; i++)
-            ((uint4 *)(first + (size_t)slab * params->accum.slab_m_tiles + i))[threadIdx.x] = {};
-}
-
-// The fused kernel visits only the blocks of queries that see a key. Clears the counter or the sums
-// of such a block, and the gradient of any other.
+// The fused kernel visits only the blocks of queries that see a key. Clears the counter of such a
+// block, and the gradient of any other.
 DEVICE void prepare_fused_block(const prepare_params *params, const tile *t, range rows) {
     const attention_problem *p = &params->common.problem;
-    const int block_rows = fused_block_rows(params->fused_head_size);
-    const int begin = rows.begin & -block_rows;
-    const int64_t m_tile = first_m_tile(p, &t->seq, t->head, 0) + rows.begin / WARP_ROWS;
-    if (is_empty(keys_seen_by_any(&t->seq, begin, begin + block_rows)))
+    const int begin = rows.begin & -params->fused_block_rows;
+    if (is_empty(keys_seen_by_any(&t->seq, begin, begin + params->fused_block_rows)))
         blank_rows(&params->common.grads.q, p->head_size, t, t->seq.q_start, rows, {});
-    else if (has_prepared_mask(p))
-        clear_sums(params, params->accum.m_tiles + m_tile, rows.end - rows.begin);
     else if (threadIdx.x == 0)
-        params->accum.counts[m_tile] = 0;
+        params->counts[first_m_tile(p, &t->seq, t->head, 0) + rows.begin / WARP_ROWS] = 0;
 }
 
 // rowsum(dO * O), for row `query` and those ROUND_ROWS apart.
@@ -126,7 +113,7 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
         const float sink = shifted_sink(sink_score(p, s, t->head), row_max, params->unit);
         params->sink_terms[line * p->queries.rows + row] = sink_gradient(sink, lse, delta);
     }
-    if (params->accum.counts) prepare_fused_block(params, t, rows);
+    if (params->counts) prepare_fused_block(params, t, rows);
 }
 
 KERNEL(PREPARE_THREADS, 4)(const __grid_constant__ prepare_params params) {

@@ -24,7 +24,7 @@ constexpr sm90_forward_shape SHAPE =
     sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS || PREPARED_MASKS);
 constexpr bool Q_IN_REGISTERS =
     SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCORE_MODS;
-#include "cuda/attention/forward/tma.cuh"
+#include "cuda/attention/forward/load_cells.cuh"
 
 enum {
     STEPS = QK_HEAD_SIZE / 16,
@@ -76,31 +76,35 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
 enum Masking { UNMASKED, MAY_MASK };
 
 DEVICE const VisitedCell *cells_of(const Consumer *c) {
-    return smem.masked.blocks[c->item % CELL_STAGES];
+    return smem.visited[c->item % CELL_STAGES];
 }
 
 // Starts to load the thread's rows of a prepared mask, which arrive while Q K^T runs.
 template <int KEYS> DEVICE void request_mask_rows(const Params *params, Consumer *c) {
+    if (!PREPARED_MASKS) return;
     const unsigned row = fresh_thread_id() / 32 * WARP_ROWS + fresh_lane_id() / 4;
     UNROLL
-    for (int i = 0; i < PREPARED_MASKS * KEYS / CELL; i++) {
-        const uint64_t *upper = pattern_row(&params->problem.prepared,
-                                            cells_of(c)[i].cells[c->warpgroup], BY_QUERY, row);
+    for (int i = 0; i < KEYS / CELL; i++) {
+        const uint32_t cell =
+            needs_masking(c->block, KEYS) ? cells_of(c)[i].cells[c->warpgroup] : WHOLE_CELL;
+        const uint64_t *upper = pattern_row(&params->problem.prepared, cell, BY_QUERY, row);
         UNROLL
         for (int r = 0; r < 2; r++) c->mask_rows[i][r] = load_early(upper + 8 * r);
     }
 }
 
 template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
-    if (!masks_start(c->block) && !masks_end(c->block, KEYS)) return;
+    if (!needs_masking(c->block, KEYS)) return;
     UNROLL
     for (int i = 0; i < KEYS / CELL; i++) {
-        const unsigned key = cells_of(c)[i].key;
-        const uint64_t rows[] = {c->mask_rows[i][0] >> key % CELL,
-                                 c->mask_rows[i][1] >> key % CELL};
-        FragmentCoord at = coord_of(params, c);
-        at.key += key - c->block.key;
-        apply_cell<false>(at, c->s + CELL / 2 * i, rows);
+        const VisitedCell *cell = &cells_of(c)[i];
+        const bool by_position = cell->by_position;
+        if (!by_position && cell->cells[c->warpgroup] == WHOLE_CELL) continue;
+        apply_cell<false>(c->s + CELL / 2 * i, c->mask_rows[i], by_position, [&] {
+            FragmentCoord at = coord_of(params, c);
+            at.key += cell->key - c->block.key;
+            return at;
+        });
     }
 }
 
@@ -251,8 +255,10 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
 DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     const ForwardTile *t = tile_of(c);
     const int row = t->row + 64 * c->warpgroup;
+    // A walk's blocks count their keys as if its cells lay side by side.
+    const CellWalk *walk = &smem.masked_tiles[c->tiles % TILE_STAGES].walk;
     c->block =
-        uniform(PREPARED_MASKS ? BlockIterator{smem.masked.unmasked[c->tiles % TILE_STAGES], 0}
+        uniform(PREPARED_MASKS ? BlockIterator{{CELL * walk->masked, CELL * walk->visited}, 0}
                                : blocks_from(&t->seq, t->first_key, row, 64));
     c->last_key = c->block.key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
@@ -338,7 +344,10 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         const int warp = uniform(threadIdx.x / 32);
         if (warp == 0) {
             if (elect_one()) produce(&params);
-        } else if (!PREPARED_MASKS && warp >= 2 && is_mapped(&params.problem.cache)) {
+        } else if (PREPARED_MASKS) {
+            if (warp >= 2 && elect_one())
+                warp == 2 ? load_cells<K>(&params) : load_cells<V>(&params);
+        } else if (warp >= 2 && is_mapped(&params.problem.cache)) {
             load_pages(&params, warp - 2);
         }
     } else {

@@ -22,9 +22,8 @@ enum {
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
     BLOCK_CELLS = BLOCK_KEYS / CELL,
-    CELL_STAGES = 8, // likewise, for KV_STAGES
+    CELL_STAGES = 8, // likewise, more than KV_STAGES
 };
-static_assert(!PREPARED_MASKS || (TILE_ROWS == STRIPE && BLOCK_KEYS % CELL == 0));
 
 struct ForwardTile {
     sequence seq;
@@ -35,15 +34,18 @@ struct ForwardTile {
 };
 
 // Under a prepared mask a block is any one or two live cells, wherever their keys are.
-struct VisitedCell {
+struct __align__(16) VisitedCell {
     int key;           // the first that the tile sees
+    int by_position;   // whether causality, a window or a key range hides some of its pairs
     uint32_t cells[2]; // of each consumer
 };
 
-struct MaskedTiles {
+// All that the threads that load K and V need, as they have registers for only one pointer.
+struct MaskedTile {
     CellWalk walk;
-    range unmasked[TILE_STAGES]; // in keys, as if the visited cells lay side by side
-    VisitedCell blocks[CELL_STAGES][BLOCK_CELLS];
+    range keys;       // from the first that the tile sees to the last in use
+    row_run runs[2];  // of K and V, from the sequence's first key
+    int cell_rows[2]; // where each consumer's row of cells starts
 };
 
 enum { K, V };
@@ -61,8 +63,9 @@ struct Shared {
     float2 row_max[128 * CONSUMERS]; // Hopper's consumers have no registers for theirs
     Pipeline<Q_STAGES> q_pipeline;
     Pipeline<KV_STAGES> kv_pipeline[2];
-    uint64_t pages_issued; // of a paged tile
-    MaskedTiles masked;
+    uint64_t tile_wanted; // by the warps that load K and V, if they have their own
+    MaskedTile masked_tiles[TILE_STAGES];
+    VisitedCell visited[CELL_STAGES][BLOCK_CELLS];
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
@@ -75,7 +78,7 @@ DEVICE void set_up(const Params *params) {
     pdl_launch_dependents();
     if (threadIdx.x == 0) {
         init_pipeline(&smem.q_pipeline, 1, 128 * CONSUMERS);
-        mbarrier_init(&smem.pages_issued, 2 * 32);
+        mbarrier_init(&smem.tile_wanted, PREPARED_MASKS ? 2 : 2 * 32);
         init_pipeline(&smem.kv_pipeline[K], 1, 4 * CONSUMERS);
         init_pipeline(&smem.kv_pipeline[V], 1, 4 * CONSUMERS);
         fence_mbarrier_init();
@@ -89,52 +92,34 @@ DEVICE void set_up(const Params *params) {
 
 // ---- Producer ----
 
-template <int WHICH>
-DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int first_key, int block) {
-    typedef Matrix<BLOCK_KEYS, columns_of(WHICH)> Used;
-    uint64_t *full = producer_acquire(&smem.kv_pipeline[WHICH], n);
-    mbarrier_arrive_expect_tx(full, sizeof(Used));
-    if (!PREPARED_MASKS)
-        load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
-                    READ_AGAIN);
-    UNROLL
-    for (int i = 0; i < BLOCK_CELLS && PREPARED_MASKS; i++) {
-        const int row = smem.masked.blocks[n % CELL_STAGES][i].key - first_key;
-        UNROLL
-        for (int slab = 0; slab < slabs_for(columns_of(WHICH)); slab++)
-            tma_load(smem.kv[WHICH][n % KV_STAGES][slab][CELL * i], map, rows, row, slab, full,
-                     READ_AGAIN);
-    }
+// Pages and cells take more finding than one thread has time for, so K and V each get a warp.
+DEVICE bool has_kv_warps(const attention_problem *p) {
+    return PREPARED_MASKS || is_mapped(&p->cache);
 }
 
 // Returns the number of blocks.
 DEVICE int start_cells(const attention_problem *p, const ForwardTile *t, range keys,
-                       unsigned tiles) {
-    CellWalk *walk = &smem.masked.walk;
-    start_walk<1>(walk, &p->prepared, plane_of(&p->prepared, t->seq.sample, t->head), BY_QUERY,
-                  t->row, keys, keys_seen_by_all(&t->seq, t->row, t->row + TILE_ROWS));
-    smem.masked.unmasked[tiles % TILE_STAGES] = {CELL * walk->masked, CELL * walk->visited};
-    return max_int((walk->visited + BLOCK_CELLS - 1) / BLOCK_CELLS, 1);
+                       MaskedTile *m) {
+    const int plane = plane_of(&p->prepared, t->seq.sample, t->head);
+    start_walk<1>(&m->walk, &p->prepared, plane, BY_QUERY, t->row, keys,
+                  keys_seen_by_all(&t->seq, t->row, t->row + TILE_ROWS));
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        m->runs[i] = key_run(i == K ? &p->k : &p->v, &t->seq, (unsigned)t->head / p->group,
+                             {0, t->seq.keys.end});
+        m->cell_rows[i] = cell_index(p->prepared.shape, plane, (unsigned)t->row / CELL + i, 0);
+    }
+    m->keys = {keys.begin, t->seq.keys.end};
+    return max_int((m->walk.visited + BLOCK_CELLS - 1) / BLOCK_CELLS, 1);
 }
 
-// Describes block j of a tile, which is item n. What is left of the last block gets hidden keys
-// past the end, which load as zeros.
-DEVICE void find_cells(const attention_problem *p, const ForwardTile *t, int j, unsigned n) {
-    const CellWalk *walk = &smem.masked.walk;
-    int cell = smem.masked.blocks[(n - 1) % CELL_STAGES][BLOCK_CELLS - 1].key / CELL;
-    NO_UNROLL
-    for (int i = 0, unit = BLOCK_CELLS * j; i < BLOCK_CELLS; i++, unit++) {
-        VisitedCell *to = &smem.masked.blocks[n % CELL_STAGES][i];
-        *to = {t->seq.keys.end, {HIDDEN_CELL, HIDDEN_CELL}};
-        if (unit >= walk->visited) continue;
-        cell = next_unit<1>(walk, unit, cell);
-        *to = {max_int(CELL * cell, t->first_key), {WHOLE_CELL, WHOLE_CELL}};
-        if (unit >= walk->masked) continue;
-        const int plane = plane_of(&p->prepared, t->seq.sample, t->head);
-        const uint32_t upper = cell_at(&p->prepared, plane, BY_QUERY, t->row / CELL, cell);
-        to->cells[1] = cell_at(&p->prepared, plane, BY_QUERY, t->row / CELL + 1, cell);
-        to->cells[0] = upper;
-    }
+template <int WHICH>
+DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int block) {
+    typedef Matrix<BLOCK_KEYS, columns_of(WHICH)> Used;
+    uint64_t *full = producer_acquire(&smem.kv_pipeline[WHICH], n);
+    mbarrier_arrive_expect_tx(full, sizeof(Used));
+    load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
+                READ_AGAIN);
 }
 
 // Lends item n - 1 of a pipeline to the tile before, for its output. This may have to wait, so it
@@ -150,13 +135,14 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
     if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
-    int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
+    const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
     *t = {*s,         found->head, queries.begin,
           keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
     if (SCORE_MODS && is_empty(keys)) forget_keys(&t->seq);
-    if (PREPARED_MASKS) t->blocks = blocks = start_cells(p, t, keys, tiles);
+    if (PREPARED_MASKS)
+        t->blocks = start_cells(p, t, keys, &smem.masked_tiles[tiles % TILE_STAGES]);
     const int kv_head = (unsigned)found->head / p->group;
     const row_run q = query_run(&p->q, &found->seq, found->head, queries);
     const row_run k = key_run(&p->k, s, kv_head, keys), v = key_run(&p->v, s, kv_head, keys);
@@ -170,16 +156,15 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     pdl_wait();
     mbarrier_arrive_expect_tx(full, sizeof smem.q[0]);
     load_matrix(smem.q[tiles % Q_STAGES], &params->q, q, 0, full, READ_ONCE);
-    if (is_mapped(&p->cache)) return blocks;
+    if (has_kv_warps(p)) return blocks;
 
     // V trails K by one block, the order in which the consumers free them.
     lend_stage(K, item);
     NO_UNROLL
     for (int j = 0; j <= blocks; j++) {
-        if (PREPARED_MASKS && j < blocks) find_cells(p, t, j, item + j);
-        if (j < blocks) load_block<K>(&params->k, item + j, k, t->first_key, j);
+        if (j < blocks) load_block<K>(&params->k, item + j, k, j);
         if (j == 0) lend_stage(V, item);
-        if (j > 0) load_block<V>(&params->v, item + j - 1, v, t->first_key, j - 1);
+        if (j > 0) load_block<V>(&params->v, item + j - 1, v, j - 1);
     }
     return blocks;
 }
@@ -191,10 +176,10 @@ DEVICE void produce(const Params *params) {
     while (find_tile(&params->problem, &params->scheduler, next_tile_id(&params->scheduler, tiles),
                      &found)) {
         item += load_tile(params, &found, tiles, item) + 1;
-        if (is_mapped(&params->problem.cache)) mbarrier_wait_watched(&smem.pages_issued, tiles % 2);
+        if (has_kv_warps(&params->problem)) mbarrier_wait_watched(&smem.tile_wanted, tiles % 2);
         tiles++;
     }
-    if (!is_mapped(&params->problem.cache)) {
+    if (!has_kv_warps(&params->problem)) {
         lend_stage(K, item);
         lend_stage(V, item);
     }
@@ -209,9 +194,8 @@ DEVICE row_run find_box(const Params *params, int which, const ForwardTile *t, i
                    t->first_key + box * params->box_keys, params->box_keys);
 }
 
-// For paged KV, K and V each have a warp that loads them, following the producer's tiles. A block
-// is several boxes, none across a page's end. Every instruction here delays a consumer, so the
-// lanes find 32 boxes at once.
+// A warp loads paged K or V, following the producer's tiles. A block is several boxes, none across
+// a page's end. Every instruction here delays a consumer, so the lanes find 32 boxes at once.
 DEVICE void load_pages(const Params *params, int which) {
     pdl_wait();
     for (unsigned tiles = 0, item = 0;; tiles++, item++) {
@@ -240,7 +224,7 @@ DEVICE void load_pages(const Params *params, int which) {
                 }
             }
         }
-        mbarrier_arrive(&smem.pages_issued);
+        mbarrier_arrive(&smem.tile_wanted);
     }
 }
 

@@ -26,9 +26,9 @@ ak_status ak_launch_prepare_mask(const ak_context *context, const mask_problem *
     TRY(launch_step(context, CELLS_STEP, divide_up(all_cells(shape), cta_cells), MASK_THREADS,
                     &params));
     if (!m->mask.header) return AK_OK;
-    /* A word takes 64 scattered loads, so the warps are spread over many SMs. */
     const int words = max_int(all_words(shape, BY_QUERY), all_words(shape, BY_KEY));
-    TRY(launch_step(context, WORDS_STEP, divide_up(words, 32), 32, &params));
+    TRY(launch_step(context, WORDS_STEP, divide_up(words, MASK_THREADS / 32), MASK_THREADS,
+                    &params));
     return launch_step(context, ORDER_STEP, max_i64(2L * plane_count(shape), 1), MASK_THREADS,
                        &params);
 }

@@ -2,7 +2,7 @@
 //
 //     reset    zeroes the counter of partial cells, if there is one
 //     cells    a warp reads a cell's source, and stores its pattern if it is partial
-//     words    a thread makes one word of a stripe's bitmaps
+//     words    a warp makes one word of a stripe's bitmaps
 //     order    a CTA sorts the stripes of one plane and axis; the first also seals the header
 #include "cuda/attention/mask/prepare.h"
 
@@ -12,15 +12,33 @@ DEVICE unsigned long long *counter_of(const mask_problem *m) {
     return (unsigned long long *)m->counter;
 }
 
+// Whether the cell is all within a bool tensor, as rows of aligned vectors.
+DEVICE bool has_vectors(const mask_problem *m, cell_place cell) {
+    const view *pairs = &m->pairs;
+    const uintptr_t first = (uintptr_t)view_at(pairs, cell.sample, cell.head, cell.query, cell.key);
+    return pairs->column_stride == 1 && (first | pairs->row_stride) % sizeof(uint4) == 0 &&
+           cell_extent(m->mask.shape, cell, BY_QUERY) + cell_extent(m->mask.shape, cell, BY_KEY) ==
+               2 * CELL;
+}
+
 // A bool tensor is the one large source, so there neighbouring lanes read neighbouring bytes.
 DEVICE void read_rows(const mask_problem *m, cell_place cell, uint64_t *rows, bool *bad_block) {
-    if (has(&m->pairs)) {
+    const cell_place own = {cell.sample, cell.head, cell.query + lane_id() / 4,
+                            cell.key + lane_id() % 4 * 16};
+    uint16_t *quarters = (uint16_t *)rows + lane_id();
+    if (has_vectors(m, cell)) {
+        ulonglong2 bools[8];
         UNROLL
-        for (int i = 0; i < 8; i++) {
-            const cell_place at = {cell.sample, cell.head, cell.query + 8 * i + lane_id() / 4,
-                                   cell.key + lane_id() % 4 * 16};
-            ((uint16_t *)rows)[32 * i + lane_id()] = source_bits(m, at, 16, bad_block);
-        }
+        for (int i = 0; i < 8; i++)
+            bools[i] = __ldcg((const ulonglong2 *)view_at(&m->pairs, own.sample, own.head,
+                                                          own.query + 8 * i, own.key));
+        UNROLL
+        for (int i = 0; i < 8; i++) quarters[32 * i] = pack_sixteen_bools(bools[i].x, bools[i].y);
+    } else if (has(&m->pairs)) {
+        NO_UNROLL
+        for (int i = 0; i < 8; i++)
+            quarters[32 * i] =
+                source_bits(m, {own.sample, own.head, own.query + 8 * i, own.key}, 16, bad_block);
     } else {
         NO_UNROLL
         for (int row = lane_id(); row < CELL; row += 32)
@@ -73,10 +91,16 @@ DEVICE void find_cells(const mask_params *params) {
     if (exists && m->mask.header) m->mask.cells[own] = cell;
 }
 
-DEVICE void summarise_words(const prepared_mask *m) {
-    const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index < all_words(m->shape, BY_QUERY)) summarise_word(m, BY_QUERY, index);
-    if (index < all_words(m->shape, BY_KEY)) summarise_word(m, BY_KEY, index);
+DEVICE void summarise_word(const prepared_mask *m, int axis) {
+    const unsigned own = blockIdx.x * (MASK_THREADS / 32) + threadIdx.x / 32;
+    if (own >= all_words(m->shape, axis)) return;
+    unsigned rest = own;
+    const int word = take_digit(&rest, word_count(m->shape, axis));
+    const int index = take_digit(&rest, stripe_count(m->shape, axis));
+    const stripe_word bits = summarise_cell(m, rest, axis, index, WORD_CELLS * word + lane_id());
+    const stripe_word all = {__ballot_sync(ALL_LANES, bits.live),
+                             __ballot_sync(ALL_LANES, bits.whole)};
+    if (lane_id() == 0) m->words[axis][own] = all;
 }
 
 DEVICE void seal(const mask_params *params) {
@@ -101,7 +125,8 @@ KERNEL(MASK_THREADS, STEP == CELLS_STEP ? 4 : 1)(const __grid_constant__ mask_pa
     pdl_launch_and_wait();
     if (STEP == RESET_STEP) *params.problem.counter = 0;
     if (STEP == CELLS_STEP) find_cells(&params);
-    if (STEP == WORDS_STEP) summarise_words(&params.problem.mask);
+    if (STEP == WORDS_STEP) summarise_word(&params.problem.mask, BY_QUERY);
+    if (STEP == WORDS_STEP) summarise_word(&params.problem.mask, BY_KEY);
     if (STEP == ORDER_STEP) order_stripes(&params.problem.mask);
     if (STEP == ORDER_STEP && blockIdx.x == 0) seal(&params);
 }
