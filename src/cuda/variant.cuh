@@ -17,3 +17,5 @@ constexpr int HEAD_SIZE = QK_HEAD_SIZE;
 
 // How the tensors are stored. MATH says how they are multiplied.
 constexpr ak_dtype Q_DTYPE = math_dtype(MATH), KV_DTYPE = Q_DTYPE, O_DTYPE = Q_DTYPE;
+
+constexpr bool SCALED_SCORES = has_scaled_scores(SCORE_MODS);

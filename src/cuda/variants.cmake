@@ -1,10 +1,13 @@
 # Every GPU kernel. From this list the build makes the JOB_ constants, compiles each variant and
 # fills the table in which the planners look. A head size is a bucket: it also serves the smaller
-# sizes down to the next one. SCORE_MODS 1 takes masks, biases, softcap, ALiBi and dropout.
+# sizes down to the next one. SCORE_MODS 1 takes masks, biases, softcap, ALiBi and dropout,
+# and a name such as alibi takes that alone.
 # PREPARED_MASKS says which of a job's variants take a prepared mask.
 
 ak_job(copy_rows runtime/copy_rows.cu any)
 ak_variants(copy_rows)
+
+set(single_mods bias alibi softcap dropout)
 
 # ---- Attention: what both passes launch first ----
 
@@ -35,11 +38,14 @@ ak_variants(sm80_forward MATH f32 HEAD_SIZES 256)
 ak_variants(sm80_forward MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
 ak_variants(sm80_forward MATH tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
 ak_variants(sm90_forward MATH f16 bf16 HEAD_SIZES 64 96 128 192 256 SCORE_MODS 0 1)
+ak_variants(sm90_forward MATH f16 bf16 HEAD_SIZES 64 128 SCORE_MODS ${single_mods})
 ak_variants(sm90_masked_forward MATH f16 bf16 HEAD_SIZES 64 128 256)
 ak_variants(sm100_forward MATH f16 bf16 HEAD_SIZES 64 128)
 ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 32)
 ak_variants(sm90_short_forward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)
 ak_variants(sm90_short_forward MATH f16 bf16 HEAD_SIZES 192 256 SCORE_MODS 0 1)
+ak_variants(sm90_short_forward MATH f16 bf16 HEAD_SIZES 32 SCORE_MODS 1)
+ak_variants(sm90_short_forward MATH f16 bf16 HEAD_SIZES 32 64 SCORE_MODS bias dropout)
 ak_variants(few_queries_forward MATH f16 bf16 HEAD_SIZES 32 64 128 SCORE_MODS 1)
 ak_variants(combine MATH f16 bf16 f32)
 
@@ -58,7 +64,7 @@ ak_job(sm90_short_backward attention/backward/short.cu sm90)
 ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80 PREPARED_MASKS=1)
 ak_job(prepare_backward attention/backward/prepare.cu any PREPARED_MASKS=1)
 ak_job(split_lse attention/backward/split_lse.cu any PREPARED_MASKS=1)
-foreach(job sum_heads sum_terms)
+foreach(job sum_heads sum_terms convert_grad_bias)
   ak_job(${job} attention/backward/${job}.cu any)
 endforeach()
 
@@ -79,7 +85,10 @@ ak_variants(${wide} MATH f16 bf16 HEAD_SIZES 192 256 SCORE_MODS 0 1)
 ak_variants(sm90_fused_backward sm90_masked_backward sm90_convert_grad_q
             MATH f16 bf16 HEAD_SIZES 64 128)
 ak_variants(sm90_fused_backward MATH f16 bf16 HEAD_SIZES 64 SCORE_MODS 1) # 128 serialises
+ak_variants(sm90_fused_backward MATH f16 bf16 HEAD_SIZES 64 128 SCORE_MODS ${single_mods})
 ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 32)
+ak_variants(sm90_short_backward MATH f16 bf16 HEAD_SIZES 32 SCORE_MODS 1)
+ak_variants(sm90_short_backward MATH f16 bf16 HEAD_SIZES 32 64 SCORE_MODS bias dropout)
 ak_variants(sm90_short_backward MATH f16 bf16 tf32 HEAD_SIZES 64 128 SCORE_MODS 0 1)
 
 ak_variants(sm80_bias_gradient MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
@@ -87,8 +96,9 @@ ak_variants(sm80_bias_gradient MATH tf32 HEAD_SIZES 64 128 SCORE_MODS 1)
 ak_variants(split_lse MATH f16 bf16 f32 HEAD_SIZES 64 128 256 SCORE_MODS 0 1)
 ak_variants(split_lse MATH f32 HEAD_SIZES 32) # as sm80's, whose float32 sums differ at 64
 ak_variants(split_lse MATH tf32 HEAD_SIZES 128 SCORE_MODS 0 1)
+ak_variants(split_lse MATH f16 bf16 HEAD_SIZES 128 SCORE_MODS alibi softcap)
 ak_variants(prepare_backward sum_heads MATH f16 bf16 f32)
-ak_variants(sum_terms)
+ak_variants(sum_terms convert_grad_bias)
 
 # ---- Decoding and merging ----
 

@@ -3,6 +3,8 @@
 #include "cuda/attention/backward/fused.h"
 #include "cuda/attention/forward/combine.h"
 #include "cuda/attention/forward/sm90.h"
+#include "cuda/attention/kernel.h"
+#include "cuda/attention/score_mods.h"
 #include "cuda/attention/short.h"
 
 /* Past this many keys, sm80 beats the short kernels by skipping the blocks that a mask hides. */
@@ -20,6 +22,24 @@ static int head_size_of(const attention_problem *p) {
     return max_int(p->head_size, p->v_head_size);
 }
 
+/* Of the variant that would run. */
+static int score_mods_of(design d, const attention_problem *p) {
+    static const kernel_job jobs[] = {[FORWARD] = JOB_SM90_FORWARD,
+                                      [BACKWARD] = JOB_SM90_FUSED_BACKWARD,
+                                      [SHORT_FORWARD] = JOB_SM90_SHORT_FORWARD,
+                                      [SHORT_BACKWARD] = JOB_SM90_SHORT_BACKWARD};
+    const int wanted = ak_score_mods_for(p, d == FORWARD || d == SHORT_FORWARD);
+    if (wanted <= ALL_MODS) return wanted;
+    const kernel *k = variant_for(jobs[d], p, wanted);
+    return k ? k->score_mods : ALL_MODS;
+}
+
+static double score_mod_factor(design d, const attention_problem *p) {
+    const int score_mods = score_mods_of(d, p);
+    if (score_mods != ALL_MODS) return score_mods == NO_MODS ? 1 : 1.3;
+    return d < SHORT_FORWARD ? 2 : d == SHORT_FORWARD && has(&p->bias) ? 1.85 * 1.2 : 1.85;
+}
+
 /* Fitted to 140 random problems on an H100. The sm80 kernels borrow sm90's. */
 static unit_costs unit_costs_of(design d, const attention_problem *p) {
     static const unit_costs fitted[][3] = {/* up to head size 64, 128 and 256 */
@@ -34,8 +54,7 @@ static unit_costs unit_costs_of(design d, const attention_problem *p) {
     unit_costs found = fitted[d][(size > 64) + (size > 128)];
     if ((size > 128 && size <= 192) || (d == FORWARD && size > 64 && size <= 96))
         found.block *= 0.8;
-    if (has_score_mods(p)) found.block *= d < SHORT_FORWARD ? 2 : 1.85;
-    if (d == SHORT_FORWARD && has(&p->bias)) found.block *= 1.2;
+    found.block *= score_mod_factor(d, p);
     if (size % 16) found.block = fmax(found.block, slowest_loads[d]);
     return found;
 }
@@ -147,8 +166,9 @@ int ak_count_kv_splits(const attention_problem *p, int tile_rows, int resident_c
 }
 
 double ak_sm90_forward_cost(const attention_problem *p, int sms) {
-    const int tile_rows =
-        sm90_forward_shape_for(max_int(head_size_of(p), 64), has_score_mods(p)).tile_rows;
+    const int tile_rows = sm90_forward_shape_for(max_int(head_size_of(p), 64),
+                                                 score_mods_of(FORWARD, p), has_prepared_mask(p))
+                              .tile_rows;
     const int num_splits = ak_count_kv_splits(p, tile_rows, sms);
     /* A deterministic sample may be alone, and then it needs a kernel that has split-KV. */
     if (p->deterministic && num_splits > 1) return PREFERRED;

@@ -1,24 +1,12 @@
 #include "cuda/attention/inputs.h"
 
 #include "cuda/attention/mask/mask.h"
-
-/* The copy must be read often enough to pay for itself and its launch, by blocks that start where
- * its fragments do. The backward gains more from each reading. */
-static bool suits_fragments(const attention_problem *p, double copies, bool forward) {
-    const double pairs = (double)p->samples * p->heads,
-                 scores = pairs * p->queries.rows * p->keys.rows;
-    if (p->bias.dtype == AK_F32 || !has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows))
-        return false;
-    if (is_varlen(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
-    if (p->deterministic) return false; /* fragments may round otherwise, and the batch decides */
-    return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
-           scores / pairs * copies <= INT32_MAX;
-}
+#include "cuda/attention/score_mods.h"
 
 static void plan_tile_bias(input_plan *plan, attention_problem *p, bool forward, ak_call *call) {
     const int samples = p->bias.sample_stride ? p->samples : 1;
     const int heads = p->bias.head_stride ? p->heads : 1;
-    if (!suits_fragments(p, (double)samples * heads, forward)) return;
+    if (!ak_suits_fragments(p, forward)) return;
     const int rows = (int)divide_up(p->queries.rows, WARP_ROWS);
     const int columns = (int)divide_up(p->keys.rows, WARP_ROWS);
     const int runs = (int)divide_up(columns, TILE_BIAS_WARPS);
@@ -30,8 +18,8 @@ static void plan_tile_bias(input_plan *plan, attention_problem *p, bool forward,
                                .row_stride = row_bytes,
                                .column_stride = sizeof(bias_fragment),
                                .dtype = p->bias.dtype};
-    plan->tile_params = (tile_bias_params){
-        p->bias, p->bias_fragments, heads, p->queries.rows, p->keys.rows, rows, runs};
+    plan->tile_params = (tile_bias_params){p->bias,         p->bias_fragments, {0},  heads,
+                                           p->queries.rows, p->keys.rows,      rows, runs};
     plan->tile_bias = (launch){.kernel = only_kernel(JOB_TILE_BIAS),
                                .ctas = (int64_t)samples * heads * rows * runs,
                                .threads = 32 * TILE_BIAS_WARPS,

@@ -66,7 +66,7 @@ enum {
 
 /* The tightest variant of `job` for the problem's dtype and head sizes, or NULL. */
 static inline const kernel *variant_for(kernel_job job, const attention_problem *p,
-                                        bool score_mods) {
+                                        int score_mods) {
     return ak_find_kernel(job, math_for(p->q.dtype, p->allow_tf32), p->head_size, p->v_head_size,
                           score_mods);
 }

@@ -1,10 +1,12 @@
 #include "cuda/attention/short_plan.h"
 
+#include "cuda/attention/score_mods.h"
 #include "cuda/runtime/tensor_map.h"
 
 const kernel *ak_short_variant(kernel_job job, const attention_request *r) {
     if (!(r->features & FEATURE_UPPER_TRIANGLE))
-        return variant_for(job, r->problem, has_score_mods(r->problem));
+        return variant_for(job, r->problem,
+                           ak_score_mods_for(r->problem, job == JOB_SM90_SHORT_FORWARD));
     attention_problem rest = *r->problem;
     rest.upper_triangle = false; /* the variants without score mods take it too */
     return variant_for(job, &rest, has_score_mods(&rest));
@@ -37,8 +39,9 @@ ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *
                         tile_scheduler *scheduler) {
     const bool backward = l->kernel->job == JOB_SM90_SHORT_BACKWARD;
     const int longest = max_int(p->keys.max_length, backward ? p->queries.max_length : 0);
-    const short_shape shape = short_shape_for(backward, l->kernel->math, l->kernel->head_size,
-                                              l->kernel->score_mods, longest <= SHORT_ROWS);
+    const short_shape shape =
+        short_shape_for(backward, l->kernel->math, l->kernel->head_size,
+                        l->kernel->score_mods != NO_MODS, longest <= SHORT_ROWS);
     l->threads = 128 * shape.groups;
     l->smem_bytes = SHORT_HEADER + shape.blocks * shape.block_bytes;
     tiling t = ak_tiling_for(p, device, shape.groups * SHORT_ROWS);

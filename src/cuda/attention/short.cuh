@@ -34,7 +34,7 @@ DEVICE void blank_rows(const Params *params, int map, const tile *t, range rows,
 // Clears the bias's gradient for a tile's queries, from column `first` on.
 DEVICE void blank_bias(const Params *params, const tile *t, int first) {
     const view *bias = &params->grad_bias;
-    if (!SCORE_MODS || !has(bias)) return;
+    if (SCORE_MODS != ALL_MODS || !has(bias)) return;
     const int begin = t->rank * SHORT_ROWS, end = min_int(begin + SHORT_ROWS, t->seq.q_length);
     // A warp's lanes go along the axis that is contiguous.
     const bool transposed = bias->row_stride < bias->column_stride;
@@ -143,7 +143,7 @@ DEVICE void start_cta(const Params *params, uint64_t (&barriers)[COUNT], int map
 // threads take the ends of each of its lines.
 DEVICE void prefetch_block_bias(const attention_problem *p, const sequence *s, int head, int query,
                                 int key) {
-    if (!SCORE_MODS || !has(&p->bias) || has(&p->bias_fragments)) return;
+    if (SCORE_MODS != ALL_MODS || !has(&p->bias) || has(&p->bias_fragments)) return;
     const int line = threadIdx.x % 128 / 2, along = threadIdx.x % 2 * (SHORT_ROWS - 1);
     const bool transposed = p->bias.row_stride < p->bias.column_stride;
     query = min_int(query + (transposed ? along : line), s->q_length - 1);

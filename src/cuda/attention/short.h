@@ -55,4 +55,5 @@ typedef struct {
     divisor heads, group, ranks;
     bool sees_all; /* no window, key range or diagonal */
     float scale_log2, inverse_out_scale;
+    view bias_sums; /* as in backward_params */
 } short_params;

@@ -34,4 +34,7 @@ KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
     ldmatrix_x4(x, &m_tile[lane_id() % 16][WARP_ROWS * warp + lane_id() / 16 * 8]);
     bias_fragment *to = (bias_fragment *)view_at(&params.fragments, sample, head, row, column);
     *(uint4 *)to->lanes[lane_id()] = {x[0], x[1], x[2], x[3]};
+    if (!has(&params.sums)) return;
+    bias_sums *sums = (bias_sums *)view_at(&params.sums, sample, head, row, column);
+    for (auto &half : sums->halves) *(float4 *)half[lane_id()] = {};
 }

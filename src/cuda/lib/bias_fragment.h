@@ -10,3 +10,9 @@
 typedef struct __attribute__((aligned(16))) {
     uint16_t lanes[32][8];
 } bias_fragment;
+
+/* The same fragment's gradient, which the backward's main kernel adds to in any order. It is in the
+ * order of transposed scores: a lane has two keys of two queries in each half of the queries. */
+typedef struct __attribute__((aligned(16))) {
+    float halves[2][32][4];
+} bias_sums;

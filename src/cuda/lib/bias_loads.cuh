@@ -66,8 +66,8 @@ DEVICE void read_pairs(FragmentCoord at, const view *pairs, Use use) {
 
 // Quickest, for a bias that was copied into fragments. It is only if every warp starts at a
 // multiple of 16 queries and keys.
-template <int COUNT, bool TRANSPOSED, typename Use>
-DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
+template <int COUNT, bool TRANSPOSED>
+DEVICE void load_fragments(FragmentCoord thread, uint32_t *twos) {
     const FragmentCoord at = warp_coord<TRANSPOSED>(thread);
     const view *fragments = &at.p->bias_fragments;
     const char *row =
@@ -77,11 +77,13 @@ DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
     const int64_t step = TRANSPOSED ? fragments->row_stride : sizeof(bias_fragment);
     const int queries = at.seq->q_length - at.query, keys = at.seq->k_length - at.key;
     const int columns = (TRANSPOSED ? keys : queries) <= 0 ? 0 : TRANSPOSED ? queries : keys;
-
-    uint32_t twos[COUNT / 2];
     UNROLL
     for (int i = 0; i < COUNT / 8; i++)
         load_vector_if(twos + 4 * i, first + i * step, WARP_ROWS * i < columns);
+}
+
+template <int COUNT, bool TRANSPOSED, typename Use>
+DEVICE void for_each_in_fragments(const uint32_t *twos, Use use) {
     __syncwarp();
     UNROLL
     for (int i = 0; i < COUNT / 2; i++) {
@@ -93,10 +95,17 @@ DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
     }
 }
 
+template <int COUNT, bool TRANSPOSED, typename Use>
+DEVICE void for_each_fragment(FragmentCoord thread, Use use) {
+    uint32_t twos[COUNT / 2];
+    load_fragments<COUNT, TRANSPOSED>(thread, twos);
+    for_each_in_fragments<COUNT, TRANSPOSED>(twos, use);
+}
+
 // Brings the bias of the block that is `ahead` columns on to the L2. Fragments gain nothing by it.
 template <int COUNT, bool TRANSPOSED = false>
 DEVICE void prefetch_bias(FragmentCoord thread, int ahead) {
-    if (!SCORE_MODS || !has(&thread.p->bias) || has(&thread.p->bias_fragments)) return;
+    if (SCORE_MODS != ALL_MODS || !has(&thread.p->bias) || has(&thread.p->bias_fragments)) return;
     const FragmentCoord at = warp_coord<TRANSPOSED>(thread);
     UNROLL
     for (int i = 0; i < (TRANSPOSED ? 2 * COUNT : 32); i += 32) {

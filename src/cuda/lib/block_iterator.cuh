@@ -27,6 +27,13 @@ DEVICE BlockIterator uniform(BlockIterator block) {
     return {{uniform(block.unmasked.begin), uniform(block.unmasked.end)}, uniform(block.key)};
 }
 
+// The same blocks from last to first, as an ascending loop sees them if each one's first key is
+// negated. Their starts and ends trade places.
+DEVICE BlockIterator negated(BlockIterator first, int blocks, int keys) {
+    return {{keys - first.unmasked.end, keys - first.unmasked.begin},
+            keys - blocks * keys - first.key};
+}
+
 DEVICE bool masks_start(BlockIterator block) { return block.key < block.unmasked.begin; }
 DEVICE bool masks_end(BlockIterator block, int keys) {
     return block.unmasked.end < block.key + keys;

@@ -13,7 +13,7 @@ DEVICE void finish_rows(FragmentCoord at, const float *row_max, const float *sum
     UNROLL
     for (int r = 0; r < 2; r++) {
         const int query = at.query + 8 * r;
-        const row_result row = finish_row(SCORE_MODS ? row_max[r] : row_max[r] * p->scale,
+        const row_result row = finish_row(SCALED_SCORES ? row_max[r] : row_max[r] * p->scale,
                                           reduce_row_sum(sum[r]), sink);
         if (has(&p->lse) && lane_id() % 4 == 0 && query < at.seq->q_length)
             *(float *)view_at(&p->lse, at.seq->sample, at.head, at.seq->q_start + query, 0) =

@@ -3,13 +3,12 @@
 //     products  -> scale_scores -> bias_scores -> apply_prepared_mask -> apply_mask -> scores
 //     weights   -> keep_triangle -> drop                                            -> P
 //
-// Only variants with SCORE_MODS have the steps other than masking, and choose them at run time.
+// Variants with ALL_MODS choose the steps at run time. single_mod.cuh has those of the others.
 #pragma once
 
-#include "core/dropout.h"
-#include "cuda/lib/bias_loads.cuh"
 #include "cuda/lib/block_iterator.cuh"
 #include "cuda/lib/prepared_mask.cuh"
+#include "cuda/lib/single_mod.cuh"
 
 // ---- Scores ----
 
@@ -43,7 +42,7 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
         return; // one jump instead of three, since each may miss the instruction cache
     if (has(&p->alibi)) {
         const float slope = alibi_slope(p, at.seq, at.head);
-        const float distance = (float)((int64_t)at.query + at.seq->diagonal - at.key);
+        const float distance = distance_of(at);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             s[i] = with_alibi(s[i], slope,
@@ -65,6 +64,18 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
         read_pairs<COUNT, TRANSPOSED, uint8_t>(at, &p->mask, [&](int i, uint8_t keep) {
             if (!keep) s[i] = -INFINITY;
         });
+}
+
+// The score mods up to the softcap, and those after it.
+template <int COUNT> DEVICE void begin_scores(const attention_problem *p, float *s) {
+    if (SCORE_MODS == ALL_MODS && !scales_with_bias(p)) scale_scores<COUNT>(p, s);
+    if (SCORE_MODS == ONLY_SOFTCAP) cap_products<COUNT>(p, s);
+}
+
+template <int COUNT, bool TRANSPOSED = false, int FETCHED>
+DEVICE void add_terms(FragmentCoord at, const Fetched<FETCHED> &f, float *s) {
+    if (SCORE_MODS == ALL_MODS) bias_scores<COUNT, TRANSPOSED>(at, s);
+    add_fetched<COUNT, TRANSPOSED>(at, f, s);
 }
 
 // Whether bias_row_scores would change any score.
@@ -92,21 +103,29 @@ DEVICE void bias_row_scores(const attention_problem *p, const sequence *seq, Que
 
 // ---- Weights ----
 
-// Calls use(i, whether dropout keeps weight i).
-template <int COUNT, bool TRANSPOSED = false, typename Use>
-DEVICE void draw_dropout(FragmentCoord at, Use use) {
-    const dropout_stream first = dropout_stream_at(
-        dropout_stream_of(__ldg(at.p->dropout_seed), at.seq->sample, at.head), at.query, at.key);
-    UNROLL
-    for (int i = 0; i < COUNT; i++)
-        use(i,
-            dropout_keeps(dropout_stream_at(first, query_of<TRANSPOSED>(i), key_of<TRANSPOSED>(i)),
-                          at.p->drop_below));
+DEVICE bool has_dropout(const attention_problem *p) {
+    return SCORE_MODS == ONLY_DROPOUT || (SCORE_MODS == ALL_MODS && p->dropout_seed);
 }
 
-template <int COUNT, bool TRANSPOSED = false> DEVICE void drop(FragmentCoord at, float *w) {
-    if (at.p->dropout_seed)
-        draw_dropout<COUNT, TRANSPOSED>(at, [&](int i, bool kept) { w[i] = kept ? w[i] : 0; });
+// `first` is the stream at element 0.
+template <bool TRANSPOSED>
+DEVICE bool keeps_weight(const attention_problem *p, dropout_stream first, int i) {
+    return dropout_keeps(dropout_stream_at(first, query_of<TRANSPOSED>(i), key_of<TRANSPOSED>(i)),
+                         p->drop_below);
+}
+
+// Calls use(i, whether dropout keeps weight i).
+template <int COUNT, bool TRANSPOSED = false, int FETCHED, typename Use>
+DEVICE void draw_dropout(FragmentCoord at, const Fetched<FETCHED> &f, Use use) {
+    const dropout_stream first = SCORE_MODS == ONLY_DROPOUT ? f.stream : stream_of(at);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) use(i, keeps_weight<TRANSPOSED>(at.p, first, i));
+}
+
+template <int COUNT, bool TRANSPOSED = false, int FETCHED>
+DEVICE void drop(FragmentCoord at, const Fetched<FETCHED> &f, float *w) {
+    if (has_dropout(at.p))
+        draw_dropout<COUNT, TRANSPOSED>(at, f, [&](int i, bool kept) { w[i] = kept ? w[i] : 0; });
 }
 
 // Zeroes what lies outside the upper triangle, if the problem has one.
@@ -125,7 +144,7 @@ DEVICE void keep_triangle(FragmentCoord at, float *x) {
 // and a shared bias alone each get a copy of the work, in which the compiler knows the others to be
 // absent.
 template <typename Work> DEVICE void with_known_options(const attention_problem *p, Work work) {
-    const bool usual = SCORE_MODS && !has_rare_options(p);
+    const bool usual = SCORE_MODS == ALL_MODS && !has_rare_options(p);
     attention_problem known = {.scale = p->scale};
     if (usual && has(&p->bias_fragments) && !p->dropout_seed) {
         known.bias_fragments = p->bias_fragments;
@@ -143,27 +162,28 @@ template <typename Work> DEVICE void with_known_options(const attention_problem 
 
 // ---- The forward ----
 
-// Without score mods the products stay unscaled, and the scale goes into the exponent. The maximum
-// of a row with no key must stay finite when multiplied by it.
-constexpr float LOWEST_SCORE = SCORE_MODS ? LOWEST_MAX : LOWEST_MAX * 0x1p-22F;
+// Unscaled, the maximum of a row with no key must stay finite when multiplied by the scale.
+constexpr float LOWEST_SCORE = SCALED_SCORES ? LOWEST_MAX : LOWEST_MAX * 0x1p-22F;
 
-template <int COUNT>
-DEVICE void finish_scores(FragmentCoord at, float *s, bool mask_start, bool mask_end) {
-    if (SCORE_MODS) {
-        prefetch_bias<COUNT>(at, 2 * COUNT);
-        if (!scales_with_bias(at.p)) scale_scores<COUNT>(at.p, s);
-        bias_scores<COUNT>(at, s);
-    }
+template <int COUNT, int FETCHED = COUNT>
+DEVICE void finish_scores(FragmentCoord at, float *s, bool mask_start, bool mask_end,
+                          const Fetched<FETCHED> &f = nothing_fetched<FETCHED>()) {
+    prefetch_bias<COUNT>(at, 2 * COUNT);
+    begin_scores<COUNT>(at.p, s);
+    add_terms<COUNT>(at, f, s);
     apply_prepared_mask<COUNT>(at, s);
     apply_mask<COUNT>(at, s, mask_start, mask_end);
 }
 
-template <int COUNT> DEVICE void finish_scores(FragmentCoord at, float *s, BlockIterator block) {
-    finish_scores<COUNT>(at, s, masks_start(block), masks_end(block, 2 * COUNT));
+template <int COUNT, int FETCHED = COUNT>
+DEVICE void finish_scores(FragmentCoord at, float *s, BlockIterator block,
+                          const Fetched<FETCHED> &f = nothing_fetched<FETCHED>()) {
+    finish_scores<COUNT>(at, s, masks_start(block), masks_end(block, 2 * COUNT), f);
 }
 
-template <int COUNT> DEVICE void drop_weights(FragmentCoord at, float *w) {
-    if (!SCORE_MODS) return;
-    keep_triangle<COUNT>(at, w);
-    drop<COUNT>(at, w);
+template <int COUNT, int FETCHED = COUNT>
+DEVICE void drop_weights(FragmentCoord at, float *w,
+                         const Fetched<FETCHED> &f = nothing_fetched<FETCHED>()) {
+    if (SCORE_MODS == ALL_MODS) keep_triangle<COUNT>(at, w);
+    drop<COUNT>(at, f, w);
 }

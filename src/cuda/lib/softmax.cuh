@@ -4,7 +4,7 @@
 #include "cuda/lib/scores.cuh"
 
 struct Softmax {
-    float row_max[2]; // in the units of the scores, which are unscaled without score mods
+    float row_max[2]; // in the units of the scores, which may be unscaled
     float sum[2];     // of this thread's weights only
 };
 

@@ -18,16 +18,16 @@ DEVICE bool is_huge(float row_max, float to_log2) {
     return fabsf(row_max * to_log2) > (MATH == MATH_BF16 ? 0x1p13F : 0x1p10F);
 }
 
-// Variants with score mods always shift, since a mask may hold the dtype's minimum.
+// Scaled scores are always shifted, since a mask may hold the dtype's minimum.
 DEVICE Exponent exponent_for(float row_max, float to_log2) {
-    if (SCORE_MODS || is_huge(row_max, to_log2)) return {row_max, 0};
+    if (SCALED_SCORES || is_huge(row_max, to_log2)) return {row_max, 0};
     return {0, __fmul_rn(row_max, to_log2)};
 }
 
-// All that a first try at a block adds to a score: minus the offset, or with score mods minus the
+// All that a first try at a block adds to a score: minus the offset, or for scaled scores minus the
 // shift. Under a huge row_max it makes every weight infinite, which brings on a redo.
 DEVICE float first_try_term(float row_max, float to_log2) {
-    return SCORE_MODS                  ? -row_max
+    return SCALED_SCORES               ? -row_max
            : is_huge(row_max, to_log2) ? FLT_MAX
                                        : __fmul_rn(-row_max, to_log2);
 }

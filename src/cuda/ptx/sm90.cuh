@@ -89,6 +89,14 @@ DEVICE void increment_release(unsigned *counter) {
 
 DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// Four atomic additions in the L2, with no result.
+DEVICE void add_vector_if(float *to, const float *x, int condition) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" ::
+            "l"(to),
+        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(condition));
+}
+
 // ---- Copies ----
 
 enum { SLAB_ELEMENTS = MATH == MATH_TF32 ? SLAB_COLUMNS / 2 : SLAB_COLUMNS };

@@ -14,7 +14,7 @@ static const kernel kernels[] = {
 
 /* Variants that differ only in their head sizes form a list, from the tightest to the widest. A
  * tiny call would notice a search of all. */
-static const kernel *tightest[JOBS][MATHS][2], *next_wider[COUNT_OF(kernels)];
+static const kernel *tightest[JOBS][MATHS][MOD_SETS], *next_wider[COUNT_OF(kernels)];
 
 static int width_of(const kernel *k) { return k->head_size + k->v_head_size; }
 
@@ -27,15 +27,23 @@ static void link_variants(void) {
     }
 }
 
+static const kernel *first_fitting(const kernel *k, int head_size, int v_head_size) {
+    while (k && (k->head_size < head_size || k->v_head_size < v_head_size))
+        k = next_wider[k - kernels];
+    return k;
+}
+
 const kernel *ak_find_kernel(kernel_job job, int math, int head_size, int v_head_size,
-                             bool score_mods) {
+                             int score_mods) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, link_variants);
-    for (const kernel *k = tightest[job][math][score_mods]; k; k = next_wider[k - kernels])
-        if (k->head_size >= head_size && k->v_head_size >= v_head_size) return k;
+    const kernel *k = first_fitting(tightest[job][math][score_mods], head_size, v_head_size);
+    if (!k && score_mods > ALL_MODS)
+        k = first_fitting(tightest[job][math][ALL_MODS], head_size, v_head_size);
     /* Full accuracy is always allowed. */
-    return math == MATH_TF32 ? ak_find_kernel(job, MATH_F32, head_size, v_head_size, score_mods)
-                             : NULL;
+    return !k && math == MATH_TF32
+               ? ak_find_kernel(job, MATH_F32, head_size, v_head_size, score_mods)
+               : k;
 }
 
 ak_status ak_no_kernel(void) {

@@ -15,7 +15,7 @@ typedef struct {
     kernel_job job;
     int math;
     int head_size, v_head_size;
-    bool score_mods; /* takes the features that has_score_mods tests for */
+    int score_mods; /* NO_MODS, ALL_MODS or another set of variant.h */
     const char *image;
     struct kernel_state *state;
 } kernel;
@@ -38,16 +38,16 @@ struct kernel_state {
 
 /* The tightest variant that can do the job, or NULL. */
 const kernel *ak_find_kernel(kernel_job job, int math, int head_size, int v_head_size,
-                             bool score_mods);
+                             int score_mods);
 
 /* For a job with one variant. */
 static inline const kernel *only_kernel(kernel_job job) {
-    return ak_find_kernel(job, MATH_ANY, 0, 0, false);
+    return ak_find_kernel(job, MATH_ANY, 0, 0, NO_MODS);
 }
 
 /* For a job with one variant for each dtype. */
 static inline const kernel *kernel_for_dtype(kernel_job job, ak_dtype dtype) {
-    return ak_find_kernel(job, math_for(dtype, false), 0, 0, false);
+    return ak_find_kernel(job, math_for(dtype, false), 0, 0, NO_MODS);
 }
 
 /* The error for a missing variant, which only a build with AK_KERNEL_FILTER can have. */

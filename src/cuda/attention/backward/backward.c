@@ -21,12 +21,12 @@ static ak_status launch_prepare(const ak_context *context, const backward_plan *
                           plan->schedulers[KEY_SCHEDULER].tile_count;
     if (tiles == 0) return AK_OK;
     const kernel *consumer = plan->passes[0].main.kernel;
+    const bool scaled = has_scaled_scores(consumer->score_mods);
     prepare_params params = {.common = params_with_scheduler(plan, QUERY_SCHEDULER),
                              .key_scheduler = plan->schedulers[KEY_SCHEDULER],
                              .sink_terms = plan->sink_terms,
-                             .unit = consumer->score_mods ? 1 : plan->common.problem.scale,
-                             .lse_factor =
-                                 lse_factor(plan->common.problem.q.dtype, consumer->score_mods),
+                             .unit = scaled ? 1 : plan->common.problem.scale,
+                             .lse_factor = lse_factor(plan->common.problem.q.dtype, scaled),
                              .counts = plan->accum.counts,
                              .fused_block_rows = fused_block_rows(consumer->head_size)};
     for (int i = 0; i < plan->pass_count; i++)
@@ -44,6 +44,7 @@ static ak_status launch_sums(const ak_context *context, backward_plan *plan) {
     TRY(ak_launch(context, &plan->sum_kv_splits.launch, &plan->sum_kv_splits.params));
     if (plan->bias.ctas) plan->bias_params.common = params_with_scheduler(plan, QUERY_SCHEDULER);
     TRY(ak_launch(context, &plan->bias, &plan->bias_params));
+    TRY(ak_launch(context, &plan->convert_grad_bias, &plan->convert_grad_bias_params));
     TRY(ak_launch(context, &plan->bias_sum.launch, &plan->bias_sum.params));
     return ak_launch(context, &plan->sink_sum.launch, &plan->sink_sum.params);
 }

@@ -2,6 +2,7 @@
  * order, so it is not deterministic. */
 #include "cuda/attention/backward/plan.h"
 #include "cuda/attention/cost.h"
+#include "cuda/attention/score_mods.h"
 #include "cuda/runtime/tensor_map.h"
 
 /* Tiles of keys write grad_q, so there must be some. */
@@ -9,7 +10,7 @@ static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
     if (all_rows(p, &p->keys) == 0) return NULL;
     return variant_for(has_prepared_mask(p) ? JOB_SM90_MASKED_BACKWARD : JOB_SM90_FUSED_BACKWARD, p,
-                       has_score_mods(p));
+                       ak_score_mods_for(p, false));
 }
 
 static double cost(const attention_request *r) {
@@ -54,6 +55,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     launch *l = &plan->passes[0].main;
     const int head_size = l->kernel->head_size;
     const int most_heads = most_heads_per_split(p, head_size, device);
+    ak_plan_bias_sums(r, call, plan);
     ak_plan_head_splits(ak_count_head_splits(p, most_heads, device->sms), call, plan);
     TRY(ak_plan_prepare(device, true, call, plan));
 

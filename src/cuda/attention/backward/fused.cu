@@ -58,8 +58,12 @@
 //
 // The consumers use every register, and the speed depends on how ptxas allocates them. Several
 // oddities below exist only to steer it, and say so. Time any change to the machine code.
+#include "cuda/attention/backward/bias_sums.cuh"
 #include "cuda/attention/backward/fused_producer.cuh"
 #include "cuda/attention/backward/ping_pong.cuh"
+
+// Whether the score mods need too many registers to take all of a step's scores at once.
+constexpr bool IN_PIECES = SCORE_MODS == ALL_MODS || (SCORE_MODS == ONLY_BIAS && HEAD_SIZE == 64);
 
 enum {
     SCORES = BLOCK_ROWS / 2, // of a thread, in one step
@@ -207,10 +211,11 @@ DEVICE void pack_m_tile(float *dp, const float *ds, const float *weights) {
 }
 
 // Awaits S and dP, and leaves dS and P in c->dp, as pack_m_tile lays them out.
-DEVICE void softmax_backward_with_mods(const Params *params, Consumer *c, unsigned stage,
+DEVICE void softmax_backward_in_pieces(const Params *params, Consumer *c, unsigned stage,
                                        bool mask_start, bool mask_end) {
     enum { AT_ONCE = 16 }; // as many scores as the registers allow
     prefetch_bias<SCORES, true>(coord_of(params, c, stage), -BLOCK_ROWS);
+    Fetched<AT_ONCE> next = fetch_mod<AT_ONCE, true>(coord_of(params, c, stage));
     wgmma_wait<0>();
     pin<SCORES>(c->s);
     pin<SCORES>(c->dp);
@@ -221,9 +226,14 @@ DEVICE void softmax_backward_with_mods(const Params *params, Consumer *c, unsign
                 FragmentCoord at = coord_of(params, c, stage);
                 at.p = p;
                 at.query += column_of(first);
+                const Fetched<AT_ONCE> fetched = next;
+                FragmentCoord later = at;
+                later.query += column_of(AT_ONCE);
+                if (first + AT_ONCE < SCORES) next = fetch_mod<AT_ONCE, true>(later);
                 softmax_backward<AT_ONCE, true, PRODUCT_GRADIENTS, false>(
                     at, 0, &smem.stats[STATS_PIPELINE ? c->steps % 2 : stage][first / 8],
-                    c->s + first, c->dp + first, mask_start, mask_end, split_rows);
+                    c->s + first, c->dp + first, mask_start, mask_end, split_rows, fetched);
+                add_to_bias_sums<AT_ONCE>(&params->common.bias_sums, at, c->dp + first);
                 UNROLL
                 for (int i = first; i < first + AT_ONCE; i += 8)
                     pack_m_tile(c->dp + i, c->dp + i, c->s + i);
@@ -232,16 +242,32 @@ DEVICE void softmax_backward_with_mods(const Params *params, Consumer *c, unsign
     __syncwarp();
 }
 
-// The same without score mods. softmax_backward is written out by hand here, so that P is computed
-// while the GEMM for dP is still running.
-DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, unsigned stage,
-                                          bool mask_start, bool mask_end) {
+DEVICE void find_weights(const Params *params, Consumer *c, unsigned stage, int m_tile) {
+    const float4 lse =
+        m_tile < HELD_LSE_M_TILES ? c->lse[m_tile] : load_stats(c, stage, c->steps, LSE, m_tile);
+    UNROLL
+    for (int i = 8 * m_tile; i < 8 * m_tile + 8; i++)
+        c->s[i] =
+            weight_of(&params->common.problem, params->common.scale_log2, c->s[i], stat_of(lse, i));
+}
+
+// The same for at most one score mod. softmax_backward is written out by hand here, so that P is
+// computed while the GEMM for dP is still running.
+DEVICE void softmax_backward_overlapped(const Params *params, Consumer *c, unsigned stage,
+                                        bool mask_start, bool mask_end) {
+    // The softcap's slope needs the scores, so there only they are computed early.
+    constexpr bool CAPPED = SCORE_MODS == ONLY_SOFTCAP, DROPS = SCORE_MODS == ONLY_DROPOUT;
     const attention_problem *p = &params->common.problem;
     float *s = c->s, *dp = c->dp;
+    Fetched<SCORES> fetched;
+    if (SCORE_MODS) fetched = fetch_mod<SCORES, true>(coord_of(params, c, stage));
     wgmma_wait<1>();
     pin<SCORES>(s);
+    begin_scores<SCORES>(p, s);
+    if (SCORE_MODS) add_terms<SCORES, true>(coord_of(params, c, stage), fetched, s);
     if (mask_start || mask_end) {
-        if (c->split_rows) subtract_row_max<SCORES, true>(coord_of(params, c, stage), s);
+        // Under a small softcap, a row's lse is coarse only if all its weights are 0 anyway.
+        if (!CAPPED && c->split_rows) subtract_row_max<SCORES, true>(coord_of(params, c, stage), s);
         if (!PREPARED_MASKS)
             apply_mask<SCORES, true>(coord_of(params, c, stage), s, mask_start, mask_end);
         else if (mask_start)
@@ -249,13 +275,8 @@ DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, uns
         hold_lse(c, stage, c->steps); // reloaded, so that the mask may use its registers
     }
     UNROLL
-    for (int m_tile = 0; m_tile < BLOCK_M_TILES; m_tile++) {
-        const float4 lse = m_tile < HELD_LSE_M_TILES ? c->lse[m_tile]
-                                                     : load_stats(c, stage, c->steps, LSE, m_tile);
-        UNROLL
-        for (int i = 8 * m_tile; i < 8 * m_tile + 8; i++)
-            s[i] = ex2(fmaf(s[i], params->common.scale_log2, -stat_of(lse, i)));
-    }
+    for (int m_tile = 0; m_tile < BLOCK_M_TILES && !CAPPED; m_tile++)
+        find_weights(params, c, stage, m_tile);
     keep_in_place<64>(s, p->samples < 0);
 
     wgmma_wait<0>();
@@ -263,10 +284,26 @@ DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, uns
     UNROLL
     for (int m_tile = 0; m_tile < BLOCK_M_TILES; m_tile++) {
         const float4 delta = load_stats(c, stage, c->steps, DELTA, m_tile);
-        const float *weights = s + 8 * m_tile;
-        float ds[8];
+        float *weights = s + 8 * m_tile, ds[8], slopes[8];
         UNROLL
-        for (int i = 0; i < 8; i++) ds[i] = weights[i] * (dp[8 * m_tile + i] - stat_of(delta, i));
+        for (int i = 0; i < 8 && CAPPED; i++) // a masked score's saturates to 0
+            slopes[i] = __saturatef(softcap_slope(weights[i], inverse_cap(p)));
+        if (CAPPED) find_weights(params, c, stage, m_tile);
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            const int own = 8 * m_tile + i;
+            const bool kept = !DROPS || keeps_weight<true>(p, fetched.stream, own);
+            ds[i] =
+                weights[i] * (DROPS ? fmaf(kept ? dp[own] : 0, p->keep_scale, -stat_of(delta, i))
+                                    : dp[own] - stat_of(delta, i));
+            if (CAPPED) ds[i] *= slopes[i];
+            if (!kept) weights[i] = 0;
+        }
+        if (SCORE_MODS == ONLY_BIAS) {
+            FragmentCoord at = coord_of(params, c, stage);
+            at.query += WARP_ROWS * m_tile;
+            add_to_bias_sums<8>(&params->common.bias_sums, at, ds);
+        }
         pack_m_tile(dp + 8 * m_tile, ds, weights);
     }
 }
@@ -274,10 +311,10 @@ DEVICE void softmax_backward_without_mods(const Params *params, Consumer *c, uns
 // Turns S and dP into c->p and c->ds, the A operands of dV and dK.
 DEVICE void softmax_backward_step(const Params *params, Consumer *c, unsigned stage,
                                   bool mask_start, bool mask_end) {
-    if (SCORE_MODS)
-        softmax_backward_with_mods(params, c, stage, mask_start, mask_end);
+    if (IN_PIECES)
+        softmax_backward_in_pieces(params, c, stage, mask_start, mask_end);
     else
-        softmax_backward_without_mods(params, c, stage, mask_start, mask_end);
+        softmax_backward_overlapped(params, c, stage, mask_start, mask_end);
     keep_in_place<BLOCK_ROWS>(c->dp, params->common.problem.heads < 0);
     UNROLL
     for (int i = 0; i < SCORES / 2; i++) {
@@ -424,7 +461,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     const range unmasked = unmasked_rows<true>(&t->seq, key, key + 64);
     // With split rows every step takes the masking path, which subtracts their row maxima.
     const int first_unmasked = uniform(
-        c->split_rows && !SCORE_MODS ? steps : steps_above(params, t, unmasked.end - BLOCK_ROWS));
+        c->split_rows && !IN_PIECES ? steps : steps_above(params, t, unmasked.end - BLOCK_ROWS));
     const int end_unmasked = uniform(steps_above(params, t, unmasked.begin - 1));
     const int masked = PREPARED_MASKS ? uniform(masked_steps(params, t)) : 0;
 

@@ -7,7 +7,8 @@
  *       sm90.cu, sm80.cu  deterministic passes, for dK and dV and then for dQ: see pass.cuh
  *       short.cu          Hopper, short sequences: deterministic, and finds its own statistics
  *     sum_heads.cu        adds up the partials of GQA head splits or of split-KV
- *     bias_gradient.cu, sum_terms.cu    the gradients of the bias and the sinks
+ *     convert_grad_bias.cu   the bias's gradient, if the main kernel has summed it
+ *     bias_gradient.cu, sum_terms.cu    otherwise; and the sinks' gradient
  *
  * A main kernel keeps a tile of keys or of queries resident on the SM, streams blocks of the other
  * side past it, and recomputes the weights. */
@@ -48,6 +49,8 @@ typedef struct {
      * to make more tiles. grads.k and grads.v then have a head for each split, and sum_heads.cu
      * adds them up. */
     int heads_per_split;
+
+    view bias_sums; /* if the main kernel sums grad_bias: see lib/bias_fragment.h */
 } backward_params;
 
 INLINE m_tile_stats *stats_of(const backward_params *params, const sequence *s, int head) {

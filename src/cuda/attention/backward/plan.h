@@ -47,6 +47,8 @@ struct backward_plan {
     bool sums_bias; /* grad_bias is wanted, and needs a kernel of its own */
     launch bias;
     bias_gradient_params bias_params; /* but for their `common` */
+    launch convert_grad_bias;
+    convert_grad_bias_params convert_grad_bias_params;
     planned_sum bias_sum, sink_sum;
     float *sink_terms;
 };
@@ -80,6 +82,9 @@ const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_prob
 /* Adds the other passes of such a family, and plans the head splits and prepare.cu. */
 ak_status ak_add_passes(const kernel_job *jobs, const gpu *device, ak_call *call,
                         backward_plan *plan);
+
+/* Has the main kernel sum the bias's gradient, if its variant can. */
+void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan *plan);
 
 /* Plans the gradients of the bias and the sinks, after the row's own plan. */
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan);

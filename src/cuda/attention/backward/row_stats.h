@@ -12,12 +12,12 @@
 #include "cuda/variant.h"
 
 /* Log2 units save an instruction for each weight, and cost two roundings of the whole lse. */
-CONSTEXPR bool lse_in_log2(ak_dtype dtype, bool score_mods) {
-    return dtype != AK_F32 && !score_mods;
+CONSTEXPR bool lse_in_log2(ak_dtype dtype, bool scaled_scores) {
+    return dtype != AK_F32 && !scaled_scores;
 }
 
-CONSTEXPR float lse_factor(ak_dtype dtype, bool score_mods) {
-    return lse_in_log2(dtype, score_mods) ? LOG2_E : 1;
+CONSTEXPR float lse_factor(ak_dtype dtype, bool scaled_scores) {
+    return lse_in_log2(dtype, scaled_scores) ? LOG2_E : 1;
 }
 
 /* A row that sees no key has delta 0, whatever gradient comes for it. */

@@ -12,17 +12,20 @@ static double cost(const attention_request *r) {
 }
 
 /* The kernel has each score's gradient at hand, which is grad_bias if nothing is broadcast. */
-static bool writes_grad_bias(const attention_problem *p, const attention_gradients *grads) {
+static bool writes_grad_bias(const backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
+    const attention_gradients *grads = &plan->common.grads;
     const bool unsummed = grads->bias_samples == p->samples && grads->bias_heads == p->heads &&
                           grads->bias_rows == p->queries.rows && grads->bias_columns > 1;
     return has(&grads->bias) && unsummed && !p->queries.offsets.data && sees_all_keys(p) &&
-           p->softcap == 0;
+           p->softcap == 0 && plan->passes[0].main.kernel->score_mods == ALL_MODS;
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
-    if (writes_grad_bias(p, grads)) plan->sums_bias = false;
+    if (writes_grad_bias(plan)) plan->sums_bias = false;
+    ak_plan_bias_sums(r, call, plan);
     ak_plan_head_splits(p->group, call, plan);
     /* The kernel finds its own row statistics, but does not store them for the summed gradients. */
     if (plan->sums_bias || has(&grads->sinks)) TRY(ak_plan_prepare(r->device, false, call, plan));
@@ -38,8 +41,9 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
         .problem = *p,
         .scheduler = plan->schedulers[FIRST_PASS_SCHEDULER],
         .grad_lse = grads->lse,
-        .bias_columns = grads->bias_columns};
-    if (writes_grad_bias(p, grads)) params.grad_bias = grads->bias;
+        .bias_columns = grads->bias_columns,
+        .bias_sums = plan->common.bias_sums};
+    if (writes_grad_bias(plan)) params.grad_bias = grads->bias;
     return ak_launch_short(context, &plan->passes[index].main, &params);
 }
 

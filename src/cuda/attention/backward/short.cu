@@ -15,6 +15,7 @@
 // There is no producer warp and no ping-pong: the other CTAs on the SM hide the waits. In mid-step,
 // after a barrier, one lane of each warp starts a TMA load for the next step, which waits for all
 // of them on one of two mbarriers.
+#include "cuda/attention/backward/bias_sums.cuh"
 #include "cuda/attention/backward/short_tile.cuh"
 #include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/backward/tile.cuh"
@@ -72,7 +73,7 @@ DEVICE void write_stats(const Params *params, const Worker *w, Block &grad_out) 
     const unsigned thread = fresh_thread_id(), row = thread / 2;
     const float dot = row_dot(w, thread, grad_out);
     const float delta = backward_delta(w->lse, (dot - w->grad_lse) * params->inverse_out_scale);
-    const float lse = backward_lse(w->lse) * lse_factor(math_dtype(MATH), SCORE_MODS);
+    const float lse = backward_lse(w->lse) * lse_factor(math_dtype(MATH), SCALED_SCORES);
     m_tile_stats *m_tile = &smem.stats[row / WARP_ROWS];
     (thread % 2 ? m_tile->delta : m_tile->lse)[stat_index(row)] = thread % 2 ? delta : lse;
 }
@@ -111,15 +112,20 @@ DEVICE void store_bias_gradient(const Params *params, FragmentCoord at, const fl
         store_as(math_dtype(MATH));
 }
 
+template <bool TRANSPOSED> DEVICE FragmentCoord coord_of(const Params *params, const Worker *w) {
+    const ShortTile *t = &smem.tile;
+    const int warp_row = t->row + w->warp * WARP_ROWS;
+    return fragment_coord<TRANSPOSED>(&params->problem, &t->seq, t->head,
+                                      TRANSPOSED ? w->row : warp_row,
+                                      TRANSPOSED ? warp_row : w->row);
+}
+
 // Awaits S and dP, and turns them into P and dS.
 template <int ROWS, bool TRANSPOSED, typename Stats>
 DEVICE void softmax_backward_step(const Params *params, const Worker *w, const Stats &stats,
-                                  float *s, float *dp) {
-    const ShortTile *t = &smem.tile;
-    const int warp_row = t->row + w->warp * WARP_ROWS;
-    const FragmentCoord at =
-        fragment_coord<TRANSPOSED>(&params->problem, &t->seq, t->head,
-                                   TRANSPOSED ? w->row : warp_row, TRANSPOSED ? warp_row : w->row);
+                                  const Fetched<ROWS / 2> &fetched, float *s, float *dp) {
+    const int warp_row = smem.tile.row + w->warp * WARP_ROWS;
+    const FragmentCoord at = coord_of<TRANSPOSED>(params, w);
     const range unmasked = smem.unmasked[w->warp];
     const bool mask_start = w->row < unmasked.begin;
     const int rows = resident_end<TRANSPOSED>() - warp_row;
@@ -132,15 +138,17 @@ DEVICE void softmax_backward_step(const Params *params, const Worker *w, const S
     if (!SCORE_MODS) keep_triangle<ROWS / 2, TRANSPOSED>(at, dp);
     softmax_backward<ROWS / 2, TRANSPOSED, PRODUCT_GRADIENTS>(
         at, params->scale_log2, stats, s, dp, mask_start, padded || w->row + ROWS > unmasked.end,
-        w->split_rows);
+        w->split_rows, fetched);
     if (!SCORE_MODS && TRANSPOSED) keep_triangle<ROWS / 2, TRANSPOSED>(at, s);
-    if (SCORE_MODS && TRANSPOSED) store_bias_gradient<ROWS>(params, at, dp);
+    if (SCORE_MODS == ALL_MODS && TRANSPOSED) store_bias_gradient<ROWS>(params, at, dp);
+    if (TRANSPOSED) add_to_bias_sums<ROWS / 2>(&params->bias_sums, at, dp);
 }
 
 template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float *dk, float *dv) {
     Pair &streamed = smem.stages[w->step & 1];
     const bool last = w->step == w->key_steps - 1;
     float s[ROWS / 2], dp[ROWS / 2];
+    const auto fetched = fetch_mod<ROWS / 2, true>(coord_of<true>(params, w));
     issue_scores<ROWS>(s, smem.resident_keys[0], streamed[0]);
     issue_scores<ROWS>(dp, smem.resident_keys[1], streamed[1]);
     __syncthreads(); // the step before has read its statistics
@@ -151,7 +159,7 @@ template <int ROWS> DEVICE void key_step(const Params *params, Worker *w, float 
     else
         load_queries(params, w, next_row(smem.tile.queries.rows, w->row));
     __syncwarp();
-    softmax_backward_step<ROWS, true>(params, w, &smem.stats[0], s, dp);
+    softmax_backward_step<ROWS, true>(params, w, &smem.stats[0], fetched, s, dp);
 #if MATH == MATH_TF32
     if (!last) load_lse(params, w, next_row(smem.tile.queries.rows, w->row));
     add_weighted_rows<ROWS>(dv, s, streamed[1], true);
@@ -209,13 +217,14 @@ template <int ROWS>
 DEVICE void query_step(const Params *params, const Worker *w, const RowStats &stats, float *dq) {
     Pair &streamed = pair_for_keys(w, w->step);
     float s[ROWS / 2], dp[ROWS / 2];
+    const auto fetched = fetch_mod<ROWS / 2>(coord_of<false>(params, w));
     issue_scores<ROWS>(s, resident_queries(w)[0], streamed[0]);
     issue_scores<ROWS>(dp, resident_queries(w)[1], streamed[1]);
     bulk_wait_read(); // dK and dV leave through the next step's buffers
     __syncthreads();
     load_keys(params, w, next_row(smem.tile.keys.rows, w->row));
     __syncwarp();
-    softmax_backward_step<ROWS, false>(params, w, stats, s, dp);
+    softmax_backward_step<ROWS, false>(params, w, stats, fetched, s, dp);
     add_weighted_rows<ROWS>(dq, dp, streamed[0], true);
 }
 

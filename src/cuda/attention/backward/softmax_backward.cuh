@@ -60,6 +60,11 @@ template <int COUNT, bool TRANSPOSED> DEVICE void subtract_row_max(FragmentCoord
     }
 }
 
+DEVICE float weight_of(const attention_problem *p, float scale_log2, float score, float lse) {
+    if (lse_in_log2(math_dtype(MATH), SCALED_SCORES)) return ex2(fmaf(score, scale_log2, -lse));
+    return ex2((SCALED_SCORES ? log_weight(score, lse) : fmaf(score, p->scale, -lse)) * LOG2_E);
+}
+
 // What softmax_backward leaves in dp: nothing of use, the gradient of the scaled products, or that
 // of the scores. The last two differ by the slope of the softcap.
 enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
@@ -69,38 +74,34 @@ enum Wanted { WEIGHTS_ONLY, PRODUCT_GRADIENTS, SCORE_GRADIENTS };
 // the bias of the next COUNT scores along the rows.
 template <int COUNT, bool TRANSPOSED, Wanted WANTED, bool AHEAD = true, typename Stats>
 DEVICE void softmax_backward(FragmentCoord at, float scale_log2, const Stats &stats, float *s,
-                             float *dp, bool mask_start, bool mask_end, bool split_rows) {
+                             float *dp, bool mask_start, bool mask_end, bool split_rows,
+                             const Fetched<COUNT> &f = nothing_fetched<COUNT>()) {
     const attention_problem *p = at.p;
-    const bool capped = SCORE_MODS && WANTED == PRODUCT_GRADIENTS && p->softcap != 0;
+    constexpr bool ALL = SCORE_MODS == ALL_MODS;
+    const bool capped = ALL && WANTED == PRODUCT_GRADIENTS && p->softcap != 0;
     if (AHEAD) prefetch_bias<COUNT, TRANSPOSED>(at, 2 * COUNT);
-    if (SCORE_MODS && WANTED != WEIGHTS_ONLY) keep_triangle<COUNT, TRANSPOSED>(at, dp);
-    if (SCORE_MODS && !scales_with_bias(p)) scale_scores<COUNT>(p, s);
+    if (ALL && WANTED != WEIGHTS_ONLY) keep_triangle<COUNT, TRANSPOSED>(at, dp);
+    begin_scores<COUNT>(p, s);
     if (capped) { // the softcap's slope needs the scores before the bias
-        const float inverse_cap = 1 / p->softcap;
-        drop<COUNT, TRANSPOSED>(at, dp);
+        const float inverse = inverse_cap(p);
+        drop<COUNT, TRANSPOSED>(at, f, dp);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             dp[i] = fmaf(dp[i], p->keep_scale, -stat_of(stats, DELTA, i)) *
-                    softcap_slope(s[i], inverse_cap);
+                    softcap_slope(s[i], inverse);
     }
-    if (SCORE_MODS) bias_scores<COUNT, TRANSPOSED>(at, s);
+    add_terms<COUNT, TRANSPOSED>(at, f, s);
     if (__builtin_expect(split_rows, 0)) subtract_row_max<COUNT, TRANSPOSED>(at, s);
     apply_prepared_mask<COUNT, TRANSPOSED>(at, s);
     apply_mask<COUNT, TRANSPOSED>(at, s, mask_start, mask_end);
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-        const float lse = stat_of(stats, LSE, i);
-        if (lse_in_log2(math_dtype(MATH), SCORE_MODS))
-            s[i] = ex2(fmaf(s[i], scale_log2, -lse));
-        else
-            s[i] = ex2((SCORE_MODS ? log_weight(s[i], lse) : fmaf(s[i], p->scale, -lse)) * LOG2_E);
-    }
+    for (int i = 0; i < COUNT; i++) s[i] = weight_of(p, scale_log2, s[i], stat_of(stats, LSE, i));
     if (WANTED == WEIGHTS_ONLY || capped) {
         UNROLL
         for (int i = 0; i < COUNT && capped; i++) dp[i] *= s[i];
-        if (SCORE_MODS) drop<COUNT, TRANSPOSED>(at, s);
-    } else if (SCORE_MODS && p->dropout_seed) {
-        draw_dropout<COUNT, TRANSPOSED>(at, [&](int i, bool kept) {
+        drop<COUNT, TRANSPOSED>(at, f, s);
+    } else if (has_dropout(p)) {
+        draw_dropout<COUNT, TRANSPOSED>(at, f, [&](int i, bool kept) {
             dp[i] = s[i] * fmaf(kept ? dp[i] : 0, p->keep_scale, -stat_of(stats, DELTA, i));
             s[i] = kept ? s[i] : 0;
         });
@@ -108,7 +109,7 @@ DEVICE void softmax_backward(FragmentCoord at, float scale_log2, const Stats &st
         UNROLL
         for (int i = 0; i < COUNT; i++) dp[i] = s[i] * (dp[i] - stat_of(stats, DELTA, i));
     }
-    if (SCORE_MODS) keep_triangle<COUNT, TRANSPOSED>(at, s);
+    if (ALL) keep_triangle<COUNT, TRANSPOSED>(at, s);
 }
 
 // As with_known_options, but calls work(problem, split_rows). With score mods, the code for split

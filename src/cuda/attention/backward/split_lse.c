@@ -9,8 +9,10 @@ ak_status ak_plan_lse_split(kernel_job job, const kernel *consumer, attention_pr
     if (count > INT32_MAX)
         return FAIL(AK_UNSUPPORTED, "a backward on a GPU takes under 2^31 queries times heads");
     plan->source = (lse_source){p->lse, (int)count, divisor_of(rows), divisor_of(p->heads)};
-    const kernel *k = ak_find_kernel(job, consumer->math, consumer->head_size,
-                                     consumer->v_head_size, consumer->score_mods);
+    /* Dropout changes no score. */
+    const int score_mods = consumer->score_mods == ONLY_DROPOUT ? NO_MODS : consumer->score_mods;
+    const kernel *k =
+        ak_find_kernel(job, consumer->math, consumer->head_size, consumer->v_head_size, score_mods);
     if (!k) return ak_no_kernel();
     plan->launch = (launch){.kernel = k,
                             .ctas = SPLIT_LSE_CTAS,

@@ -42,15 +42,15 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
         round_as_forward<THREADS>(p, smem.q, smem.k[stage]);
         float s[1][SCORES];
         multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size);
-        finish_scores<SCORES>(fragment_coord(p, &seq, first.head, query + warp_row, key), s[0],
-                              key < unmasked.begin, unmasked.end < key + BLOCK_KEYS);
+        const FragmentCoord at = fragment_coord(p, &seq, first.head, query + warp_row, key);
+        finish_scores<SCORES>(at, s[0], BlockIterator{unmasked, key}, fetch_mod<SCORES>(at));
         online_softmax<SCORES, 0>(&tile.softmax, unit * LOG2_E, s[0], nullptr);
     }
     return tile;
 }
 
 KERNEL(THREADS, 4)(const __grid_constant__ split_lse_params params) {
-    const float unit = SCORE_MODS ? 1 : params.problem.scale;
+    const float unit = SCALED_SCORES ? 1 : params.problem.scale;
     split_all_rows(&params.problem, &params.source, unit, 1,
                    [&](Query first) { return recompute(&params, unit, first); });
 }

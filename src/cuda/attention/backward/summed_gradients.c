@@ -70,6 +70,33 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
     return AK_OK;
 }
 
+void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
+    const attention_gradients *grads = &plan->common.grads;
+    tile_bias_params *tiles = &plan->inputs.tile_params;
+    /* A bias that was expanded has more gradients than fragments. */
+    const bool like_fragments = grads->bias_samples == (p->bias.sample_stride ? p->samples : 1) &&
+                                grads->bias_heads == tiles->heads;
+    if (!plan->sums_bias || plan->passes[0].main.kernel->score_mods != ONLY_BIAS ||
+        !like_fragments || r->features & FEATURE_DETERMINISTIC)
+        return;
+    const int64_t growth = sizeof(bias_sums) / sizeof(bias_fragment);
+    const view *like = &p->bias_fragments;
+    const int64_t row_bytes = growth * like->row_stride;
+    tiles->sums = (view){.data = ak_reserve(call, (size_t)(row_bytes * tiles->rows * tiles->heads *
+                                                           grads->bias_samples)),
+                         .sample_stride = growth * like->sample_stride,
+                         .head_stride = growth * like->head_stride,
+                         .row_stride = row_bytes,
+                         .column_stride = sizeof(bias_sums),
+                         .dtype = AK_F32};
+    plan->common.bias_sums = tiles->sums;
+    plan->sums_bias = false;
+    plan->convert_grad_bias = plan->inputs.tile_bias;
+    plan->convert_grad_bias.kernel = only_kernel(JOB_CONVERT_GRAD_BIAS);
+    plan->convert_grad_bias_params = (convert_grad_bias_params){*tiles, grads->bias, p->out_scale};
+}
+
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan) {
     if (has(&plan->common.grads.sinks)) plan_sinks(call, plan);
     return plan->sums_bias ? plan_bias(device, call, plan) : AK_OK;

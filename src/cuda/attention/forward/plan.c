@@ -10,15 +10,16 @@ static void reserve_partials(ak_call *call, forward_plan *plan) {
     p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
     p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    plan->combine = (combine_params){.partials = {p->out, p->lse},
-                                     .combined = combined,
-                                     .row_max = p->row_max,
-                                     .unit = plan->main.kernel->score_mods ? 1 : p->scale,
-                                     .count = plan->main.num_splits,
-                                     .samples = p->samples,
-                                     .heads = p->heads,
-                                     .rows = p->queries.rows,
-                                     .columns = p->v_head_size};
+    plan->combine =
+        (combine_params){.partials = {p->out, p->lse},
+                         .combined = combined,
+                         .row_max = p->row_max,
+                         .unit = has_scaled_scores(plan->main.kernel->score_mods) ? 1 : p->scale,
+                         .count = plan->main.num_splits,
+                         .samples = p->samples,
+                         .heads = p->heads,
+                         .rows = p->queries.rows,
+                         .columns = p->v_head_size};
 }
 
 static ak_status launch_combine(const ak_context *context, const combine_params *combine) {

@@ -13,8 +13,9 @@ static double cost(const attention_request *r) {
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_plan *plan) {
     attention_problem *p = &plan->problem;
-    /* The variants with score mods gather a transposed q themselves, which spares a copy. */
-    if (plan->main.kernel->score_mods && p->keys.rows && p->q.row_stride == dtype_bytes(p->q.dtype))
+    /* The variants with all score mods gather a transposed q themselves, which spares a copy. */
+    if (plan->main.kernel->score_mods == ALL_MODS && p->keys.rows &&
+        p->q.row_stride == dtype_bytes(p->q.dtype))
         plan->inputs.repacked.gathered_columns = p->head_size;
     ak_plan_inputs(&plan->inputs, p, WRITTEN, call);
     return ak_plan_short(p, r->device, call, &plan->main, &plan->scheduler);

@@ -17,9 +17,10 @@ enum {
     TILE_ROWS = GROUPS * SHORT_ROWS,
     STAGES = SHAPE.blocks - GROUPS, // which hold blocks of K and V in turn: the items
     BY_MEMORY = 228 * 1024 / (2 * SHORT_HEADER + SHAPE.blocks * SHAPE.block_bytes),
-    BY_REGISTERS = HEAD_SIZE == 64    ? 4
-                   : HEAD_SIZE == 128 ? 3
-                                      : 2, // with score mods
+    BY_REGISTERS = HEAD_SIZE == 32 && SCORE_MODS > ALL_MODS ? 5
+                   : HEAD_SIZE <= 64                        ? 4
+                   : HEAD_SIZE == 128                       ? 3
+                                                            : 2, // with score mods
     CTAS_PER_SM = SCORE_MODS                 ? min_int(BY_MEMORY, BY_REGISTERS)
                   : HEAD_SIZE == 32 && !WIDE ? 6
                                              : BY_MEMORY,
@@ -76,7 +77,7 @@ DEVICE void start_tile(const Params *params, const tile *found, int map) {
         for (int i = 0; i < STAGES / 2; i++)
             if (i < blocks) load_item(params, map, run, 2 * i + map - MAP_K, 2 * blocks);
     } else if (map == MAP_Q) {
-        if (SCORE_MODS && params->gathered_columns) return;
+        if (SCORE_MODS == ALL_MODS && params->gathered_columns) return;
         mbarrier_arrive_expect_tx(&smem.full[STAGES], groups_in(queries) * sizeof(Block));
         UNROLL
         for (int i = 0; i < GROUPS; i++)
@@ -162,6 +163,7 @@ DEVICE void free_item(const Params *params, Worker *w, int map) {
 
 template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w) {
     float s[KEYS / 2];
+    const Fetched<KEYS / 2> fetched = fetch_mod<KEYS / 2>(coord_of(params, w));
     issue_scores<KEYS>(s, smem.q[w->warp / 4 % GROUPS], await_item(w));
     if (SCORE_MODS && w->item + 2 < w->items)
         prefetch_own_bias(params, w, w->block.key - SHORT_ROWS);
@@ -170,11 +172,11 @@ template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w
     free_item(params, w, MAP_K);
 
     if (w->has_queries) {
-        finish_scores<KEYS / 2>(coord_of(params, w), s, w->block);
+        finish_scores<KEYS / 2>(coord_of(params, w), s, w->block, fetched);
         online_softmax<KEYS / 2, FIRST ? 0 : HEAD_SIZE / 2, SLACK>(
-            &w->rows, SCORE_MODS ? LOG2_E : params->scale_log2, s, w->o);
+            &w->rows, SCALED_SCORES ? LOG2_E : params->scale_log2, s, w->o);
         if (!SCORE_MODS) keep_triangle<KEYS / 2>(coord_of(params, w), s);
-        drop_weights<KEYS / 2>(coord_of(params, w), s);
+        drop_weights<KEYS / 2>(coord_of(params, w), s, fetched);
     }
 
     add_weighted_rows<KEYS>(w->o, s, await_item(w), !FIRST);
@@ -208,7 +210,7 @@ KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
         w->block.key -= SHORT_ROWS;
     }
     prefetch_own_bias(&params, w, w->block.key);
-    if (SCORE_MODS && params.gathered_columns)
+    if (SCORE_MODS == ALL_MODS && params.gathered_columns)
         gather_queries(&params);
     else
         mbarrier_wait(&smem.full[STAGES], 0);

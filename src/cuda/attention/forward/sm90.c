@@ -1,16 +1,17 @@
 /* The table's row for sm90.cu, the persistent Hopper forward. */
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/tma.h"
+#include "cuda/attention/score_mods.h"
 
 static sm90_forward_shape shape_of(const kernel *k) {
-    return sm90_forward_shape_for(k->head_size, k->score_mods || k->job == JOB_SM90_MASKED_FORWARD);
+    return sm90_forward_shape_for(k->head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD);
 }
 
 /* A cache's pages must also divide into TMA boxes. */
 static const kernel *find_variant(const attention_request *r) {
     const kernel_job job =
         has_prepared_mask(r->problem) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
-    const kernel *k = variant_for(job, r->problem, has_score_mods(r->problem));
+    const kernel *k = variant_for(job, r->problem, ak_score_mods_for(r->problem, true));
     return k && sm90_box_keys(r->problem, shape_of(k).block_keys) ? k : NULL;
 }
 

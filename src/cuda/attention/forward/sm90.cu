@@ -21,9 +21,9 @@
 #include "cuda/lib/sm90_mma.cuh"
 
 constexpr sm90_forward_shape SHAPE =
-    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS || PREPARED_MASKS);
+    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS);
 constexpr bool Q_IN_REGISTERS =
-    SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCORE_MODS;
+    SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCALED_SCORES;
 #include "cuda/attention/forward/load_cells.cuh"
 
 enum {
@@ -32,17 +32,18 @@ enum {
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                     ? 8
-                    : V_HEAD_SIZE == 256 || SCORE_MODS ? 16
-                                                       : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                        ? 8
+                    : V_HEAD_SIZE == 256 || SCALED_SCORES ? 16
+                                                          : 28,
 };
 
 struct Consumer {
     float s[BLOCK_KEYS / 2], o[V_HEAD_SIZE / 2];
     uint32_t p[BLOCK_KEYS / 4], q[4 * STEPS];
-    float terms[2]; // each row's first_try_term
-    float sum[2];   // of this thread's weights only
-    BlockIterator block;
+    float terms[2];      // each row's first_try_term
+    float sum[2];        // of this thread's weights only
+    BlockIterator block; // if BACKWARDS, with its keys negated
+    Fetched<BLOCK_KEYS / 2> fetched;
     uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
@@ -55,7 +56,7 @@ DEVICE const ForwardTile *tile_of(const Consumer *c) { return &smem.tiles[c->til
 DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c) {
     const ForwardTile *t = tile_of(c);
     return fragment_coord(&params->problem, &t->seq, HeadRows{t->head, t->row},
-                          WARP_ROWS * consumer_warp(), c->block.key);
+                          WARP_ROWS * consumer_warp(), BACKWARDS ? -c->block.key : c->block.key);
 }
 
 template <int KEYS> DEVICE void issue_qk(Consumer *c) {
@@ -108,20 +109,30 @@ template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
     }
 }
 
+// Starts the loads that the block's scores will need.
+template <int KEYS, Masking MASKING> DEVICE void look_ahead(const Params *params, Consumer *c) {
+    if (MASKING == MAY_MASK) request_mask_rows<KEYS>(params, c);
+    c->fetched = fetch_mod<BLOCK_KEYS / 2>(coord_of(params, c));
+}
+
 // Leaves the block's finished scores in s.
 template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
     consumer_release(&smem.kv_pipeline[K], c->item);
-    if (MASKING == UNMASKED) return;
+    if (MASKING == UNMASKED && !SCORE_MODS) return;
+    if (MASKING == UNMASKED)
+        return finish_scores<KEYS / 2>(coord_of(params, c), c->s, false, false, c->fetched);
     if (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key)
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
     if (PREPARED_MASKS) return mask_cells<KEYS>(params, c);
     with_known_options(&params->problem, [&](const attention_problem *p) {
         FragmentCoord at = coord_of(params, c);
         at.p = p;
-        finish_scores<KEYS / 2>(at, c->s, c->block);
+        const bool at_start = masks_start(c->block), at_end = masks_end(c->block, KEYS);
+        finish_scores<KEYS / 2>(at, c->s, BACKWARDS ? at_end : at_start,
+                                BACKWARDS ? at_start : at_end, c->fetched);
     });
 }
 
@@ -132,7 +143,7 @@ DEVICE void await_pv(Consumer *c) {
 }
 
 template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, float *w) {
-    drop_weights<KEYS / 2>(coord_of(params, c), w);
+    drop_weights<KEYS / 2>(coord_of(params, c), w, c->fetched);
     pack_operand<KEYS / 2>(c->p, w);
 }
 
@@ -165,7 +176,7 @@ DEVICE void end_block(Consumer *c) {
 
 DEVICE void first_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
-    request_mask_rows<BLOCK_KEYS>(params, c);
+    look_ahead<BLOCK_KEYS, MAY_MASK>(params, c);
     ping_pong_wait(c->warpgroup);
     issue_qk<BLOCK_KEYS>(c);
     ping_pong_signal<CONSUMERS>(c->warpgroup);
@@ -184,19 +195,21 @@ DEVICE void first_block(const Params *params, Consumer *c) {
     end_block(c);
 }
 
-// ALiBi's scores rise in every block, so a stale maximum would redo them all.
+// First to last, ALiBi's scores rise in every block, so a stale maximum would redo them all.
 enum Maximum { STALE, RUNNING };
 
 template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE>
 DEVICE void mainloop_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
-    if (MASKING == MAY_MASK) request_mask_rows<KEYS>(params, c);
+    look_ahead<KEYS, MASKING>(params, c);
     ping_pong_wait(c->warpgroup);
     issue_qk<KEYS>(c);
     issue_pv<BLOCK_KEYS>(c);
     ping_pong_signal<CONSUMERS>(c->warpgroup);
     await_scores<KEYS, 1, MASKING>(params, c);
 
+    // Packing ahead of the check is quicker, unless a redo would repeat much code.
+    constexpr bool PACKS_EARLY = !SCALED_SCORES && SCORE_MODS != ONLY_DROPOUT;
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
     const float outgrown[] = {INFINITY, INFINITY};
     float w[KEYS / 2], sum[2], row_max[2], rescale[2] = {};
@@ -210,16 +223,16 @@ DEVICE void mainloop_block(const Params *params, Consumer *c) {
     await_pv(c);
     pin<KEYS / 2>(c->s);
     try_weights<EARLY, KEYS / 2>(params, c->s, c->terms, w, sum);
-    if (!SCORE_MODS) pack_weights<KEYS>(params, c, w);
+    if (PACKS_EARLY) pack_weights<KEYS>(params, c, w);
     if (MAXIMUM == RUNNING) {
         rescale_output(c, rescale);
     } else if (needs_redo(sum, c->sum)) {
         update_row_max<KEYS>(params, c, sum, row_max, rescale);
         rescale_output(c, rescale);
         redo_weights<KEYS / 2>(params, c->s, row_max, w, sum);
-        if (!SCORE_MODS) pack_weights<KEYS>(params, c, w);
+        if (PACKS_EARLY) pack_weights<KEYS>(params, c, w);
     }
-    if (SCORE_MODS) pack_weights<KEYS>(params, c, w);
+    if (!PACKS_EARLY) pack_weights<KEYS>(params, c, w);
     UNROLL
     for (int r = 0; r < 2; r++) c->sum[r] += sum[r];
     pin<KEYS / 4>(c->p);
@@ -260,9 +273,11 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     c->block =
         uniform(PREPARED_MASKS ? BlockIterator{{CELL * walk->masked, CELL * walk->visited}, 0}
                                : blocks_from(&t->seq, t->first_key, row, 64));
+    if (BACKWARDS) c->block = negated(c->block, blocks, BLOCK_KEYS);
     c->last_key = c->block.key + (blocks - 1) * BLOCK_KEYS;
     // This warpgroup may see nothing in the second half of the last block.
-    const bool half = !SCORE_MODS && !(PREPARED_MASKS && BLOCK_CELLS == 1) && blocks > 1 &&
+    const bool half = !SCALED_SCORES && !BACKWARDS && !(PREPARED_MASKS && BLOCK_CELLS == 1) &&
+                      blocks > 1 &&
                       (PREPARED_MASKS ? c->block.unmasked.end
                                       : uniform(keys_seen_by_any(&t->seq, row, row + 64).end)) <=
                           c->last_key + HALF_KEYS;
@@ -274,7 +289,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     }
 
     first_block(params, c);
-    if (SCORE_MODS && has_position_term(&params->problem)) {
+    if (SCORE_MODS == ALL_MODS && has_position_term(&params->problem)) {
         NO_UNROLL
         while (c->block.key < end) mainloop_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);
     }
@@ -284,7 +299,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     NO_UNROLL
     while (c->block.key < end) {
         NO_UNROLL
-        while (!SCORE_MODS && c->block.key >= c->block.unmasked.begin &&
+        while (!SCALED_SCORES && c->block.key >= c->block.unmasked.begin &&
                c->block.key <= last_unmasked)
             mainloop_block<BLOCK_KEYS, UNMASKED>(params, c);
         if (c->block.key < end) mainloop_block<BLOCK_KEYS>(params, c);
@@ -347,7 +362,7 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         } else if (PREPARED_MASKS) {
             if (warp >= 2 && elect_one())
                 warp == 2 ? load_cells<K>(&params) : load_cells<V>(&params);
-        } else if (warp >= 2 && is_mapped(&params.problem.cache)) {
+        } else if (warp >= 2 && has_kv_warps(&params.problem)) {
             load_pages(&params, warp - 2);
         }
     } else {

@@ -6,6 +6,7 @@
 #include "core/cache.h"
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/tma_rows.h"
+#include "cuda/variant.h"
 
 typedef struct {
     int consumers; /* warpgroups */
@@ -28,13 +29,14 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
-/* Variants for prepared masks take the shapes of those with score mods, whose tiles are stripes. */
-CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, bool score_mods) {
-    /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. */
-    const int consumers = head_size == 64 && !score_mods ? 3 : 2;
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool masked) {
+    /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
+     * score mods need its registers, and a prepared mask's tile is a stripe. */
+    const bool heavy = has_scaled_scores(score_mods) || score_mods == ONLY_DROPOUT || masked;
+    const int consumers = head_size == 64 && !heavy ? 3 : 2;
     const int block_keys = head_size <= 128   ? 128
-                           : head_size <= 192 ? (score_mods ? 96 : 112)
-                           : score_mods       ? 64
+                           : head_size <= 192 ? (heavy ? 96 : 112)
+                           : heavy            ? 64
                                               : 80;
     const int q_stages = head_size == 64 ? 2 : 1;
     const int kv_stages = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;

@@ -25,6 +25,10 @@ enum {
     CELL_STAGES = 8, // likewise, more than KV_STAGES
 };
 
+// ALiBi's scores rise toward the diagonal, so a stale maximum holds only if blocks go last to
+// first.
+constexpr bool BACKWARDS = SCORE_MODS == ONLY_ALIBI;
+
 struct ForwardTile {
     sequence seq;
     int head, row;
@@ -94,7 +98,7 @@ DEVICE void set_up(const Params *params) {
 
 // Pages and cells take more finding than one thread has time for, so K and V each get a warp.
 DEVICE bool has_kv_warps(const attention_problem *p) {
-    return PREPARED_MASKS || is_mapped(&p->cache);
+    return PREPARED_MASKS || (!BACKWARDS && is_mapped(&p->cache));
 }
 
 // Returns the number of blocks.
@@ -140,7 +144,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
     *t = {*s,         found->head, queries.begin,
           keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
-    if (SCORE_MODS && is_empty(keys)) forget_keys(&t->seq);
+    if (SCALED_SCORES && is_empty(keys)) forget_keys(&t->seq);
     if (PREPARED_MASKS)
         t->blocks = start_cells(p, t, keys, &smem.masked_tiles[tiles % TILE_STAGES]);
     const int kv_head = (unsigned)found->head / p->group;
@@ -162,9 +166,9 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     lend_stage(K, item);
     NO_UNROLL
     for (int j = 0; j <= blocks; j++) {
-        if (j < blocks) load_block<K>(&params->k, item + j, k, j);
+        if (j < blocks) load_block<K>(&params->k, item + j, k, BACKWARDS ? blocks - 1 - j : j);
         if (j == 0) lend_stage(V, item);
-        if (j > 0) load_block<V>(&params->v, item + j - 1, v, j - 1);
+        if (j > 0) load_block<V>(&params->v, item + j - 1, v, BACKWARDS ? blocks - j : j - 1);
     }
     return blocks;
 }

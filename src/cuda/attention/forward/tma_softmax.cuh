@@ -6,7 +6,7 @@
 
 typedef sm90_forward_params Params;
 
-DEVICE float to_log2(const Params *params) { return SCORE_MODS ? LOG2_E : params->scale_log2; }
+DEVICE float to_log2(const Params *params) { return SCALED_SCORES ? LOG2_E : params->scale_log2; }
 
 // w[FROM..TO) = the weights of those scores. `sum` runs over the block, so FROM = 0 starts it
 // afresh.
@@ -17,8 +17,8 @@ DEVICE void exponentiate(const Params *params, const float *s, const Exponent (&
     UNROLL
     for (int i = FROM; i < TO; i++) {
         const Exponent e = rows[row_of(i)];
-        w[i] =
-            ex2(SCORE_MODS ? (s[i] - e.shift) * factor : fmaf(s[i] - e.shift, factor, -e.offset));
+        w[i] = ex2(SCALED_SCORES ? (s[i] - e.shift) * factor
+                                 : fmaf(s[i] - e.shift, factor, -e.offset));
         sum[row_of(i)] = i == 0 || i == 2 ? w[i] : sum[row_of(i)] + w[i];
     }
 }
@@ -26,7 +26,7 @@ DEVICE void exponentiate(const Params *params, const float *s, const Exponent (&
 template <int FROM, int TO>
 DEVICE void try_weights(const Params *params, const float *s, const float *terms, float *w,
                         float *sum) {
-    if (SCORE_MODS)
+    if (SCALED_SCORES)
         exponentiate<FROM, TO>(params, s, {{-terms[0], 0}, {-terms[1], 0}}, w, sum);
     else
         exponentiate<FROM, TO>(params, s, {{0, -terms[0]}, {0, -terms[1]}}, w, sum);

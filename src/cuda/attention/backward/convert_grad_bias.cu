@@ -1,0 +1,36 @@
+// Scales and rounds the sums of a bias's gradient into grad_bias. The grid is tile_bias.cu's: a CTA
+// takes 16 queries, of which each warp reads one fragment, and writes them along their keys.
+#include "cuda/attention/tile_bias.h"
+#include "cuda/lib/fragment.cuh"
+
+enum { KEYS = TILE_BIAS_WARPS * WARP_ROWS, THREADS = 32 * TILE_BIAS_WARPS };
+
+KERNEL(THREADS, 8)(const __grid_constant__ convert_grad_bias_params params) {
+    __shared__ float m_tile[WARP_ROWS][KEYS + 4]; // padded against bank conflicts
+    const tile_bias_params *tiles = &params.tiles;
+    unsigned sample = blockIdx.x;
+    const int run = take_digit(&sample, tiles->runs), row = take_digit(&sample, tiles->rows);
+    const int head = take_digit(&sample, tiles->heads);
+    const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
+    pdl_launch_and_wait();
+
+    if (WARP_ROWS * column < tiles->keys) {
+        const bias_sums *sums = (const bias_sums *)view_at(&tiles->sums, sample, head, row, column);
+        const float4 halves[] = {*(const float4 *)sums->halves[0][lane_id()],
+                                 *(const float4 *)sums->halves[1][lane_id()]};
+        const FragmentCoord at = fragment_coord<true>(nullptr, nullptr, head, 0, WARP_ROWS * warp);
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            m_tile[at.query + query_of<true>(i)][at.key + key_of<true>(i)] = (&halves[0].x)[i];
+    }
+    __syncthreads();
+
+    const int key = KEYS * run + threadIdx.x % KEYS;
+    UNROLL
+    for (int i = 0; i < WARP_ROWS; i += THREADS / KEYS) {
+        const int own_row = i + threadIdx.x / KEYS, query = WARP_ROWS * row + own_row;
+        if (query < tiles->queries && key < tiles->keys)
+            store_float(view_at(&params.grad_bias, sample, head, query, key),
+                        params.grad_bias.dtype, m_tile[own_row][threadIdx.x % KEYS] * params.scale);
+    }
+}

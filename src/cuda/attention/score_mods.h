@@ -1,0 +1,11 @@
+/* Which set of score mods (variant.h) suits a problem best. */
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/variant.h"
+
+/* Whether to copy the bias into fragments: see lib/bias_fragment.h. */
+bool ak_suits_fragments(const attention_problem *p, bool forward);
+
+/* The narrowest set that takes the problem. A job with no such variant falls back on ALL_MODS. */
+int ak_score_mods_for(const attention_problem *p, bool forward);
