@@ -34,6 +34,7 @@ add_executable(attnkit_tests
   attention/numerics.c
   attention/random.c
   attention/runtime.c
+  attention/single_mods.c
   core/dropout.c
   core/element.c
   decode/cases.c

@@ -19,8 +19,6 @@ static void hide_words(attention_inputs *in) {
 
 /* clang-format off */
 
-#define IN_16_BITS (IN_FP16 | IN_BF16)
-
 /* At least 128 queries, 256 keys and 2^22 pairs. Short key ranges keep the reference quick. */
 static const attention_case large_cases[] = {
     {"documents", .b = 2, .h = 4, .hk = 2, .lq = 700, .lk = 750, MASK("s1rc", DOCUMENTS, PLAIN_MASK),
@@ -60,6 +58,15 @@ static const attention_case cases[] = {
      .diagonal = LIST(4000), WINDOW(1990, 100), .key_begin = LIST(1900), .precisions = IN_BF16},
     {"long_causal", .h = 1, .lq = 900, .d = 128, MASK("rc", DOCUMENTS, FROM_INTERVALS), .causal = true,
      .counted = true, .precisions = IN_BF16},
+
+    /* With 16 whole tiles of keys, Hopper's backward starts the last pairs' longest tiles first. */
+    {"early_tiles", .b = 2, .h = 3, .lq = 200, .lk = 2048, .d = 16, MASK("rc", SINKS_AND_WINDOW, FROM_INTERVALS),
+     .precisions = IN_16_BITS},
+    {"early_tiles_d80", .h = 4, .hk = 2, .lq = 140, .lk = 2176, .d = 80, MASK("hrc", SINKS_AND_WINDOW, FROM_PAIRS),
+     .causal = true, .sinks = true, .precisions = IN_BF16},
+    {"early_tiles_some_pairs", .b = 5, .h = 8, .lq = 130, .lk = 2048, .d = 8, MASK("s1rc", SINKS_AND_WINDOW, FROM_INTERVALS),
+     .key_end = LIST(140, 0, 9, 70, 2048), .precisions = IN_FP16},
+    {"early_tiles_square", .lq = 2048, .d = 8, MASK("rc", SINKS_AND_WINDOW, FROM_INTERVALS), .precisions = IN_BF16},
 
     /* Too few tiles for a GPU, which divides the keys. */
     {"split_kv", .b = 2, .h = 2, .hk = 1, .lq = 20, .lk = 2777, MASK("s1rc", RANDOM_BLOCKS, FROM_PAIRS)},

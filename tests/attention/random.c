@@ -38,11 +38,24 @@ static void draw_visibility(attention_case *c, const int *key_lengths, int longe
     c->right = random_window(longest);
 }
 
+static void draw_single_mod(attention_case *c) {
+    switch (between(0, 3)) {
+    case 0: c->bias = ONE_OF(broadcasts); break;
+    case 1: c->alibi = one_in(2) ? "h" : "sh"; break;
+    case 2: c->softcap = (float)random_length(1, 300); break;
+    default: c->dropout = (float)between(1, 10) / 10;
+    }
+}
+
 static void draw_scoring(attention_case *c) {
     c->scale = random_scale();
     c->sinks = one_in(6);
     if (one_in(8)) c->out_scale = (ak_optional_float)AK_SET(one_in(2) ? 0.05F : -3);
-    if (!one_in(3)) return; /* most go to the plain kernels */
+    if (one_in(4)) {
+        draw_single_mod(c);
+        return;
+    }
+    if (!one_in(3)) return; /* half go to the plain kernels */
     if (one_in(3)) c->mask = ONE_OF(broadcasts);
     if (one_in(2)) c->bias = ONE_OF(broadcasts);
     if (one_in(4)) c->alibi = one_in(2) ? "h" : "sh";
@@ -132,10 +145,35 @@ static attention_case draw_large_mask_case(void) {
     return c;
 }
 
+/* A GPU copies a shared bias into fragments from 1.5e6 scores, unless keys may start anywhere. */
+static attention_case draw_shared_bias_case(void) {
+    static const char *const shared[] = {"hrc", "1hrc", "s1rc", "rc"};
+    attention_case c = {.b = 8, .hk = between(1, 3), .d = 8 * between(1, 16)};
+    c.lq = between(40, 400);
+    c.lk = between(40, 400);
+    c.h = c.hk * (int)fmax(ceil(1.5e6 / (c.b * c.hk * c.lq * c.lk)), ceil(4.0 / c.hk));
+    int lengths[LENGTH(c.key_end.values)] = {0};
+    draw_visibility(&c, lengths, c.lk);
+    c.left = (ak_optional_int){0};
+    c.key_begin.count = 0;
+    c.key_end.count = c.b;
+    for (int b = 0, full = between(0, c.b - 1); b < c.b; b++)
+        c.key_end.values[b] = b == full ? c.lk : between(0, 20);
+    c.bias = ONE_OF(shared);
+    if (one_in(3)) c.mask = one_in(2) ? "s11c" : "sh1c";
+    c.sinks = one_in(6);
+    c.layout = random_layout();
+    c.grad_lse = one_in(4);
+    c.deterministic = one_in(4);
+    draw_values(&c);
+    return c;
+}
+
 static attention_case draw_case(void) {
     attention_case c = draw_problem();
     if (one_in(4)) return draw_prepared_case();
     if (one_in(30)) return draw_large_mask_case();
+    if (one_in(15)) return draw_shared_bias_case();
     if (c.mask && one_in(2)) draw_structure(&c);
     return c;
 }

@@ -15,6 +15,7 @@ typedef struct {
 
 enum { ON_CPU = 1 << AK_CPU, ON_GPU = 1 << AK_CUDA, ANYWHERE = ON_CPU | ON_GPU };
 enum { IN_FP32 = 1 << FP32, IN_TF32 = 1 << TF32, IN_FP16 = 1 << FP16, IN_BF16 = 1 << BF16 };
+enum { IN_16_BITS = IN_FP16 | IN_BF16 };
 
 typedef struct test {
     void (*run)(const struct test *t);
