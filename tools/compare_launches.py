@@ -48,7 +48,9 @@ class Change:
 
 
 def job_of(variant: str) -> str:
-    return re.sub(r"_(b?f16|t?f32|d\d+(v\d+)?|general|mods)(?=_|$)", "", variant)
+    # A single score mod follows the head size, while tile_bias is a job.
+    size = r"d\d+(v\d+)?(_(bias|alibi|softcap|dropout))?"
+    return re.sub(rf"_(b?f16|t?f32|{size}|general|mods)(?=_|$)", "", variant)
 
 
 def record(program: Path, seed: int, count: int) -> dict[tuple[str, str], str]:

@@ -84,6 +84,8 @@ static const decode_case cases[] = {
     {"prefill_small_pages", PREFILL, .page_size = 2, .alibi = true},
     {"prefill_paged_padded", PREFILL, .page_size = 64, .key_begin = LIST(3, 130)},
     {"prefill_paged_256", PREFILL, .d = 256, .page_size = 32, .softcap = 3, .sinks = true},
+    {"prefill_single_alibi", PREFILL, .alibi = true, .key_begin = LIST(3, 130), .precisions = IN_16_BITS},
+    {"prefill_single_softcap", PREFILL, .d = 128, .page_size = 16, .softcap = 3, .precisions = IN_16_BITS},
     {"prefill_ring", PREFILL, .ring = true, .left = AK_SET(300), .steps = 4, .rotary = 32},
     {"prefill_packed_k", PREFILL, .packed_k = true, .cache_layout = HEADS_FIRST, .rotary = 2},
     {"prefill_heads", PREFILL, .heads = LIST(2)},

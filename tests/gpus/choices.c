@@ -26,10 +26,13 @@ typedef struct {
     const char *name;
     struct {
         int b, lq, lk, h, hk, d;
-        bool causal, varlen_q, varlen_k, bias, mask, deterministic, tf32, on_a100, on_b200;
+        bool causal, varlen_q, varlen_k, deterministic, tf32, on_a100, on_b200;
+        bool bias, shared_bias, mask, padding_mask, prepared_mask, alibi, softcap, dropout;
     } is;
     const char *forward, *backward;
 } attention_choice;
+
+#define PREPARE_MASK "prepare_mask_cells prepare_mask_words prepare_mask_order "
 
 /* clang-format off */
 static const attention_choice attention_choices[] = {
@@ -50,9 +53,6 @@ static const attention_choice attention_choices[] = {
      "list_tiles sm90_forward(mods)",
      "split_lse(mods) prepare_backward sm90_fused_backward(mods) sm90_convert_grad_q "
      "sm80_bias_gradient(mods)"},
-    {"long_mask", {4, 4096, 4096, 16, 16, 128, .mask = true},
-     "sm80_forward(mods)",
-     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
     {"deterministic", {4, 4096, 4096, 16, 16, 128, .causal = true, .deterministic = true},
      "list_tiles sm90_forward",
      "split_lse prepare_backward sm90_backward_kv sm90_backward_q"},
@@ -84,6 +84,72 @@ static const attention_choice attention_choices[] = {
      "sm80_forward combine",
      "split_lse prepare_backward sm80_backward_kv sm80_backward_q sum_heads"},
     {"b200", {4, 4096, 4096, 16, 16, 128, .causal = true, .on_b200 = true}, "sm80_forward"},
+
+    {"long_mask", {4, 4096, 4096, 16, 16, 128, .mask = true},
+     PREPARE_MASK "list_tiles sm90_masked_forward",
+     PREPARE_MASK "split_lse prepare_backward sm90_masked_backward sm90_convert_grad_q"},
+    {"small_mask", {2, 256, 256, 8, 8, 64, .mask = true},
+     "sm90_short_forward(mods)",
+     "split_lse(mods) sm90_short_backward(mods)"},
+    {"padding_mask", {16, 1024, 1024, 12, 12, 64, .padding_mask = true},
+     PREPARE_MASK "list_tiles sm90_masked_forward",
+     PREPARE_MASK "split_lse prepare_backward sm90_masked_backward sm90_convert_grad_q"},
+    {"prepared", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true},
+     "list_tiles sm90_masked_forward",
+     "split_lse prepare_backward sm90_masked_backward sm90_convert_grad_q"},
+    {"prepared_d256", {4, 4096, 4096, 8, 8, 256, .prepared_mask = true},
+     "list_tiles sm90_masked_forward",
+     "split_lse(mods) prepare_backward sm80_backward_k(mods) sm80_backward_v(mods) "
+     "sm80_backward_q(mods)"},
+    {"prepared_deterministic", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true,
+      .deterministic = true},
+     "list_tiles sm90_masked_forward",
+     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
+    {"prepared_softcap", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true, .softcap = true},
+     "sm80_forward(mods)",
+     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
+    {"prepared_a100", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true, .on_a100 = true},
+     "sm80_forward(mods)",
+     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
+
+    {"long_shared_bias", {4, 2048, 2048, 16, 16, 64, .shared_bias = true},
+     "tile_bias list_tiles sm90_forward(bias)",
+     "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
+     "convert_grad_bias"},
+    {"long_shared_bias_padded", {4, 2048, 2048, 16, 16, 128, .shared_bias = true,
+      .padding_mask = true},
+     "trim_keys tile_bias list_tiles sm90_forward(bias)",
+     "trim_keys tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) "
+     "convert_grad_bias"},
+    {"long_shared_bias_deterministic", {4, 2048, 2048, 16, 16, 64, .shared_bias = true,
+      .deterministic = true},
+     "tile_bias list_tiles sm90_forward(bias)",
+     "tile_bias split_lse(mods) prepare_backward sm90_backward_kv(mods) sm90_backward_q(mods) "
+     "sm80_bias_gradient(mods)"},
+    {"long_alibi", {4, 4096, 4096, 16, 16, 128, .causal = true, .alibi = true},
+     "list_tiles sm90_forward(alibi)",
+     "split_lse(alibi) prepare_backward sm90_fused_backward(alibi)"},
+    {"long_softcap", {4, 4096, 4096, 16, 16, 128, .causal = true, .softcap = true},
+     "list_tiles sm90_forward(softcap)",
+     "split_lse(softcap) prepare_backward sm90_fused_backward(softcap)"},
+    {"long_dropout", {4, 4096, 4096, 16, 16, 128, .causal = true, .dropout = true},
+     "list_tiles sm90_forward(dropout)",
+     "split_lse prepare_backward sm90_fused_backward(dropout)"},
+    {"long_two_mods", {4, 4096, 4096, 16, 16, 128, .alibi = true, .dropout = true},
+     "list_tiles sm90_forward(mods)",
+     "split_lse(mods) prepare_backward sm90_backward_kv(mods) sm90_backward_q(mods)"},
+    {"short_shared_bias", {4096, 49, 49, 3, 3, 32, .shared_bias = true},
+     "tile_bias sm90_short_forward(bias)",
+     "tile_bias split_lse(mods) sm90_short_backward(bias) convert_grad_bias"},
+    {"short_alibi", {256, 128, 128, 12, 12, 64, .alibi = true},
+     "sm90_short_forward(mods)",
+     "split_lse(mods) sm90_short_backward(mods)"},
+    {"short_softcap", {256, 128, 128, 12, 12, 64, .softcap = true},
+     "sm90_short_forward(mods)",
+     "split_lse(mods) sm90_short_backward(mods)"},
+    {"short_dropout", {256, 128, 128, 12, 12, 64, .dropout = true},
+     "sm90_short_forward(dropout)",
+     "split_lse sm90_short_backward(dropout)"},
 };
 /* clang-format on */
 
@@ -100,6 +166,8 @@ static void choose_attention(const test *t) {
                            .q = tokens(dtype, c->is.varlen_q, b, lq, h, c->is.d),
                            .k = tokens(dtype, c->is.varlen_k, b, lk, c->is.hk, c->is.d),
                            .causal = c->is.causal,
+                           .softcap = c->is.softcap ? 50 : 0,
+                           .dropout = c->is.dropout ? 0.1F : 0,
                            .allow_tf32 = c->is.tf32};
     a.v = like(a.k);
     a.out = like(a.q);
@@ -108,7 +176,12 @@ static void choose_attention(const test *t) {
     if (c->is.varlen_k) a.length_limit = (ak_optional_int)AK_SET(lk);
     if (c->is.varlen_q) a.q_offsets = a.k_offsets;
     if (c->is.bias) a.bias = TENSOR(dtype, b, h, lq, lk);
+    if (c->is.shared_bias) a.bias = TENSOR(dtype, h, lq, lk);
     if (c->is.mask) a.mask = TENSOR(AK_BOOL, lq, lk);
+    if (c->is.padding_mask) a.mask = TENSOR(AK_BOOL, b, 1, 1, lk);
+    if (c->is.prepared_mask) a.prepared_mask = imagine_prepared(lq, lk);
+    if (c->is.alibi) a.alibi_slopes = TENSOR(AK_F32, h);
+    if (c->is.dropout) a.dropout_seed = TENSOR(AK_I64, 1);
     begin(c->is.on_a100 ? A100 : c->is.on_b200 ? B200 : H100);
     expect_kernels(ak_attention(&a, &context), c->forward);
     expect_kernels(backward(&a, c->is.deterministic), c->backward);
@@ -121,7 +194,7 @@ typedef struct {
     const char *name;
     struct {
         int b, lq, slots;
-        bool paged, deterministic;
+        bool paged, deterministic, alibi, softcap;
     } is;
     const char *kernels;
 } decode_choice;
@@ -133,6 +206,11 @@ static const decode_choice decode_choices[] = {
     {"speculative", {32, 4, 8192, .paged = true}, "decode"},
     {"deterministic", {16, 1, 8192, .deterministic = true}, "decode_deterministic"},
     {"prefill", {2, 2048, 8192, .paged = true}, "append list_tiles sm90_forward"},
+    {"prefill_alibi", {2, 2048, 8192, .alibi = true}, "append list_tiles sm90_forward(alibi)"},
+    {"prefill_paged_alibi", {2, 2048, 8192, .paged = true, .alibi = true},
+     "append list_tiles sm90_forward(mods)"},
+    {"prefill_paged_softcap", {2, 2048, 8192, .paged = true, .softcap = true},
+     "append list_tiles sm90_forward(softcap)"},
 };
 /* clang-format on */
 
@@ -146,10 +224,12 @@ static void choose_decode(const test *t) {
                         .k_cache = TENSOR(AK_BF16, b * pages, c->is.slots / pages, HK, D),
                         .lengths = TENSOR(AK_I32, b),
                         .causal = true,
+                        .softcap = c->is.softcap ? 50 : 0,
                         .deterministic = c->is.deterministic};
     a.v = like(a.k);
     a.v_cache = like(a.k_cache);
     a.out = like(a.q);
+    if (c->is.alibi) a.alibi_slopes = TENSOR(AK_F32, H);
     if (c->is.paged) a.page_table = TENSOR(AK_I32, b, pages);
     begin(H100);
     expect_kernels(ak_decode(&a, &context), c->kernels);

@@ -21,6 +21,17 @@ static inline ak_tensor like(ak_tensor t) {
     return t.dtype ? imagine(t.dtype, t.rank, t.shape) : t;
 }
 
+/* Shared by all samples and heads. */
+static inline ak_prepared_mask imagine_prepared(int64_t queries, int64_t keys) {
+    ak_prepare_mask_args args = {.size = sizeof args,
+                                 .prepared.shape = {1, 1, queries, keys},
+                                 .mask = TENSOR(AK_BOOL, queries, keys)};
+    int64_t elements = 0;
+    EXPECT(ak_prepare_mask_storage(&args, &elements) == AK_OK);
+    args.prepared.storage = TENSOR(AK_I32, elements);
+    return args.prepared;
+}
+
 static inline void force(const char *name) { setenv("AK_KERNEL", name, 1); }
 
 static inline ak_status backward(const ak_attention_args *a, bool deterministic) {

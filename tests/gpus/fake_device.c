@@ -65,10 +65,13 @@ const char *take_transcript(void) {
 }
 
 static void transcribe(const launch *l) {
+    static const char *const mods[MOD_SETS] = {
+        [NO_MODS] = "",           [ALL_MODS] = "(mods)",        [ONLY_BIAS] = "(bias)",
+        [ONLY_ALIBI] = "(alibi)", [ONLY_SOFTCAP] = "(softcap)", [ONLY_DROPOUT] = "(dropout)"};
     const char *name = l->kernel->name;
     const size_t used = strlen(transcript);
     (void)snprintf(transcript + used, sizeof transcript - used, "%s%.*s%s%s", used ? " " : "",
-                   job_name_length(name), name, strstr(name, "_mods") ? "(mods)" : "",
+                   job_name_length(name), name, mods[l->kernel->score_mods],
                    l->cluster > 1 ? "(clusters)" : "");
 }
 

@@ -28,7 +28,8 @@ int dry_run_launches(void);
 /* The last of them. */
 launch last_dry_run_launch(void);
 
-/* The jobs of the launches since the last call, as in "append decode(mods)(clusters)". */
+/* The jobs of the launches since the last call, as in "append decode(mods)(clusters)". A variant
+ * with a single score mod has its name there, as in "sm90_forward(alibi)". */
 const char *take_transcript(void);
 
 /* A hash of what decides the order of sums in the launches since the last call: their kernels, and

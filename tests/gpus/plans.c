@@ -18,6 +18,7 @@ typedef enum {
     SINKS,
     DETERMINISTIC,
     MASK,
+    PREPARED_MASK,
     BIAS,
     ALIBI,
     SOFTCAP,
@@ -44,6 +45,7 @@ static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int
     if (o == PACKED) a.q_offsets = a.k_offsets = TENSOR(AK_I32, B + 1);
     if (o == SINKS) a.sinks = TENSOR(AK_F32, H);
     if (o == MASK) a.mask = TENSOR(AK_BOOL, queries, keys);
+    if (o == PREPARED_MASK) a.prepared_mask = imagine_prepared(queries, keys);
     if (o == BIAS) a.bias = TENSOR(dtype, H, queries, keys);
     if (o == ALIBI) a.alibi_slopes = TENSOR(AK_F32, H);
     if (o == DROPOUT) a.dropout_seed = TENSOR(AK_I64, 1);
@@ -72,7 +74,9 @@ static const char *family_for(const setting *s, precision p, int size, option o,
     if (strcmp(s->forced, "sm100") == 0 && forward && half && size <= 128 && o <= DETERMINISTIC)
         return "sm100_";
     if (s->card != H100 || *s->forced || p == FP32) return "sm80_";
-    return half && o != MASK ? "sm90_" : ""; /* either family may be the quicker */
+    if (half && (o == MASK || o == PREPARED_MASK))
+        return forward || size <= 128 ? "sm90_masked_" : "sm80_";
+    return half ? "sm90_" : ""; /* either family may be the quicker */
 }
 
 static void plan_attention(const test *t) {
