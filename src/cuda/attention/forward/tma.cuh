@@ -68,8 +68,8 @@ struct Shared {
     Pipeline<Q_STAGES> q_pipeline;
     Pipeline<KV_STAGES> kv_pipeline[2];
     uint64_t tile_wanted; // by the warps that load K and V, if they have their own
-    MaskedTile masked_tiles[TILE_STAGES];
-    VisitedCell visited[CELL_STAGES][BLOCK_CELLS];
+    MaskedTile masked_tiles[PREPARED_MASKS ? TILE_STAGES : 1];
+    VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
