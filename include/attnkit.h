@@ -216,6 +216,11 @@ typedef struct {
 
     /* In place of `mask`, and indexed as that is. Only its B and H broadcast. */
     ak_prepared_mask prepared_mask;
+
+    /* Makes `bias` a table that broadcasts to (B, H, Lq + Lk - 1), whose entry j - i + Lq - 1 is
+     * bias_ij. On a packed side, Lq or Lk is what the table leaves room for, and no sample may be
+     * longer. If both are packed, they are equal. */
+    bool bias_by_distance;
 } ak_attention_args;
 
 AK_API ak_status ak_attention(const ak_attention_args *args, const ak_context *context);

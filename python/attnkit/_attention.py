@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     allow_tf32: bool
     deterministic: bool
     heads_first: bool
+    bias_by_distance: bool
 
 
 # The operators take a PreparedMask in pieces.
@@ -238,6 +239,8 @@ def attention(
     Args:
         bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key. The mask may be a
             `PreparedMask`.
+        bias_by_distance: the bias is a table that broadcasts to (B, H, Lq + Lk - 1), whose entry
+            j - i + Lq - 1 is bias_ij.
         sinks: (H). alibi_slopes: (H) or (B, H).
         q_offsets, k_offsets: (B + 1) integers that pack a side's samples end to end. Its tensors
             lose their B axis.

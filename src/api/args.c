@@ -71,7 +71,8 @@ TABLE(ak_attention_fields, allow_tf32,
     FIELD(out_scale, INPUT),
     FIELD(allow_tf32, INPUT),
     FIELD(deterministic, INPUT),
-    PREPARED_MASK(prepared_mask, INPUT));
+    PREPARED_MASK(prepared_mask, INPUT),
+    FIELD(bias_by_distance, INPUT));
 #undef ARGS
 
 #define ARGS ak_attention_backward_args

@@ -114,6 +114,40 @@ static ak_status read_score_tensor(argument a, unsigned dtypes, attention_proble
     return AK_OK;
 }
 
+ak_status ak_view_by_distance(const attention_problem *p, extents *size, view *v) {
+    const int64_t entries = size->columns;
+    const bool packed_q = has_offsets(&p->queries), packed_k = has_offsets(&p->keys);
+    size->rows = !packed_q  ? p->queries.rows
+                 : packed_k ? (entries + 1) / 2
+                            : entries + 1 - p->keys.rows;
+    size->columns = !packed_k ? p->keys.rows : packed_q ? size->rows : entries + 1 - size->rows;
+    if (size->rows < 0 || size->columns < 0 ||
+        entries != max_i64(size->rows + size->columns - 1, 0))
+        return FAIL(AK_INVALID,
+                    "bias has %" PRId64 " entries, but by distance it must have Lq + Lk - 1",
+                    entries);
+    v->row_stride = size->rows > 1 ? -v->column_stride : 0;
+    if (size->rows > 1) v->data += (size->rows - 1) * v->column_stride;
+    if (size->columns <= 1) v->column_stride = 0;
+    return AK_OK;
+}
+
+static ak_status read_bias(const ak_attention_args *args, attention_problem *p) {
+    const argument bias = ARGUMENT(args, bias);
+    const unsigned dtypes = DTYPE(AK_F32) | DTYPE(p->q.dtype);
+    if (!args->bias_by_distance) return read_score_tensor(bias, dtypes, p, &p->bias);
+    if (!given(bias)) return FAIL(AK_INVALID, "bias_by_distance is set without a bias");
+    extents size = {p->samples, p->heads, 1, -1};
+    TRY(ak_read_broadcast(bias, dtypes, "shc", &size, &p->bias));
+    TRY(ak_view_by_distance(p, &size, &p->bias));
+    p->queries.max_length = min_int(p->queries.max_length, (int)size.rows);
+    p->keys.max_length = min_int(p->keys.max_length, (int)size.columns);
+    /* Or else it is a plain row or column. */
+    p->bias_by_distance =
+        size.rows > 1 && size.columns > 1 && p->queries.max_length && p->keys.max_length;
+    return AK_OK;
+}
+
 /* Like a mask, it limits the samples' lengths on a varlen side. */
 static ak_status read_prepared_mask(const ak_attention_args *args, attention_problem *p) {
     if (!ak_is_mask_given(&args->prepared_mask)) return AK_OK;
@@ -146,7 +180,7 @@ static ak_status read_scoring(const ak_attention_args *args, attention_problem *
 
     TRY(read_score_tensor(ARGUMENT(args, mask), DTYPE(AK_BOOL), p, &p->mask));
     TRY(read_prepared_mask(args, p));
-    TRY(read_score_tensor(ARGUMENT(args, bias), DTYPE(AK_F32) | DTYPE(p->q.dtype), p, &p->bias));
+    TRY(read_bias(args, p));
     extents heads = {.samples = p->samples, .heads = p->heads};
     if (given(ARGUMENT(args, sinks)))
         TRY(ak_read_view(ARGUMENT(args, sinks), FLOAT_DTYPES, "h", heads, &p->sinks));

@@ -4,17 +4,24 @@
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 
-static ak_status read_bias_gradient(argument grad, argument bias, attention_gradients *grads) {
+static ak_status read_bias_gradient(argument grad, const ak_attention_args *forward,
+                                    const attention_problem *p, attention_gradients *grads) {
+    const argument bias = ARGUMENT(forward, bias);
     if (!given(bias)) return FAIL(AK_INVALID, "grad_bias is given without a bias");
+    const char *axes = forward->bias_by_distance ? "shc" : "shrc";
     extents size = {-1, -1, -1, -1};
     view unused;
-    TRY(ak_read_broadcast(bias, FLOAT_DTYPES, "shrc", &size, &unused));
+    TRY(ak_read_broadcast(bias, FLOAT_DTYPES, axes, &size, &unused));
+    axes += strlen(axes) - bias.tensor->rank;
+    TRY(ak_read_view(grad, DTYPE(bias.tensor->dtype), axes, size, &grads->bias));
+    /* Without queries or keys no pair uses a table, which then counts as one plain row. */
+    if (forward->bias_by_distance && p->queries.max_length && p->keys.max_length)
+        TRY(ak_view_by_distance(p, &size, &grads->bias));
     grads->bias_samples = (int)size.samples;
     grads->bias_heads = (int)size.heads;
     grads->bias_rows = (int)size.rows;
     grads->bias_columns = (int)size.columns;
-    const char *axes = &"shrc"[4 - bias.tensor->rank];
-    return ak_read_view(grad, DTYPE(bias.tensor->dtype), axes, size, &grads->bias);
+    return AK_OK;
 }
 
 static ak_status read_gradients(const ak_attention_backward_args *args,
@@ -22,7 +29,7 @@ static ak_status read_gradients(const ak_attention_backward_args *args,
                                 attention_gradients *grads) {
     TRY(ak_read_gradients(args, p, grads));
     if (given(ARGUMENT(args, grad_bias)))
-        TRY(read_bias_gradient(ARGUMENT(args, grad_bias), ARGUMENT(forward, bias), grads));
+        TRY(read_bias_gradient(ARGUMENT(args, grad_bias), forward, p, grads));
     if (!given(ARGUMENT(args, grad_sinks))) return AK_OK;
     if (!has(&p->sinks)) return FAIL(AK_INVALID, "grad_sinks is given without sinks");
     return ak_read_view(ARGUMENT(args, grad_sinks), DTYPE(p->sinks.dtype), "h",

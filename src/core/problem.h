@@ -66,6 +66,9 @@ typedef struct {
     bool deterministic;     /* no choice that changes a sample's bits may depend on its batch */
 
     prepared_mask prepared; /* in place of `mask` */
+
+    /* The bias is a view of a table, with opposite strides along its rows and its columns. */
+    bool bias_by_distance;
 } attention_problem;
 
 INLINE bool has_prepared_mask(const attention_problem *p) {
@@ -77,7 +80,8 @@ typedef struct {
     view q, k, v;
     view bias, sinks; /* optional */
 
-    /* The bias's own shape. An axis of size 1 is summed over. */
+    /* The bias's own shape. An axis of size 1 is summed over. So is each diagonal, if the bias is
+     * by distance. */
     int bias_samples, bias_heads, bias_rows, bias_columns;
 
     bool deterministic;

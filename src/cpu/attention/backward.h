@@ -226,7 +226,8 @@ static void run_backward(backward_job *job) {
     ak_run_tasks(&job->workers, backward_task, job, job->plan.tasks, 2.5 * work);
     const parameter_job parameters = {p, grads};
     if (has(&grads->bias))
-        ak_run_tasks(&job->workers, bias_task, &parameters, count_bias_tasks(grads), work);
+        ak_run_tasks(&job->workers, p->bias_by_distance ? table_task : bias_task, &parameters,
+                     count_bias_tasks(p, grads), work);
     if (has(&grads->sinks)) ak_run_tasks(&job->workers, sinks_task, &parameters, p->heads, work);
 }
 

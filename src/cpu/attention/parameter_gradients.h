@@ -90,41 +90,77 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
     }
 }
 
-static int64_t count_bias_tasks(const attention_gradients *grads) {
+/* A piece of a table by distance reaches a panel's height further along the keys. */
+#define DISTANCES (BIAS_COLUMNS - PANEL)
+
+INLINE int table_entries(const attention_gradients *grads) {
+    return grads->bias_rows + grads->bias_columns - 1;
+}
+
+static int64_t count_bias_tasks(const attention_problem *p, const attention_gradients *grads) {
+    if (p->bias_by_distance)
+        return (int64_t)grads->bias_samples * grads->bias_heads *
+               divide_up(table_entries(grads), DISTANCES);
     return (int64_t)grads->bias_samples * grads->bias_heads * divide_up(grads->bias_rows, PANEL) *
            divide_up(grads->bias_columns, BIAS_COLUMNS);
 }
 
-/* A task is a piece of the bias. */
-static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
-    const parameter_job *job = untyped_job;
+/* Takes the sample and the head off a task's number, and sums the terms of all that use them. By
+ * distance, the columns move on with each panel. Returns where the piece's gradient goes. */
+static char *sum_piece(const parameter_job *job, bias_scratch *w, int64_t task, range rows,
+                       range columns) {
     const attention_problem *p = job->p;
     const attention_gradients *grads = job->grads;
-    const range rows = next_piece(&task, grads->bias_rows, PANEL);
-    const range columns = next_piece(&task, grads->bias_columns, BIAS_COLUMNS);
     const range head = next_piece(&task, grads->bias_heads, 1);
     const range sample = next_piece(&task, grads->bias_samples, 1);
     const range heads = users_of(head, grads->bias_heads, p->heads);
     const range samples = users_of(sample, grads->bias_samples, p->samples);
-    bias_scratch w;
-    take_bias_scratch(&w, &scratch, p);
-    clear_rows(w.sums, length_of(columns));
+    clear_rows(w->sums, length_of(columns));
     for (int index = samples.begin; index < samples.end; index++) {
         sequence s;
         find_sequence(p, p->samples, index, &s);
         const range queries = users_of(rows, grads->bias_rows, s.q_length);
         for (int h = heads.begin; h < heads.end; h++) {
             for (int query = queries.begin; query < queries.end; query += PANEL) {
-                place_panel(&w.panel.n, p, &s, h, 1, query, queries.end - query);
-                w.panel.n.prefetches = w.kv.prefetches;
-                add_bias_gradient(&w, grads, columns);
+                const int shift = p->bias_by_distance ? query : 0;
+                place_panel(&w->panel.n, p, &s, h, 1, query, queries.end - query);
+                w->panel.n.prefetches = w->kv.prefetches;
+                add_bias_gradient(w, grads, (range){columns.begin + shift, columns.end + shift});
             }
         }
     }
+    return view_at(&grads->bias, sample.begin, head.begin, rows.begin, columns.begin);
+}
+
+/* A task is a piece of the bias. */
+static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
+    const parameter_job *job = untyped_job;
+    const attention_gradients *grads = job->grads;
+    const range rows = next_piece(&task, grads->bias_rows, PANEL);
+    const range columns = next_piece(&task, grads->bias_columns, BIAS_COLUMNS);
+    bias_scratch w;
+    take_bias_scratch(&w, &scratch, job->p);
+    char *piece = sum_piece(job, &w, task, rows, columns);
     transpose(w.rows, w.sums, length_of(columns), PANEL);
     for (int row = 1; grads->bias_rows == 1 && row < PANEL; row++)
         add_row(w.rows.data, row_of(w.rows, row), length_of(columns));
-    for (int row = rows.begin; row < rows.end; row++)
-        store_row(&grads->bias, view_at(&grads->bias, sample.begin, head.begin, row, columns.begin),
-                  row_of(w.rows, row - rows.begin), length_of(columns), 1);
+    for (int row = 0; row < length_of(rows); row++)
+        store_row(&grads->bias, piece + row * grads->bias.row_stride, row_of(w.rows, row),
+                  length_of(columns), 1);
+}
+
+/* A task is a piece of a table by distance. */
+static void table_task(const void *untyped_job, int64_t task, arena scratch) {
+    const parameter_job *job = untyped_job;
+    const attention_gradients *grads = job->grads;
+    const range entries = next_piece(&task, table_entries(grads), DISTANCES);
+    const int first = entries.begin - (grads->bias_rows - 1), count = length_of(entries);
+    bias_scratch w;
+    take_bias_scratch(&w, &scratch, job->p);
+    char *piece = sum_piece(job, &w, task, (range){0, grads->bias_rows},
+                            (range){first, first + count + PANEL - 1});
+    clear_rows(w.rows, 1);
+    for (int i = 0; i < count; i++)
+        for (int lane = 0; lane < PANEL; lane++) w.rows.data[i] += row_of(w.sums, i + lane)[lane];
+    store_row(&grads->bias, piece, w.rows.data, count, 1);
 }

@@ -3,27 +3,40 @@
 #include "cuda/attention/mask/mask.h"
 #include "cuda/attention/score_mods.h"
 
-static void plan_tile_bias(input_plan *plan, attention_problem *p, bool forward, ak_call *call) {
-    const int samples = p->bias.sample_stride ? p->samples : 1;
-    const int heads = p->bias.head_stride ? p->heads : 1;
-    if (!ak_suits_fragments(p, forward)) return;
-    const int rows = (int)divide_up(p->queries.rows, WARP_ROWS);
-    const int columns = (int)divide_up(p->keys.rows, WARP_ROWS);
-    const int runs = (int)divide_up(columns, TILE_BIAS_WARPS);
-    const int64_t row_bytes = columns * (int64_t)sizeof(bias_fragment);
-    const int64_t head_bytes = rows * row_bytes;
-    p->bias_fragments = (view){.data = ak_reserve(call, (size_t)(head_bytes * heads * samples)),
-                               .sample_stride = samples > 1 ? heads * head_bytes : 0,
-                               .head_stride = heads > 1 ? head_bytes : 0,
-                               .row_stride = row_bytes,
-                               .column_stride = sizeof(bias_fragment),
-                               .dtype = p->bias.dtype};
-    plan->tile_params = (tile_bias_params){p->bias,         p->bias_fragments, {0},  heads,
-                                           p->queries.rows, p->keys.rows,      rows, runs};
-    plan->tile_bias = (launch){.kernel = only_kernel(JOB_TILE_BIAS),
-                               .ctas = (int64_t)samples * heads * rows * runs,
-                               .threads = 32 * TILE_BIAS_WARPS,
-                               .pdl = true};
+view ak_reserve_fragments(const tile_bias_params *tiles, int64_t bytes_each, ak_call *call) {
+    const int64_t row_bytes = divide_up(tiles->keys, WARP_ROWS) * bytes_each;
+    const int64_t head_bytes = tiles->rows * row_bytes, sample_bytes = tiles->heads * head_bytes;
+    return (view){.data = ak_reserve(call, (size_t)(tiles->samples * sample_bytes)),
+                  .sample_stride = tiles->samples > 1 ? sample_bytes : 0,
+                  .head_stride = tiles->heads > 1 ? head_bytes : 0,
+                  .row_stride = row_bytes,
+                  .column_stride = bytes_each,
+                  .dtype = tiles->bias.dtype};
+}
+
+static void plan_tile_bias(input_plan *plan, attention_problem *p, ak_call *call) {
+    tile_bias_params *tiles = &plan->tile_params;
+    const int shift = WARP_ROWS * fragments_before(p);
+    *tiles = (tile_bias_params){.bias = p->bias,
+                                .samples = p->bias.sample_stride ? p->samples : 1,
+                                .heads = p->bias.head_stride ? p->heads : 1,
+                                .queries = p->queries.rows,
+                                .keys = p->keys.rows,
+                                .distances = {shift + 1 - p->queries.rows, shift + p->keys.rows}};
+    if (p->bias_by_distance) {
+        tiles->bias.data -= shift * p->bias.column_stride;
+        tiles->queries = WARP_ROWS;
+        tiles->keys = shift + (int)round_up(p->keys.rows, WARP_ROWS);
+    }
+    tiles->rows = (int)divide_up(tiles->queries, WARP_ROWS);
+    tiles->runs = (int)divide_up(tiles->keys, (int64_t)WARP_ROWS * TILE_BIAS_WARPS);
+    tiles->fragments = ak_reserve_fragments(tiles, sizeof(bias_fragment), call);
+    p->bias_fragments = fragments_by_pair(p, tiles->fragments);
+    plan->tile_bias =
+        (launch){.kernel = only_kernel(JOB_TILE_BIAS),
+                 .ctas = (int64_t)tiles->samples * tiles->heads * tiles->rows * tiles->runs,
+                 .threads = 32 * TILE_BIAS_WARPS,
+                 .pdl = true};
 }
 
 static void plan_trim_keys(input_plan *plan, attention_problem *p, ak_call *call) {
@@ -50,7 +63,7 @@ static void plan_trim_keys(input_plan *plan, attention_problem *p, ak_call *call
 
 void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call) {
     ak_repack_problem(&plan->repacked, p, out, call);
-    if (has(&p->bias)) plan_tile_bias(plan, p, out == WRITTEN, call);
+    if (has(&p->bias) && ak_suits_fragments(p, out == WRITTEN)) plan_tile_bias(plan, p, call);
     if (has(&p->mask)) plan_trim_keys(plan, p, call);
 }
 

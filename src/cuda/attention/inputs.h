@@ -26,5 +26,8 @@ static inline void clear_input_plan(input_plan *plan) {
 /* Adds to the plan, and points the problem at what it reserves. `out` is WRITTEN in a forward. */
 void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call);
 
+/* Room for a bias's fragments, or for the sums of their gradients. */
+view ak_reserve_fragments(const tile_bias_params *tiles, int64_t bytes_each, ak_call *call);
+
 /* Only within ak_on_gpu. */
 ak_status ak_prepare_inputs(const ak_context *context, const input_plan *plan);

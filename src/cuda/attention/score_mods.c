@@ -10,10 +10,14 @@ bool ak_suits_fragments(const attention_problem *p, bool forward) {
         (double)(p->bias.sample_stride ? p->samples : 1) * (p->bias.head_stride ? p->heads : 1);
     const double pairs = (double)p->samples * p->heads,
                  scores = pairs * p->queries.rows * p->keys.rows;
-    if (p->bias.dtype == AK_F32 || !has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows))
+    if (p->bias.dtype == AK_F32 ||
+        !(p->bias_by_distance || has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows)))
         return false;
     if (is_varlen(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
     if (p->deterministic) return false; /* fragments may round otherwise, and the batch decides */
+    if (p->bias_by_distance)
+        return scores >= 1.5e6 &&
+               copies * 16 * (p->queries.rows + p->keys.rows) <= fmin(scores / 2, INT32_MAX);
     return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&
            scores / pairs * copies <= INT32_MAX;
 }

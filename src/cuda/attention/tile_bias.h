@@ -1,7 +1,7 @@
 /* What the host, tile_bias.cu and backward/convert_grad_bias.cu agree on. */
 #pragma once
 
-#include "core/view.h"
+#include "core/sequence.h"
 #include "cuda/lib/bias_fragment.h"
 
 #define TILE_BIAS_WARPS 8
@@ -10,12 +10,27 @@ typedef struct {
     view bias;
     view fragments; /* a row for each 16 queries, and a column for each 16 keys */
     view sums;      /* likewise, to clear; optional */
-    int heads, queries, keys;
-    int rows, runs; /* a CTA makes a run of TILE_BIAS_WARPS fragments */
+    int samples, heads, queries, keys;
+    range distances; /* key - query is in this range, or else the element is 0 */
+    int rows, runs;  /* a CTA makes a run of TILE_BIAS_WARPS fragments */
 } tile_bias_params;
 
 typedef struct {
     tile_bias_params tiles;
     view grad_bias;
     float scale;
+    bool by_distance;
 } convert_grad_bias_params;
+
+/* By distance, all the fragments on a diagonal are equal. So one row of them is stored, from the
+ * bottom left corner's on, and this many come before the top left corner's. */
+INLINE int fragments_before(const attention_problem *p) {
+    return p->bias_by_distance ? (p->queries.rows - 1) / 16 : 0;
+}
+
+/* The view that attention kernels index by query and key, of the fragments as they are stored. */
+INLINE view fragments_by_pair(const attention_problem *p, view stored) {
+    stored.data += fragments_before(p) * stored.column_stride;
+    if (p->bias_by_distance) stored.row_stride = -stored.column_stride;
+    return stored;
+}

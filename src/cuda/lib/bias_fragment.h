@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-/* 16 queries and 16 keys, with zeros past the end of either. */
+/* 16 queries and 16 keys, with zeros past the end of either unless the bias is by distance. */
 typedef struct __attribute__((aligned(16))) {
     uint16_t lanes[32][8];
 } bias_fragment;

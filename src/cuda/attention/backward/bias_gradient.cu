@@ -4,6 +4,8 @@
 // block that uses the tile is one term, whose S, dP and dS it recomputes by mma.sync. So nothing as
 // large as all the scores is ever stored, and the order of the sum is fixed. A bias with few tiles
 // has its terms divided into slices, a CTA for each, which sum_terms.cu adds up.
+//
+// A bias by distance has one row of tiles, whose terms also lie down their diagonals.
 #include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/backward/tf32_ties.cuh"
 #include "cuda/attention/sm80_shape.h"
@@ -16,7 +18,7 @@ enum {
     TILE_KEYS = SHAPE.block_rows,
     SCORES = TILE_KEYS / 2,
 };
-static_assert(SHAPE.m_tiles == 1);
+static_assert(SHAPE.m_tiles == 1 && TILE_ROWS % TILE_KEYS == 0);
 
 struct Shared {
     Row q[TILE_ROWS], grad_out[TILE_ROWS], k[TILE_KEYS], v[TILE_KEYS];
@@ -68,28 +70,33 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
 }
 
 // Along a broadcast axis, each row or column of the tile is one more term of the same element.
+// By distance, so is each row.
 DEVICE void store_tile(const bias_gradient_params *params, ScoreCoord tile, int slice,
                        const float *sum) {
     const attention_gradients *grads = &params->common.grads;
-    const int row_terms = grads->bias_rows == 1 ? TILE_ROWS : 1;
+    const bool by_distance = params->common.problem.bias_by_distance;
+    const int rows = by_distance ? 1 : grads->bias_rows;
+    const int columns = grads->bias_columns + (by_distance ? grads->bias_rows - 1 : 0);
+    const int row_terms = rows == 1 ? TILE_ROWS : 1;
     const int column_terms = grads->bias_columns == 1 ? TILE_KEYS : 1;
     UNROLL
     for (int i = 0; i < SCORES; i++) {
         const int row = threadIdx.x / 32 * WARP_ROWS + lane_id() / 4 + 8 * row_of(i);
         const int column = lane_id() % 4 * 2 + column_of(i);
         const int query = row_terms > 1 ? 0 : tile.query + row,
-                  key = column_terms > 1 ? 0 : tile.key + column;
-        if (query >= grads->bias_rows || key >= grads->bias_columns) continue;
+                  key = column_terms > 1
+                            ? 0
+                            : tile.key + column + (by_distance ? grads->bias_rows - 1 - row : 0);
+        if (query >= rows || (unsigned)key >= columns) continue;
         if (!params->terms) {
             store_float(view_at(&grads->bias, tile.sample, tile.head, query, key),
                         grads->bias.dtype, sum[i]);
             continue;
         }
-        const int64_t line =
-            ((int64_t)tile.sample * grads->bias_heads + tile.head) * grads->bias_rows + query;
+        const int64_t line = ((int64_t)tile.sample * grads->bias_heads + tile.head) * rows + query;
         const int term = (slice * row_terms + (row & row_terms - 1)) * column_terms +
                          (column & column_terms - 1);
-        params->terms[(line * grads->bias_columns + key) * params->element_terms + term] = sum[i];
+        params->terms[(line * columns + key) * params->element_terms + term] = sum[i];
     }
 }
 
@@ -99,7 +106,7 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
     const attention_gradients *grads = &params.common.grads;
     unsigned id = blockIdx.x;
     ScoreCoord tile;
-    tile.key = take_digit(&id, params.column_tiles) * TILE_KEYS;
+    tile.key = params.first_key + take_digit(&id, params.column_tiles) * TILE_KEYS;
     tile.query = take_digit(&id, params.row_tiles) * TILE_ROWS;
     tile.head = take_digit(&id, grads->bias_heads);
     tile.sample = take_digit(&id, grads->bias_samples);
@@ -115,6 +122,7 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
         uint64_t rest = term;
         at.key += take_digit(&rest, params.key_blocks) * TILE_KEYS;
         at.query += take_digit(&rest, params.query_blocks) * TILE_ROWS;
+        if (p->bias_by_distance) at.key += at.query;
         at.head += take_digit(&rest, heads);
         at.sample += rest;
         add_term(&params.common, at, sum);

@@ -5,6 +5,24 @@
 
 enum { KEYS = TILE_BIAS_WARPS * WARP_ROWS, THREADS = 32 * TILE_BIAS_WARPS };
 
+// A table's entry is the sum of one diagonal of the single row of fragments.
+DEVICE void sum_diagonal(const convert_grad_bias_params *params, int sample, int head,
+                         int distance) {
+    const tile_bias_params *tiles = &params->tiles;
+    if (distance < tiles->distances.begin || distance >= tiles->distances.end) return;
+    const bias_sums *row = (const bias_sums *)view_at(&tiles->sums, sample, head, 0, 0);
+    float sum = 0;
+    UNROLL
+    for (int query = 0; query < WARP_ROWS; query++) {
+        const unsigned key = distance + query;
+        if (key < tiles->keys)
+            sum += row[key / WARP_ROWS]
+                       .halves[query / 8][key % 8 * 4 + query % 8 / 2][key / 8 % 2 * 2 + query % 2];
+    }
+    store_float(view_at(&params->grad_bias, sample, head, 0, distance), params->grad_bias.dtype,
+                sum * params->scale);
+}
+
 KERNEL(THREADS, 8)(const __grid_constant__ convert_grad_bias_params params) {
     __shared__ float m_tile[WARP_ROWS][KEYS + 4]; // padded against bank conflicts
     const tile_bias_params *tiles = &params.tiles;
@@ -13,6 +31,12 @@ KERNEL(THREADS, 8)(const __grid_constant__ convert_grad_bias_params params) {
     const int head = take_digit(&sample, tiles->heads);
     const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
     pdl_launch_and_wait();
+    if (params.by_distance) { // the first run also has the distances that start left of the row
+        const int own = (int)threadIdx.x - WARP_ROWS;
+        if (own < KEYS && (own >= 0 || run == 0))
+            sum_diagonal(&params, sample, head, KEYS * run + own);
+        return;
+    }
 
     if (WARP_ROWS * column < tiles->keys) {
         const bias_sums *sums = (const bias_sums *)view_at(&tiles->sums, sample, head, row, column);

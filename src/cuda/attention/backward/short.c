@@ -17,8 +17,9 @@ static bool writes_grad_bias(const backward_plan *plan) {
     const attention_gradients *grads = &plan->common.grads;
     const bool unsummed = grads->bias_samples == p->samples && grads->bias_heads == p->heads &&
                           grads->bias_rows == p->queries.rows && grads->bias_columns > 1;
-    return has(&grads->bias) && unsummed && !p->queries.offsets.data && sees_all_keys(p) &&
-           p->softcap == 0 && plan->passes[0].main.kernel->score_mods == ALL_MODS;
+    return has(&grads->bias) && unsummed && !p->bias_by_distance && !p->queries.offsets.data &&
+           sees_all_keys(p) && p->softcap == 0 &&
+           plan->passes[0].main.kernel->score_mods == ALL_MODS;
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {

@@ -38,20 +38,24 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
     const sm80_shape shape = sm80_bias_shape(k->math, k->head_size);
     bias_gradient_params *b = &plan->bias_params;
     const int longest = plan->schedulers[QUERY_SCHEDULER].tile_count ? p->queries.max_length : 0;
-    divide_axis(grads->bias_rows, longest, shape.tile_rows, &b->row_tiles, &b->query_blocks);
-    divide_axis(grads->bias_columns, p->keys.max_length, shape.block_rows, &b->column_tiles,
-                &b->key_blocks);
+    /* A table by distance is like one row, whose tiles reach as far as its diagonals cross them. */
+    const int before = p->bias_by_distance ? grads->bias_rows - 1 : 0;
+    const int rows = grads->bias_rows - before, columns = grads->bias_columns + before;
+    b->first_key = -(int)round_up(before, shape.block_rows);
+    const int reach = grads->bias_columns - b->first_key + (before ? shape.tile_rows : 0);
+    divide_axis(rows, longest, shape.tile_rows, &b->row_tiles, &b->query_blocks);
+    divide_axis(reach, p->keys.max_length, shape.block_rows, &b->column_tiles, &b->key_blocks);
     if (longest == 0) b->query_blocks = 0;
 
     const int64_t pairs = (int64_t)grads->bias_samples * grads->bias_heads;
     const int64_t tiles = pairs * b->row_tiles * b->column_tiles;
-    const int64_t elements = pairs * grads->bias_rows * grads->bias_columns;
+    const int64_t elements = pairs * rows * columns;
     if (tiles == 0) return AK_OK;
     const double terms =
         (double)p->samples * p->heads / (double)pairs * b->query_blocks * b->key_blocks;
     /* A small bias under a large batch would otherwise leave most SMs idle. */
     b->slices = clamp_int(4L * device->sms / tiles, 1, (int)fmin(fmax(terms, 1), INT32_MAX));
-    b->element_terms = b->slices * (grads->bias_rows == 1 ? shape.tile_rows : 1) *
+    b->element_terms = b->slices * (rows == 1 ? shape.tile_rows : 1) *
                        (grads->bias_columns == 1 ? shape.block_rows : 1);
     if ((b->element_terms > 1 ? elements : tiles) > INT32_MAX)
         return FAIL(AK_UNSUPPORTED, "grad_bias has %" PRId64 " elements, too many to sum",
@@ -64,8 +68,9 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
     plan->bias_sum.params = (sum_terms_params){.count = b->element_terms,
                                                .total = grads->bias,
                                                .heads = grads->bias_heads,
-                                               .rows = grads->bias_rows,
-                                               .columns = grads->bias_columns};
+                                               .rows = rows,
+                                               .columns = columns};
+    plan->bias_sum.params.total.data -= before * grads->bias.column_stride;
     b->terms = plan_sum(&plan->bias_sum, elements, call);
     return AK_OK;
 }
@@ -75,26 +80,20 @@ void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan 
     const attention_gradients *grads = &plan->common.grads;
     tile_bias_params *tiles = &plan->inputs.tile_params;
     /* A bias that was expanded has more gradients than fragments. */
-    const bool like_fragments = grads->bias_samples == (p->bias.sample_stride ? p->samples : 1) &&
-                                grads->bias_heads == tiles->heads;
+    const bool like_fragments =
+        grads->bias_samples == tiles->samples && grads->bias_heads == tiles->heads;
     if (!plan->sums_bias || plan->passes[0].main.kernel->score_mods != ONLY_BIAS ||
         !like_fragments || r->features & FEATURE_DETERMINISTIC)
         return;
-    const int64_t growth = sizeof(bias_sums) / sizeof(bias_fragment);
-    const view *like = &p->bias_fragments;
-    const int64_t row_bytes = growth * like->row_stride;
-    tiles->sums = (view){.data = ak_reserve(call, (size_t)(row_bytes * tiles->rows * tiles->heads *
-                                                           grads->bias_samples)),
-                         .sample_stride = growth * like->sample_stride,
-                         .head_stride = growth * like->head_stride,
-                         .row_stride = row_bytes,
-                         .column_stride = sizeof(bias_sums),
-                         .dtype = AK_F32};
-    plan->common.bias_sums = tiles->sums;
+    tiles->sums = ak_reserve_fragments(tiles, sizeof(bias_sums), call);
+    plan->common.bias_sums = fragments_by_pair(p, tiles->sums);
     plan->sums_bias = false;
     plan->convert_grad_bias = plan->inputs.tile_bias;
     plan->convert_grad_bias.kernel = only_kernel(JOB_CONVERT_GRAD_BIAS);
-    plan->convert_grad_bias_params = (convert_grad_bias_params){*tiles, grads->bias, p->out_scale};
+    plan->convert_grad_bias_params =
+        (convert_grad_bias_params){*tiles, grads->bias, p->out_scale, p->bias_by_distance};
+    plan->convert_grad_bias_params.grad_bias.data -=
+        WARP_ROWS * fragments_before(p) * grads->bias.column_stride;
 }
 
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan) {
