@@ -27,6 +27,7 @@ target_compile_options(test_support PUBLIC -fno-math-errno -Wno-missing-field-in
 add_executable(attnkit_tests
   main.c
   attention/batches.c
+  attention/by_distance.c
   attention/cases.c
   attention/errors.c
   attention/far.c

@@ -7,6 +7,7 @@ static void add_tests(void) {
     add_attention_batch_tests();
     add_attention_mask_cases();
     add_attention_single_mod_cases();
+    add_attention_by_distance_cases();
     add_attention_cases();
     add_attention_numerics_tests();
     add_attention_far_tests();

@@ -6,6 +6,7 @@ void add_attention_batch_tests(void);
 void add_attention_cases(void);
 void add_attention_mask_cases(void);
 void add_attention_single_mod_cases(void);
+void add_attention_by_distance_cases(void);
 void add_attention_numerics_tests(void);
 void add_attention_far_tests(void);
 void add_attention_error_tests(void);

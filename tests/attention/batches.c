@@ -43,7 +43,7 @@ static fixture alone(const fixture *batch, int sample) {
     if (in->k_offsets.data) in->k_offsets = offsets_for(in->k);
     in->key_end = sample_of(in->key_end, sample);
     in->mask = pairs_of(in, in->mask, sample);
-    in->bias = pairs_of(in, in->bias, sample);
+    in->bias = in->bias_by_distance ? sample_of(in->bias, sample) : pairs_of(in, in->bias, sample);
     t.exact = results_of(batch, t.exact, sample);
     return t;
 }
@@ -88,6 +88,8 @@ static const attention_case cases[] = {
     {"pool", .lq = 8, .k_offsets = LIST(0, 5, 305, 370), .bias = "shrc"},
     {"short", .b = 150, .h = 4, .hk = 2, .lq = 40, .d = 16, .causal = true},
     {"shared_bias", .b = 8, .h = 4, .lq = 230, .d = 16, .bias = "hrc"},
+    {"by_distance", .b = 8, .h = 4, .lq = 230, .d = 16, TABLE("hc")},
+    {"by_distance_packed", PACKED(0, 30, 330, 470), .d = 16, TABLE("shc"), .causal = true},
     {"one_query", .b = 40, .h = 8, .hk = 2, .lq = 1, .lk = 2100, .d = 16},
     {"one_query_padded", .h = 2, .hk = 1, .b = 3, .lq = 1, .lk = 2100, .key_end = LIST(2100, 7, 900)},
     {"few_queries", .b = 20, .h = 4, .lq = 24, .lk = 300, .d = 16},

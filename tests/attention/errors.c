@@ -152,6 +152,48 @@ static void refuse_bad_arguments(const test *t) {
     }
 }
 
+/* Their tables have 10, 9, 10 and 10 entries. */
+static const attention_case with_tables[] = {
+    {"dense", .b = 2, .h = 4, .lq = 5, .lk = 6, .d = 8, TABLE("hc")},
+    {"packed", .h = 4, PACKED(0, 2, 7), .d = 8, TABLE("hc")},
+    {"packed_queries", .h = 4, .q_offsets = LIST(0, 2, 7), .lk = 6, .d = 8, TABLE("hc")},
+    {"packed_keys", .h = 4, .lq = 6, .k_offsets = LIST(0, 2, 7), .d = 8, TABLE("hc")},
+};
+
+static void refuse_bad_table(stage *s, const ak_attention_args *good,
+                             const ak_attention_backward_args *grads) {
+    REFUSE(a.bias = (ak_tensor){0}, "bias_by_distance is set without a bias");
+    REFUSE(a.bias.dtype = AK_BF16, "bias has dtype bfloat16");
+    REFUSE(a.bias.shape[0] = 2, "bias has shape (2, ");
+    REFUSE(a.bias = ak_contiguous(a.bias.data, AK_F16, 4, (int64_t[]){1, 1, 1, 9}),
+           "bias has shape (1, 1, 1, 9)");
+    /* Too few for a dense side alone, and not odd as two packed sides need. */
+    REFUSE(a.bias.shape[1] = 4, "bias has 4 entries, but by distance it must have Lq + Lk - 1");
+    if (!good->q_offsets.data && !good->k_offsets.data) {
+        REFUSE(a.bias.shape[1] = 9, "bias has 9 entries");
+        REFUSE(a.bias.shape[1] = 11, "bias has 11 entries");
+    }
+    if (!grads) return;
+    REFUSE(g.grad_bias.shape[0] = 1, "grad_bias has shape");
+    REFUSE(g.grad_bias.shape[1] = 6, "grad_bias has shape");
+    REFUSE(g.grad_bias.dtype = AK_F32, "grad_bias has dtype float32");
+    REFUSE(g.grad_bias = a.bias, "grad_bias is an output, but overlaps bias");
+}
+
+static void refuse_bad_tables(const test *t) {
+    const fixture made = new_fixture(t->data, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        ak_attention_args args = stage_forward(&s, &made);
+        refuse_bad_table(&s, &args, NULL);
+        if (t->forward_only) continue;
+
+        s = new_stage(on);
+        const ak_attention_backward_args grads = stage_backward(&s, &made, made.exact, &args);
+        refuse_bad_table(&s, &args, &grads);
+    }
+}
+
 /* ---- Values. The CPU refuses them. A GPU gives NaN rows and reports a fault. ---- */
 
 typedef struct {
@@ -167,6 +209,7 @@ typedef struct {
 /* This mask has 5 columns. */
 static const attention_case masked = {"", PACKED(0, 2, 7, 10), .mask = "c"};
 static const attention_case prepared = {"", PACKED(0, 2, 7, 10), MASK("rc", SCATTERED, FROM_PAIRS)};
+static const attention_case tabled = {"", PACKED(0, 2, 7, 10), TABLE("hc"), .forward_only = true};
 static const attention_case packed = {"",        PACKED(2, 70, 210, 215), .lq = 220,
                                       .lk = 220, .causal = true,          .wide = true};
 static const attention_case limited = {"", PACKED(0, 90, 210, 215), .limit = AK_SET(70)};
@@ -197,6 +240,8 @@ static const bad_value bad_values[] = {
     {"decreasing_one_tile", &one_tile, IN(q_offsets), 2, 5, 1, 2, "q_offsets must not"},
     {"hard15_longer_than_mask", &masked, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
     {"longer_than_prepared_mask", &prepared, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
+    {"by_distance_more_keys", &tabled, IN(k_offsets), 2, 8, 1, 2, "longer than the mask"},
+    {"by_distance_more_queries", &tabled, IN(q_offsets), 2, 8, 1, 2, "longer than the mask"},
     {"negative_key_begin", &padded, IN(key_begin), 0, -1, 0, 0, "key_begin <= key_end"},
     {"reversed_key_range", &padded, IN(key_begin), 1, 100, 1, 1, "key_begin <= key_end"},
     {"key_end_past_the_end", &padded, IN(key_end), 2, 141, 2, 2, "key_begin <= key_end"},
@@ -251,6 +296,9 @@ static void use_bad_value(const test *t) {
 
 void add_attention_error_tests(void) {
     add_test((test){refuse_bad_arguments, .precisions = IN_FP16}, "attention/bad_arguments");
+    for (int i = 0; i < LENGTH(with_tables); i++)
+        add_test((test){refuse_bad_tables, &with_tables[i], .precisions = IN_FP16},
+                 "attention/by_distance_bad_arguments_%s", with_tables[i].name);
     for (int i = 0; i < LENGTH(bad_values); i++)
         add_test((test){use_bad_value, &bad_values[i], .precisions = IN_FP32 | IN_BF16},
                  "attention/bad_value_%s", bad_values[i].name);

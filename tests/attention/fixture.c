@@ -42,6 +42,12 @@ static int pair_extent(const attention_inputs *in, int axis, int margin) {
     return longest + margin;
 }
 
+static int table_entries(const attention_inputs *in, int margin) {
+    const int queries = pair_extent(in, ROWS, margin), keys = pair_extent(in, COLUMNS, margin);
+    const bool square = in->q_offsets.data && in->k_offsets.data;
+    return (int)fmax((square ? 2 * fmax(queries, keys) : queries + keys) - 1, 0);
+}
+
 static const int *block_size(const attention_case *c) {
     static const int usual[] = {128, 128};
     return c->block[0] ? c->block : usual;
@@ -49,11 +55,13 @@ static const int *block_size(const attention_case *c) {
 
 static void draw_scoring(attention_inputs *in, const attention_case *c) {
     const int samples = in->samples, heads = in->q.shape[HEADS];
-    const int queries = pair_extent(in, ROWS, 0), keys = pair_extent(in, COLUMNS, 0);
+    const int columns =
+        c->by_distance ? table_entries(in, c->mask_margin) : pair_extent(in, COLUMNS, 0);
     in->mask = shaped(c->mask, samples, heads, pair_extent(in, ROWS, c->mask_margin),
                       pair_extent(in, COLUMNS, c->mask_margin));
     draw_mask(in->mask, c->structure, block_size(c));
-    in->bias = normal(shaped(c->bias, samples, heads, queries, keys), 1);
+    in->bias = normal(shaped(c->bias, samples, heads, pair_extent(in, ROWS, 0), columns), 1);
+    in->bias_by_distance = c->by_distance;
     in->alibi_slopes = uniform(shaped(c->alibi, samples, heads, 1, 1), 0.004, 0.2);
     in->sinks = uniform(shaped(c->sinks ? "h" : NULL, 1, heads, 1, 1), -1, 6);
     in->dropout_seed = uniform(shaped(c->dropout ? "" : NULL, 1, 1, 1, 1), -0x1p62, 0x1p62);
@@ -130,6 +138,11 @@ static void poison_spare_rows(const attention_inputs *in, array a, array offsets
     }
 }
 
+static interval entries_in_use(const attention_inputs *in, int queries, interval keys) {
+    if (queries == 0 || length_of(keys) == 0) return (interval){0, 0};
+    return (interval){table_entry(in, queries - 1, keys.begin), table_entry(in, 0, keys.end)};
+}
+
 static void poison_unused(const attention_inputs *in) {
     const array of_queries[] = {in->q, in->grad_out, in->grad_lse}, of_keys[] = {in->k, in->v};
     for (int i = 0; i < LENGTH(of_queries); i++)
@@ -143,9 +156,10 @@ static void poison_unused(const attention_inputs *in) {
         }
         if (in->bias.shape[SAMPLES] != in->samples) continue;
         const array bias = slice(in->bias, SAMPLES, b, b + 1);
-        poison_outside(bias, COLUMNS, used);
-        if (bias.shape[ROWS] > 1)
-            poison_outside(bias, ROWS, (interval){0, length_of(query_rows(in, b))});
+        const int queries = length_of(query_rows(in, b));
+        poison_outside(bias, COLUMNS,
+                       in->bias_by_distance ? entries_in_use(in, queries, used) : used);
+        if (bias.shape[ROWS] > 1) poison_outside(bias, ROWS, (interval){0, queries});
     }
 }
 
@@ -260,7 +274,8 @@ static ak_attention_args stage_inputs(stage *s, const fixture *t) {
                               .out_scale = c->out_scale,
                               .upper_triangle = c->upper_triangle,
                               .allow_tf32 = t->precision == TF32,
-                              .deterministic = c->deterministic_forward};
+                              .deterministic = c->deterministic_forward,
+                              .bias_by_distance = c->by_distance};
     if (c->form != PLAIN_MASK) args.prepared_mask = prepare_and_stage(s, t);
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
     args.k_offsets = c->self ? args.q_offsets : input(s, t, in->k_offsets, integer, "s");
@@ -329,11 +344,13 @@ attention_results read_forward(stage *s, const ak_attention_args *args) {
 
 attention_results read_backward(stage *s, const ak_attention_backward_args *args) {
     const char *k_axes = token_axes(args->forward->k_offsets);
+    const char *bias_axes = args->forward->bias_by_distance ? "shc" : "shrc";
+    bias_axes += strlen(bias_axes) - args->grad_bias.rank;
     const attention_results r = {
         .grad_q = stage_read(s, args->grad_q, token_axes(args->forward->q_offsets)),
         .grad_k = stage_read(s, args->grad_k, k_axes),
         .grad_v = stage_read(s, args->grad_v, k_axes),
-        .grad_bias = stage_read(s, args->grad_bias, &"shrc"[AXES - args->grad_bias.rank]),
+        .grad_bias = stage_read(s, args->grad_bias, bias_axes),
         .grad_sinks = stage_read(s, args->grad_sinks, "h")};
     expect_intact(s);
     return r;

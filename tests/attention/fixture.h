@@ -13,6 +13,8 @@
 #define RAGGED(queries, keys)                                                                      \
     .q_offsets = RANDOM_LENGTHS(queries), .k_offsets = RANDOM_LENGTHS(keys)
 #define WINDOW(before, after) .left = AK_SET(before), .right = AK_SET(after)
+#define FEW_KEYS(all) .b = 8, .key_end = LIST(all, 1, 0, 17, 5, 33, 2, 9)
+#define TABLE(axes) .bias = (axes), .by_distance = true
 #define MASK(axes, kind, given_as) .mask = (axes), .structure = (kind), .form = (given_as)
 
 typedef struct {
@@ -32,13 +34,14 @@ typedef struct {
     ak_optional_float scale, out_scale;
     float softcap, dropout;
     bool upper_triangle;
+    bool by_distance; /* the bias is a table, with axes from "shc" */
 
     /* Of the mask. The reference reads it densely, whatever its form. */
     mask_structure structure;
     mask_form form;
     int block[2];    /* 128 by 128 */
     bool counted;    /* its capacity comes from a counting call */
-    int mask_margin; /* by how much it is longer than a packed side's longest sample */
+    int mask_margin; /* by how much it, or a table, is longer than a packed side's longest sample */
 
     bool wide;          /* int64 for integers, and fp32 for the bias, slopes and sinks */
     layout layout;      /* of every tensor */

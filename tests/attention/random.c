@@ -169,12 +169,23 @@ static attention_case draw_shared_bias_case(void) {
     return c;
 }
 
-static attention_case draw_case(void) {
+static attention_case draw_any_kind(void) {
     attention_case c = draw_problem();
     if (one_in(4)) return draw_prepared_case();
     if (one_in(30)) return draw_large_mask_case();
     if (one_in(15)) return draw_shared_bias_case();
     if (c.mask && one_in(2)) draw_structure(&c);
+    return c;
+}
+
+/* A table may join any kind of problem, and often takes the place of a bias. */
+static attention_case draw_case(void) {
+    static const char *const tables[] = {"shc", "s1c", "1hc", "hc", "c"};
+    attention_case c = draw_any_kind();
+    if (!one_in(c.bias ? 3 : 12)) return c;
+    c.bias = ONE_OF(tables);
+    c.by_distance = true;
+    if (one_in(3)) c.mask_margin = random_length(1, 150);
     return c;
 }
 

@@ -28,6 +28,14 @@ interval keys_in_use(const attention_inputs *in, int sample) {
                       integer(in->key_end, sample, rows.end - rows.begin)};
 }
 
+int table_entry(const attention_inputs *in, int query, int key) {
+    const int both_lengths = in->bias.shape[COLUMNS] + 1;
+    const int lq = !in->q_offsets.data  ? in->q.shape[ROWS]
+                   : in->k_offsets.data ? both_lengths / 2
+                                        : both_lengths - in->k.shape[ROWS];
+    return key - query + lq - 1;
+}
+
 /* One head of one sample. Its matrices have a column for each key in use. */
 typedef struct {
     const attention_inputs *in;
@@ -51,9 +59,14 @@ static array of_keys(const head *h, array a) {
     return slice(matrix_of(a, h->sample, h->kv_head), ROWS, h->keys.begin, h->keys.end);
 }
 
-static array of_pairs(const head *h, array a) {
-    const array rows = slice(matrix_of(a, h->sample, h->head), ROWS, 0, h->q.shape[ROWS]);
-    return slice(rows, COLUMNS, h->first_key, h->first_key + h->k.shape[ROWS]);
+/* `a` is the bias, or shaped like it. */
+static double *of_pair(const head *h, const array *a, int query, int key) {
+    return h->in->bias_by_distance ? at(a, h->sample, h->head, 0, table_entry(h->in, query, key))
+                                   : at(a, h->sample, h->head, query, key);
+}
+
+static void add_to_pairs(const head *h, array sum, array terms) {
+    FOR_EACH_CELL(terms, i, j) * of_pair(h, &sum, i, h->first_key + j) += *cell(&terms, i, j);
 }
 
 static double of_head(const head *h, array a, double otherwise) {
@@ -93,7 +106,7 @@ static double score(const head *h, int query, int column) {
         (in->mask.data && !*at(&in->mask, h->sample, h->head, query, key)))
         return -INFINITY;
     double s = *cell(&h->products, query, column);
-    if (in->bias.data) s = with_bias(h, s, *at(&in->bias, h->sample, h->head, query, key));
+    if (in->bias.data) s = with_bias(h, s, *of_pair(h, &in->bias, query, key));
     if (in->alibi_slopes.data)
         s = rounded(s - of_head(h, in->alibi_slopes, 0) * fabs((double)ahead), h->of_scores);
     return s;
@@ -195,7 +208,7 @@ static array backward(const head *h, const attention_results *results) {
         double *grad = cell(&grads, i, j);
         *grad = rounded(*cell(&h->weights, i, j) * (*grad - *cell(&delta, i, 0)), h->p);
     }
-    if (in->bias.data) accumulate(of_pairs(h, results->grad_bias), grads);
+    if (in->bias.data) add_to_pairs(h, results->grad_bias, grads);
     if (in->sinks.data) FOR_EACH_CELL(delta, i, c) {
             *at(&results->grad_sinks, 0, h->head, 0, 0) -=
                 rounded(*cell(&h->sink_weights, i, 0) * *cell(&delta, i, c), h->p);
@@ -233,7 +246,7 @@ static void backward_terms(const head *h, array delta, const attention_results *
         *cell(&grads, i, j) = *cell(&dropped, i, j) * *cell(&grads, i, j) +
                               square(*cell(&h->weights, i, j)) * *cell(&delta, i, 0);
     }
-    if (h->in->bias.data) accumulate(of_pairs(h, terms->grad_bias), grads);
+    if (h->in->bias.data) add_to_pairs(h, terms->grad_bias, grads);
     for (int i = 0; i < h->q.shape[ROWS] && h->in->sinks.data; i++)
         *at(&terms->grad_sinks, 0, h->head, 0, 0) +=
             square(*cell(&h->sink_weights, i, 0)) * *cell(&delta, i, 0);

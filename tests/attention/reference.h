@@ -14,6 +14,7 @@ typedef struct {
     array mask, bias, alibi_slopes, sinks;
     double scale, softcap, dropout, out_scale;
     bool upper_triangle;
+    bool bias_by_distance; /* the bias is then one row */
     array dropout_seed;
     bool fp32_scores; /* even in plain attention, whose errors would otherwise hide any other */
 
@@ -33,6 +34,9 @@ typedef struct {
 interval query_rows(const attention_inputs *in, int sample);
 interval key_rows(const attention_inputs *in, int sample);
 interval keys_in_use(const attention_inputs *in, int sample);
+
+/* The entry of a table by distance that a pair uses. */
+int table_entry(const attention_inputs *in, int query, int key);
 
 /* Each step is rounded to the precision, so any but FP64 gives "plain attention". `terms`, if not
  * NULL, receives what support/accuracy.h needs. */

@@ -45,7 +45,6 @@ static void expand_heads(attention_inputs *in) { in->bias.steps[HEADS] = 0; }
 
 /* A bias has its variants only if 4 samples or heads share it, under 1.5e6 scores. Narrow heads and
  * short key ranges keep the reference quick. */
-#define FEW_KEYS(all) .b = 8, .key_end = LIST(all, 1, 0, 17, 5, 33, 2, 9)
 static const attention_case bias_cases[] = {
     {"swin", .b = 209, .h = 3, .lq = 49, .d = 32, .bias = "hrc", .precisions = IN_BF16},
     {"one_tile", .b = 184, .lq = 64, .d = 8, .bias = "1hrc", .causal = true, .precisions = IN_FP16},
