@@ -209,9 +209,24 @@ static void draw_prepared_mask(ak_attention_args *a, ak_prepare_mask_args *m, in
 }
 #endif
 
-/* If `masked`, it has a prepared mask, or a plain one that may be large enough to be prepared. */
-static void draw_attention(bool masked) {
-    const sizes s = start_attention(masked ? "masked_attention" : "attention");
+#ifdef HAS_BIAS_BY_DISTANCE
+static void draw_table(ak_attention_args *a, const sizes *s, int64_t queries, int64_t keys) {
+    if (a->q_offsets.rank && a->k_offsets.rank) queries = keys = queries > keys ? queries : keys;
+    const ak_dtype dtype = with("f32_table", 4) ? AK_F32 : s->dtype;
+    const int64_t samples = noted("table_samples", one_in(4) ? s->samples : 1);
+    const int64_t heads = noted("table_heads", one_in(4) ? 1 : s->heads);
+    a->bias = TENSOR(dtype, samples, heads, queries + keys - 1);
+    a->bias_by_distance = true;
+}
+#endif
+
+/* MASKED has a prepared mask, or a plain one that may be large enough to be prepared. */
+typedef enum { USUAL, MASKED, BY_DISTANCE } attention_kind;
+
+static void draw_attention(attention_kind kind) {
+    static const char *const names[] = {"attention", "masked_attention", "attention_by_distance"};
+    const bool masked = kind == MASKED;
+    const sizes s = start_attention(names[kind]);
     const int64_t keys = noted("Lk", masked ? 256 * up_to_bits(6) : up_to_bits(15));
     /* Bit 0 packs the queries, and bit 1 the keys. Dense queries of packed keys are usually few. */
     const int packing = ONE_OF(0, 0, 0, 0, 0, 1, 2, 2, 3, 3), fill = ONE_OF(1, 2, 2, 8);
@@ -241,6 +256,9 @@ static void draw_attention(bool masked) {
         draw_score_options(&a, &s, queries, keys);
     else if (with("bias", packing == 2 ? 2 : 16))
         a.bias = draw_pairs(s.dtype, &s, queries, keys);
+#ifdef HAS_BIAS_BY_DISTANCE
+    if (kind == BY_DISTANCE) draw_table(&a, &s, queries, keys);
+#endif
 #ifdef HAS_DETERMINISTIC
     a.deterministic = with("deterministic", 8);
 #endif
@@ -262,7 +280,7 @@ static void draw_attention(bool masked) {
 #endif
 }
 
-static void attention(void) { draw_attention(false); }
+static void attention(void) { draw_attention(USUAL); }
 
 /* ---- Decoding ---- */
 
@@ -491,9 +509,12 @@ int main(int argc, char **argv) {
         for (int64_t lot = between(0, 99); lot >= operations[i].percent; i++)
             lot -= operations[i].percent;
         operations[i].run();
-        if (!one_in(8)) continue;
-        printf("problem %" PRId64 ": ", seed); /* a second, which leaves the first as it was */
-        draw_attention(true);
+        /* More may follow, which leave the earlier ones as they were. */
+        for (attention_kind kind = MASKED; kind <= BY_DISTANCE; kind++) {
+            if (!one_in(8)) continue;
+            printf("problem %" PRId64 ": ", seed);
+            draw_attention(kind);
+        }
     }
     return 0;
 }

@@ -27,7 +27,7 @@ typedef struct {
     struct {
         int b, lq, lk, h, hk, d;
         bool causal, varlen_q, varlen_k, deterministic, tf32, on_a100, on_b200;
-        bool bias, shared_bias, mask, padding_mask, prepared_mask, alibi, softcap, dropout;
+        bool bias, shared_bias, table, mask, padding_mask, prepared_mask, alibi, softcap, dropout;
     } is;
     const char *forward, *backward;
 } attention_choice;
@@ -126,6 +126,14 @@ static const attention_choice attention_choices[] = {
      "tile_bias list_tiles sm90_forward(bias)",
      "tile_bias split_lse(mods) prepare_backward sm90_backward_kv(mods) sm90_backward_q(mods) "
      "sm80_bias_gradient(mods)"},
+    {"by_distance", {16, 1024, 1024, 12, 12, 64, .table = true},
+     "tile_bias list_tiles sm90_forward(bias)",
+     "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
+     "convert_grad_bias"},
+    {"by_distance_one_sample", {1, 4096, 4096, 12, 12, 64, .causal = true, .table = true},
+     "tile_bias list_tiles sm90_forward(bias)",
+     "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
+     "convert_grad_bias"},
     {"long_alibi", {4, 4096, 4096, 16, 16, 128, .causal = true, .alibi = true},
      "list_tiles sm90_forward(alibi)",
      "split_lse(alibi) prepare_backward sm90_fused_backward(alibi)"},
@@ -168,7 +176,8 @@ static void choose_attention(const test *t) {
                            .causal = c->is.causal,
                            .softcap = c->is.softcap ? 50 : 0,
                            .dropout = c->is.dropout ? 0.1F : 0,
-                           .allow_tf32 = c->is.tf32};
+                           .allow_tf32 = c->is.tf32,
+                           .bias_by_distance = c->is.table};
     a.v = like(a.k);
     a.out = like(a.q);
     a.lse = c->is.varlen_q ? TENSOR(AK_F32, h, a.q.shape[0]) : TENSOR(AK_F32, b, h, lq);
@@ -177,6 +186,7 @@ static void choose_attention(const test *t) {
     if (c->is.varlen_q) a.q_offsets = a.k_offsets;
     if (c->is.bias) a.bias = TENSOR(dtype, b, h, lq, lk);
     if (c->is.shared_bias) a.bias = TENSOR(dtype, h, lq, lk);
+    if (c->is.table) a.bias = TENSOR(dtype, h, lq + lk - 1);
     if (c->is.mask) a.mask = TENSOR(AK_BOOL, lq, lk);
     if (c->is.padding_mask) a.mask = TENSOR(AK_BOOL, b, 1, 1, lk);
     if (c->is.prepared_mask) a.prepared_mask = imagine_prepared(lq, lk);

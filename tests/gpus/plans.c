@@ -20,6 +20,7 @@ typedef enum {
     MASK,
     PREPARED_MASK,
     BIAS,
+    BIAS_BY_DISTANCE,
     ALIBI,
     SOFTCAP,
     DROPOUT,
@@ -39,7 +40,8 @@ static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int
         .window_left = {o == SLIDING ? 200 : 0, o == SLIDING},
         .softcap = o == SOFTCAP ? 9 : 0,
         .dropout = o == DROPOUT ? 0.5F : 0,
-        .allow_tf32 = p == TF32};
+        .allow_tf32 = p == TF32,
+        .bias_by_distance = o == BIAS_BY_DISTANCE};
     a.v = like(a.k);
     a.out = like(a.q);
     if (o == PACKED) a.q_offsets = a.k_offsets = TENSOR(AK_I32, B + 1);
@@ -47,6 +49,7 @@ static ak_attention_args problem(precision p, int64_t queries, int64_t keys, int
     if (o == MASK) a.mask = TENSOR(AK_BOOL, queries, keys);
     if (o == PREPARED_MASK) a.prepared_mask = imagine_prepared(queries, keys);
     if (o == BIAS) a.bias = TENSOR(dtype, H, queries, keys);
+    if (o == BIAS_BY_DISTANCE) a.bias = TENSOR(dtype, H, queries + keys - 1);
     if (o == ALIBI) a.alibi_slopes = TENSOR(AK_F32, H);
     if (o == DROPOUT) a.dropout_seed = TENSOR(AK_I64, 1);
     return a;
