@@ -40,15 +40,27 @@ def two_parts_inputs(device, batch=3, lq=19, lk=23):
     return [q, k, v, *(torch.randn(shape, device=device) for shape in shapes)]
 
 
-@pytest.mark.parametrize("name", ["attention", "attention_backward", "merge", "merge_backward"])
-def test_opcheck(device, name):
+def assert_opcheck(name, function, tensors):
     with Calls() as calls:
-        results(two_parts, two_parts_inputs(device))
+        results(function, tensors)
     op = getattr(torch.ops.attnkit, name).default
     args = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_("backward" not in name), calls.seen[op]
     )
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_backward", "merge", "merge_backward"])
+def test_opcheck(device, name):
+    assert_opcheck(name, two_parts, two_parts_inputs(device))
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_backward"])
+def test_opcheck_by_distance(device, name):
+    def attend(q, k, v, table):
+        return attnkit.attention(q, k, v, bias=table, bias_by_distance=True, deterministic=True)
+
+    assert_opcheck(name, attend, [*inputs(device), torch.randn(41, 4, device=device).T])
 
 
 def test_compile_with_dynamic_shapes(device):
