@@ -92,6 +92,25 @@ def _bias_row(name: str, shape: Shape, device: str, dtype: torch.dtype) -> Row:
     return Row("biases", f"{name} {shape}", dtype, inputs, found, _passes(length * used, shape))
 
 
+def _table_row(shape: Shape, device: str, dtype: torch.dtype) -> Row:
+    """T5's bias as a table by distance. SDPA's time includes expanding it."""
+    _, length, heads, _ = shape
+
+    def adding(table: Tensor) -> Callable[..., Tensor]:
+        return lambda score, b, h, i, j: score + table[h, j - i + length - 1]
+
+    def expanded(table: Tensor) -> Tensor:
+        return table.unfold(1, length, 1).flip(1).contiguous()[None]
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+        return attnkit.attention(q, k, v, bias=table, bias_by_distance=True)
+
+    found = {OURS: Contender(ours)} | flex_peers(device, score_mod=adding)
+    found |= sdpa_peers(device, expanded)
+    inputs = partial(_normal, [shape] * 3 + [(heads, 2 * length - 1)], device, dtype)
+    return Row("biases", f"T5 table {shape}", dtype, inputs, found, _passes(length**2, shape))
+
+
 # ---- Options ----
 
 
@@ -177,4 +196,6 @@ def _option_rows(shape: Shape, device: str, dtype: torch.dtype) -> Iterator[Row]
 def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
     for name, shape in BIASES[device]:
         yield _bias_row(name, shape, device, dtype)
+        if name == "T5":
+            yield _table_row(shape, device, dtype)
     yield from _option_rows(OPTIONS[device], device, dtype)
