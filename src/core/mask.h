@@ -34,9 +34,10 @@ typedef struct {
     uint64_t rows[2][CELL]; /* bit j of rows[BY_QUERY][i] is bit i of rows[BY_KEY][j] */
 } cell_pattern;
 
-/* A bit for each of WORD_CELLS cells across: live for any of the stripe's rows, whole for all. */
-typedef struct __attribute__((aligned(8))) {
-    uint32_t live, whole;
+/* A bit for each of WORD_CELLS cells across. */
+typedef struct __attribute__((aligned(16))) {
+    uint32_t live, whole; /* for any of the stripe's rows; for all */
+    uint32_t halves[2];   /* live for any of its first 64 rows; of its last */
 } stripe_word;
 
 typedef struct __attribute__((aligned(16))) {

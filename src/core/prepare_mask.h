@@ -193,7 +193,8 @@ INLINE stripe_word summarise_cell(const prepared_mask *m, int plane, int axis, i
     const uint32_t second = cell_at(m, plane, axis, 2 * index + 1, across);
     const bool exists = across < cell_count(m->shape, !axis);
     const stripe_word bits = {exists && (first | second) != HIDDEN_CELL,
-                              exists && first == WHOLE_CELL && second == WHOLE_CELL};
+                              exists && first == WHOLE_CELL && second == WHOLE_CELL,
+                              {exists && first != HIDDEN_CELL, exists && second != HIDDEN_CELL}};
     return bits;
 }
 

@@ -68,6 +68,13 @@ static const attention_case cases[] = {
      .key_end = LIST(140, 0, 9, 70, 2048), .precisions = IN_FP16},
     {"early_tiles_square", .lq = 2048, .d = 8, MASK("rc", SINKS_AND_WINDOW, FROM_INTERVALS), .precisions = IN_BF16},
 
+    /* Hopper's forward takes most of these tiles by halves. */
+    {"halves", .hk = 1, .lq = 330, .lk = 2300, .d = 128, MASK("hrc", SPARSE_CELLS, FROM_PAIRS), .precisions = IN_16_BITS},
+    {"halves_causal", .b = 3, .lq = 256, .lk = 1500, MASK("shrc", SPARSE_CELLS, FROM_PAIRS), .causal = true,
+     .key_begin = LIST(0, 70, 700), .key_end = LIST(1500, 1001, 1490), .deterministic_forward = true, .precisions = IN_16_BITS},
+    {"halves_many_tiles", .b = 3, .h = 96, .hk = 48, .lq = 128, .lk = 600, .d = 8, MASK("shrc", SPARSE_CELLS, FROM_PAIRS),
+     .sinks = true, .precisions = IN_BF16},
+
     /* Too few tiles for a GPU, which divides the keys. */
     {"split_kv", .b = 2, .h = 2, .hk = 1, .lq = 20, .lk = 2777, MASK("s1rc", RANDOM_BLOCKS, FROM_PAIRS)},
     {"split_kv_empty_parts", .h = 2, .lq = 70, .lk = 2500, .d = 128, MASK("hrc", DOCUMENTS, FROM_INTERVALS),
@@ -180,6 +187,7 @@ static const attention_case head_size_cases[] = {
 /* These run with each kind of values. */
 static const attention_case value_cases[] = {
     {"blocks", .h = 1, .lq = 140, .lk = 700, MASK("rc", RANDOM_BLOCKS, FROM_PAIRS), .block = {64, 64}},
+    {"halves", .h = 1, .lq = 128, .lk = 900, MASK("rc", SPARSE_CELLS, FROM_PAIRS), .precisions = IN_16_BITS},
     {"documents", .h = 1, .lq = 400, .d = 128, MASK("rc", DOCUMENTS, FROM_INTERVALS), .causal = true,
      .precisions = IN_16_BITS},
 };

@@ -69,6 +69,12 @@ static bool is_right_stripe(const prepared_mask *m, int plane, int axis, int ind
         if ((word.live >> i % WORD_CELLS & 1) != (kind != HIDDEN_CELL) ||
             (word.whole >> i % WORD_CELLS & 1) != (kind == WHOLE_CELL))
             return false;
+        for (int half = 0; half < 2; half++) {
+            const int row = min_int(index * STRIPE + half * CELL, (pairs.shape[ROWS] - 1) & -CELL);
+            if ((word.halves[half] >> i % WORD_CELLS & 1) !=
+                (kind_of(pairs, row, CELL, i * CELL) != HIDDEN_CELL))
+                return false;
+        }
         if (kind == HIDDEN_CELL) continue;
         if (!want.live_cells++) want.begin = i;
         want.end = i + 1;

@@ -7,8 +7,9 @@ enum { STRIPE_ROWS = 128 };
 
 const char *structure_name(mask_structure structure) {
     static const char *const names[MASK_STRUCTURES] = {
-        "scattered",     "documents", "prefix",        "sinks_and_window", "shared_prompt",
-        "random_blocks", "key_holes", "empty_stripes", "all_hidden",       "all_visible"};
+        "scattered",     "documents",     "prefix",       "sinks_and_window",
+        "shared_prompt", "random_blocks", "sparse_cells", "key_holes",
+        "empty_stripes", "all_hidden",    "all_visible"};
     return names[structure];
 }
 
@@ -53,15 +54,16 @@ static array run_of(array a, int axis, int begin, int length) {
     return slice(a, axis, begin, (int)fmin((double)begin + length, a.shape[axis]));
 }
 
-static void draw_blocks(array plane, const int block[2]) {
+/* A block is scattered, whole or hidden by its lot, of which there are `lots`. */
+static void draw_blocks(array plane, const int block[2], int lots) {
     for (int i = 0; i < plane.shape[ROWS]; i += block[0])
         for (int j = 0; j < plane.shape[COLUMNS]; j += block[1]) {
             const array pairs = run_of(run_of(plane, ROWS, i, block[0]), COLUMNS, j, block[1]);
-            const int lot = between(0, 4);
+            const int lot = between(0, lots - 1);
             if (lot == 0)
                 scatter(pairs);
             else
-                fill(pairs, lot % 2);
+                fill(pairs, lot == 1 || lot == 3);
         }
 }
 
@@ -80,7 +82,8 @@ static void empty_stripes(array plane) {
 static void draw_plane(array plane, mask_structure structure, const int block[2]) {
     switch (structure) {
     case SCATTERED: scatter(plane); break;
-    case RANDOM_BLOCKS: draw_blocks(plane, block); break;
+    case RANDOM_BLOCKS: draw_blocks(plane, block, 5); break;
+    case SPARSE_CELLS: draw_blocks(plane, (int[]){64, 64}, 12); break;
     case EMPTY_STRIPES: empty_stripes(plane); break;
     case ALL_HIDDEN:
     case ALL_VISIBLE: fill(plane, structure == ALL_VISIBLE); break;

@@ -10,7 +10,8 @@ typedef enum {
     SINKS_AND_WINDOW,
     SHARED_PROMPT, /* each answer sees the prompt and its own past */
     RANDOM_BLOCKS, /* hidden, whole or scattered */
-    KEY_HOLES,     /* padding: runs of keys that no query sees */
+    SPARSE_CELLS, /* the same, but of 64 x 64, and so few that neighbouring rows share hardly any */
+    KEY_HOLES,    /* padding: runs of keys that no query sees */
     EMPTY_STRIPES, /* single queries, and aligned runs of 128 queries or keys, see nothing */
     ALL_HIDDEN,
     ALL_VISIBLE,

@@ -89,8 +89,10 @@ static void summarise_stripe(const prepared_mask *m, int plane, int axis, int in
     memset(words, 0, sizeof *words * word_count(m->shape, axis));
     for (int cell = 0; cell < cell_count(m->shape, !axis); cell++) {
         const stripe_word bits = summarise_cell(m, plane, axis, index, cell);
-        words[cell / WORD_CELLS].live |= bits.live << cell % WORD_CELLS;
-        words[cell / WORD_CELLS].whole |= bits.whole << cell % WORD_CELLS;
+        stripe_word *word = &words[cell / WORD_CELLS];
+        word->live |= bits.live << cell % WORD_CELLS;
+        word->whole |= bits.whole << cell % WORD_CELLS;
+        for (int i = 0; i < 2; i++) word->halves[i] |= bits.halves[i] << cell % WORD_CELLS;
     }
 }
 

@@ -20,11 +20,15 @@ DEVICE uint32_t cells_within(range cells, int word) {
 }
 
 // A bit at the first cell of each unit.
-template <int SPAN> DEVICE stripe_word units_in_word(const CellWalk *walk, int word) {
+struct Units {
+    uint32_t live, whole;
+};
+
+template <int SPAN> DEVICE Units units_in_word(const CellWalk *walk, int word) {
     static_assert(SPAN <= 2);
-    const stripe_word bits = walk->words[word];
-    const uint32_t live = bits.live & cells_within(walk->live, word);
-    const uint32_t whole = bits.whole & live & cells_within(walk->whole, word);
+    const uint2 bits = *(const uint2 *)&walk->words[word].live;
+    const uint32_t live = bits.x & cells_within(walk->live, word);
+    const uint32_t whole = bits.y & live & cells_within(walk->whole, word);
     if (SPAN == 1) return {live, whole};
     return {(live | live >> 1) & 0x55555555, whole & whole >> 1 & 0x55555555};
 }
@@ -45,7 +49,7 @@ DEVICE void start_walk(CellWalk *walk, const prepared_mask *m, int plane, int ax
     int live = 0, whole = 0;
     NO_UNROLL
     for (int word = walk->live.begin >> 5; WORD_CELLS * word < walk->live.end; word++) {
-        const stripe_word units = units_in_word<SPAN>(walk, word);
+        const Units units = units_in_word<SPAN>(walk, word);
         live += count_bits(units.live);
         whole += count_bits(units.whole);
     }
@@ -69,11 +73,37 @@ template <int SPAN> DEVICE int next_unit(const CellWalk *walk, WalkCursor *at, i
         if (n == 0 || n == walk->masked) at->word = (walk->live.begin >> 5) - 1;
         NO_UNROLL
         do {
-            const stripe_word units = units_in_word<SPAN>(walk, ++at->word);
+            const Units units = units_in_word<SPAN>(walk, ++at->word);
             at->left = n < walk->masked ? units.live & ~units.whole : units.whole;
         } while (!at->left);
     }
     const int cell = WORD_CELLS * at->word + lowest_bit(at->left);
     at->left &= at->left - 1;
+    return cell;
+}
+
+// ---- A walk by halves: each half of the stripe visits only its own live cells ----
+
+DEVICE uint32_t half_in_word(const CellWalk *walk, int half, int word) {
+    return walk->words[word].halves[half] & cells_within(walk->live, word);
+}
+
+// The live cells of the half that has more.
+DEVICE int count_by_halves(const CellWalk *walk) {
+    int first = 0, second = 0;
+    NO_UNROLL
+    for (int word = walk->live.begin >> 5; WORD_CELLS * word < walk->live.end; word++) {
+        first += count_bits(half_in_word(walk, 0, word));
+        second += count_bits(half_in_word(walk, 1, word));
+    }
+    return max_int(first, second);
+}
+
+// A half's first live cell from `cell` on. It is live.end or more if there is none.
+DEVICE int next_in_half(const CellWalk *walk, int half, int cell) {
+    NO_UNROLL
+    for (; cell < walk->live.end; cell = (cell | WORD_CELLS - 1) + 1)
+        if (const uint32_t later = walk->words[cell >> 5].halves[half] >> (cell & 31))
+            return cell + lowest_bit(later);
     return cell;
 }

@@ -30,8 +30,9 @@ DEVICE void issue_row_products(float *d, Operand<OWN_ROWS> own, Operand<BLOCK_RO
 // Issues sum += weights (N rows of block), between the caller's fence and commit.
 template <int N, int COLUMNS, int ROWS>
 DEVICE void issue_weighted_rows(float *sum, const uint32_t *weights,
-                                char (*block)[ROWS][SLAB_ROW_BYTES], bool accumulate) {
-    const auto rows = operand<DOWN_ROWS>(block);
+                                char (*block)[ROWS][SLAB_ROW_BYTES], bool accumulate,
+                                int first_row = 0) {
+    const auto rows = operand<DOWN_ROWS>(block, first_row);
     UNROLL
     for (int i = 0; i < N / 16; i++)
         wgmma<COLUMNS, DOWN_ROWS>(sum, weights + 4 * i, step_of<DOWN_ROWS>(rows, i),

@@ -19,6 +19,16 @@ DEVICE void find_keys(const MaskedTile *m, WalkCursor *cursor, int n, int *keys)
                       : m->keys.end;
 }
 
+// The same by halves. The keys still hold the block before.
+DEVICE void find_keys_by_halves(const MaskedTile *m, int n, int *keys) {
+    UNROLL
+    for (int i = 0; i < BLOCK_CELLS; i++) {
+        const int cell =
+            next_in_half(&m->walk, i, n == 0 ? m->walk.live.begin : (unsigned)keys[i] / CELL + 1);
+        keys[i] = cell < m->walk.live.end ? max_int(CELL * cell, m->keys.begin) : m->keys.end;
+    }
+}
+
 // Only blocks that need masking are described.
 DEVICE void describe_block(const prepared_mask *mask, const MaskedTile *m, int n, const int *keys,
                            VisitedCell *to) {
@@ -32,8 +42,7 @@ DEVICE void describe_block(const prepared_mask *mask, const MaskedTile *m, int n
         to[i].by_position = is_masked_by_position<1>(&m->walk, cell);
         UNROLL
         for (int r = 0; r < 2; r++)
-            cells[i][r] =
-                load_if<4>(mask->cells + (m->cell_rows[r] + cell), n + i < m->walk.visited);
+            cells[i][r] = load_if<4>(mask->cells + (m->cell_rows[r] + cell), keys[i] < m->keys.end);
         compiler_barrier();
     }
     UNROLL
@@ -61,14 +70,16 @@ template <int WHICH> DEVICE void load_cells(const Params *params) {
         if (smem.tiles[tiles % TILE_STAGES].blocks == 0) return lend_stage(WHICH, item);
         const MaskedTile *m = &smem.masked_tiles[tiles % TILE_STAGES];
         WalkCursor cursor = {};
-        int n = 0;
+        int n = 0, keys[BLOCK_CELLS] = {};
         NO_UNROLL
         do {
             const int left = m->walk.visited - n;
             if (left <= LOOKAHEAD_CELLS && (n == 0 || left + BLOCK_CELLS > LOOKAHEAD_CELLS))
                 mbarrier_arrive(&smem.tile_wanted);
-            int keys[BLOCK_CELLS];
-            find_keys(m, &cursor, n, keys);
+            if (BLOCK_CELLS == 2 && m->by_halves)
+                find_keys_by_halves(m, n, keys);
+            else
+                find_keys(m, &cursor, n, keys);
             if (WHICH == K)
                 describe_block(&params->problem.prepared, m, n, keys,
                                smem.visited[item % CELL_STAGES]);

@@ -5,7 +5,8 @@
 //
 // Tiling. One CTA runs on each SM, and takes tiles from the tile scheduler. A tile is TILE_ROWS
 // queries of one head. It visits the keys that they see in blocks of BLOCK_KEYS, first to last.
-// Under a prepared mask it visits only the live cells, as lib/cell_walk.cuh orders them.
+// Under a prepared mask it visits only the live cells, as lib/cell_walk.cuh orders them. If its two
+// halves share few of those, it goes by halves: a block has one cell for each warpgroup.
 //
 // Roles. One producer thread loads Q, K and V by TMA, each into its own pipeline (tma.cuh). Two or
 // three consumer warpgroups own 64 queries each, and hold S, P and O in registers.
@@ -48,7 +49,7 @@ struct Consumer {
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
     int warpgroup;
-    bool o_started;
+    bool o_started, by_halves;
 };
 
 DEVICE const ForwardTile *tile_of(const Consumer *c) { return &smem.tiles[c->tiles % TILE_STAGES]; }
@@ -59,9 +60,15 @@ DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c) {
                           WARP_ROWS * consumer_warp(), BACKWARDS ? -c->block.key : c->block.key);
 }
 
+// The first of a block's cells that this warpgroup takes.
+template <int KEYS> DEVICE int first_cell(const Consumer *c) {
+    return PREPARED_MASKS && KEYS < BLOCK_KEYS && c->by_halves ? c->warpgroup : 0;
+}
+
 template <int KEYS> DEVICE void issue_qk(Consumer *c) {
     const auto q = operand<ALONG_COLUMNS>(smem.q[c->tiles % Q_STAGES], 64 * c->warpgroup);
-    const auto k = operand<ALONG_COLUMNS>(smem.kv[K][c->item % KV_STAGES]);
+    const auto k =
+        operand<ALONG_COLUMNS>(smem.kv[K][c->item % KV_STAGES], CELL * first_cell<KEYS>(c));
     issue_row_products<KEYS, QK_HEAD_SIZE, Q_IN_REGISTERS * STEPS>(c->s, q, k, c->q);
 }
 
@@ -69,15 +76,15 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
     consumer_wait(&smem.kv_pipeline[V], c->item - 1);
     wgmma_fence();
     issue_weighted_rows<KEYS, V_HEAD_SIZE>(c->o, c->p, smem.kv[V][(c->item - 1) % KV_STAGES],
-                                           c->o_started);
+                                           c->o_started, CELL * first_cell<KEYS>(c));
     wgmma_commit();
     c->o_started = true;
 }
 
 enum Masking { UNMASKED, MAY_MASK };
 
-DEVICE const VisitedCell *cells_of(const Consumer *c) {
-    return smem.visited[c->item % CELL_STAGES];
+template <int KEYS> DEVICE const VisitedCell *cells_of(const Consumer *c) {
+    return smem.visited[c->item % CELL_STAGES] + first_cell<KEYS>(c);
 }
 
 // Starts to load the thread's rows of a prepared mask, which arrive while Q K^T runs.
@@ -87,7 +94,7 @@ template <int KEYS> DEVICE void request_mask_rows(const Params *params, Consumer
     UNROLL
     for (int i = 0; i < KEYS / CELL; i++) {
         const uint32_t cell =
-            needs_masking(c->block, KEYS) ? cells_of(c)[i].cells[c->warpgroup] : WHOLE_CELL;
+            needs_masking(c->block, KEYS) ? cells_of<KEYS>(c)[i].cells[c->warpgroup] : WHOLE_CELL;
         const uint64_t *upper = pattern_row(&params->problem.prepared, cell, BY_QUERY, row);
         UNROLL
         for (int r = 0; r < 2; r++) c->mask_rows[i][r] = load_early(upper + 8 * r);
@@ -98,7 +105,7 @@ template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
     if (!needs_masking(c->block, KEYS)) return;
     UNROLL
     for (int i = 0; i < KEYS / CELL; i++) {
-        const VisitedCell *cell = &cells_of(c)[i];
+        const VisitedCell *cell = &cells_of<KEYS>(c)[i];
         const bool by_position = cell->by_position;
         if (!by_position && cell->cells[c->warpgroup] == WHOLE_CELL) continue;
         apply_cell<false>(c->s + CELL / 2 * i, c->mask_rows[i], by_position, [&] {
@@ -174,23 +181,22 @@ DEVICE void end_block(Consumer *c) {
     c->block.key += BLOCK_KEYS;
 }
 
-DEVICE void first_block(const Params *params, Consumer *c) {
+template <int KEYS> DEVICE void first_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
-    look_ahead<BLOCK_KEYS, MAY_MASK>(params, c);
+    look_ahead<KEYS, MAY_MASK>(params, c);
     ping_pong_wait(c->warpgroup);
-    issue_qk<BLOCK_KEYS>(c);
+    issue_qk<KEYS>(c);
     ping_pong_signal<CONSUMERS>(c->warpgroup);
     if (c->tiles > 0) return_out_stages(c->item - 1);
-    await_scores<BLOCK_KEYS, 0>(params, c);
+    await_scores<KEYS, 0>(params, c);
 
-    float w[BLOCK_KEYS / 2], row_max[2];
+    float w[KEYS / 2], row_max[2];
     UNROLL
-    for (int r = 0; r < 2; r++)
-        row_max[r] = fmaxf(reduce_row_max<BLOCK_KEYS / 2>(c->s, r), LOWEST_SCORE);
+    for (int r = 0; r < 2; r++) row_max[r] = fmaxf(reduce_row_max<KEYS / 2>(c->s, r), LOWEST_SCORE);
     set_row_max(params, c, row_max);
-    redo_weights<BLOCK_KEYS / 2>(params, c->s, row_max, w, c->sum);
-    pack_weights<BLOCK_KEYS>(params, c, w);
-    pin<BLOCK_KEYS / 4>(c->p);
+    redo_weights<KEYS / 2>(params, c->s, row_max, w, c->sum);
+    pack_weights<KEYS>(params, c, w);
+    pin<KEYS / 4>(c->p);
     c->o_started = false;
     end_block(c);
 }
@@ -198,13 +204,14 @@ DEVICE void first_block(const Params *params, Consumer *c) {
 // First to last, ALiBi's scores rise in every block, so a stale maximum would redo them all.
 enum Maximum { STALE, RUNNING };
 
-template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE>
+template <int KEYS, Masking MASKING = MAY_MASK, Maximum MAXIMUM = STALE,
+          int KEYS_BEFORE = BLOCK_KEYS>
 DEVICE void mainloop_block(const Params *params, Consumer *c) {
     consumer_wait(&smem.kv_pipeline[K], c->item);
     look_ahead<KEYS, MASKING>(params, c);
     ping_pong_wait(c->warpgroup);
     issue_qk<KEYS>(c);
-    issue_pv<BLOCK_KEYS>(c);
+    issue_pv<KEYS_BEFORE>(c);
     ping_pong_signal<CONSUMERS>(c->warpgroup);
     await_scores<KEYS, 1, MASKING>(params, c);
 
@@ -265,11 +272,20 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
     c->tiles++;
 }
 
+DEVICE void consume_by_halves(const Params *params, Consumer *c) {
+    first_block<HALF_KEYS>(params, c);
+    NO_UNROLL
+    while (c->block.key <= c->last_key)
+        mainloop_block<HALF_KEYS, MAY_MASK, STALE, HALF_KEYS>(params, c);
+    epilogue<HALF_KEYS>(params, c);
+}
+
 DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     const ForwardTile *t = tile_of(c);
     const int row = t->row + 64 * c->warpgroup;
     // A walk's blocks count their keys as if its cells lay side by side.
-    const CellWalk *walk = &smem.masked_tiles[c->tiles % TILE_STAGES].walk;
+    const MaskedTile *masked = &smem.masked_tiles[c->tiles % TILE_STAGES];
+    const CellWalk *walk = &masked->walk;
     c->block =
         uniform(PREPARED_MASKS ? BlockIterator{{CELL * walk->masked, CELL * walk->visited}, 0}
                                : blocks_from(&t->seq, t->first_key, row, 64));
@@ -288,7 +304,10 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
             ldmatrix_x4(c->q + 4 * i, lane_fragment(smem.q[0], WARP_ROWS * consumer_warp(), i));
     }
 
-    first_block(params, c);
+    c->by_halves = PREPARED_MASKS && BLOCK_CELLS == 2 && uniform(masked->by_halves);
+    if (c->by_halves) return consume_by_halves(params, c);
+
+    first_block<BLOCK_KEYS>(params, c);
     if (SCORE_MODS == ALL_MODS && has_position_term(&params->problem)) {
         NO_UNROLL
         while (c->block.key < end) mainloop_block<BLOCK_KEYS, MAY_MASK, RUNNING>(params, c);

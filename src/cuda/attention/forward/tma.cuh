@@ -22,7 +22,7 @@ enum {
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
     BLOCK_CELLS = BLOCK_KEYS / CELL,
-    CELL_STAGES = 8, // likewise, more than KV_STAGES
+    CELL_STAGES = 6, // likewise: one is written before its K is free, and read after
 };
 
 // ALiBi's scores rise toward the diagonal, so a stale maximum holds only if blocks go last to
@@ -50,6 +50,7 @@ struct MaskedTile {
     range keys;       // from the first that the tile sees to the last in use
     row_run runs[2];  // of K and V, from the sequence's first key
     int cell_rows[2]; // where each consumer's row of cells starts
+    bool by_halves;   // each consumer takes its own one of a block's two cells
 };
 
 enum { K, V };
@@ -72,6 +73,7 @@ struct Shared {
     VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
+static_assert(!PREPARED_MASKS || CELL_STAGES >= KV_STAGES + 2);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
 
 extern __shared__ __align__(1024) char dynamic_smem[];
@@ -114,6 +116,12 @@ DEVICE int start_cells(const attention_problem *p, const ForwardTile *t, range k
         m->cell_rows[i] = cell_index(p->prepared.shape, plane, (unsigned)t->row / CELL + i, 0);
     }
     m->keys = {keys.begin, t->seq.keys.end};
+    compiler_barrier();
+    // A block by halves has half the products, and takes about two thirds of the time.
+    const bool may_halve = BLOCK_CELLS == 2 && 2 * m->walk.masked > m->walk.visited;
+    const int halved = may_halve ? count_by_halves(&m->walk) : 0;
+    m->by_halves = may_halve && 4 * halved < 3 * m->walk.visited;
+    if (m->by_halves) m->walk.masked = m->walk.visited = 2 * halved;
     return max_int((m->walk.visited + BLOCK_CELLS - 1) / BLOCK_CELLS, 1);
 }
 

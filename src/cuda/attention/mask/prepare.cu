@@ -98,8 +98,9 @@ DEVICE void summarise_word(const prepared_mask *m, int axis) {
     const int word = take_digit(&rest, word_count(m->shape, axis));
     const int index = take_digit(&rest, stripe_count(m->shape, axis));
     const stripe_word bits = summarise_cell(m, rest, axis, index, WORD_CELLS * word + lane_id());
-    const stripe_word all = {__ballot_sync(ALL_LANES, bits.live),
-                             __ballot_sync(ALL_LANES, bits.whole)};
+    const auto gather = [](uint32_t bit) { return __ballot_sync(ALL_LANES, bit); };
+    const stripe_word all = {
+        gather(bits.live), gather(bits.whole), {gather(bits.halves[0]), gather(bits.halves[1])}};
     if (lane_id() == 0) m->words[axis][own] = all;
 }
 
