@@ -217,10 +217,15 @@ typedef struct {
     /* In place of `mask`, and indexed as that is. Only its B and H broadcast. */
     ak_prepared_mask prepared_mask;
 
-    /* Makes `bias` a table that broadcasts to (B, H, Lq + Lk - 1), whose entry j - i + Lq - 1 is
-     * bias_ij. On a packed side, Lq or Lk is what the table leaves room for, and no sample may be
-     * longer. If both are packed, they are equal. */
+    /* Makes `bias` a table of (B or 1, H or 1, Lq + Lk - 1), whose entry j - i + Lq - 1 is bias_ij.
+     * On a packed side, Lq or Lk is what the table leaves room for, and no sample may be longer. If
+     * both are packed, they are equal. */
     bool bias_by_distance;
+
+    /* If not 0, distances are in two dimensions. The queries and the keys, neither packed, are
+     * grids of Hq and Hk rows of this width W. The table's last axis is then a flattened
+     * (Hq + Hk - 1, 2 W - 1), indexed by (y_j - y_i + Hq - 1, x_j - x_i + W - 1). */
+    int64_t bias_grid_width;
 } ak_attention_args;
 
 AK_API ak_status ak_attention(const ak_attention_args *args, const ak_context *context);

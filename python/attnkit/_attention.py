@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     deterministic: bool
     heads_first: bool
     bias_by_distance: bool
+    bias_grid_width: int
 
 
 # The operators take a PreparedMask in pieces.
@@ -239,8 +240,10 @@ def attention(
     Args:
         bias, mask: broadcast to (B, H, Lq, Lk). False in the mask hides a key. The mask may be a
             `PreparedMask`.
-        bias_by_distance: the bias is a table that broadcasts to (B, H, Lq + Lk - 1), whose entry
+        bias_by_distance: the bias is a table of ([B,] [H,] Lq + Lk - 1), whose entry
             j - i + Lq - 1 is bias_ij.
+        bias_grid_width: its distances are in grids of this width W. Its last axis is a flattened
+            (Hq + Hk - 1, 2 W - 1), indexed by (y_j - y_i + Hq - 1, x_j - x_i + W - 1).
         sinks: (H). alibi_slopes: (H) or (B, H).
         q_offsets, k_offsets: (B + 1) integers that pack a side's samples end to end. Its tensors
             lose their B axis.

@@ -72,7 +72,8 @@ TABLE(ak_attention_fields, allow_tf32,
     FIELD(allow_tf32, INPUT),
     FIELD(deterministic, INPUT),
     PREPARED_MASK(prepared_mask, INPUT),
-    FIELD(bias_by_distance, INPUT));
+    FIELD(bias_by_distance, INPUT),
+    FIELD(bias_grid_width, INPUT));
 #undef ARGS
 
 #define ARGS ak_attention_backward_args

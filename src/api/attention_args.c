@@ -114,37 +114,68 @@ static ak_status read_score_tensor(argument a, unsigned dtypes, attention_proble
     return AK_OK;
 }
 
-ak_status ak_view_by_distance(const attention_problem *p, extents *size, view *v) {
+/* The queries and the keys that a table of size->columns entries is for. */
+static ak_status read_line(const attention_problem *p, extents *size) {
     const int64_t entries = size->columns;
     const bool packed_q = has_offsets(&p->queries), packed_k = has_offsets(&p->keys);
     size->rows = !packed_q  ? p->queries.rows
                  : packed_k ? (entries + 1) / 2
                             : entries + 1 - p->keys.rows;
     size->columns = !packed_k ? p->keys.rows : packed_q ? size->rows : entries + 1 - size->rows;
-    if (size->rows < 0 || size->columns < 0 ||
-        entries != max_i64(size->rows + size->columns - 1, 0))
+    if (size->rows >= 0 && size->columns >= 0 &&
+        entries == max_i64(size->rows + size->columns - 1, 0))
+        return AK_OK;
+    return FAIL(AK_INVALID,
+                "bias has %" PRId64 " entries, but by distance it must have Lq + Lk - 1", entries);
+}
+
+static ak_status read_grid(const attention_problem *p, int64_t width, extents *size) {
+    const int64_t queries = p->queries.rows, keys = p->keys.rows, entries = size->columns;
+    if (has_offsets(&p->queries) || has_offsets(&p->keys))
+        return FAIL(AK_INVALID, "bias_grid_width cannot be given with offsets");
+    if (width < 0 || width > AK_MAX_LENGTH || queries % width || keys % width)
         return FAIL(AK_INVALID,
-                    "bias has %" PRId64 " entries, but by distance it must have Lq + Lk - 1",
-                    entries);
-    v->row_stride = size->rows > 1 ? -v->column_stride : 0;
-    if (size->rows > 1) v->data += (size->rows - 1) * v->column_stride;
-    if (size->columns <= 1) v->column_stride = 0;
-    return AK_OK;
+                    "bias_grid_width is %" PRId64 ", but must be positive and divide %" PRId64
+                    " queries and %" PRId64 " keys",
+                    width, queries, keys);
+    const int64_t rows = max_i64((queries + keys) / width - 1, 0), columns = 2 * width - 1;
+    size->rows = queries;
+    size->columns = keys;
+    if (entries == rows * columns) return AK_OK;
+    return FAIL(AK_INVALID,
+                "bias has %" PRId64 " entries, but in this grid it must have %" PRId64
+                " x %" PRId64,
+                entries, rows, columns);
+}
+
+ak_status ak_read_table_extents(const attention_problem *p, int64_t grid_width, extents *size) {
+    return grid_width ? read_grid(p, grid_width, size) : read_line(p, size);
+}
+
+void ak_view_table_by_pair(extents size, divisor grid, view *v) {
+    v->row_stride = size.rows > 1 ? -v->column_stride : 0;
+    if (size.rows > 1) v->data += place_of((int)size.rows - 1, grid) * v->column_stride;
+    if (size.columns <= 1) v->column_stride = 0;
 }
 
 static ak_status read_bias(const ak_attention_args *args, attention_problem *p) {
     const argument bias = ARGUMENT(args, bias);
     const unsigned dtypes = DTYPE(AK_F32) | DTYPE(p->q.dtype);
+    if (args->bias_grid_width && !args->bias_by_distance)
+        return FAIL(AK_INVALID, "bias_grid_width is set without bias_by_distance");
     if (!args->bias_by_distance) return read_score_tensor(bias, dtypes, p, &p->bias);
     if (!given(bias)) return FAIL(AK_INVALID, "bias_by_distance is set without a bias");
     extents size = {p->samples, p->heads, 1, -1};
     TRY(ak_read_broadcast(bias, dtypes, "shc", &size, &p->bias));
-    TRY(ak_view_by_distance(p, &size, &p->bias));
+    TRY(ak_read_table_extents(p, args->bias_grid_width, &size));
     p->queries.max_length = min_int(p->queries.max_length, (int)size.rows);
     p->keys.max_length = min_int(p->keys.max_length, (int)size.columns);
     /* Or else it is a plain row or column. */
     p->bias_by_distance =
         size.rows > 1 && size.columns > 1 && p->queries.max_length && p->keys.max_length;
+    if (p->bias_by_distance && args->bias_grid_width > 1)
+        p->bias_grid = divisor_of((int)args->bias_grid_width);
+    ak_view_table_by_pair(size, p->bias_grid, &p->bias);
     return AK_OK;
 }
 

@@ -19,8 +19,9 @@ ak_status ak_read_query_rows(const attention_problem *p, argument a, int columns
 ak_status ak_read_key_rows(const attention_problem *p, argument a, int columns, view *v);
 ak_status ak_read_lse(const attention_problem *p, argument a, view *v);
 
-/* Turns the view and the extents of a table by distance into those of its matrix. */
-ak_status ak_view_by_distance(const attention_problem *p, extents *size, view *v);
+/* Turn the extents and the view of a table by distance into those of its matrix. */
+ak_status ak_read_table_extents(const attention_problem *p, int64_t grid_width, extents *size);
+void ak_view_table_by_pair(extents size, divisor grid, view *v);
 
 /* The gradients that every backward has: of out, lse, q, k and v. */
 ak_status ak_read_gradients(const ak_attention_backward_args *args, const attention_problem *p,

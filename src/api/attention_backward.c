@@ -15,8 +15,10 @@ static ak_status read_bias_gradient(argument grad, const ak_attention_args *forw
     axes += strlen(axes) - bias.tensor->rank;
     TRY(ak_read_view(grad, DTYPE(bias.tensor->dtype), axes, size, &grads->bias));
     /* Without queries or keys no pair uses a table, which then counts as one plain row. */
-    if (forward->bias_by_distance && p->queries.max_length && p->keys.max_length)
-        TRY(ak_view_by_distance(p, &size, &grads->bias));
+    if (forward->bias_by_distance && p->queries.max_length && p->keys.max_length) {
+        TRY(ak_read_table_extents(p, forward->bias_grid_width, &size));
+        if (!p->bias_by_distance) ak_view_table_by_pair(size, p->bias_grid, &grads->bias);
+    }
     grads->bias_samples = (int)size.samples;
     grads->bias_heads = (int)size.heads;
     grads->bias_rows = (int)size.rows;

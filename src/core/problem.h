@@ -1,7 +1,7 @@
 /* An attention call after its checks: all that a back end needs, in a form a kernel can take. */
 #pragma once
 
-#include "core/divisor.h"
+#include "core/bias_table.h"
 #include "core/mask.h"
 #include "core/view.h"
 
@@ -67,8 +67,8 @@ typedef struct {
 
     prepared_mask prepared; /* in place of `mask` */
 
-    /* The bias is a view of a table, with opposite strides along its rows and its columns. */
-    bool bias_by_distance;
+    bool bias_by_distance; /* see bias_table.h */
+    divisor bias_grid;     /* its width, or zeroed */
 } attention_problem;
 
 INLINE bool has_prepared_mask(const attention_problem *p) {
@@ -80,8 +80,8 @@ typedef struct {
     view q, k, v;
     view bias, sinks; /* optional */
 
-    /* The bias's own shape. An axis of size 1 is summed over. So is each diagonal, if the bias is
-     * by distance. */
+    /* The bias's own shape. An axis of size 1 is summed over. By distance, `bias` is the table as
+     * one row, and these are the rows and columns that it stands for. */
     int bias_samples, bias_heads, bias_rows, bias_columns;
 
     bool deterministic;
@@ -103,6 +103,7 @@ typedef struct {
 /* The bounds on the scale keep kernels that fold it into the exponent away from 0 * inf. */
 #define OTHER_SCORE_MOD_LIST(X)                                                                    \
     X(FEATURE_BIAS, "a bias", has(&p->bias))                                                       \
+    X(FEATURE_BIAS_GRID, "bias_grid_width", p->bias_grid.value)                                    \
     X(FEATURE_DROPOUT, "dropout", p->dropout_seed)                                                 \
     X(FEATURE_UNUSUAL_SCALE, "a scale outside 2^-20 to 2^20",                                      \
       !(p->scale > 0x1p-20F && p->scale < 0x1p20F))

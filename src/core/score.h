@@ -21,7 +21,8 @@ INLINE float with_alibi(float score, float slope, float distance) {
 }
 
 INLINE float bias_at(const attention_problem *p, const sequence *s, int head, int query, int key) {
-    return view_float(&p->bias, s->sample, head, query, key);
+    return view_float(&p->bias, s->sample, head, place_of(query, p->bias_grid),
+                      place_of(key, p->bias_grid));
 }
 
 INLINE bool mask_keeps(const attention_problem *p, const sequence *s, int head, int query,

@@ -19,3 +19,8 @@ constexpr int HEAD_SIZE = QK_HEAD_SIZE;
 constexpr ak_dtype Q_DTYPE = math_dtype(MATH), KV_DTYPE = Q_DTYPE, O_DTYPE = Q_DTYPE;
 
 constexpr bool SCALED_SCORES = has_scaled_scores(SCORE_MODS);
+
+// Whether it reads a table by distance in a grid. The Hopper kernels have no registers for that.
+#ifndef BIAS_GRIDS
+#define BIAS_GRIDS 0
+#endif

@@ -2,7 +2,8 @@
 # fills the table in which the planners look. A head size is a bucket: it also serves the smaller
 # sizes down to the next one. SCORE_MODS 1 takes masks, biases, softcap, ALiBi and dropout,
 # and a name such as alibi takes that alone.
-# PREPARED_MASKS says which of a job's variants take a prepared mask.
+# PREPARED_MASKS says which of a job's variants take a prepared mask, and BIAS_GRIDS whether its
+# score mods read a table in a grid.
 
 ak_job(copy_rows runtime/copy_rows.cu any)
 ak_variants(copy_rows)
@@ -24,7 +25,7 @@ endforeach()
 
 # ---- Attention forward ----
 
-ak_job(sm80_forward attention/forward/sm80.cu sm80 PREPARED_MASKS=SCORE_MODS)
+ak_job(sm80_forward attention/forward/sm80.cu sm80 PREPARED_MASKS=SCORE_MODS BIAS_GRIDS=1)
 ak_job(sm90_forward attention/forward/sm90.cu sm90)
 ak_job(sm90_masked_forward attention/forward/sm90.cu sm90 PREPARED_MASKS=1)
 ak_job(sm100_forward attention/forward/sm100.cu sm100)
@@ -54,16 +55,16 @@ ak_variants(combine MATH f16 bf16 f32)
 foreach(pass Q KV K V)
   string(TOLOWER ${pass} name)
   ak_job(sm80_backward_${name} attention/backward/sm80.cu sm80 PASS=PASS_${pass}
-         PREPARED_MASKS=SCORE_MODS)
+         PREPARED_MASKS=SCORE_MODS BIAS_GRIDS=1)
   ak_job(sm90_backward_${name} attention/backward/sm90.cu sm90 PASS=PASS_${pass})
 endforeach()
 ak_job(sm90_fused_backward attention/backward/fused.cu sm90)
 ak_job(sm90_masked_backward attention/backward/fused.cu sm90 PREPARED_MASKS=1)
 ak_job(sm90_convert_grad_q attention/backward/convert_grad_q.cu sm90 PREPARED_MASKS=1)
 ak_job(sm90_short_backward attention/backward/short.cu sm90)
-ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80 PREPARED_MASKS=1)
+ak_job(sm80_bias_gradient attention/backward/bias_gradient.cu sm80 PREPARED_MASKS=1 BIAS_GRIDS=1)
 ak_job(prepare_backward attention/backward/prepare.cu any PREPARED_MASKS=1)
-ak_job(split_lse attention/backward/split_lse.cu any PREPARED_MASKS=1)
+ak_job(split_lse attention/backward/split_lse.cu any PREPARED_MASKS=1 BIAS_GRIDS=1)
 foreach(job sum_heads sum_terms convert_grad_bias)
   ak_job(${job} attention/backward/${job}.cu any)
 endforeach()

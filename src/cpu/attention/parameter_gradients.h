@@ -45,6 +45,7 @@ typedef struct {
     kv_loop kv;
     matrix sums; /* the piece, laid out as a tile */
     matrix rows; /* its transpose */
+    int part;    /* of each diagonal, by distance in a grid */
 } bias_scratch;
 
 INLINE void take_bias_scratch(bias_scratch *w, arena *from, const attention_problem *p) {
@@ -84,29 +85,37 @@ static void add_bias_gradient(bias_scratch *w, const attention_gradients *grads,
             const int column = grads->bias_columns == 1 ? 0 : span.keys.begin + i - columns.begin;
             float *sums = row_of(w->sums, column);
             const float *terms = row_of(w->tiles.grads, i);
+            const divisor grid = n->p->bias_grid;
+            if (grid.value) {
+#pragma omp simd
+                for (int row = 0; row < n->rows; row++)
+                    if (part_of_pair(n->query[row], span.keys.begin + i, grid) == w->part)
+                        sums[row] += terms[row];
+                continue;
+            }
 #pragma omp simd
             for (int row = 0; row < n->rows; row++) sums[row] += terms[row];
         }
     }
 }
 
-/* A piece of a table by distance reaches a panel's height further along the keys. */
-#define DISTANCES (BIAS_COLUMNS - PANEL)
+/* By distance, a piece has this many diagonals, which reach a panel's height further right. */
+#define DIAGONALS (BIAS_COLUMNS - PANEL)
 
-INLINE int table_entries(const attention_gradients *grads) {
+INLINE int diagonal_count(const attention_gradients *grads) {
     return grads->bias_rows + grads->bias_columns - 1;
 }
 
 static int64_t count_bias_tasks(const attention_problem *p, const attention_gradients *grads) {
     if (p->bias_by_distance)
         return (int64_t)grads->bias_samples * grads->bias_heads *
-               divide_up(table_entries(grads), DISTANCES);
+               divide_up(diagonal_count(grads), DIAGONALS) * diagonal_parts(p->bias_grid);
     return (int64_t)grads->bias_samples * grads->bias_heads * divide_up(grads->bias_rows, PANEL) *
            divide_up(grads->bias_columns, BIAS_COLUMNS);
 }
 
 /* Takes the sample and the head off a task's number, and sums the terms of all that use them. By
- * distance, the columns move on with each panel. Returns where the piece's gradient goes. */
+ * distance, the columns move on with each panel. Returns that sample's and head's gradient. */
 static char *sum_piece(const parameter_job *job, bias_scratch *w, int64_t task, range rows,
                        range columns) {
     const attention_problem *p = job->p;
@@ -129,7 +138,7 @@ static char *sum_piece(const parameter_job *job, bias_scratch *w, int64_t task, 
             }
         }
     }
-    return view_at(&grads->bias, sample.begin, head.begin, rows.begin, columns.begin);
+    return view_at(&grads->bias, sample.begin, head.begin, 0, 0);
 }
 
 /* A task is a piece of the bias. */
@@ -140,27 +149,33 @@ static void bias_task(const void *untyped_job, int64_t task, arena scratch) {
     const range columns = next_piece(&task, grads->bias_columns, BIAS_COLUMNS);
     bias_scratch w;
     take_bias_scratch(&w, &scratch, job->p);
-    char *piece = sum_piece(job, &w, task, rows, columns);
+    char *piece =
+        sum_piece(job, &w, task, rows, columns) + columns.begin * grads->bias.column_stride;
     transpose(w.rows, w.sums, length_of(columns), PANEL);
     for (int row = 1; grads->bias_rows == 1 && row < PANEL; row++)
         add_row(w.rows.data, row_of(w.rows, row), length_of(columns));
     for (int row = 0; row < length_of(rows); row++)
-        store_row(&grads->bias, piece + row * grads->bias.row_stride, row_of(w.rows, row),
-                  length_of(columns), 1);
+        store_row(&grads->bias, piece + (rows.begin + row) * grads->bias.row_stride,
+                  row_of(w.rows, row), length_of(columns), 1);
 }
 
-/* A task is a piece of a table by distance. */
+/* A task is one part of some diagonals of a table by distance. */
 static void table_task(const void *untyped_job, int64_t task, arena scratch) {
     const parameter_job *job = untyped_job;
     const attention_gradients *grads = job->grads;
-    const range entries = next_piece(&task, table_entries(grads), DISTANCES);
-    const int first = entries.begin - (grads->bias_rows - 1), count = length_of(entries);
+    const divisor grid = job->p->bias_grid;
     bias_scratch w;
     take_bias_scratch(&w, &scratch, job->p);
-    char *piece = sum_piece(job, &w, task, (range){0, grads->bias_rows},
+    w.part = next_piece(&task, diagonal_parts(grid), 1).begin;
+    const range diagonals = next_piece(&task, diagonal_count(grads), DIAGONALS);
+    const int first = diagonals.begin - (grads->bias_rows - 1), count = length_of(diagonals);
+    char *table = sum_piece(job, &w, task, (range){0, grads->bias_rows},
                             (range){first, first + count + PANEL - 1});
-    clear_rows(w.rows, 1);
-    for (int i = 0; i < count; i++)
-        for (int lane = 0; lane < PANEL; lane++) w.rows.data[i] += row_of(w.sums, i + lane)[lane];
-    store_row(&grads->bias, piece, w.rows.data, count, 1);
+    for (int i = 0; i < count; i++) {
+        const int entry = entry_of(diagonals.begin + i, w.part, grid);
+        float sum = 0;
+        for (int lane = 0; lane < PANEL; lane++) sum += row_of(w.sums, i + lane)[lane];
+        if (entry >= 0 && entry < table_entries(grads->bias_rows, grads->bias_columns, grid))
+            store_float(table + entry * grads->bias.column_stride, grads->bias.dtype, sum);
+    }
 }

@@ -16,6 +16,25 @@ static void apply_softcap(const panel *n, int lane, matrix tile, int count, cons
     }
 }
 
+/* In a grid, the entries of a row's keys are in runs, with gaps between. */
+static void gather_from_grid(const panel *n, int row, range keys, float *to) {
+    const view *table = &n->p->bias;
+    const divisor grid = n->p->bias_grid;
+    const int bytes = dtype_bytes(table->dtype);
+    char entries[KV_BLOCK * sizeof(float)];
+    for (int key = keys.begin, count; key < keys.end; key += count) {
+        const char *run = view_at(table, n->s->sample, n->head[row], place_of(n->query[row], grid),
+                                  place_of(key, grid));
+        count = min_int(keys.end - key, grid.value - modulo(key, grid));
+        const int each = table->column_stride == bytes ? count : 1;
+        for (int i = 0; i < count; i += each)
+            memcpy(entries + (ptrdiff_t)(key - keys.begin + i) * bytes,
+                   run + i * table->column_stride, (size_t)each * bytes);
+    }
+    load_row(to, &(view){.column_stride = bytes, .dtype = table->dtype}, entries, length_of(keys),
+             1);
+}
+
 /* The rows of a bias or a boolean mask run along the keys, so they are transposed. */
 static void apply_bias_or_mask(const panel *n, int lane, matrix tile, range keys, const view *v) {
     _Alignas(vec) float floats[LANES * KV_BLOCK];
@@ -23,7 +42,10 @@ static void apply_bias_or_mask(const panel *n, int lane, matrix tile, range keys
     const int rows = min_int(LANES, n->rows - lane), count = length_of(keys);
     const bool is_mask = v->dtype == AK_BOOL;
     for (int row = 0; row < rows; row++)
-        load_row(row_of(packed, row), v, pair_at(n, v, lane + row, keys.begin), count, 1);
+        if (!is_mask && n->p->bias_grid.value)
+            gather_from_grid(n, lane + row, keys, row_of(packed, row));
+        else
+            load_row(row_of(packed, row), v, pair_at(n, v, lane + row, keys.begin), count, 1);
     for (int key = 0; key < count; key += LANES) {
         vec terms[LANES];
         load_columns(terms, packed, rows, key);

@@ -22,8 +22,9 @@ static void plan_tile_bias(input_plan *plan, attention_problem *p, ak_call *call
                                 .heads = p->bias.head_stride ? p->heads : 1,
                                 .queries = p->queries.rows,
                                 .keys = p->keys.rows,
-                                .distances = {shift + 1 - p->queries.rows, shift + p->keys.rows}};
-    if (p->bias_by_distance) {
+                                .distances = {shift + 1 - p->queries.rows, shift + p->keys.rows},
+                                .grid = p->bias_grid};
+    if (repeats_fragments(p)) {
         tiles->bias.data -= shift * p->bias.column_stride;
         tiles->queries = WARP_ROWS;
         tiles->keys = shift + (int)round_up(p->keys.rows, WARP_ROWS);

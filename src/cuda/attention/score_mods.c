@@ -2,6 +2,7 @@
 
 #include "core/cache.h"
 #include "cuda/attention/kernel.h"
+#include "cuda/attention/tile_bias.h"
 
 /* The copy must be read often enough to pay for itself and its launch, by blocks that start where
  * its fragments do. The backward gains more from each reading. */
@@ -15,7 +16,11 @@ bool ak_suits_fragments(const attention_problem *p, bool forward) {
         return false;
     if (is_varlen(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
     if (p->deterministic) return false; /* fragments may round otherwise, and the batch decides */
-    if (p->bias_by_distance)
+    /* A grid's table is expanded, so only while that takes no more than a few times what q does. */
+    if (p->bias_grid.value)
+        return scores >= 1.5e6 && copies * p->keys.rows <= 4 * pairs * p->head_size &&
+               scores / pairs * copies <= INT32_MAX;
+    if (repeats_fragments(p))
         return scores >= 1.5e6 &&
                copies * 16 * (p->queries.rows + p->keys.rows) <= fmin(scores / 2, INT32_MAX);
     return pairs >= (forward ? 4 : 2) * copies && scores >= 1.5e6 &&

@@ -1,5 +1,7 @@
 #include "cuda/attention/table.h"
 
+#include "cuda/attention/score_mods.h"
+
 extern const attention_kernel ak_decode_kernel, ak_few_queries_forward, ak_short_forward,
     ak_sm100_forward, ak_sm90_forward, ak_sm80_forward, ak_short_backward, ak_fused_backward,
     ak_sm90_backward, ak_sm80_backward;
@@ -69,6 +71,8 @@ ak_status ak_choose_backward(const attention_request *r, kernel_choice *choice) 
 ak_status ak_make_request(const attention_problem *p, const ak_context *context,
                           attention_request *r) {
     *r = (attention_request){.problem = p, .features = features_of(p)};
+    /* Once in fragments, a grid's table is like any bias. Both passes decide alike. */
+    if (p->bias_grid.value && ak_suits_fragments(p, true)) r->features &= ~FEATURE_BIAS_GRID;
     TRY(ak_find_gpu(context, &r->device));
     return ak_find_families(r->device, &r->families);
 }

@@ -21,7 +21,8 @@ KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
     UNROLL
     for (int i = 0; i < COUNT_OF(x); i++) {
         const int query = WARP_ROWS * row + own_row + PASS_ROWS * i;
-        x[i] = load_if<2>(view_at(&params.bias, sample, head, query, key),
+        x[i] = load_if<2>(view_at(&params.bias, sample, head, place_of(query, params.grid),
+                                  place_of(key, params.grid)),
                           query < params.queries && key < params.keys &&
                               key - query >= params.distances.begin &&
                               key - query < params.distances.end);

@@ -3,6 +3,7 @@
 
 #include "core/sequence.h"
 #include "cuda/lib/bias_fragment.h"
+#include "cuda/variant.h"
 
 #define TILE_BIAS_WARPS 8
 
@@ -12,6 +13,7 @@ typedef struct {
     view sums;      /* likewise, to clear; optional */
     int samples, heads, queries, keys;
     range distances; /* key - query is in this range, or else the element is 0 */
+    divisor grid;    /* of a bias by distance */
     int rows, runs;  /* a CTA makes a run of TILE_BIAS_WARPS fragments */
 } tile_bias_params;
 
@@ -19,18 +21,24 @@ typedef struct {
     tile_bias_params tiles;
     view grad_bias;
     float scale;
-    bool by_distance;
+    int entries; /* of the table, or 0 if the bias is not by distance */
 } convert_grad_bias_params;
 
-/* By distance, all the fragments on a diagonal are equal. So one row of them is stored, from the
- * bottom left corner's on, and this many come before the top left corner's. */
+/* By distance in a line, all the fragments on a diagonal are equal. So one row of them is stored,
+ * from the bottom left corner's on. */
+INLINE bool repeats_fragments(const attention_problem *p) {
+    return p->bias_by_distance && !p->bias_grid.value;
+}
+
+/* How many of that row come before the top left corner's. */
 INLINE int fragments_before(const attention_problem *p) {
-    return p->bias_by_distance ? (p->queries.rows - 1) / 16 : 0;
+    return repeats_fragments(p) ? (p->queries.rows - 1) / WARP_ROWS : 0;
 }
 
 /* The view that attention kernels index by query and key, of the fragments as they are stored. */
 INLINE view fragments_by_pair(const attention_problem *p, view stored) {
-    stored.data += fragments_before(p) * stored.column_stride;
-    if (p->bias_by_distance) stored.row_stride = -stored.column_stride;
+    if (!repeats_fragments(p)) return stored;
+    if (stored.data) stored.data += fragments_before(p) * stored.column_stride;
+    stored.row_stride = -stored.column_stride;
     return stored;
 }

@@ -64,6 +64,33 @@ DEVICE void read_pairs(FragmentCoord at, const view *pairs, Use use) {
         for_each_pair<COUNT, TRANSPOSED, Element>(at, pairs, use);
 }
 
+// For a table by distance in a grid, of either dtype. It calls `use` with floats.
+template <int COUNT, bool TRANSPOSED, typename Use>
+DEVICE void for_each_in_grid(FragmentCoord at, Use use) {
+    enum { PIECE = 8 };
+    const view *table = &at.p->bias;
+    const bool wide = math_dtype(MATH) == AK_F32 || table->dtype == AK_F32;
+    const char *centre = view_at(table, at.seq->sample, at.head, 0, 0);
+    UNROLL
+    for (int begin = 0; begin < COUNT; begin += PIECE) {
+        uint32_t bits[PIECE];
+        UNROLL
+        for (int i = 0; i < PIECE; i++) {
+            const int query = at.query + query_of<TRANSPOSED>(begin + i);
+            const int key = at.key + key_of<TRANSPOSED>(begin + i);
+            const int distance = place_of(key, at.p->bias_grid) - place_of(query, at.p->bias_grid);
+            const char *entry = centre + distance * table->column_stride;
+            const bool exists = query < at.seq->q_length && key < at.seq->k_length;
+            bits[i] = load_if<4>(entry, exists && wide) | load_if<2>(entry, exists && !wide);
+        }
+        UNROLL
+        for (int i = 0; i < PIECE; i++) {
+            const uint16_t half = bits[i];
+            use(begin + i, wide ? __uint_as_float(bits[i]) : load_float(&half, math_dtype(MATH)));
+        }
+    }
+}
+
 // Quickest, for a bias that was copied into fragments. It is only if every warp starts at a
 // multiple of 16 queries and keys.
 template <int COUNT, bool TRANSPOSED>

@@ -53,6 +53,8 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void bias_scores(FragmentCo
     const auto add_half = [&](int i, uint16_t x) { add(i, load_float(&x, math_dtype(MATH))); };
     if (math_dtype(MATH) != AK_F32 && has(&p->bias_fragments))
         for_each_fragment<COUNT, TRANSPOSED>(at, add_half);
+    else if (BIAS_GRIDS && p->bias_grid.value)
+        for_each_in_grid<COUNT, TRANSPOSED>(at, add);
     else if (p->bias.dtype == AK_F32)
         for_each_pair<COUNT, TRANSPOSED, uint32_t>(
             at, &p->bias, [&](int i, uint32_t x) { add(i, __uint_as_float(x)); });

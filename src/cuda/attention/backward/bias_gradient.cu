@@ -5,7 +5,8 @@
 // large as all the scores is ever stored, and the order of the sum is fixed. A bias with few tiles
 // has its terms divided into slices, a CTA for each, which sum_terms.cu adds up.
 //
-// A bias by distance has one row of tiles, whose terms also lie down their diagonals.
+// A bias by distance has one row of tiles, whose terms also lie down their diagonals. In a grid,
+// each part of the diagonals has CTAs of its own (core/bias_table.h).
 #include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/backward/tf32_ties.cuh"
 #include "cuda/attention/sm80_shape.h"
@@ -30,6 +31,7 @@ extern __shared__ __align__(128) char dynamic_smem[];
 // The first score of a tile or of a term.
 struct ScoreCoord {
     int sample, head, query, key;
+    int part;
 };
 
 DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
@@ -63,8 +65,9 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     UNROLL
     for (int i = 0; i < SCORES; i++) {
         const range visible = visible_columns<false>(coord, row_of(i));
-        const bool exists = coord.query + 8 * row_of(i) < seq.q_length;
-        if (exists && column_of(i) >= visible.begin && column_of(i) < visible.end)
+        const int query = coord.query + 8 * row_of(i);
+        if (query < seq.q_length && column_of(i) >= visible.begin && column_of(i) < visible.end &&
+            part_of_pair(query, coord.key + column_of(i), p->bias_grid) == at.part)
             sum[i] += dp[0][i] * p->out_scale;
     }
 }
@@ -74,19 +77,18 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
 DEVICE void store_tile(const bias_gradient_params *params, ScoreCoord tile, int slice,
                        const float *sum) {
     const attention_gradients *grads = &params->common.grads;
-    const bool by_distance = params->common.problem.bias_by_distance;
-    const int rows = by_distance ? 1 : grads->bias_rows;
-    const int columns = grads->bias_columns + (by_distance ? grads->bias_rows - 1 : 0);
+    const attention_problem *p = &params->common.problem;
+    const int rows = p->bias_by_distance ? 1 : grads->bias_rows, columns = params->columns;
     const int row_terms = rows == 1 ? TILE_ROWS : 1;
     const int column_terms = grads->bias_columns == 1 ? TILE_KEYS : 1;
     UNROLL
     for (int i = 0; i < SCORES; i++) {
         const int row = threadIdx.x / 32 * WARP_ROWS + lane_id() / 4 + 8 * row_of(i);
         const int column = lane_id() % 4 * 2 + column_of(i);
-        const int query = row_terms > 1 ? 0 : tile.query + row,
-                  key = column_terms > 1
-                            ? 0
-                            : tile.key + column + (by_distance ? grads->bias_rows - 1 - row : 0);
+        const int query = row_terms > 1 ? 0 : tile.query + row;
+        int key = column_terms > 1 ? 0 : tile.key + column;
+        if (p->bias_by_distance)
+            key = entry_of(key - row + grads->bias_rows - 1, tile.part, p->bias_grid);
         if (query >= rows || (unsigned)key >= columns) continue;
         if (!params->terms) {
             store_float(view_at(&grads->bias, tile.sample, tile.head, query, key),
@@ -106,6 +108,7 @@ KERNEL(THREADS, HEAD_SIZE == 64 && MATH != MATH_F32 ? 3 : 2)
     const attention_gradients *grads = &params.common.grads;
     unsigned id = blockIdx.x;
     ScoreCoord tile;
+    tile.part = take_digit(&id, diagonal_parts(p->bias_grid));
     tile.key = params.first_key + take_digit(&id, params.column_tiles) * TILE_KEYS;
     tile.query = take_digit(&id, params.row_tiles) * TILE_ROWS;
     tile.head = take_digit(&id, grads->bias_heads);

@@ -5,25 +5,28 @@
 
 enum { KEYS = TILE_BIAS_WARPS * WARP_ROWS, THREADS = 32 * TILE_BIAS_WARPS };
 
-// A table's entry is the sum of one diagonal of the single row of fragments.
-DEVICE void sum_diagonal(const convert_grad_bias_params *params, int sample, int head,
-                         int distance) {
+DEVICE float sum_of_pair(const view *sums, int sample, int head, unsigned query, unsigned key) {
+    return ((const bias_sums *)view_at(sums, sample, head, query / WARP_ROWS, key / WARP_ROWS))
+        ->halves[query / 8 % 2][key % 8 * 4 + query % 8 / 2][key / 8 % 2 * 2 + query % 2];
+}
+
+// A table's entry is the sum of one part of a diagonal (core/bias_table.h).
+DEVICE void sum_entry(const convert_grad_bias_params *params, int sample, int head, int diagonal,
+                      int part) {
     const tile_bias_params *tiles = &params->tiles;
-    if (distance < tiles->distances.begin || distance >= tiles->distances.end) return;
-    const bias_sums *row = (const bias_sums *)view_at(&tiles->sums, sample, head, 0, 0);
+    const int entry = entry_of(diagonal, part, tiles->grid);
+    if (entry < 0 || entry >= params->entries) return;
+    const int distance = tiles->distances.begin + diagonal;
     float sum = 0;
-    UNROLL
-    for (int query = 0; query < WARP_ROWS; query++) {
-        const unsigned key = distance + query;
-        if (key < tiles->keys)
-            sum += row[key / WARP_ROWS]
-                       .halves[query / 8][key % 8 * 4 + query % 8 / 2][key / 8 % 2 * 2 + query % 2];
-    }
-    store_float(view_at(&params->grad_bias, sample, head, 0, distance), params->grad_bias.dtype,
+#pragma unroll 8
+    for (int i = max_int(-distance, 0); i < min_int(tiles->queries, tiles->keys - distance); i++)
+        if (part_of_pair(i, i + distance, tiles->grid) == part)
+            sum += sum_of_pair(&tiles->sums, sample, head, i, i + distance);
+    store_float(view_at(&params->grad_bias, sample, head, 0, entry), params->grad_bias.dtype,
                 sum * params->scale);
 }
 
-KERNEL(THREADS, 8)(const __grid_constant__ convert_grad_bias_params params) {
+KERNEL(THREADS, 6)(const __grid_constant__ convert_grad_bias_params params) {
     __shared__ float m_tile[WARP_ROWS][KEYS + 4]; // padded against bank conflicts
     const tile_bias_params *tiles = &params.tiles;
     unsigned sample = blockIdx.x;
@@ -31,10 +34,12 @@ KERNEL(THREADS, 8)(const __grid_constant__ convert_grad_bias_params params) {
     const int head = take_digit(&sample, tiles->heads);
     const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
     pdl_launch_and_wait();
-    if (params.by_distance) { // the first run also has the distances that start left of the row
-        const int own = (int)threadIdx.x - WARP_ROWS;
-        if (own < KEYS && (own >= 0 || run == 0))
-            sum_diagonal(&params, sample, head, KEYS * run + own);
+    if (params.entries) {
+        const int parts = diagonal_parts(tiles->grid);
+        const int sums = parts * (tiles->distances.end - tiles->distances.begin);
+        for (int i = (row * tiles->runs + run) * THREADS + threadIdx.x; i < sums;
+             i += tiles->rows * tiles->runs * THREADS)
+            sum_entry(&params, sample, head, i / parts, i % parts);
         return;
     }
 

@@ -484,6 +484,7 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
         // Step 0 has no step before it. That dQ is computed from stale data and dropped, because
         // ptxas serialises the wgmmas if there is a branch around them.
         const bool later = step > 0, last = step == steps - 1, finishes = step > finishing;
+        // Under a prepared mask, the two flags ask for masking by cells, and for split rows.
         softmax_backward_step(params, c, stage,
                               PREPARED_MASKS ? step < masked : step >= end_unmasked,
                               PREPARED_MASKS ? c->split_rows : step < first_unmasked);

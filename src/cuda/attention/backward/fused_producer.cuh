@@ -270,6 +270,8 @@ template <typename Work> DEVICE void follow_tiles(Work work) {
     }
 }
 
+// Under a prepared mask, both storers walk to every step. They then have no register for `storer`,
+// which is the parity of their warp.
 DEVICE void run_storer(const Params *params, int storer) {
     follow_tiles([&](const FusedTile *t) {
         const unsigned steps = t->steps_before;

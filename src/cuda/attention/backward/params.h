@@ -104,6 +104,7 @@ typedef struct {
 typedef struct {
     backward_params common; /* with prepare's tile scheduler */
     int row_tiles, column_tiles;
+    int columns;                  /* of grad_bias */
     int first_key;                /* of the tiles: negative for a bias by distance */
     int query_blocks, key_blocks; /* to sum over: 1, unless that axis is broadcast */
     int slices;

@@ -41,7 +41,7 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
 const attention_kernel ak_sm80_backward = {
     .family = SM80,
     .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
-                FEATURE_DETERMINISTIC,
+                FEATURE_BIAS_GRID | FEATURE_DETERMINISTIC,
     .variant = find_variant,
     .cost = cost,
     .backward = {plan_kernel, launch_kernel},

@@ -30,6 +30,12 @@ static void divide_axis(int bias_size, int longest, int tile_size, int *tiles, i
     *blocks = bias_size == 1 ? (int)divide_up(longest, tile_size) : 1;
 }
 
+static int entries_by_distance(const backward_params *common) {
+    const attention_problem *p = &common->problem;
+    if (!p->bias_by_distance) return 0;
+    return table_entries(common->grads.bias_rows, common->grads.bias_columns, p->bias_grid);
+}
+
 static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
@@ -38,18 +44,20 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
     const sm80_shape shape = sm80_bias_shape(k->math, k->head_size);
     bias_gradient_params *b = &plan->bias_params;
     const int longest = plan->schedulers[QUERY_SCHEDULER].tile_count ? p->queries.max_length : 0;
-    /* A table by distance is like one row, whose tiles reach as far as its diagonals cross them. */
-    const int before = p->bias_by_distance ? grads->bias_rows - 1 : 0;
-    const int rows = grads->bias_rows - before, columns = grads->bias_columns + before;
-    b->first_key = -(int)round_up(before, shape.block_rows);
-    const int reach = grads->bias_columns - b->first_key + (before ? shape.tile_rows : 0);
+    /* A table by distance is one row. Its tiles cover the diagonals where they cross the first tile
+     * of queries, which for those below the main one is left of key 0. */
+    const int rows = p->bias_by_distance ? 1 : grads->bias_rows;
+    b->columns = p->bias_by_distance ? entries_by_distance(&plan->common) : grads->bias_columns;
+    b->first_key = -(int)round_up(grads->bias_rows - rows, shape.block_rows);
+    const int end_key = grads->bias_columns + (p->bias_by_distance ? shape.tile_rows : 0);
     divide_axis(rows, longest, shape.tile_rows, &b->row_tiles, &b->query_blocks);
-    divide_axis(reach, p->keys.max_length, shape.block_rows, &b->column_tiles, &b->key_blocks);
+    divide_axis(end_key - b->first_key, p->keys.max_length, shape.block_rows, &b->column_tiles,
+                &b->key_blocks);
     if (longest == 0) b->query_blocks = 0;
 
     const int64_t pairs = (int64_t)grads->bias_samples * grads->bias_heads;
-    const int64_t tiles = pairs * b->row_tiles * b->column_tiles;
-    const int64_t elements = pairs * rows * columns;
+    const int64_t tiles = pairs * b->row_tiles * b->column_tiles * diagonal_parts(p->bias_grid);
+    const int64_t elements = pairs * rows * b->columns;
     if (tiles == 0) return AK_OK;
     const double terms =
         (double)p->samples * p->heads / (double)pairs * b->query_blocks * b->key_blocks;
@@ -69,8 +77,7 @@ static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan
                                                .total = grads->bias,
                                                .heads = grads->bias_heads,
                                                .rows = rows,
-                                               .columns = columns};
-    plan->bias_sum.params.total.data -= before * grads->bias.column_stride;
+                                               .columns = b->columns};
     b->terms = plan_sum(&plan->bias_sum, elements, call);
     return AK_OK;
 }
@@ -90,10 +97,8 @@ void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan 
     plan->sums_bias = false;
     plan->convert_grad_bias = plan->inputs.tile_bias;
     plan->convert_grad_bias.kernel = only_kernel(JOB_CONVERT_GRAD_BIAS);
-    plan->convert_grad_bias_params =
-        (convert_grad_bias_params){*tiles, grads->bias, p->out_scale, p->bias_by_distance};
-    plan->convert_grad_bias_params.grad_bias.data -=
-        WARP_ROWS * fragments_before(p) * grads->bias.column_stride;
+    plan->convert_grad_bias_params = (convert_grad_bias_params){*tiles, grads->bias, p->out_scale,
+                                                                entries_by_distance(&plan->common)};
 }
 
 ak_status ak_plan_summed_gradients(const gpu *device, ak_call *call, backward_plan *plan) {

@@ -74,6 +74,7 @@ template <int WHICH> DEVICE void load_cells(const Params *params) {
         NO_UNROLL
         do {
             const int left = m->walk.visited - n;
+            // The producer counts on exactly one arrival for each tile.
             if (left <= LOOKAHEAD_CELLS && (n == 0 || left + BLOCK_CELLS > LOOKAHEAD_CELLS))
                 mbarrier_arrive(&smem.tile_wanted);
             if (BLOCK_CELLS == 2 && m->by_halves)

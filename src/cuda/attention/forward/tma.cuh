@@ -44,7 +44,7 @@ struct __align__(16) VisitedCell {
     uint32_t cells[2]; // of each consumer
 };
 
-// All that the threads that load K and V need, as they have registers for only one pointer.
+// All that the threads that load K and V need, in one place, since they have few registers.
 struct MaskedTile {
     CellWalk walk;
     range keys;       // from the first that the tile sees to the last in use
