@@ -106,9 +106,34 @@ static const attention_case large_cases[] = {
     {"deterministic", FEW_KEYS(310), .lq = 310, .d = 40, TABLE("hc"), .deterministic = true},
 };
 
+#define GRID(axes, width, query_rows, key_rows) \
+    TABLE(axes), .grid_width = (width), .lq = (query_rows) * (width), .lk = (key_rows) * (width)
+
+static const attention_case grid_cases[] = {
+    {"swin", .b = 5, .h = 3, GRID("hc", 7, 7, 7), .d = 32},
+    {"one_row", .b = 2, GRID("hc", 150, 1, 1), .d = 32},
+    {"one_column", .b = 2, GRID("hc", 1, 70, 90), .d = 32},
+    {"two_columns", .b = 2, GRID("shc", 2, 70, 41), .d = 128},
+    {"wide", .h = 1, GRID("c", 131, 2, 5), .wide = true},
+    {"whole_tiles", .hk = 1, GRID("hc", 16, 16, 8), .d = 256, .causal = true},
+    {"more_queries", GRID("hc", 13, 47, 3), .d = 32, .sinks = true, .out_scale = AK_SET(-3)},
+    {"few_queries", .b = 2, .h = 4, .hk = 1, GRID("hc", 3, 1, 200), .d = 32},
+    {"window", .b = 2, .h = 1, GRID("s1c", 19, 17, 17), .d = 32, WINDOW(70, 30), .key_begin = LIST(0, 99)},
+    {"all_mods", .b = 2, GRID("hc", 11, 9, 14), .softcap = 5, .dropout = 0.1F, .alibi = "h",
+     MASK("s1rc", RANDOM_BLOCKS, FROM_PAIRS)},
+    {"deterministic", .b = 3, GRID("hc", 12, 12, 12), .d = 32, .deterministic = true, .deterministic_forward = true},
+    {"no_keys", TABLE("hc"), .grid_width = 3, .lq = 9, .lk = NONE},
+    {"large_swin", .b = 209, .h = 3, GRID("hc", 7, 7, 7), .d = 32, .precisions = IN_16_BITS},
+    {"large", FEW_KEYS(357), GRID("hc", 17, 19, 21), .d = 40, .out_scale = AK_SET(-3), .precisions = IN_16_BITS},
+    {"large_d128", FEW_KEYS(576), GRID("c", 24, 9, 24), .d = 128, .mask = "s11c", .precisions = IN_BF16},
+    {"large_deterministic", FEW_KEYS(324), GRID("hc", 18, 18, 18), .d = 40, .deterministic = true, .precisions = IN_BF16},
+    {"large_dropout", FEW_KEYS(324), GRID("hc", 18, 18, 18), .d = 40, .dropout = 0.1F, .precisions = IN_FP16},
+};
+
 /* These run with each of a table's shapes, and in each layout. */
 static const attention_case small_and_large[] = {
     {"small", .b = 2, .lq = 40, .lk = 71, .d = 32, TABLE("shc"), .precisions = IN_FP32 | IN_FP16},
+    {"small_grid", .b = 2, GRID("shc", 5, 8, 15), .d = 32, .precisions = IN_FP32 | IN_FP16},
     {"large", FEW_KEYS(301), .lq = 330, .lk = 301, .d = 16, TABLE("hc"), .precisions = IN_BF16},
 };
 
@@ -123,6 +148,8 @@ void add_attention_by_distance_cases(void) {
     }
     for (int i = 0; i < LENGTH(cases); i++)
         add_test(test_of_case(cases[i]), "attention/by_distance_%s", cases[i].name);
+    for (int i = 0; i < LENGTH(grid_cases); i++)
+        add_test(test_of_case(grid_cases[i]), "attention/by_distance_grid_%s", grid_cases[i].name);
     FOR_EACH_VARIANT(large_cases, c, 1, i) {
         if (!c.precisions) c.precisions = IN_16_BITS;
         add_test(test_of_case(c), "attention/by_distance_large_%s", c.name);

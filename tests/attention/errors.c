@@ -172,7 +172,16 @@ static void refuse_bad_table(stage *s, const ak_attention_args *good,
     if (!good->q_offsets.data && !good->k_offsets.data) {
         REFUSE(a.bias.shape[1] = 9, "bias has 9 entries");
         REFUSE(a.bias.shape[1] = 11, "bias has 11 entries");
+        REFUSE(a.bias_grid_width = -1, "bias_grid_width is -1, but must be positive");
+        REFUSE(a.bias_grid_width = 5,
+               "bias_grid_width is 5, but must be positive and divide 5 queries and 6 keys");
+        REFUSE((a.bias_grid_width = 1, a.bias.shape[1] = 9),
+               "bias has 9 entries, but in this grid it must have 10 x 1");
+    } else {
+        REFUSE(a.bias_grid_width = 1, "bias_grid_width cannot be given with offsets");
     }
+    REFUSE((a.bias_grid_width = 1, a.bias_by_distance = false),
+           "bias_grid_width is set without bias_by_distance");
     if (!grads) return;
     REFUSE(g.grad_bias.shape[0] = 1, "grad_bias has shape");
     REFUSE(g.grad_bias.shape[1] = 6, "grad_bias has shape");

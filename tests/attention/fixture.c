@@ -44,6 +44,8 @@ static int pair_extent(const attention_inputs *in, int axis, int margin) {
 
 static int table_entries(const attention_inputs *in, int margin) {
     const int queries = pair_extent(in, ROWS, margin), keys = pair_extent(in, COLUMNS, margin);
+    const int width = in->bias_grid_width;
+    if (width) return (int)fmax((queries + keys) / width - 1, 0) * (2 * width - 1);
     const bool square = in->q_offsets.data && in->k_offsets.data;
     return (int)fmax((square ? 2 * fmax(queries, keys) : queries + keys) - 1, 0);
 }
@@ -55,6 +57,7 @@ static const int *block_size(const attention_case *c) {
 
 static void draw_scoring(attention_inputs *in, const attention_case *c) {
     const int samples = in->samples, heads = in->q.shape[HEADS];
+    in->bias_grid_width = c->grid_width;
     const int columns =
         c->by_distance ? table_entries(in, c->mask_margin) : pair_extent(in, COLUMNS, 0);
     in->mask = shaped(c->mask, samples, heads, pair_extent(in, ROWS, c->mask_margin),
@@ -154,7 +157,7 @@ static void poison_unused(const attention_inputs *in) {
             const array sample = slice(of_keys[i], SAMPLES, b, b + 1);
             poison_outside(slice(sample, ROWS, rows.begin, rows.end), ROWS, used);
         }
-        if (in->bias.shape[SAMPLES] != in->samples) continue;
+        if (in->bias.shape[SAMPLES] != in->samples || in->bias_grid_width) continue;
         const array bias = slice(in->bias, SAMPLES, b, b + 1);
         const int queries = length_of(query_rows(in, b));
         poison_outside(bias, COLUMNS,
@@ -275,7 +278,8 @@ static ak_attention_args stage_inputs(stage *s, const fixture *t) {
                               .upper_triangle = c->upper_triangle,
                               .allow_tf32 = t->precision == TF32,
                               .deterministic = c->deterministic_forward,
-                              .bias_by_distance = c->by_distance};
+                              .bias_by_distance = c->by_distance,
+                              .bias_grid_width = c->grid_width};
     if (c->form != PLAIN_MASK) args.prepared_mask = prepare_and_stage(s, t);
     args.q_offsets = input(s, t, in->q_offsets, integer, "s");
     args.k_offsets = c->self ? args.q_offsets : input(s, t, in->k_offsets, integer, "s");

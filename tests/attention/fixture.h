@@ -35,6 +35,7 @@ typedef struct {
     float softcap, dropout;
     bool upper_triangle;
     bool by_distance; /* the bias is a table, with axes from "shc" */
+    int grid_width;   /* of its tokens, if they are not in a line */
 
     /* Of the mask. The reference reads it densely, whatever its form. */
     mask_structure structure;

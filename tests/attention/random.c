@@ -186,6 +186,11 @@ static attention_case draw_case(void) {
     c.bias = ONE_OF(tables);
     c.by_distance = true;
     if (one_in(3)) c.mask_margin = random_length(1, 150);
+    if (c.q_offsets.count || c.k_offsets.count || c.self || c.lq < 1 || c.lk < 1 || one_in(2))
+        return c;
+    c.grid_width = random_length(1, (int)fmin(c.lq, c.lk));
+    c.lq -= c.lq % c.grid_width;
+    c.lk -= c.lk % c.grid_width;
     return c;
 }
 

@@ -29,6 +29,11 @@ interval keys_in_use(const attention_inputs *in, int sample) {
 }
 
 int table_entry(const attention_inputs *in, int query, int key) {
+    const int width = in->bias_grid_width;
+    if (width) {
+        const int dy = key / width - query / width, dx = key % width - query % width;
+        return (dy + in->q.shape[ROWS] / width - 1) * (2 * width - 1) + dx + width - 1;
+    }
     const int both_lengths = in->bias.shape[COLUMNS] + 1;
     const int lq = !in->q_offsets.data  ? in->q.shape[ROWS]
                    : in->k_offsets.data ? both_lengths / 2

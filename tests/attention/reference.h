@@ -15,6 +15,7 @@ typedef struct {
     double scale, softcap, dropout, out_scale;
     bool upper_triangle;
     bool bias_by_distance; /* the bias is then one row */
+    int bias_grid_width;
     array dropout_seed;
     bool fp32_scores; /* even in plain attention, whose errors would otherwise hide any other */
 
