@@ -126,7 +126,8 @@ static ak_status read_line(const attention_problem *p, extents *size) {
         entries == max_i64(size->rows + size->columns - 1, 0))
         return AK_OK;
     return FAIL(AK_INVALID,
-                "bias has %" PRId64 " entries, but by distance it must have Lq + Lk - 1", entries);
+                "bias has %" PRId64 " entries, but by distance it must have Lq + Lk - 1%s", entries,
+                packed_q && packed_k ? ", which is odd if both sides are packed" : "");
 }
 
 static ak_status read_grid(const attention_problem *p, int64_t width, extents *size) {

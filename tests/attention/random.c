@@ -178,6 +178,8 @@ static attention_case draw_any_kind(void) {
     return c;
 }
 
+static bool is_packed(list offsets) { return offsets.count || offsets.random_up_to; }
+
 /* A table may join any kind of problem, and often takes the place of a bias. */
 static attention_case draw_case(void) {
     static const char *const tables[] = {"shc", "s1c", "1hc", "hc", "c"};
@@ -186,7 +188,7 @@ static attention_case draw_case(void) {
     c.bias = ONE_OF(tables);
     c.by_distance = true;
     if (one_in(3)) c.mask_margin = random_length(1, 150);
-    if (c.q_offsets.count || c.k_offsets.count || c.self || c.lq < 1 || c.lk < 1 || one_in(2))
+    if (is_packed(c.q_offsets) || is_packed(c.k_offsets) || c.lq < 1 || c.lk < 1 || one_in(2))
         return c;
     c.grid_width = random_length(1, (int)fmin(c.lq, c.lk));
     c.lq -= c.lq % c.grid_width;
