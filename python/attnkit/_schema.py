@@ -17,6 +17,7 @@ Launch = Callable[[Values, Arguments], Any]
 
 _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
+    int: "SymInt",
     int | None: "SymInt?",
     float: "float",
     float | None: "float?",

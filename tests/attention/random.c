@@ -191,8 +191,8 @@ static attention_case draw_case(void) {
     if (is_packed(c.q_offsets) || is_packed(c.k_offsets) || c.lq < 1 || c.lk < 1 || one_in(2))
         return c;
     c.grid_width = random_length(1, (int)fmin(c.lq, c.lk));
-    c.lq -= c.lq % c.grid_width;
-    c.lk -= c.lk % c.grid_width;
+    c.lq = (c.lq + c.grid_width - 1) / c.grid_width * c.grid_width;
+    c.lk = (c.lk + c.grid_width - 1) / c.grid_width * c.grid_width;
     return c;
 }
 

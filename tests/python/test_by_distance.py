@@ -83,6 +83,22 @@ def test_t5_buckets_get_their_gradient(device, dtype, length):
     assert_matches(ours, expected, [*inputs(device, dtype, lq=length, lk=length), weight])
 
 
+# The second is large enough for a GPU to expand the table.
+@pytest.mark.parametrize(("dtype", "height", "width"), [(torch.float32, 5, 7), (torch.bfloat16, 20, 23)])
+def test_swin_table(device, dtype, height, width):
+    def ours(q, k, v, weight):
+        return by_table(q, k, v, weight.T.flip(1).to(dtype), bias_grid_width=width)
+
+    def expected(q, k, v, weight):
+        y, x = torch.cartesian_prod(torch.arange(height), torch.arange(width)).T.to(device)
+        index = (y[:, None] - y + height - 1) * (2 * width - 1) + x[:, None] - x + width - 1
+        return plain(q, k, v, bias=weight[index].permute(2, 0, 1))
+
+    weight = torch.randn((2 * height - 1) * (2 * width - 1), 4, device=device, dtype=dtype).float()
+    tensors = inputs(device, dtype, lq=height * width, lk=height * width)
+    assert_matches(ours, expected, [*tensors, weight])
+
+
 def test_packed_samples_share_the_middle_entry(device):
     offsets, room = torch.tensor([0, 3, 12], device=device), 20
 
