@@ -438,10 +438,30 @@ void expect_same_rows(attention_results got, attention_results want, array rows)
     expect_same_bits("lse", got.lse, with_rows(copy_of(got.lse), want.lse, rows));
 }
 
+/* TF32 rounds q and k, so a weight comes back only from the lse of a forward that did too. */
+static attention_results merged_forward(const fixture *t, const backend *on) {
+    if (t->precision != TF32) return t->exact;
+    const attention_results r = run_forward(t, on);
+    if (!r.out.data) return r;
+    FOR_EACH(r.lse, s, h, i, unused) {
+        const double exact = *at(&t->exact.lse, s, h, i, 0);
+        if (exact == -INFINITY) continue;
+        const double own = exp(*at(&r.lse, s, h, i, 0) - exact);
+        const double other = exp(*at(&t->in.other_lse, s, h, i, 0) - exact);
+        *at(&r.lse, s, h, i, 0) = exact + log(own + other);
+        for (int c = 0; c < r.out.shape[COLUMNS]; c++) {
+            double *out = at(&r.out, s, h, i, c);
+            *out = (own * *out + other * *at(&t->in.other_out, s, h, i, c)) / (own + other);
+        }
+    }
+    return r;
+}
+
 void expect_case(const attention_case *c, const test *t) {
     const fixture made = new_fixture(c, t);
     FOR_EACH_BACKEND(on) {
-        const attention_results saved = c->merged ? made.exact : run_forward(&made, on);
+        const attention_results saved =
+            c->merged ? merged_forward(&made, on) : run_forward(&made, on);
         expect_right(&made, saved);
         const attention_results gradients = run_backward(&made, saved, on);
         expect_right(&made, gradients);
