@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from transformers import masking_utils as stock
 
 import attnkit
@@ -56,6 +57,8 @@ def test_chunks(device, calls):
 @both_ways
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_in_chunks(device, cache, calls):
+    if cache == "static" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this transformers cannot make a static cache's chunked mask for any back end")
     options = {"max_new_tokens": 3, "cache_implementation": cache, "disable_compile": True}
     options |= {"output_logits": True, "return_dict_in_generate": True, **padded_batch(device, 11)}
     models = build_tiny("llama4_text", device, attention_chunk_size=6)
