@@ -22,7 +22,9 @@ enum {
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
     BLOCK_CELLS = BLOCK_KEYS / CELL,
-    CELL_STAGES = 6, // likewise: one is written before its K is free, and read after
+    // Likewise for a block's cells. They are read after its K is freed, and written before its own
+    // stage is acquired or, in a tile's first block, the stage lent before that.
+    CELL_STAGES = KV_STAGES + 3,
 };
 
 // ALiBi's scores rise toward the diagonal, so a stale maximum holds only if blocks go last to
@@ -73,7 +75,6 @@ struct Shared {
     VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
-static_assert(!PREPARED_MASKS || CELL_STAGES >= KV_STAGES + 2);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
 
 extern __shared__ __align__(1024) char dynamic_smem[];
