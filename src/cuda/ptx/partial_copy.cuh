@@ -32,6 +32,16 @@ DEVICE void cp_async_8(void *to, const void *from, bool exists) {
                  : "memory");
 }
 
+DEVICE void cp_async_4(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(to)), "l"(from)
+                 : "memory");
+}
+
+// Keeps the barrier's phase open until the thread's copies so far have landed. It is no arrival.
+DEVICE void cp_async_hold(uint64_t *bar) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(smem_address(bar)) : "memory");
+}
+
 // The thread arrives at the barrier once its copies so far have landed.
 DEVICE void cp_async_mbarrier_arrive(uint64_t *bar) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(smem_address(bar))

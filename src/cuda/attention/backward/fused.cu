@@ -183,7 +183,7 @@ DEVICE FragmentCoord coord_of(const Params *params, const Consumer *c, unsigned 
 
 // A tile that starts at key_begin is not aligned to the cells, so each key looks up its own.
 DEVICE void mask_cells(const Params *params, Consumer *c, unsigned stage) {
-    const StepCells *step = &smem.masked.steps[c->steps % (STAGES + 1)];
+    const StepCells *step = &smem.masked.steps[stage];
     const unsigned first = coord_of(params, c, stage).key;
     uint64_t rows[BLOCK_CELLS][2];
     UNROLL

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention/backward/fused_shared.cuh"
+#include "cuda/ptx/partial_copy.cuh"
 
 // A step's position in streamed_pipeline. After its steps, each tile takes two more stages, through
 // which dV and dK leave.
@@ -50,6 +51,11 @@ DEVICE void count_live_steps(const Params *params, const tile_work *work, FusedT
                             BY_KEY, key, work->streamed,
                             unmasked_rows<true>(&t->seq, key, key + TILE_KEYS));
     if (walk->visited == 0) walk->masked = 1;
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        smem.masked.top_cells[i] =
+            cell_index(params->common.problem.prepared.shape, plane_of_tile(params, t), 0,
+                       (unsigned)t->seq.keys.begin / STRIPE * 2 + i);
     t->top_row = work->streamed.begin & -BLOCK_ROWS;
     t->storing_steps = 0;
     t->finishing_step = t->steps = max_int(walk->visited, 1) * params->common.heads_per_split;
@@ -106,25 +112,29 @@ DEVICE row_run step_run(const Params *params, const FusedTile *t, int which, uns
     return heads_on(t->runs[which], &params->views[which], step % params->common.heads_per_split);
 }
 
-// Tells the consumers the cells of a step. Its entry is free before its stage is.
-DEVICE void find_cells(const Params *params, const FusedTile *t, unsigned row, unsigned steps) {
-    StepCells *step = &smem.masked.steps[steps % (STAGES + 1)];
+// Tells the consumers the cells of a step. They are copied asynchronously, since the loader has no
+// time to wait for them when most steps need masking.
+DEVICE void load_cells(const Params *params, const FusedTile *t, unsigned row, StepCells *step,
+                       uint64_t *full) {
+    const prepared_mask *m = &params->common.problem.prepared;
+    const int top[] = {smem.masked.top_cells[0], smem.masked.top_cells[1]};
     step->by_position =
         is_masked_by_position<BLOCK_CELLS>(&smem.masked.walks[t->number % 2], row / CELL);
     UNROLL
     for (int i = 0; i < 2 * BLOCK_CELLS; i++)
-        step->cells[i / 2][i % 2] =
-            cell_at(&params->common.problem.prepared, plane_of_tile(params, t), BY_KEY,
-                    (unsigned)t->seq.keys.begin / STRIPE * 2 + i % 2, row / CELL + i / 2);
+        cp_async_4(&step->cells[i / 2][i % 2],
+                   m->cells + (top[i % 2] + cell_index(m->shape, 0, row / CELL + i / 2, 0)));
+    cp_async_hold(full);
 }
 
 DEVICE void load_step(const Params *params, const FusedTile *t, unsigned step) {
     const backward_params *common = &params->common;
     const unsigned head_in_split = step % common->heads_per_split, row = step_row(params, t, step);
     const unsigned n = streamed_position(t, step), steps = t->steps_before + step;
-    if (PREPARED_MASKS && (int)step < masked_steps(params, t)) find_cells(params, t, row, steps);
     Stage *stage = &smem.stages[n % STAGES];
     uint64_t *full = producer_acquire(&smem.streamed_pipeline, n);
+    if (PREPARED_MASKS && (int)step < masked_steps(params, t))
+        load_cells(params, t, row, &smem.masked.steps[n % STAGES], full);
     smem.stage_steps[n % STAGES].row = row;
     smem.stage_steps[n % STAGES].head = t->first_head + head_in_split;
     mbarrier_arrive_expect_tx(full, sizeof(Stage) + sizeof smem.stats[0]);

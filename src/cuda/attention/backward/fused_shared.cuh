@@ -59,7 +59,8 @@ struct MaskedTiles {
         WalkCursor cursor;
         int row;
     } places[4]; // of each producer warp
-    StepCells steps[STAGES + 1];
+    StepCells steps[STAGES];
+    int top_cells[2]; // the indices of the first cells across from each half of the loader's tile
 };
 static_assert(TILE_KEYS == STRIPE);
 
