@@ -69,6 +69,8 @@ typedef struct {
 
     bool bias_by_distance; /* see bias_table.h */
     divisor bias_grid;     /* its width, or zeroed */
+
+    integers mask_holes; /* optional: 0 if a padding mask hides none of a sample's keys in use */
 } attention_problem;
 
 INLINE bool has_prepared_mask(const attention_problem *p) {

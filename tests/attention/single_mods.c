@@ -102,6 +102,12 @@ static const attention_case bias_cases[] = {
     {"holes", FEW_KEYS(310), .lq = 310, .d = 80, .bias = "hrc", .mask = "s11c", .sinks = true,
      .precisions = IN_BF16},
 
+    /* One row of fragments serves all the queries. */
+    {"of_keys", FEW_KEYS(310), .lq = 310, .d = 40, .bias = "s11c"},
+    {"of_keys", FEW_KEYS(600), .lq = 170, .lk = 600, .d = 128, .bias = "h1c", .causal = true,
+     .mask = "s11c", .precisions = IN_BF16},
+    {"least_of_keys", FEW_KEYS(312), .lq = 310, .lk = 312, .d = 16, .bias = "s11c", .finite_mask = -INFINITY},
+
     {"least", FEW_KEYS(310), .lq = 310, .d = 16, .bias = "hrc", .finite_mask = -INFINITY,
      .causal = true},
     {"least", FEW_KEYS(310), .lq = 310, .d = 80, .bias = "rc", .finite_mask = -INFINITY},

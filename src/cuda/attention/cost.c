@@ -36,6 +36,9 @@ static int score_mods_of(design d, const attention_problem *p) {
 
 static double score_mod_factor(design d, const attention_problem *p) {
     const int score_mods = score_mods_of(d, p);
+    if (score_mods == ONLY_BIAS && d == BACKWARD) return 2;
+    /* The short kernels take the heads in turn, so the sums of a long bias leave the L2. */
+    if (score_mods == ONLY_BIAS && d == SHORT_BACKWARD) return p->keys.rows <= 512 ? 1.4 : 2.9;
     if (score_mods != ALL_MODS) return score_mods == NO_MODS ? 1 : 1.3;
     return d < SHORT_FORWARD ? 2 : d == SHORT_FORWARD && has(&p->bias) ? 1.85 * 1.2 : 1.85;
 }

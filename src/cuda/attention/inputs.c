@@ -6,7 +6,8 @@
 view ak_reserve_fragments(const tile_bias_params *tiles, int64_t bytes_each, ak_call *call) {
     const int64_t row_bytes = divide_up(tiles->keys, WARP_ROWS) * bytes_each;
     const int64_t head_bytes = tiles->rows * row_bytes, sample_bytes = tiles->heads * head_bytes;
-    return (view){.data = ak_reserve(call, (size_t)(tiles->samples * sample_bytes)),
+    const int64_t bytes = tiles->samples * sample_bytes + SPARE_FRAGMENTS * bytes_each;
+    return (view){.data = ak_reserve(call, (size_t)bytes),
                   .sample_stride = tiles->samples > 1 ? sample_bytes : 0,
                   .head_stride = tiles->heads > 1 ? head_bytes : 0,
                   .row_stride = row_bytes,
@@ -27,7 +28,7 @@ static void plan_tile_bias(input_plan *plan, attention_problem *p, ak_call *call
     if (repeats_fragments(p)) {
         tiles->bias.data -= shift * p->bias.column_stride;
         tiles->queries = WARP_ROWS;
-        tiles->keys = shift + (int)round_up(p->keys.rows, WARP_ROWS);
+        if (p->bias_by_distance) tiles->keys = shift + (int)round_up(p->keys.rows, WARP_ROWS);
     }
     tiles->rows = (int)divide_up(tiles->queries, WARP_ROWS);
     tiles->runs = (int)divide_up(tiles->keys, (int64_t)WARP_ROWS * TILE_BIAS_WARPS);
@@ -48,18 +49,18 @@ static void plan_trim_keys(input_plan *plan, attention_problem *p, ak_call *call
     if (!is_padding_mask || !pays) return;
     if (p->deterministic && is_varlen(p)) return; /* the row count is the whole batch's */
     const int samples = p->mask.sample_stride ? p->samples : 1;
-    const int64_t range_bytes = sizeof *plan->trim_params.ranges;
-    char *ranges = ak_reserve(call, samples * range_bytes);
+    char *kept = ak_reserve(call, samples * sizeof(kept_keys));
     plan->trim_params =
-        (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows, (void *)ranges};
+        (trim_params){p->mask, p->mask.head_stride ? p->heads : 1, p->keys.rows, (void *)kept};
     plan->trim_keys = (launch){.kernel = only_kernel(JOB_TRIM_KEYS),
                                .ctas = samples,
                                .threads = TRIM_THREADS,
                                .pdl = true};
-    const int64_t stride = p->mask.sample_stride ? range_bytes : 0;
+    const int64_t stride = p->mask.sample_stride ? sizeof(kept_keys) : 0;
     /* Blocks must start where the fragments of a bias do. */
-    if (!has(&p->bias_fragments)) p->key_begin = (integers){ranges, stride, false};
-    p->key_end = (integers){ranges + sizeof(int32_t), stride, false};
+    if (!has(&p->bias_fragments)) p->key_begin = (integers){kept, stride, false};
+    p->key_end = (integers){kept + offsetof(kept_keys, end), stride, false};
+    p->mask_holes = (integers){kept + offsetof(kept_keys, holes), stride, false};
 }
 
 void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call) {

@@ -11,9 +11,9 @@ bool ak_suits_fragments(const attention_problem *p, bool forward) {
         (double)(p->bias.sample_stride ? p->samples : 1) * (p->bias.head_stride ? p->heads : 1);
     const double pairs = (double)p->samples * p->heads,
                  scores = pairs * p->queries.rows * p->keys.rows;
-    if (p->bias.dtype == AK_F32 ||
-        !(p->bias_by_distance || has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows)))
-        return false;
+    const bool stays_small = p->bias_by_distance || repeats_fragments(p) ||
+                             has_distinct_elements(&p->bias, p->queries.rows, p->keys.rows);
+    if (p->bias.dtype == AK_F32 || !stays_small) return false;
     if (is_varlen(p) || p->key_begin.data || p->window_left < NO_WINDOW) return false;
     if (p->deterministic) return false; /* fragments may round otherwise, and the batch decides */
     /* A grid's table is expanded, so only while that takes no more than a few times what q does. */

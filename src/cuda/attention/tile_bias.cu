@@ -9,31 +9,54 @@ enum {
     PASS_ROWS = THREADS / KEYS
 };
 
-KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
-    __shared__ __align__(16) uint16_t m_tile[WARP_ROWS][KEYS + 8]; // padded against bank conflicts
-    unsigned sample = blockIdx.x;
-    const int run = take_digit(&sample, params.runs), row = take_digit(&sample, params.rows);
-    const int head = take_digit(&sample, params.heads);
-    const int key = KEYS * run + threadIdx.x % KEYS, own_row = threadIdx.x / KEYS;
-    pdl_launch_and_wait();
+typedef uint16_t MTile[WARP_ROWS][KEYS + 8]; // padded against bank conflicts
 
+DEVICE void load_elements(const tile_bias_params *params, const char *plane, int first_query,
+                          int first_key, MTile to) {
+    const int key = first_key + threadIdx.x % KEYS, own_row = threadIdx.x / KEYS;
     uint32_t x[WARP_ROWS / PASS_ROWS];
     UNROLL
     for (int i = 0; i < COUNT_OF(x); i++) {
-        const int query = WARP_ROWS * row + own_row + PASS_ROWS * i;
-        x[i] = load_if<2>(view_at(&params.bias, sample, head, place_of(query, params.grid),
-                                  place_of(key, params.grid)),
-                          query < params.queries && key < params.keys &&
-                              key - query >= params.distances.begin &&
-                              key - query < params.distances.end);
+        const int query = first_query + own_row + PASS_ROWS * i;
+        x[i] = load_if<2>(plane + place_of(query, params->grid) * params->bias.row_stride +
+                              place_of(key, params->grid) * params->bias.column_stride,
+                          query < params->queries && key < params->keys &&
+                              key - query >= params->distances.begin &&
+                              key - query < params->distances.end);
     }
     UNROLL
-    for (int i = 0; i < COUNT_OF(x); i++)
-        m_tile[own_row + PASS_ROWS * i][threadIdx.x % KEYS] = x[i];
+    for (int i = 0; i < COUNT_OF(x); i++) to[own_row + PASS_ROWS * i][threadIdx.x % KEYS] = x[i];
+}
+
+// Quicker, if the rows are whole aligned vectors, as no table's are. Returns false otherwise.
+DEVICE bool load_vectors(const tile_bias_params *params, const char *plane, int first_query,
+                         int first_key, MTile to) {
+    const view *bias = &params->bias;
+    if (bias->column_stride != 2 || ((uintptr_t)plane | bias->row_stride | 2 * params->keys) % 16)
+        return false;
+    const int row = threadIdx.x / (KEYS / 8), column = threadIdx.x % (KEYS / 8) * 8;
+    const int query = first_query + row, key = first_key + column;
+    uint32_t x[4];
+    load_vector_if(x, plane + query * bias->row_stride + 2L * key,
+                   query < params->queries && key < params->keys);
+    *(uint4 *)&to[row][column] = {x[0], x[1], x[2], x[3]};
+    return true;
+}
+
+KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
+    __shared__ __align__(16) MTile m_tile;
+    unsigned sample = blockIdx.x;
+    const int run = take_digit(&sample, params.runs), row = take_digit(&sample, params.rows);
+    const int head = take_digit(&sample, params.heads);
+    const char *plane = view_at(&params.bias, sample, head, 0, 0);
+    pdl_launch_and_wait();
+    if (!load_vectors(&params, plane, WARP_ROWS * row, KEYS * run, m_tile))
+        load_elements(&params, plane, WARP_ROWS * row, KEYS * run, m_tile);
     __syncthreads();
 
     const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
     if (WARP_ROWS * column >= params.keys) return;
+    uint32_t x[4];
     ldmatrix_x4(x, &m_tile[lane_id() % 16][WARP_ROWS * warp + lane_id() / 16 * 8]);
     bias_fragment *to = (bias_fragment *)view_at(&params.fragments, sample, head, row, column);
     *(uint4 *)to->lanes[lane_id()] = {x[0], x[1], x[2], x[3]};

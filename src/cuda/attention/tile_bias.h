@@ -24,21 +24,22 @@ typedef struct {
     int entries; /* of the table, or 0 if the bias is not by distance */
 } convert_grad_bias_params;
 
-/* By distance in a line, all the fragments on a diagonal are equal. So one row of them is stored,
- * from the bottom left corner's on. */
+/* Whether one row of fragments serves all queries. It does if they share a row of the bias. And by
+ * distance in a line, the fragments on a diagonal are equal, so the row starts at the bottom left
+ * corner's. */
 INLINE bool repeats_fragments(const attention_problem *p) {
-    return p->bias_by_distance && !p->bias_grid.value;
+    return p->bias_by_distance ? !p->bias_grid.value : !p->bias.row_stride;
 }
 
 /* How many of that row come before the top left corner's. */
 INLINE int fragments_before(const attention_problem *p) {
-    return repeats_fragments(p) ? (p->queries.rows - 1) / WARP_ROWS : 0;
+    return p->bias_by_distance && repeats_fragments(p) ? (p->queries.rows - 1) / WARP_ROWS : 0;
 }
 
 /* The view that attention kernels index by query and key, of the fragments as they are stored. */
 INLINE view fragments_by_pair(const attention_problem *p, view stored) {
     if (!repeats_fragments(p)) return stored;
     if (stored.data) stored.data += fragments_before(p) * stored.column_stride;
-    stored.row_stride = -stored.column_stride;
+    stored.row_stride = p->bias_by_distance ? -stored.column_stride : 0;
     return stored;
 }

@@ -4,9 +4,14 @@
 
 #define TRIM_THREADS 256
 
+typedef struct {
+    int32_t begin, end;
+    int32_t holes; /* whether any key before `end` is hidden from any head */
+} kept_keys;
+
 /* A CTA does a sample. */
 typedef struct {
     view mask;
     int heads, keys;
-    int32_t (*ranges)[2];
+    kept_keys *kept;
 } trim_params;

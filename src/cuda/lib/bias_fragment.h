@@ -6,10 +6,13 @@
 
 #include <stdint.h>
 
-/* 16 queries and 16 keys, with zeros past the end of either unless the bias is by distance. */
+/* 16 queries and 16 keys, with zeros past the end of either unless queries share them. */
 typedef struct __attribute__((aligned(16))) {
     uint16_t lanes[32][8];
 } bias_fragment;
+
+/* After the last row, so that a forward may load up to two blocks past its keys unasked. */
+#define SPARE_FRAGMENTS 16
 
 /* The same fragment's gradient, which the backward's main kernel adds to in any order. It is in the
  * order of transposed scores: a lane has two keys of two queries in each half of the queries. */

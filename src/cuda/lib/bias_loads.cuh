@@ -1,6 +1,6 @@
 // Reads a warp's part of a mask or a bias, which have an element for each pair of a query and a
 // key. Each reader calls use(i, element) for a thread's scores. Pairs past the sequence's end get
-// 0.
+// 0, or from fragments anything.
 #pragma once
 
 #include "core/score.h"
@@ -109,6 +109,23 @@ DEVICE void load_fragments(FragmentCoord thread, uint32_t *twos) {
         load_vector_if(twos + 4 * i, first + i * step, WARP_ROWS * i < columns);
 }
 
+// A forward keeps this through a tile: the thread's part of its row's first fragment.
+DEVICE const uint32_t *first_fragment(FragmentCoord thread) {
+    const FragmentCoord at = warp_coord<false>(thread);
+    const unsigned row = max_int(min_int(at.query, at.seq->q_length - 1), 0);
+    const char *first = view_at(&at.p->bias_fragments, at.seq->sample, at.head, row / WARP_ROWS, 0);
+    return (const uint32_t *)((const bias_fragment *)first)->lanes[lane_id()];
+}
+
+// With that, a block takes nothing but its loads. Past the last key they give anything.
+template <int COUNT>
+DEVICE void load_fragments(const uint32_t *first, unsigned key, uint32_t *twos) {
+    static_assert(2 * COUNT / 8 <= SPARE_FRAGMENTS);
+    const bias_fragment *own = (const bias_fragment *)first + key / WARP_ROWS;
+    UNROLL
+    for (int i = 0; i < COUNT / 8; i++) load_vector(twos + 4 * i, own + i);
+}
+
 template <int COUNT, bool TRANSPOSED, typename Use>
 DEVICE void for_each_in_fragments(const uint32_t *twos, Use use) {
     __syncwarp();
@@ -141,6 +158,12 @@ DEVICE void prefetch_bias(FragmentCoord thread, int ahead) {
         if ((unsigned)query < at.seq->q_length && key < at.seq->keys.end)
             prefetch_to_l2(view_at(&at.p->bias, at.seq->sample, at.head, query, key));
     }
+}
+
+DEVICE bool has_holes(FragmentCoord at) {
+    const integers *holes = &at.p->mask_holes;
+    return has(&at.p->mask) &&
+           load_if<4>(holes->data + at.seq->sample * holes->stride, holes->data != nullptr, 1);
 }
 
 // A padding mask is the same for every query, so the lanes read a key each. It mostly hides none.

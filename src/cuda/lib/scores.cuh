@@ -78,6 +78,8 @@ template <int COUNT, bool TRANSPOSED = false, int FETCHED>
 DEVICE void add_terms(FragmentCoord at, const Fetched<FETCHED> &f, float *s) {
     if (SCORE_MODS == ALL_MODS) bias_scores<COUNT, TRANSPOSED>(at, s);
     add_fetched<COUNT, TRANSPOSED>(at, f, s);
+    if (SCORE_MODS == ONLY_BIAS && __builtin_expect(f.holes, 0))
+        apply_padding_mask<COUNT, TRANSPOSED>(at, s);
 }
 
 // Whether bias_row_scores would change any score.

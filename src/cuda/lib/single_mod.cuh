@@ -10,6 +10,7 @@
 
 template <int COUNT> struct Fetched {
     uint32_t bias[COUNT / 2];
+    bool holes;            // in the padding mask that may come with it
     float slope, distance; // ALiBi's, in the units of the products; that of element 0
     dropout_stream stream; // at element 0
 };
@@ -26,6 +27,7 @@ DEVICE dropout_stream stream_of(FragmentCoord at) {
 template <int COUNT, bool TRANSPOSED = false> DEVICE Fetched<COUNT> fetch_mod(FragmentCoord at) {
     Fetched<COUNT> f;
     if (SCORE_MODS == ONLY_BIAS) load_fragments<COUNT, TRANSPOSED>(at, f.bias);
+    if (SCORE_MODS == ONLY_BIAS) f.holes = has_holes(at);
     if (SCORE_MODS == ONLY_DROPOUT) f.stream = stream_of(at);
     if (SCORE_MODS == ONLY_ALIBI) {
         f.slope = __fdividef(alibi_slope(at.p, at.seq, at.head), at.p->scale);
@@ -61,5 +63,4 @@ DEVICE void add_fetched(FragmentCoord at, const Fetched<FETCHED> &f, float *s) {
     for_each_in_fragments<COUNT, TRANSPOSED>(f.bias, [&](int i, uint16_t x) {
         s[i] = fmaf(s[i], at.p->scale, load_float(&x, math_dtype(MATH)));
     });
-    if (has(&at.p->mask)) apply_padding_mask<COUNT, TRANSPOSED>(at, s);
 }

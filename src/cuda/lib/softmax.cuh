@@ -1,6 +1,7 @@
 // The online softmax of a warp's 16 rows, with a running maximum.
 #pragma once
 
+#include "cuda/lib/exponent.cuh"
 #include "cuda/lib/scores.cuh"
 
 struct Softmax {
@@ -31,7 +32,8 @@ DEVICE void online_softmax(Softmax *row, float to_log2, float *s, float *o) {
             float row_max = fmaxf(row->row_max[r], reduce_row_max<2>(pair, 0));
             if (SLACK > 0 && (row_max - row->row_max[r]) * to_log2 <= SLACK)
                 row_max = row->row_max[r];
-            rescale[r] = ex2((row->row_max[r] - row_max) * to_log2);
+            rescale[r] = SCORE_MODS == ONLY_BIAS ? rescale_factor(row->row_max[r], row_max, to_log2)
+                                                 : ex2((row->row_max[r] - row_max) * to_log2);
             row->row_max[r] = row_max;
             row->sum[r] *= rescale[r];
         }
@@ -39,8 +41,10 @@ DEVICE void online_softmax(Softmax *row, float to_log2, float *s, float *o) {
         for (int i = 0; i < OUTPUTS; i++) o[i] *= rescale[row_of(i)];
     }
     float sum[2] = {};
+    if (SCORE_MODS == ONLY_BIAS)
+        exponentiate_biased<0, COUNT>(s, row->row_max[0], row->row_max[1], s, sum);
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
+    for (int i = 0; i < COUNT && SCORE_MODS != ONLY_BIAS; i++) {
         s[i] = ex2((s[i] - row->row_max[row_of(i)]) * to_log2);
         sum[row_of(i)] += s[i];
     }

@@ -143,9 +143,8 @@ DEVICE uint32_t transposed_8x8(uint32_t pair) {
 
 // ---- Global memory ----
 
-// 0 unless `exists`. Written in C, the compiler would wait for each load to select its result.
-template <int BYTES> DEVICE uint32_t load_if(const void *from, int exists) {
-    uint32_t word = 0;
+// `word` unless `exists`. Written in C, the compiler would wait for each load to select its result.
+template <int BYTES> DEVICE uint32_t load_if(const void *from, int exists, uint32_t word = 0) {
 #define LOAD_AS(type)                                                                              \
     asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." type " %0, [%1];}"           \
                  : "+r"(word)                                                                      \
@@ -162,6 +161,12 @@ DEVICE void load_vector_if(uint32_t *words, const void *from, int exists) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "l"(from), "r"(exists));
+}
+
+DEVICE void load_vector(uint32_t *words, const void *from) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
 }
 
 // Being volatile, this stays ahead of the waits that hide its trip to memory.

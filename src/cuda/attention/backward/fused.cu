@@ -229,7 +229,8 @@ DEVICE void softmax_backward_in_pieces(const Params *params, Consumer *c, unsign
                 const Fetched<AT_ONCE> fetched = next;
                 FragmentCoord later = at;
                 later.query += column_of(AT_ONCE);
-                if (first + AT_ONCE < SCORES) next = fetch_mod<AT_ONCE, true>(later);
+                if (SCORE_MODS == ONLY_BIAS && first + AT_ONCE < SCORES)
+                    load_fragments<AT_ONCE, true>(later, next.bias);
                 softmax_backward<AT_ONCE, true, PRODUCT_GRADIENTS, false>(
                     at, 0, &smem.stats[STATS_PIPELINE ? c->steps % 2 : stage][first / 8],
                     c->s + first, c->dp + first, mask_start, mask_end, split_rows, fetched);

@@ -86,9 +86,10 @@ void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan 
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
     tile_bias_params *tiles = &plan->inputs.tile_params;
-    /* A bias that was expanded has more gradients than fragments. */
-    const bool like_fragments =
-        grads->bias_samples == tiles->samples && grads->bias_heads == tiles->heads;
+    /* A bias that was expanded has more gradients than fragments, and a shared row has fewer. */
+    const bool like_fragments = grads->bias_samples == tiles->samples &&
+                                grads->bias_heads == tiles->heads &&
+                                (p->bias_by_distance || !repeats_fragments(p));
     if (!plan->sums_bias || plan->passes[0].main.kernel->score_mods != ONLY_BIAS ||
         !like_fragments || r->features & FEATURE_DETERMINISTIC)
         return;

@@ -133,7 +133,9 @@ struct Worker {
     BlockIterator block;
     unsigned item, items;
     int warp;
-    bool has_queries; // or else the warp only takes part in the products
+    const uint32_t *first_fragment; // of the bias
+    bool holes;                     // in its padding mask
+    bool has_queries;               // or else the warp only takes part in the products
 };
 
 DEVICE FragmentCoord coord_of(const Params *params, const Worker *w) {
@@ -161,9 +163,17 @@ DEVICE void free_item(const Params *params, Worker *w, int map) {
     __syncwarp();
 }
 
+template <int KEYS> DEVICE Fetched<KEYS / 2> fetch_own_mod(const Params *params, const Worker *w) {
+    if (SCORE_MODS != ONLY_BIAS) return fetch_mod<KEYS / 2>(coord_of(params, w));
+    Fetched<KEYS / 2> fetched;
+    load_fragments<KEYS / 2>(w->first_fragment, w->block.key, fetched.bias);
+    fetched.holes = w->holes;
+    return fetched;
+}
+
 template <int KEYS, bool FIRST> DEVICE void step(const Params *params, Worker *w) {
     float s[KEYS / 2];
-    const Fetched<KEYS / 2> fetched = fetch_mod<KEYS / 2>(coord_of(params, w));
+    const Fetched<KEYS / 2> fetched = fetch_own_mod<KEYS>(params, w);
     issue_scores<KEYS>(s, smem.q[w->warp / 4 % GROUPS], await_item(w));
     if (SCORE_MODS && w->item + 2 < w->items)
         prefetch_own_bias(params, w, w->block.key - SHORT_ROWS);
@@ -210,6 +220,10 @@ KERNEL(128 * GROUPS, CTAS_PER_SM)(const __grid_constant__ Params params) {
         w->block.key -= SHORT_ROWS;
     }
     prefetch_own_bias(&params, w, w->block.key);
+    if (SCORE_MODS == ONLY_BIAS) {
+        w->first_fragment = first_fragment(coord_of(&params, w));
+        w->holes = uniform(has_holes(coord_of(&params, w)));
+    }
     if (SCORE_MODS == ALL_MODS && params.gathered_columns)
         gather_queries(&params);
     else

@@ -33,9 +33,9 @@ enum {
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                        ? 8
-                    : V_HEAD_SIZE == 256 || SCALED_SCORES ? 16
-                                                          : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3 || SCORE_MODS == ONLY_BIAS ? 8
+                    : V_HEAD_SIZE == 256 || SCALED_SCORES     ? 16
+                                                              : 28,
 };
 
 struct Consumer {
@@ -45,6 +45,7 @@ struct Consumer {
     float sum[2];        // of this thread's weights only
     BlockIterator block; // if BACKWARDS, with its keys negated
     Fetched<BLOCK_KEYS / 2> fetched;
+    const uint32_t *first_fragment;     // of the bias
     uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
@@ -116,10 +117,32 @@ template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
     }
 }
 
+// ptxas unpacks a bias between the wgmmas, where a wait for memory would hold up the ping-pong. So
+// it is fetched a whole block before.
+DEVICE void fetch_bias(Consumer *c, int key) {
+    load_fragments<BLOCK_KEYS / 2>(c->first_fragment, key, c->fetched.bias);
+}
+
+DEVICE void start_bias(const Params *params, Consumer *c) {
+    c->first_fragment = first_fragment(coord_of(params, c));
+    fetch_bias(c, c->block.key);
+    c->fetched.holes = uniform(has_holes(coord_of(params, c)));
+}
+
 // Starts the loads that the block's scores will need.
 template <int KEYS, Masking MASKING> DEVICE void look_ahead(const Params *params, Consumer *c) {
     if (MASKING == MAY_MASK) request_mask_rows<KEYS>(params, c);
-    c->fetched = fetch_mod<BLOCK_KEYS / 2>(coord_of(params, c));
+    if (SCORE_MODS != ONLY_BIAS) c->fetched = fetch_mod<BLOCK_KEYS / 2>(coord_of(params, c));
+}
+
+template <int KEYS> DEVICE void finish_masked_scores(const Params *params, Consumer *c) {
+    with_known_options(&params->problem, [&](const attention_problem *p) {
+        FragmentCoord at = coord_of(params, c);
+        at.p = p;
+        const bool at_start = masks_start(c->block), at_end = masks_end(c->block, KEYS);
+        finish_scores<KEYS / 2>(at, c->s, BACKWARDS ? at_end : at_start,
+                                BACKWARDS ? at_start : at_end, c->fetched);
+    });
 }
 
 // Leaves the block's finished scores in s.
@@ -128,19 +151,17 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
     consumer_release(&smem.kv_pipeline[K], c->item);
-    if (MASKING == UNMASKED && !SCORE_MODS) return;
-    if (MASKING == UNMASKED)
-        return finish_scores<KEYS / 2>(coord_of(params, c), c->s, false, false, c->fetched);
-    if (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key)
+    if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-    if (PREPARED_MASKS) return mask_cells<KEYS>(params, c);
-    with_known_options(&params->problem, [&](const attention_problem *p) {
-        FragmentCoord at = coord_of(params, c);
-        at.p = p;
-        const bool at_start = masks_start(c->block), at_end = masks_end(c->block, KEYS);
-        finish_scores<KEYS / 2>(at, c->s, BACKWARDS ? at_end : at_start,
-                                BACKWARDS ? at_start : at_end, c->fetched);
-    });
+    if (MASKING == UNMASKED) {
+        begin_scores<KEYS / 2>(&params->problem, c->s);
+        add_fetched<KEYS / 2, false>(coord_of(params, c), c->fetched, c->s);
+    } else if (PREPARED_MASKS) {
+        mask_cells<KEYS>(params, c);
+    } else {
+        finish_masked_scores<KEYS>(params, c);
+    }
+    if (SCORE_MODS == ONLY_BIAS) fetch_bias(c, c->block.key + BLOCK_KEYS);
 }
 
 DEVICE void await_pv(Consumer *c) {
@@ -182,6 +203,7 @@ DEVICE void end_block(Consumer *c) {
 }
 
 template <int KEYS> DEVICE void first_block(const Params *params, Consumer *c) {
+    if (SCORE_MODS == ONLY_BIAS) start_bias(params, c);
     consumer_wait(&smem.kv_pipeline[K], c->item);
     look_ahead<KEYS, MAY_MASK>(params, c);
     ping_pong_wait(c->warpgroup);
@@ -216,7 +238,7 @@ DEVICE void mainloop_block(const Params *params, Consumer *c) {
     await_scores<KEYS, 1, MASKING>(params, c);
 
     // Packing ahead of the check is quicker, unless a redo would repeat much code.
-    constexpr bool PACKS_EARLY = !SCALED_SCORES && SCORE_MODS != ONLY_DROPOUT;
+    constexpr bool PACKS_EARLY = SCORE_MODS != ALL_MODS && SCORE_MODS != ONLY_DROPOUT;
     constexpr int EARLY = min_int(EARLY_WEIGHTS, KEYS / 2);
     const float outgrown[] = {INFINITY, INFINITY};
     float w[KEYS / 2], sum[2], row_max[2], rescale[2] = {};
@@ -315,10 +337,11 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
     // Even when skipped, the masking code delays the softmax. So most blocks have a loop
     // without.
     const int last_unmasked = min_int(c->block.unmasked.end, c->last_key) - BLOCK_KEYS;
+    const bool has_unmasked = SCORE_MODS == ONLY_BIAS ? !c->fetched.holes : SCORE_MODS != ALL_MODS;
     NO_UNROLL
     while (c->block.key < end) {
         NO_UNROLL
-        while (!SCALED_SCORES && c->block.key >= c->block.unmasked.begin &&
+        while (has_unmasked && c->block.key >= c->block.unmasked.begin &&
                c->block.key <= last_unmasked)
             mainloop_block<BLOCK_KEYS, UNMASKED>(params, c);
         if (c->block.key < end) mainloop_block<BLOCK_KEYS>(params, c);

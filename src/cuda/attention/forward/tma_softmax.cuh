@@ -8,36 +8,23 @@ typedef sm90_forward_params Params;
 
 DEVICE float to_log2(const Params *params) { return SCALED_SCORES ? LOG2_E : params->scale_log2; }
 
-// w[FROM..TO) = the weights of those scores. `sum` runs over the block, so FROM = 0 starts it
-// afresh.
-template <int FROM, int TO>
-DEVICE void exponentiate(const Params *params, const float *s, const Exponent (&rows)[2], float *w,
-                         float *sum) {
-    const float factor = to_log2(params);
-    UNROLL
-    for (int i = FROM; i < TO; i++) {
-        const Exponent e = rows[row_of(i)];
-        w[i] = ex2(SCALED_SCORES ? (s[i] - e.shift) * factor
-                                 : fmaf(s[i] - e.shift, factor, -e.offset));
-        sum[row_of(i)] = i == 0 || i == 2 ? w[i] : sum[row_of(i)] + w[i];
-    }
-}
-
 template <int FROM, int TO>
 DEVICE void try_weights(const Params *params, const float *s, const float *terms, float *w,
                         float *sum) {
-    if (SCALED_SCORES)
-        exponentiate<FROM, TO>(params, s, {{-terms[0], 0}, {-terms[1], 0}}, w, sum);
+    if (SCORE_MODS == ONLY_BIAS)
+        exponentiate_biased<FROM, TO>(s, -terms[0], -terms[1], w, sum);
+    else if (SCALED_SCORES)
+        exponentiate<FROM, TO>(s, {{-terms[0], 0}, {-terms[1], 0}}, to_log2(params), w, sum);
     else
-        exponentiate<FROM, TO>(params, s, {{0, -terms[0]}, {0, -terms[1]}}, w, sum);
+        exponentiate<FROM, TO>(s, {{0, -terms[0]}, {0, -terms[1]}}, to_log2(params), w, sum);
 }
 
 template <int COUNT>
 DEVICE void redo_weights(const Params *params, const float *s, const float *row_max, float *w,
                          float *sum) {
     const float factor = to_log2(params);
-    exponentiate<0, COUNT>(
-        params, s, {exponent_for(row_max[0], factor), exponent_for(row_max[1], factor)}, w, sum);
+    exponentiate<0, COUNT>(s, {exponent_for(row_max[0], factor), exponent_for(row_max[1], factor)},
+                           factor, w, sum);
 }
 
 constexpr float WEIGHT_LIMIT = 6e4F; // what fp16 holds
