@@ -84,7 +84,9 @@ def test_t5_buckets_get_their_gradient(device, dtype, length):
 
 
 # The second is large enough for a GPU to expand the table.
-@pytest.mark.parametrize(("dtype", "height", "width"), [(torch.float32, 5, 7), (torch.bfloat16, 20, 23)])
+@pytest.mark.parametrize(
+    ("dtype", "height", "width"), [(torch.float32, 5, 7), (torch.bfloat16, 20, 23)]
+)
 def test_swin_table(device, dtype, height, width):
     def ours(q, k, v, weight):
         return by_table(q, k, v, weight.T.flip(1).to(dtype), bias_grid_width=width)
