@@ -45,7 +45,7 @@ static int pair_extent(const attention_inputs *in, int axis, int margin) {
 static int table_entries(const attention_inputs *in, int margin) {
     const int queries = pair_extent(in, ROWS, margin), keys = pair_extent(in, COLUMNS, margin);
     const int width = in->bias_grid_width;
-    if (width) return (int)fmax((queries + keys) / width - 1, 0) * (2 * width - 1);
+    if (width) return queries + keys < width ? 0 : ((queries + keys) / width - 1) * (2 * width - 1);
     const bool square = in->q_offsets.data && in->k_offsets.data;
     return (int)fmax((square ? 2 * fmax(queries, keys) : queries + keys) - 1, 0);
 }
