@@ -30,6 +30,7 @@ add_library(attnkit_objects OBJECT
   src/api/attention.c
   src/api/attention_args.c
   src/api/attention_backward.c
+  src/api/cache_scales.c
   src/api/check.c
   src/api/decode.c
   src/api/jagged.c

@@ -55,7 +55,18 @@ AK_API int ak_cuda_device_count(void);
 
 /* ---- Tensors ---- */
 
-typedef enum { AK_ABSENT, AK_F32, AK_F16, AK_BF16, AK_BOOL, AK_I32, AK_I64 } ak_dtype;
+typedef enum {
+    AK_ABSENT,
+    AK_F32,
+    AK_F16,
+    AK_BF16,
+    AK_BOOL,
+    AK_I32,
+    AK_I64,
+    /* Only for ak_decode's caches. They count as neither float dtypes nor integers. */
+    AK_E4M3, /* OCP's e4m3fn: the largest is 448, there is no infinity, and 0x7f and 0xff are NaN */
+    AK_I8
+} ak_dtype;
 
 /* A strided view of memory on the call's device; a zeroed one is an absent argument. Strides count
  * elements. An input's may be anything, 0 and negative included. An output must not overlap itself
@@ -273,7 +284,8 @@ typedef struct {
 
     /* N pages of P slots. Without a table, sample b has page b. k_cache may also be
      * (N, P, Hk, D / x, x) with x elements in 16 bytes, which describes FasterTransformer's layout.
-     * Samples may share a page, but not a slot that the call writes. */
+     * Samples may share a page, but not a slot that the call writes. Both have q's dtype, or on
+     * the CPU and with four axes, both are AK_E4M3 or both AK_I8: see k_scale. */
     ak_tensor k_cache;    /* (N, P, Hk, D) */
     ak_tensor v_cache;    /* (N, P, Hk, Dv) */
     ak_tensor page_table; /* (B, M) integers: a sample has L = M * P slots. Or (B), for M = 1. */
@@ -310,6 +322,17 @@ typedef struct {
     ak_tensor heads;
 
     bool deterministic; /* a sample's bits depend on neither its batch nor the cache's capacity */
+
+    /* AK_F32, and only for 8-bit caches, whose values are stored * scale. AK_I8 needs both; for
+     * AK_E4M3 an absent one is 1. Each has one of these shapes:
+     *
+     *     (), (1) or (Hk)   fixed, for the tensor or for each head; positive and finite
+     *     (N, P, Hk)        for each slot and head. The call writes those of the new tokens: the
+     *                       row's largest magnitude / 448 or / 127, or NaN if that is not finite.
+     *
+     * A new token is rotated, divided by its scale, rounded to nearest even and saturated, and the
+     * call attends to it as stored. AK_I8 under a fixed scale refuses one that is not finite. */
+    ak_tensor k_scale, v_scale;
 } ak_decode_args;
 
 AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);

@@ -117,7 +117,9 @@ TABLE(ak_decode_fields, deterministic,
     FIELD(alibi_slopes, INPUT),
     FIELD(sinks, INPUT),
     FIELD(heads, INPUT),
-    FIELD(deterministic, INPUT));
+    FIELD(deterministic, INPUT),
+    FIELD(k_scale, UPDATED),
+    FIELD(v_scale, UPDATED));
 #undef ARGS
 
 #define ARGS ak_merge_args

@@ -10,8 +10,8 @@ typedef struct {
     char text[160];
 } phrase;
 
-static const char *const dtype_names[] = {"absent", "float32", "float16", "bfloat16",
-                                          "bool",   "int32",   "int64"};
+static const char *const dtype_names[] = {"absent", "float32", "float16",       "bfloat16", "bool",
+                                          "int32",  "int64",   "float8_e4m3fn", "int8"};
 
 static void append(phrase *p, const char *text) {
     const size_t used = strlen(p->text);

@@ -7,6 +7,7 @@
 #define DTYPE(dtype) (1U << (dtype))
 #define FLOAT_DTYPES (DTYPE(AK_F32) | DTYPE(AK_F16) | DTYPE(AK_BF16))
 #define INTEGER_DTYPES (DTYPE(AK_I32) | DTYPE(AK_I64))
+#define EIGHT_BIT_DTYPES (DTYPE(AK_E4M3) | DTYPE(AK_I8))
 
 /* A tensor, with its name for messages. */
 typedef struct {

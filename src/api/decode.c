@@ -2,6 +2,7 @@
 
 #include "api/args.h"
 #include "api/attention_args.h"
+#include "api/cache_scales.h"
 #include "api/overlap.h"
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
@@ -14,11 +15,13 @@ static side dense_side(int rows) { return (side){.rows = rows, .limit = rows, .m
  * to the next. */
 static ak_status read_key_cache(const ak_decode_args *args, extents size, attention_problem *p) {
     const argument whole = ARGUMENT(args, k_cache);
-    const unsigned dtype = DTYPE(p->q.dtype);
+    const unsigned dtype = DTYPE(p->v.dtype);
     size.columns = p->head_size;
     if (args->k_cache.rank != 5) return ak_read_view(whole, dtype, "srhc", size, &p->k);
 
     TRY(ak_check_tensor(whole, dtype));
+    if (is_8_bit(p->v.dtype))
+        return FAIL(AK_UNSUPPORTED, "k_cache has five axes, but an 8-bit cache must have four");
     ak_tensor chunk = args->k_cache;
     const int bytes = dtype_bytes(chunk.dtype), width = VECTOR_BYTES / bytes;
     const int64_t chunks = chunk.shape[3], stride = chunks > 1 ? chunk.strides[3] : 1;
@@ -68,15 +71,15 @@ static ak_status read_tensors(const ak_decode_args *args, decode_problem *d, int
     attention_problem *p = &d->attention;
     extents q, cache, fresh;
     TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, "srhc", &q));
-    const unsigned dtype = DTYPE(args->q.dtype);
-    TRY(ak_read_extents(ARGUMENT(args, v_cache), dtype, "srhc", &cache));
+    const unsigned dtype = DTYPE(args->q.dtype), cache_dtypes = dtype | EIGHT_BIT_DTYPES;
+    TRY(ak_read_extents(ARGUMENT(args, v_cache), cache_dtypes, "srhc", &cache));
     TRY(ak_read_heads(q, cache.heads, cache.columns, p));
     p->samples = (int)q.samples;
     p->queries = dense_side((int)q.rows);
     TRY(ak_read_view(ARGUMENT(args, q), dtype, "srhc", q, &p->q));
     TRY(ak_read_query_rows(p, ARGUMENT(args, out), p->v_head_size, &p->out));
     if (given(ARGUMENT(args, lse))) TRY(ak_read_lse(p, ARGUMENT(args, lse), &p->lse));
-    TRY(ak_read_view(ARGUMENT(args, v_cache), dtype, "srhc", cache, &p->v));
+    TRY(ak_read_view(ARGUMENT(args, v_cache), cache_dtypes, "srhc", cache, &p->v));
     TRY(read_key_cache(args, cache, p));
     TRY(read_pages(args, cache, p, slots));
     if (!given(ARGUMENT(args, k)) && !given(ARGUMENT(args, v))) return AK_OK;
@@ -209,16 +212,38 @@ static ak_status check_steps(const decode_problem *d) {
     return AK_OK;
 }
 
+/* Fixed scales are only read, so they may broadcast, or be one tensor. */
+static ak_status check_overlap(const ak_decode_args *args, const decode_problem *d,
+                               const cache_scales *scales) {
+    tensor_use uses[MAX_FIELDS];
+    const int count = ak_list_uses(&ak_decode_fields, args, d->new_keys > 0, uses);
+    for (tensor_use *use = uses; use < uses + count; use++) {
+        if (use->argument.tensor == &args->k_scale) use->written &= scales->k.per_token;
+        if (use->argument.tensor == &args->v_scale) use->written &= scales->v.per_token;
+    }
+    return ak_check_uses(uses, count);
+}
+
+static ak_status decode_on_gpu(const decode_problem *d, ak_call *call) {
+    if (!is_8_bit(d->attention.k.dtype)) return ak_cuda_decode(d, call);
+    return FAIL(AK_UNSUPPORTED,
+                "k_cache and v_cache are 8-bit, which only the CPU takes; on a GPU they must have "
+                "q's dtype");
+}
+
 static ak_status decode(const ak_decode_args *given_args, ak_call *call) {
     ak_decode_args args;
     decode_problem d;
+    cache_scales scales;
     TRY(ak_check_context(call->context));
     TRY(ak_read_args(&ak_decode_fields, &args, given_args));
     TRY(describe(&args, &d));
-    if (!call->measure) TRY(ak_check_overlap(&ak_decode_fields, &args, d.new_keys > 0));
-    if (call->context->device != AK_CPU) return ak_cuda_decode(&d, call);
+    TRY(ak_read_cache_scales(&args, &scales));
+    if (!call->measure) TRY(check_overlap(&args, &d, &scales));
+    if (call->context->device != AK_CPU) return decode_on_gpu(&d, call);
     if (!call->measure) TRY(check_steps(&d));
-    return ak_cpu_decode(&d, call);
+    if (!call->measure) TRY(ak_check_scaled_values(&d, &scales));
+    return ak_cpu_decode(&d, &scales, call);
 }
 
 ak_status ak_decode(const ak_decode_args *args, const ak_context *context) {

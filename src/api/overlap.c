@@ -89,10 +89,14 @@ static int list_uses(const field_table *table, const char *args, unsigned writte
     return count;
 }
 
+int ak_list_uses(const field_table *table, const void *args, bool updates,
+                 tensor_use uses[MAX_FIELDS]) {
+    return list_uses(table, args, 1U << OUTPUT | (updates ? 1U << UPDATED : 0), uses);
+}
+
 ak_status ak_check_overlap(const field_table *table, const void *args, bool updates) {
     tensor_use uses[MAX_FIELDS];
-    const unsigned written = 1U << OUTPUT | (updates ? 1U << UPDATED : 0);
-    return ak_check_uses(uses, list_uses(table, args, written, uses));
+    return ak_check_uses(uses, ak_list_uses(table, args, updates, uses));
 }
 
 ak_status ak_check_backward_overlap(const field_table *table, const void *args,

@@ -17,5 +17,10 @@ typedef struct {
     bool written;
 } tensor_use;
 
+/* The first half of ak_check_overlap, for a call that writes only some of its UPDATED fields.
+ * Returns the number of uses. */
+int ak_list_uses(const field_table *table, const void *args, bool updates,
+                 tensor_use uses[MAX_FIELDS]);
+
 /* For tensors that have no table row of their own, such as a merge's parts. None is absent. */
 ak_status ak_check_uses(const tensor_use *uses, int count);

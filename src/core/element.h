@@ -10,6 +10,10 @@
  * since kernels would otherwise branch on a run-time dtype. */
 CONSTEXPR int dtype_bytes(ak_dtype dtype) {
     switch (dtype) {
+#ifndef __CUDA_ARCH__ /* no GPU kernel takes these, and none should pay to test for them */
+    case AK_E4M3:
+    case AK_I8: return 1;
+#endif
     case AK_ABSENT:
     case AK_F32:
     case AK_F16:

@@ -14,7 +14,7 @@
 static ak_status attention(const attention_problem *p, ak_call *call) {
     if (!is_like_decode(p) || !has_few_queries(p)) return attention_forward(p, call);
     const decode_problem d = as_decode(p);
-    return decode(&d, call);
+    return decode(&d, &(cache_scales){0}, call);
 }
 
 #define KERNELS                                                                                    \

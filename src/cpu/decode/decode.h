@@ -38,8 +38,8 @@ static void prefill(const append_job *append, const view *q, ak_call *call) {
     clear_unchosen_heads(d);
 }
 
-static ak_status decode(const decode_problem *d, ak_call *call) {
-    const append_job append = plan_append(d, call);
+static ak_status decode(const decode_problem *d, const cache_scales *scales, ak_call *call) {
+    const append_job append = plan_append(d, scales, call);
     const view *q = has(&append.rotated_q) ? &append.rotated_q : &d->attention.q;
     if (!has_few_queries(&d->attention)) {
         prefill(&append, q, call);
