@@ -27,6 +27,8 @@ static const char usage[] =
     "  --causal --left=N --right=N --mask --bias --alibi --sinks --softcap=X --dropout=P\n"
     "  --triangle --deterministic\n"
     "  --page=N --capacity=N --packed-k   of decode's cache, which holds Lk keys with the new\n"
+    "  --cache=e4m3|int8|0           an 8-bit cache for decode, on the CPU, with one scale\n"
+    "  --token-scales                or with one for each slot and head\n"
     "  --sll=NUMBER --transpose      the operator of docs/jagged.md, at BxNx1xD/T\n"
     "  --parts=N                     of a merge; 2\n"
     "  --radius=N --dilation=N --shift   of a window, whose shape has height/width for N; 4, 1\n";
@@ -63,6 +65,7 @@ static bool read_number(const char *name, const char *value) {
         {"sinks", &s.sinks},
         {"deterministic", &s.deterministic},
         {"packed-k", &s.packed_k},
+        {"token-scales", &s.token_scales},
         {"page", .integer = &s.page_size},
         {"capacity", .integer = &s.capacity},
         {"shift", &s.shift},
@@ -98,6 +101,12 @@ static bool read_flag(const char *text) {
     if (strcmp(name, "dtype") == 0) return parse_precision(value, &s.precision);
     if (strcmp(name, "kernel") == 0) return setenv("AK_KERNEL", value, 1) == 0;
     if (strcmp(name, "isa") == 0) return setenv("AK_ISA", value, 1) == 0;
+    if (strcmp(name, "cache") == 0) {
+        s.cache = strcmp(value, "e4m3") == 0   ? AK_E4M3
+                  : strcmp(value, "int8") == 0 ? AK_I8
+                                               : AK_ABSENT;
+        return s.cache != AK_ABSENT || strcmp(value, "0") == 0;
+    }
     if (strcmp(name, "device") == 0) {
         on_cpu = strcmp(value, "cpu") == 0;
         return on_cpu || (strcmp(value, "gpu") == 0 && gpu_open());

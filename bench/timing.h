@@ -26,6 +26,8 @@ typedef struct {
 
     int page_size, capacity; /* of a cache; 0 for no pages, and for no more slots than keys */
     bool packed_k;
+    ak_dtype cache;    /* if it is 8-bit */
+    bool token_scales; /* in place of one scale for each cache */
 
     int radius, dilation; /* of a 2D window */
     bool shift;

@@ -17,8 +17,8 @@ precision precision_of(ak_dtype dtype) {
 }
 
 int element_bytes(ak_dtype dtype) {
-    static const int bytes[] = {
-        [AK_F32] = 4, [AK_F16] = 2, [AK_BF16] = 2, [AK_BOOL] = 1, [AK_I32] = 4, [AK_I64] = 8};
+    static const int bytes[] = {[AK_F32] = 4, [AK_F16] = 2, [AK_BF16] = 2, [AK_BOOL] = 1,
+                                [AK_I32] = 4, [AK_I64] = 8, [AK_E4M3] = 1, [AK_I8] = 1};
     return bytes[dtype];
 }
 
@@ -41,6 +41,32 @@ static double half_value(uint32_t bits) {
     return s.value / HALF_TO_SINGLE;
 }
 
+/* e4m3's eight mantissas: as subnormals, and with the least exponent. */
+static const double e4m3_table[] = {0,        0x1p-9,   0x2p-9,   0x3p-9,   0x4p-9,   0x5p-9,
+                                    0x6p-9,   0x7p-9,   0x1p-6,   0x1.2p-6, 0x1.4p-6, 0x1.6p-6,
+                                    0x1.8p-6, 0x1.ap-6, 0x1.cp-6, 0x1.ep-6};
+
+static double e4m3_value(unsigned bits) {
+    const unsigned rest = bits & 0x7f, exponent = rest / 8;
+    const double size =
+        exponent ? e4m3_table[8 + rest % 8] * (1 << (exponent - 1)) : e4m3_table[rest];
+    return rest == 0x7f ? NAN : bits & 0x80 ? -size : size;
+}
+
+double quantised(double x, ak_dtype dtype) {
+    if (fabs(x) > largest_code(dtype)) return copysign(largest_code(dtype), x);
+    if (dtype == AK_I8) return rint(x);
+    return fabs(x) < 0x1p-6 ? rint(x * 0x1p9) * 0x1p-9 : round_to_bits(x, 4);
+}
+
+static uint8_t e4m3_bits(double x) {
+    const double size = fabs(quantised(x, AK_E4M3));
+    unsigned bits = 0;
+    for (unsigned bit = 0x40; bit; bit /= 2)
+        if (isnan(x) || e4m3_value(bits | bit) <= size) bits |= bit;
+    return (uint8_t)(signbit(x) ? bits | 0x80 : bits);
+}
+
 void encode(char *to, ak_dtype dtype, double x) {
     switch (dtype) {
     case AK_F32: *(float *)to = (float)x; break;
@@ -48,6 +74,10 @@ void encode(char *to, ak_dtype dtype, double x) {
     case AK_BF16: *(uint16_t *)to = (single){(float)rounded(x, BF16)}.bits >> 16; break;
     case AK_I32: *(int32_t *)to = (int32_t)x; break;
     case AK_I64: *(int64_t *)to = (int64_t)x; break;
+    case AK_E4M3: *(uint8_t *)to = e4m3_bits(x); break;
+    case AK_I8:
+        *(int8_t *)to = (int8_t)(isnan(x) || x == INT8_MIN ? INT8_MIN : quantised(x, dtype));
+        break;
     default: *to = (char)(x != 0);
     }
 }
@@ -56,6 +86,8 @@ double decode(const char *from, ak_dtype dtype) {
     if (dtype == AK_F32) return *(const float *)from;
     if (dtype == AK_I32) return *(const int32_t *)from;
     if (dtype == AK_I64) return (double)*(const int64_t *)from;
+    if (dtype == AK_E4M3) return e4m3_value(*(const uint8_t *)from);
+    if (dtype == AK_I8) return *(const int8_t *)from;
     const uint32_t bits = *(const uint16_t *)from;
     return dtype == AK_F16 ? half_value(bits) : (single){.bits = bits << 16}.value;
 }
