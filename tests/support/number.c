@@ -53,6 +53,8 @@ static double e4m3_value(unsigned bits) {
     return rest == 0x7f ? NAN : bits & 0x80 ? -size : size;
 }
 
+double largest_code(ak_dtype dtype) { return dtype == AK_I8 ? 127 : 448; }
+
 double quantised(double x, ak_dtype dtype) {
     if (fabs(x) > largest_code(dtype)) return copysign(largest_code(dtype), x);
     if (dtype == AK_I8) return rint(x);

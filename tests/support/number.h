@@ -39,8 +39,7 @@ static inline double rounded(double x, precision p) {
     return fabs(x) >= overflow ? x * INFINITY : x;
 }
 
-static inline bool is_quantised(ak_dtype dtype) { return dtype == AK_E4M3 || dtype == AK_I8; }
-static inline double largest_code(ak_dtype dtype) { return dtype == AK_I8 ? 127 : 448; }
+double largest_code(ak_dtype dtype); /* of an 8-bit dtype */
 
 /* The nearest value that an append may store in an 8-bit cache, or NaN. */
 double quantised(double x, ak_dtype dtype);
