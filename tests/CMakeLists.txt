@@ -4,6 +4,7 @@ add_library(test_support STATIC
   attention/fixture.c
   attention/values.c
   decode/fixture.c
+  decode/storage.c
   jagged/fixture.c
   mask/fixture.c
   mask/structures.c
@@ -39,6 +40,7 @@ add_executable(attnkit_tests
   core/dropout.c
   core/element.c
   decode/cases.c
+  decode/eight_bit.c
   decode/errors.c
   decode/random.c
   decode/runtime.c

@@ -1,6 +1,8 @@
-/* The 16-bit conversions, for every value and on both sides of every boundary between two. */
+/* The 16- and 8-bit conversions, for every value and on both sides of every boundary between two.
+ */
 #include "core/element.h"
 
+#include "core/cache_scales.h"
 #include "suites.h"
 #include "support/runner.h"
 
@@ -63,6 +65,75 @@ static void test_conversions(const test *t) {
     }
 }
 
+/* ---- 8 bits ---- */
+
+/* Of the codes from 0 to last_code, by the formats' definitions. */
+static double value_of_8_bits(int code, ak_dtype dtype) {
+    return dtype == AK_I8 ? code
+                          : ldexp(code % 8 + (code < 8 ? 0 : 8), (code < 8 ? 1 : code / 8) - 10);
+}
+
+static int last_code(ak_dtype dtype) { return dtype == AK_I8 ? 127 : 126; }
+
+/* Tries every code, and takes the even one of a tie. */
+static int nearest_code(double x, ak_dtype dtype) {
+    int best = 0;
+    x = fmin(x, 1000);
+    for (int code = 1; code <= last_code(dtype); code++) {
+        const double gain =
+            fabs(value_of_8_bits(best, dtype) - x) - fabs(value_of_8_bits(code, dtype) - x);
+        if (gain > 0 || (gain == 0 && code % 2 == 0)) best = code;
+    }
+    return best;
+}
+
+static void expect_nearest(float x, ak_dtype dtype) {
+    const int code = nearest_code(x, dtype);
+    for (int sign = 1; sign >= -1; sign -= 2) {
+        const float y = (float)sign * x;
+        const uint8_t want = dtype == AK_I8 ? sign * code : sign < 0 ? code | 0x80 : code;
+        const uint8_t library = dtype == AK_I8 ? (uint8_t)i8_of_float(y) : e4m3_of_float(y);
+        uint8_t own;
+        encode((char *)&own, dtype, quantised(y, dtype));
+        if (library != want || own != want)
+            fail("%a became %#x, and %#x in the tests, not %#x", y, library, own, want);
+    }
+}
+
+static void test_8_bit_rounding(const test *t) {
+    const ak_dtype dtype = *(const ak_dtype *)t->data;
+    for (int code = 0; code <= last_code(dtype); code++) {
+        const double value = value_of_8_bits(code, dtype);
+        const float middle = (float)((value + value_of_8_bits(code + 1, dtype)) / 2);
+        const float near[] = {(float)value, middle, nextafterf(middle, 0), nextafterf(middle, 999)};
+        for (int i = 0; i < LENGTH(near); i++) expect_nearest(near[i], dtype);
+    }
+    for (uint32_t bits = 1; bits < 0x7f800000; bits += 0x1ffff)
+        expect_nearest(float_of_bits(bits), dtype);
+    expect_nearest(INFINITY, dtype);
+    for (uint32_t payload = 1; payload < 1 << 23; payload += 1021) {
+        const float nan = float_of_bits(payload << 31 | 0x7f800000 | payload);
+        EXPECT(dtype == AK_I8 ? i8_of_float(nan) == 0 : (e4m3_of_float(nan) & 0x7f) == 0x7f);
+    }
+}
+
+static void test_e4m3_values(const test *t) {
+    (void)t;
+    EXPECT(float_of_e4m3(0x7e) == 448);
+    for (int code = 0; code < 256; code++) {
+        const float want =
+            (float)value_of_8_bits(code % 128, AK_E4M3) * (code < 128 ? 1.0F : -1.0F);
+        const float got[] = {float_of_e4m3(code), (float)decode(&(char){(char)code}, AK_E4M3)};
+        for (int i = 0; i < LENGTH(got); i++)
+            if (code % 128 == 127 ? !isnan(got[i]) : bits_of_float(got[i]) != bits_of_float(want))
+                fail("%#x became %a, not %a", (unsigned)code, got[i], want);
+    }
+}
+
 void add_element_tests(void) {
+    static const ak_dtype e4m3 = AK_E4M3, int8 = AK_I8;
+    add_test((test){test_8_bit_rounding, &e4m3, ON_CPU, IN_FP32}, "core/e4m3_rounding");
+    add_test((test){test_8_bit_rounding, &int8, ON_CPU, IN_FP32}, "core/int8_rounding");
+    add_test((test){test_e4m3_values, NULL, ON_CPU, IN_FP32}, "core/e4m3_values");
     add_test((test){test_conversions, NULL, ON_CPU, IN_FP16 | IN_BF16}, "core/conversions");
 }

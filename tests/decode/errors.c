@@ -73,6 +73,16 @@ static void choose_missing_head(const test *t) {
     }
 }
 
+/* Changes `a`, a copy of the arguments of `good`, which are on stage `s`. */
+#define REFUSE_AS(status, change, words)                                                           \
+    do {                                                                                           \
+        decode_calls bad = good;                                                                   \
+        ak_decode_args *a = &bad.args;                                                             \
+        (void)(change);                                                                            \
+        expect_refusal(&s, decode_steps, &bad, status, words);                                     \
+    } while (0)
+#define REFUSE(change, words) REFUSE_AS(AK_INVALID, (change), words)
+
 static void refuse_arguments(const test *t) {
     const decode_case c = {"", SHORT, .rotary = 8, .source = BY_POSITION};
     const decode_fixture made = new_decode_fixture(&c, t);
@@ -80,13 +90,6 @@ static void refuse_arguments(const test *t) {
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         const decode_calls good = stage_decode(&s, &made);
-#define REFUSE(change, words)                                                                      \
-    do {                                                                                           \
-        decode_calls bad = good;                                                                   \
-        ak_decode_args *a = &bad.args;                                                             \
-        (void)(change);                                                                            \
-        expect_refusal(&s, decode_steps, &bad, AK_INVALID, words);                                 \
-    } while (0)
         REFUSE(a->k_cache = absent, "k_cache is required");
         REFUSE(a->v = absent, "v is required");
         REFUSE(a->k_cache.dtype = AK_F16, "k_cache has dtype");
@@ -108,10 +111,124 @@ static void refuse_arguments(const test *t) {
     }
 }
 
+/* ---- 8-bit caches ---- */
+
+static void refuse_8_bit_arguments(const test *t) {
+    const decode_case c = {"", SHORT, .cache = AK_I8, .k_scales = BY_SLOT, .v_scales = BY_HEAD};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    const ak_tensor absent = {0};
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls good = stage_decode(&s, &made);
+        REFUSE(a->k_cache.dtype = AK_E4M3, "k_cache has dtype float8_e4m3fn, but must be int8");
+        REFUSE(a->v_cache = a->v, "k_cache has dtype int8, but must be bfloat16");
+        REFUSE(a->k.dtype = a->v.dtype = AK_I8, "k has dtype int8");
+        REFUSE(a->q.dtype = a->out.dtype = a->k.dtype = a->v.dtype = AK_I8, "q has dtype int8");
+        REFUSE_AS(AK_UNSUPPORTED,
+                  (a->k_cache.rank = 5, a->k_cache.shape[3] = 4, a->k_cache.shape[4] = 16),
+                  "five axes");
+        REFUSE(a->k_scale = absent, "k_scale is required");
+        REFUSE(a->v_scale = absent, "v_scale is required");
+        REFUSE(a->k_cache.dtype = a->v_cache.dtype = AK_BF16, "k_scale is given");
+        REFUSE((a->k_cache.dtype = a->v_cache.dtype = AK_BF16, a->k_scale = absent),
+               "v_scale is given");
+        REFUSE(a->v_scale.dtype = AK_BF16, "v_scale has dtype bfloat16, but must be float32");
+        REFUSE(a->v_scale.shape[0]++, "v_scale has shape (3)");
+        REFUSE(a->k_scale.rank = 2, "k_scale has 2 axes");
+        REFUSE(a->k_scale.shape[1] = 1, "k_scale has shape (3, 1, 2)");
+        REFUSE(a->k_scale.strides[2] = 0, "k_scale is an output");
+        REFUSE(a->v_scale = a->k_scale, "k_scale is an output, but overlaps v_scale");
+        REFUSE(a->v_scale.data = a->k_scale.data, "k_scale is an output, but overlaps v_scale");
+        REFUSE(a->k_scale.data = a->q.data, "k_scale is an output, but overlaps q");
+        REFUSE(a->v_scale.data = a->v_cache.data, "v_cache is an output, but overlaps v_scale");
+    }
+}
+
+/* Scales that a call only reads may broadcast, and may be one tensor. */
+static void share_scales(const test *t) {
+    const decode_case c = {"", SHORT, .cache = AK_I8, .k_scales = BY_HEAD, .v_scales = BY_HEAD};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        decode_calls calls = stage_decode(&s, &made);
+        ak_decode_args *a = &calls.args;
+        a->k_scale.strides[0] = 0;
+        a->v_scale = a->k_scale;
+        stage_run(&s, decode_steps, &calls);
+        a->k = a->v = (ak_tensor){0};
+        a->k_scale = a->v_scale = (ak_tensor){a->k_scale.data, AK_F32, 3, {3, 16, 2}};
+        stage_run(&s, decode_steps, &calls);
+    }
+}
+
+/* Puts a value in a float tensor's last element, for one call. */
+static void refuse_value(stage *s, const decode_calls *calls, ak_tensor t, double value,
+                         const char *words) {
+    char *element = s->sent + stage_offset(s, t.data), before[sizeof(float)];
+    for (int axis = 0; axis < t.rank; axis++)
+        element += (t.shape[axis] - 1) * t.strides[axis] * element_bytes(t.dtype);
+    memcpy(before, element, sizeof before);
+    encode(element, t.dtype, value);
+    expect_refusal(s, decode_steps, calls, AK_INVALID, words);
+    memcpy(element, before, sizeof before);
+}
+
+static void refuse_8_bit_values(const test *t) {
+    const double bad[] = {NAN, INFINITY, -INFINITY, 0, -1};
+    const decode_case c = {"",
+                           SHORT,
+                           .rotary = 8,
+                           .source = BY_TOKEN,
+                           .cache = *(const ak_dtype *)t->data,
+                           .k_scales = SCALAR,
+                           .v_scales = BY_HEAD};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls calls = stage_decode(&s, &made);
+        const ak_decode_args *a = &calls.args;
+        for (int i = 0; i < LENGTH(bad); i++) {
+            refuse_value(&s, &calls, a->k_scale, bad[i], "k_scale is");
+            refuse_value(&s, &calls, a->v_scale, bad[i], "head 1, but must be positive and finite");
+            if (c.cache != AK_I8 || isfinite(bad[i])) continue;
+            refuse_value(&s, &calls, a->k, bad[i], "k has");
+            refuse_value(&s, &calls, a->v, bad[i], "sample 2, but an int8 cache");
+            refuse_value(&s, &calls, a->rotary_cos, bad[i], "rotary_cos has");
+            refuse_value(&s, &calls, a->rotary_sin, bad[i], "rotary_sin has");
+        }
+    }
+}
+
+/* The refusal comes before any use of the driver, so it needs no GPU. */
+static void refuse_8_bits_on_gpu(const test *t) {
+    const decode_case c = {"", SHORT, .cache = *(const ak_dtype *)t->data, .k_scales = SCALAR,
+                           .v_scales = BY_SLOT};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls calls = stage_decode(&s, &made);
+        size_t bytes;
+        s.context.device = AK_CUDA;
+        EXPECT(ak_decode_workspace(&calls.args, &s.context, &bytes) == AK_UNSUPPORTED);
+        EXPECT(strstr(ak_last_error(), "8-bit") != NULL);
+        expect_refusal(&s, decode_steps, &calls, AK_UNSUPPORTED, "only the CPU");
+    }
+}
+
 void add_decode_error_tests(void) {
+    static const ak_dtype e4m3 = AK_E4M3, int8 = AK_I8;
     for (int i = 0; i < LENGTH(faults); i++)
         add_test((test){meet_fault, &faults[i], .precisions = IN_BF16}, "decode/fault_%s",
                  faults[i].name);
     add_test((test){choose_missing_head, .precisions = IN_BF16}, "decode/fault_head");
     add_test((test){refuse_arguments, .precisions = IN_BF16}, "decode/bad_arguments");
+    add_test((test){refuse_8_bit_arguments, NULL, ON_CPU, IN_BF16}, "decode/8_bit/bad_arguments");
+    add_test((test){share_scales, NULL, ON_CPU, IN_BF16}, "decode/8_bit/shared_scales");
+    add_test((test){refuse_8_bit_values, &e4m3, ON_CPU, IN_BF16}, "decode/8_bit/bad_values_e4m3");
+    add_test((test){refuse_8_bit_values, &int8, ON_CPU, IN_FP32 | IN_16_BITS},
+             "decode/8_bit/bad_values_int8");
+    add_test((test){refuse_8_bits_on_gpu, &e4m3, ANYWHERE, IN_BF16},
+             "decode/8_bit/bad_device_e4m3");
+    add_test((test){refuse_8_bits_on_gpu, &int8, ANYWHERE, IN_BF16},
+             "decode/8_bit/bad_device_int8");
 }

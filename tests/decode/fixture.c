@@ -73,6 +73,8 @@ static void draw_inputs(decode_fixture *t) {
     t->v = normal(zeros(c->b, c->hk, new_tokens(c), c->dv), 1);
     t->old_k = normal(zeros(c->b, c->hk, c->slots, c->d), 1);
     t->old_v = normal(zeros(c->b, c->hk, c->slots, c->dv), 1);
+    t->k_format = draw_format(c->cache, c->k_scales, c->hk);
+    t->v_format = draw_format(c->cache, c->v_scales, c->hk);
     t->key_begin = listed(c->key_begin);
     t->rotary_start = listed(c->rotary_start);
     t->heads = c->no_heads ? zeros(0, 1, 1, 1) : listed(c->heads);
@@ -100,6 +102,14 @@ static void shape_values(const decode_fixture *t) {
                    t->precision);
 }
 
+/* Of an 8-bit cache, the slots behind every query's window are poisoned too. */
+static int first_kept(const decode_fixture *t, int sample) {
+    const decode_case *c = &t->c;
+    const double first = fmax(oldest(t, sample), entry(t->key_begin, sample, 0));
+    if (!c->cache || !c->left.set) return (int)first;
+    return (int)fmax(first, length_of(t, sample) + c->ln - c->lq - (double)c->left.value);
+}
+
 static void fill_cache(decode_fixture *t) {
     const decode_case *c = &t->c;
     const int pages = draw_pages(t);
@@ -109,7 +119,7 @@ static void fill_cache(decode_fixture *t) {
     fill(t->v_cache, NAN);
     for (int b = 0; b < c->b; b++) {
         const int first = oldest(t, b);
-        for (int p = (int)fmax(first, entry(t->key_begin, b, 0)); p < length_of(t, b); p++) {
+        for (int p = first_kept(t, b); p < length_of(t, b); p++) {
             assign(slot_of(t, t->k_cache, b, p), head_row(t->old_k, b, p - first));
             assign(slot_of(t, t->v_cache, b, p), head_row(t->old_v, b, p - first));
         }
@@ -141,6 +151,21 @@ static expectation rotated(const decode_fixture *t, array tokens, bool are_queri
     return e;
 }
 
+/* The library rotates in float32, and so may round a key that is next to a tie the other way. */
+static bool redraw_ties(const decode_fixture *t) {
+    const expectation k = rotated(t, t->k, false);
+    const array scales = store_rows(&t->k_format, k.exact).scales;
+    bool found = false;
+    FOR_EACH(t->k, s, h, r, c) {
+        const double x = *at(&k.exact, s, h, r, c);
+        const double margin = 0x1p-19 * (fabs(x) + sqrt(*at(&k.terms, s, h, r, c)));
+        if (!is_near_tie(x, margin, *at(&scales, s, h, r, 0), t->c.cache)) continue;
+        *at(&t->k, s, h, r, c) = rounded(random_normal(), t->precision);
+        found = true;
+    }
+    return found;
+}
+
 static array joined(const decode_fixture *t, array old, array fresh) {
     const int slots = t->c.slots, count = fresh.shape[ROWS];
     const array all = zeros(t->c.b, t->c.hk, slots + count, old.shape[COLUMNS]);
@@ -158,8 +183,8 @@ static attention_results attend(const decode_fixture *t, array q, array k, preci
     const decode_case *c = &t->c;
     attention_inputs in = {.samples = c->b,
                            .q = q,
-                           .k = joined(t, t->old_k, k),
-                           .v = joined(t, t->old_v, t->v),
+                           .k = store_rows(&t->k_format, joined(t, t->old_k, k)).values,
+                           .v = store_rows(&t->v_format, joined(t, t->old_v, t->v)).values,
                            .key_begin = zeros_like(t->lengths),
                            .key_end = zeros_like(t->lengths),
                            .diagonal = zeros_like(t->lengths),
@@ -215,7 +240,8 @@ static void find_expected(decode_fixture *t) {
     const expectation q = rotated(t, t->q, true), k = rotated(t, t->k, false);
     attention_results terms;
     const attention_results exact = attend(t, q.exact, k.exact, FP64, &terms);
-    const attention_results plain = attend(t, q.plain, k.plain, t->precision, NULL);
+    const attention_results plain =
+        attend(t, q.plain, t->c.cache ? k.exact : k.plain, t->precision, NULL);
     t->out = (expectation){exact.out, plain.out, terms.out};
     t->lse = (expectation){exact.lse, plain.lse, terms.lse};
     t->k_after = (expectation){appended(t, t->k_cache, k.exact), appended(t, t->k_cache, k.plain),
@@ -236,6 +262,7 @@ decode_fixture new_decode_fixture(const decode_case *c, const test *t) {
     for (int i = 0; i < LENGTH(tokens); i++) round_array(tokens[i], t->precision);
     for (int i = 0; i < LENGTH(options); i++)
         round_array(options[i], c->wide ? FP32 : t->precision);
+    for (bool again = c->cache && c->rotary; again;) again = redraw_ties(&made);
     fill_cache(&made);
     find_expected(&made);
     if (c->mutate) c->mutate(&made);
@@ -287,9 +314,24 @@ static void repack(array rows, array chunks, bool to_chunks) {
     }
 }
 
+static ak_tensor stage_8_bits(stage *s, const cache_format *f, array values, layout order,
+                              ak_tensor *scale) {
+    const stored_rows stored = store_rows(f, values);
+    *scale = f->kind == BY_SLOT
+                 ? stage_input(s, stored.scales, AK_F32, "srh", order)
+                 : stage_input(s, f->fixed, AK_F32, f->kind == SCALAR ? "" : "h", order);
+    return stage_input(s, stored.codes, f->dtype, "srhc", order);
+}
+
 static void stage_caches(stage *s, const decode_fixture *t, decode_calls *calls) {
     const ak_dtype dtype = dtype_of(t->precision);
     const layout order = t->c.cache_layout;
+    if (t->c.cache) {
+        ak_decode_args *a = &calls->args;
+        a->k_cache = calls->k_rows = stage_8_bits(s, &t->k_format, t->k_cache, order, &a->k_scale);
+        a->v_cache = stage_8_bits(s, &t->v_format, t->v_cache, order, &a->v_scale);
+        return;
+    }
     calls->args.v_cache = stage_input(s, t->v_cache, dtype, "srhc", order);
     if (!t->c.packed_k) {
         calls->args.k_cache = calls->k_rows = stage_input(s, t->k_cache, dtype, "srhc", order);
@@ -354,6 +396,8 @@ decode_results read_decode(stage *s, const decode_fixture *t, const decode_calls
                         .lse = stage_read(s, calls->args.lse, "shr"),
                         .k_cache = stage_read(s, calls->k_rows, "srhc"),
                         .v_cache = stage_read(s, calls->args.v_cache, "srhc")};
+    if (t->c.k_scales == BY_SLOT) r.k_scales = stage_read(s, calls->args.k_scale, "srh");
+    if (t->c.v_scales == BY_SLOT) r.v_scales = stage_read(s, calls->args.v_scale, "srh");
     expect_intact(s);
     if (t->c.packed_k) {
         const array chunks = r.k_cache;
@@ -370,12 +414,44 @@ decode_results run_decode(const decode_fixture *t, const backend *on) {
     return read_decode(&s, t, &calls);
 }
 
+/* Unused slots keep their poison. A new NaN may have any code, unless e4m3 has to carry it. */
+static void expect_codes(const char *name, const decode_fixture *t, array got, stored_rows want) {
+    const array new_rows = zeros(t->c.b, t->c.hk, new_tokens(&t->c), 1);
+    fill(new_rows, 1);
+    const array written = appended(t, zeros_like(want.scales), new_rows);
+    FOR_EACH(want.codes, s, h, r, c) {
+        double *code = at(&want.codes, s, h, r, c);
+        if (!isnan(*code)) continue;
+        const bool is_free = t->c.cache == AK_I8 || isnan(*at(&want.scales, s, h, r, 0));
+        if (t->c.cache == AK_I8) *code = INT8_MIN;
+        if (is_free && *at(&written, s, h, r, 0)) *code = *at(&got, s, h, r, c);
+    }
+    expect_same_bits(name, got, want.codes);
+}
+
+static void expect_8_bits(const decode_fixture *t, decode_results got) {
+    const stored_rows k = store_rows(&t->k_format, t->k_after.exact);
+    const stored_rows v = store_rows(&t->v_format, t->v_after);
+    expect_codes("k_cache", t, got.k_cache, k);
+    expect_codes("v_cache", t, got.v_cache, v);
+    if (got.v_scales.data) expect_same_bits("v_scale", got.v_scales, v.scales);
+    if (got.k_scales.data && t->c.rotary)
+        expect_accurate("k_scale", got.k_scales,
+                        (expectation){k.scales, k.scales, squared(k.scales)}, RESULT, FP32, AK_F32);
+    else if (got.k_scales.data)
+        expect_same_bits("k_scale", got.k_scales, k.scales);
+}
+
 void expect_decoded(const decode_fixture *t, decode_results got) {
     if (!got.out.data) return;
     const ak_dtype dtype = dtype_of(t->precision);
     expect_accurate("out", got.out, t->out, RESULT, t->precision, dtype);
     expect_one_hot_exact(got.out, t->out.exact, t->lse.terms, t->precision);
     expect_accurate("lse", got.lse, t->lse, RESULT, t->precision, AK_F32);
+    if (t->c.cache) {
+        expect_8_bits(t, got);
+        return;
+    }
     expect_same_bits("v_cache", got.v_cache, t->v_after);
     if (t->c.rotary)
         expect_accurate("k_cache", got.k_cache, t->k_after, RESULT, FP32, dtype);

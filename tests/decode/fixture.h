@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/fixture.h"
+#include "decode/storage.h"
 
 typedef enum { FROM_BASE, BY_POSITION, BY_TOKEN } rotary_source;
 
@@ -22,6 +23,8 @@ typedef struct {
     bool indexed; /* a page for each sample, in another order */
     bool ring, packed_k;
     list key_begin;
+    ak_dtype cache; /* if it is 8-bit */
+    scale_kind k_scales, v_scales;
 
     int rotary; /* R */
     rotary_source source;
@@ -51,13 +54,15 @@ struct decode_fixture {
     array q, k, v;      /* of all steps */
     array old_k, old_v; /* each sample's last tokens, from row 0 on */
     array lengths, page_table, key_begin, rotary_start, cos, sin, heads, slopes, sinks;
-    array k_cache, v_cache; /* NaN where unused */
+    array k_cache, v_cache;          /* NaN where unused */
+    cache_format k_format, v_format; /* the arrays here hold values from before an 8-bit rounding */
     expectation out, lse, k_after;
     array v_after;
 };
 
 typedef struct {
     array out, lse, k_cache, v_cache;
+    array k_scales, v_scales; /* if there is one for each slot */
 } decode_results;
 
 decode_fixture new_decode_fixture(const decode_case *c, const test *t);

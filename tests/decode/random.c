@@ -68,16 +68,29 @@ static decode_case draw_case(precision p, int steps) {
     return c;
 }
 
-static void run_valid(const test *t) {
-    const decode_case c = draw_case(t->precision, one_in(8) ? between(2, 5) : 1);
+static decode_case in_8_bits(decode_case c) {
+    c.cache = one_in(2) ? AK_E4M3 : AK_I8;
+    c.packed_k = false;
+    const int first = c.cache == AK_I8 ? SCALAR : NO_SCALE;
+    /* With one slot, the fuzzer could turn a fixed scale into one that is rightly written. */
+    c.k_scales = one_in(3) || c.slots == 1 ? BY_SLOT : between(first, BY_SLOT);
+    c.v_scales = one_in(2) || c.slots == 1 ? c.k_scales : (scale_kind)between(first, BY_SLOT);
+    if (c.values == HUGE_SCORES) c.values = NOISE; /* they need exact products */
+    return c;
+}
+
+static decode_case draw_steps(precision p) { return draw_case(p, one_in(8) ? between(2, 5) : 1); }
+
+static void check_case(decode_case c, const test *t) {
     const decode_fixture made = new_decode_fixture(&c, t);
     FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
 }
 
-static void run_fuzzed(const test *t) {
-    const decode_case c = draw_case(t->precision, 1);
+static void fuzz_case(decode_case c, const test *t) {
     const decode_fixture made = new_decode_fixture(&c, t);
     const unsigned cache = c.ln == NONE ? TIED : TIED | WRITTEN;
+    const unsigned k_scale = c.k_scales == BY_SLOT ? cache & WRITTEN : 0;
+    const unsigned v_scale = c.v_scales == BY_SLOT ? cache & WRITTEN : 0;
     FOR_EACH_BACKEND(on) {
         stage s = new_stage(on);
         decode_calls calls = stage_decode(&s, &made);
@@ -95,11 +108,21 @@ static void run_fuzzed(const test *t) {
                               TARGET(calls.args, rotary_start, BOUNDED),
                               TARGET(calls.args, alibi_slopes, 0),
                               TARGET(calls.args, sinks, TIED),
-                              TARGET(calls.args, heads, BOUNDED)};
-        fuzz_arguments(&s, decode_steps, &calls, all, LENGTH(all));
+                              TARGET(calls.args, heads, BOUNDED),
+                              TARGET(calls.args, k_scale, k_scale),
+                              TARGET(calls.args, v_scale, v_scale)};
+        /* Only 8-bit caches have the last two, and the count decides what a seed draws. */
+        fuzz_arguments(&s, decode_steps, &calls, all, LENGTH(all) - (c.cache ? 0 : 2));
     }
 }
 
+static void run_valid(const test *t) { check_case(draw_steps(t->precision), t); }
+static void run_fuzzed(const test *t) { fuzz_case(draw_case(t->precision, 1), t); }
+static void run_valid_8_bit(const test *t) { check_case(in_8_bits(draw_steps(t->precision)), t); }
+static void run_fuzzed_8_bit(const test *t) { fuzz_case(in_8_bits(draw_case(t->precision, 1)), t); }
+
 void add_decode_random_tests(void) {
-    add_random_tests("decode", run_valid, run_fuzzed, IN_FP32 | IN_FP16 | IN_BF16);
+    const unsigned precisions = IN_FP32 | IN_FP16 | IN_BF16;
+    add_random_tests("decode", run_valid, run_fuzzed, precisions);
+    add_random_tests_on(ON_CPU, "decode/8_bit", run_valid_8_bit, run_fuzzed_8_bit, precisions);
 }

@@ -34,16 +34,17 @@ static verdict null_data(const victim *v, ak_tensor *t, int axis) {
 
 static verdict misaligned_data(const victim *v, ak_tensor *t, int axis) {
     (void)v, (void)axis;
-    if (t->dtype == AK_BOOL) return UNCHANGED;
+    if (element_bytes(t->dtype) == 1) return UNCHANGED;
     t->data = (char *)t->data + between(1, element_bytes(t->dtype) - 1);
     return REFUSED_BY_NAME;
 }
 
 static verdict impossible_field(const victim *v, ak_tensor *t, int axis) {
     static const int32_t values[] = {-1, 7, 32, 64, INT32_MAX, INT32_MIN};
+    const ak_dtype before = t->dtype;
     (void)v;
     switch (between(0, t->rank ? 2 : 1)) {
-    case 0: t->dtype = (ak_dtype)ONE_OF(values); break;
+    case 0: t->dtype = (ak_dtype)ONE_OF(values); return t->dtype == before ? UNCHANGED : REFUSED;
     case 1: t->rank = ONE_OF(values); break;
     default: t->shape[axis] = one_in(2) ? -1 : INT64_MIN;
     }
@@ -197,9 +198,30 @@ static void fuzz_context(stage *s, operation op, size_t *args) {
     expect_intact(s);
 }
 
+/* Only both of decode's caches together may become 8-bit. */
+static void refuse_8_bits(stage *s, operation op, const void *args, const target *targets,
+                          int count) {
+    stage_send(s);
+    begin_calls(s->on);
+    for (const target *t = targets; t < targets + count; t++) {
+        const ak_dtype before = t->tensor->dtype;
+        for (ak_dtype dtype = AK_E4M3; dtype <= AK_I8 && before != AK_ABSENT; dtype++) {
+            if (dtype == before) continue;
+            t->tensor->dtype = dtype;
+            if (op.run(args, &s->context) != AK_INVALID || !strstr(ak_last_error(), "has dtype"))
+                fail("an 8-bit %s was not refused for its dtype", t->name);
+        }
+        t->tensor->dtype = before;
+    }
+    end_calls(false);
+    stage_receive(s);
+    expect_intact(s);
+}
+
 void fuzz_arguments(stage *s, operation op, void *args, const target *targets, int count) {
     char *sound = memcpy(scratch(s->bytes), s->sent, s->bytes);
     fuzz_context(s, op, args);
+    if (s->on->device == AK_CPU) refuse_8_bits(s, op, args, targets, count);
     for (int done = 0, tries = 0; done < MUTATIONS_OF_A_CALL && tries < 1000; tries++) {
         const victim v = {s, targets, &targets[between(0, count - 1)], count};
         ak_tensor *t = v.chosen->tensor;

@@ -193,8 +193,7 @@ array stage_read(stage *s, ak_tensor t, const char *axes) {
     FOR_EACH(f, b, h, r, c) {
         const ptrdiff_t offset = offset_of(&f, b, h, r, c);
         *at(&values, b, h, r, c) = decode(s->received + offset, t.dtype);
-        for (ptrdiff_t i = offset; i < offset + bytes; i += 2)
-            memcpy(s->received + i, s->sent + i, 2);
+        for (ptrdiff_t i = offset; i < offset + bytes; i++) s->received[i] = s->sent[i];
     }
     return values;
 }
