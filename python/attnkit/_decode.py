@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     scale: float | None
     softcap: float
     deterministic: bool
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
 
 _OPTIONS = OptionList(Options)
@@ -46,6 +48,12 @@ _SCHEMA = Schema(
     "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
     + _OPTIONS.declare(last_required="deterministic").replace("bool ", "SymInt? length, bool ", 1)
     + ") -> (Tensor, Tensor)"
+)
+# A schema cannot say that only some calls write an argument, so those have their own operator.
+_WRITING_SCALES = Schema(
+    _SCHEMA.text.replace("decode", "decode_writing_scales")
+    .replace("Tensor? k_scale", "Tensor(c!)? k_scale")
+    .replace("Tensor? v_scale", "Tensor(d!)? v_scale")
 )
 
 _direct = bind_direct("decode", _SCHEMA.names)
@@ -61,26 +69,37 @@ def _allocate(args: Arguments) -> Values:
     return out, q.new_empty(samples, heads, length, dtype=torch.float32)
 
 
-def _note_append(k: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
+def _is_by_slot(scale: Tensor | None) -> bool:
+    return isinstance(scale, Tensor) and scale.dim() == 3
+
+
+def _note_append(
+    k: Tensor | None, k_cache: Tensor, v_cache: Tensor, *scales: Tensor | None
+) -> None:
+    """For autograd's check of what it has saved."""
     if k is not None:
-        torch._C._increment_version((k_cache, v_cache))  # for autograd's check of what it has saved
+        torch._C._increment_version((k_cache, v_cache))
+        for scale in scales:
+            if scale is not None and _is_by_slot(scale):
+                torch._C._increment_version((scale,))
 
 
 def _launch(outputs: Values, args: Arguments) -> None:
     try:
         _c_decode(outputs, args)
     except _C.FaultError:  # an earlier call's: this one has appended
-        _note_append(args.k, args.k_cache, args.v_cache)
+        _note_append(args.k, args.k_cache, args.v_cache, args.k_scale, args.v_scale)
         raise
-    _note_append(args.k, args.k_cache, args.v_cache)
+    _note_append(args.k, args.k_cache, args.v_cache, args.k_scale, args.v_scale)
 
 
-def _autocast(_dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
-    """A cache is written in place, so the new tokens take its dtype."""
-    return cast_qkv(args.k_cache.dtype, args)
+def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
+    """A cache is written in place, so the new tokens take its dtype, unless it has 8 bits."""
+    return cast_qkv(dtype if args.k_cache.dtype.itemsize == 1 else args.k_cache.dtype, args)
 
 
 _decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)
+_decode_writing_scales = Operator(_WRITING_SCALES, _allocate, _launch, autocast=_autocast)
 
 
 @overload
@@ -132,6 +151,8 @@ def decode(
     sinks: Tensor | None = None,
     heads: Tensor | None = None,
     deterministic: bool = False,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Rotates q and k, appends k and v to the caches in place, and attends to the caches.
@@ -153,6 +174,9 @@ def decode(
         rotary_same_queries: every query turns as the first does.
         heads: integers. Only these query heads run, and the others get 0.
         deterministic: a sample's bits do not depend on the rest of the batch.
+        k_scale, v_scale: float32, for float8_e4m3fn or int8 caches, which only the CPU takes. A
+            value is stored * scale. (), (1) and (Hk) are fixed; (N, P, Hk) has a scale for each
+            slot, and the call writes those of the new tokens. int8 needs both; otherwise 1.
     """
     # Spelt out, in the schema's order: drop-ins pass many options, which a dict slows by a fifth.
     listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
@@ -160,18 +184,23 @@ def decode(
         q, k_cache, v_cache, k, v, listed, page_table, key_begin, rotary_cos, rotary_sin,
         rotary_start, alibi_slopes, sinks, heads, length, ring, rotary_size, rotary_base,
         rotary_interleaved, rotary_same_queries, causal, window_left, window_right, scale, softcap,
-        deterministic,
+        deterministic, k_scale, v_scale,
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
         try:
             direct = _direct(*args)
         except _C.FaultError:
-            _note_append(k, k_cache, v_cache)
+            _note_append(k, k_cache, v_cache, k_scale, v_scale)
             raise
         if direct is not None:
-            _note_append(k, k_cache, v_cache)
+            _note_append(k, k_cache, v_cache, k_scale, v_scale)
             return direct
-    out, lse = _decode(*args)
+    if k is not None and (_is_by_slot(k_scale) or _is_by_slot(v_scale)):
+        # That operator claims to write both, so it gets a copy of a fixed one.
+        scales = [x.clone() if isinstance(x, Tensor) and x.dim() < 3 else x for x in args[-2:]]
+        out, lse = _decode_writing_scales(*args[:-2], *scales)
+    else:
+        out, lse = _decode(*args)
     return (out, lse) if return_lse else out
 
 

@@ -214,6 +214,8 @@ def flash_attn_with_kvcache(
     """q is (B, Lq, H, D); the caches are (B, L, Hk, D), or with block_table (pages, P, Hk, D)."""
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("give block_table or cache_batch_idx, not both")
+    if k_cache.dtype.itemsize == 1:  # there is no way to give its scales
+        raise ValueError(f"k_cache has dtype {k_cache.dtype}; 8-bit caches need attnkit.decode")
     left, right = window_size
     return decode(  # type: ignore[call-overload, misc]
         q,

@@ -9,7 +9,12 @@ static ak_dtype dtype_of(DLDataType type) {
     case kDLFloat: return type.bits == 32 ? AK_F32 : type.bits == 16 ? AK_F16 : AK_ABSENT;
     case kDLBfloat: return AK_BF16;
     case kDLBool: return AK_BOOL;
-    case kDLInt: return type.bits == 32 ? AK_I32 : type.bits == 64 ? AK_I64 : AK_ABSENT;
+    case kDLFloat8_e4m3fn: return AK_E4M3;
+    case kDLInt:
+        return type.bits == 32   ? AK_I32
+               : type.bits == 64 ? AK_I64
+               : type.bits == 8  ? AK_I8
+                                 : AK_ABSENT;
     default: return AK_ABSENT;
     }
 }
@@ -47,7 +52,7 @@ static bool read_tensor(python_call *call, const char *name, PyObject *value, ak
     if (t->dtype == AK_ABSENT)
         return refuse(PyExc_ValueError,
                       "%s has dtype %S; attnkit takes float32, float16, bfloat16, bool, int32 "
-                      "and int64",
+                      "and int64, and for a cache float8_e4m3fn and int8",
                       name, value, "dtype");
     if (given.ndim > AK_MAX_RANK)
         return refuse(PyExc_ValueError, "%s has too many axes: %S", name, value, "shape");
