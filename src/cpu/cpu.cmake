@@ -1,7 +1,7 @@
 option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on any CPU" OFF)
 
-target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/attention/schedule.c src/cpu/lib/threads.c
-  src/cpu/mask/prepare.c)
+target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/attention/schedule.c src/cpu/decode/splits.c
+  src/cpu/lib/threads.c src/cpu/mask/prepare.c)
 
 # Compiles the kernels once more, with the given flags. AK_ISAS lists the builds.
 function(add_isa name)

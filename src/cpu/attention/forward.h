@@ -12,13 +12,11 @@
 
 #include "cpu/attention/scores.h"
 
-/* Enough that the last tasks leave no thread idle for long. */
-#define TASKS_PER_THREAD 8
-
 typedef struct {
     const attention_problem *p;
     schedule plan;
     team workers;
+    const cache_scales *scales; /* only for an 8-bit cache */
 } forward_job;
 
 typedef struct {
@@ -86,6 +84,7 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
     ak_find_row_block(p, &job->plan, task, &b);
     forward_scratch w;
     take_forward_scratch(&w, &scratch, p, b.rows);
+    w.kv.scales = job->scales;
     int panels = 0;
     for (int row = 0; row < b.rows; row += PANEL) {
         forward_panel *f = &w.panels[panels++];
@@ -116,7 +115,8 @@ static forward_job plan_forward(const attention_problem *p, ak_call *call) {
     const schedule plan = ak_reserve_schedule(p, call, block_rows);
     take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.block_rows);
     return (forward_job){
-        p, plan, ak_reserve_team(call, per_task.next + per_panel.next * (plan.block_rows / PANEL))};
+        p, plan, ak_reserve_team(call, per_task.next + per_panel.next * (plan.block_rows / PANEL)),
+        NULL};
 }
 
 static void run_forward(forward_job *job) {

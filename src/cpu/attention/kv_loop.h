@@ -9,11 +9,9 @@
 #include "cpu/lib/dots.h"
 #include "cpu/lib/range.h"
 
-/* KV blocks start at multiples of their size, so a row's result does not depend on its task. */
-#define KV_BLOCK 64
-
 typedef struct {
     const attention_problem *p;
+    const cache_scales *scales; /* only for an 8-bit cache */
     matrix k_buffer, v_buffer;
     prefetch_list *prefetches;
 
@@ -34,6 +32,7 @@ INLINE matrix take_block_rows(arena *from, const attention_problem *p, int width
 
 INLINE void take_kv_loop(kv_loop *kv, arena *from, const attention_problem *p) {
     kv->p = p;
+    kv->scales = NULL;
     kv->k_buffer = take_block_rows(from, p, p->head_size);
     kv->v_buffer = take_block_rows(from, p, p->v_head_size);
     kv->prefetches = take(from, sizeof(prefetch_list));
@@ -81,17 +80,18 @@ static bool next_kv_block(kv_loop *kv) {
 
 /* Packs the block into `buffer` only where that pays: several panels repay a copy with a good
  * pitch, one panel reads fp32 in place, and a few rows read any dtype in place. */
-static source pack_kv_rows(const kv_loop *kv, const view *v, int64_t chunk_stride, int width,
-                           matrix buffer) {
+static source pack_kv_rows(const kv_loop *kv, kv_tensor t, matrix buffer) {
     const key_map *cache = &kv->p->cache;
+    const view *v = t.rows;
     range left = kv->block;
-    if (is_source(v, width) && !chunk_stride && keys_in_page(cache, left) == length_of(left) &&
-        (v->dtype == AK_F32 ? kv->readers <= PANEL : suits_dots(kv->readers, width)))
+    if (is_source(v, t.width) && !t.chunk_stride && !t.scales &&
+        keys_in_page(cache, left) == length_of(left) &&
+        (v->dtype == AK_F32 ? kv->readers <= PANEL : suits_dots(kv->readers, t.width)))
         return (source){key_row(kv, v, left.begin), v->row_stride, v->dtype};
     for (int rows; !is_empty(left); left.begin += rows) {
         rows = keys_in_page(cache, left);
-        pack_cache_rows(rows_from(buffer, left.begin - kv->block.begin), v, chunk_stride,
-                        key_row(kv, v, left.begin), rows, width);
+        pack_cache_rows(rows_from(buffer, left.begin - kv->block.begin), &t, kv->kv_head,
+                        place_key(cache, kv->s->sample, kv->s->k_start + left.begin), rows);
     }
     return source_of(buffer);
 }
@@ -99,8 +99,7 @@ static source pack_kv_rows(const kv_loop *kv, const view *v, int64_t chunk_strid
 /* Packing waits until a panel needs the block, since a mask may hide all of it. */
 static void pack_kv_block(kv_loop *kv) {
     if (kv->packed) return;
-    const attention_problem *p = kv->p;
-    kv->k = pack_kv_rows(kv, &p->k, p->cache.k_chunk_stride, p->head_size, kv->k_buffer);
-    kv->v = pack_kv_rows(kv, &p->v, 0, p->v_head_size, kv->v_buffer);
+    kv->k = pack_kv_rows(kv, k_of(kv->p, kv->scales), kv->k_buffer);
+    kv->v = pack_kv_rows(kv, v_of(kv->p, kv->scales), kv->v_buffer);
     kv->packed = true;
 }

@@ -1,9 +1,10 @@
 /* The KV source: finds, packs and stores rows of K and V, which may be dense, paged or in a
  * ring. With a `chunk_stride` they are chunked K, FasterTransformer's layout, in which each key
- * is cut into 16-byte chunks. */
+ * is cut into 16-byte chunks. An 8-bit cache has a scale for each row. */
 #pragma once
 
 #include "core/cache.h"
+#include "core/cache_scales.h"
 #include "core/sequence.h"
 #include "cpu/lib/packing.h"
 
@@ -24,47 +25,97 @@ typedef struct {
     int64_t shift;
 } row_list;
 
-INLINE void gather_pieces(source to, const view *v, int64_t chunk_stride, row_list from, int rows,
-                          int width, int piece_bytes) {
-    const int bytes = dtype_bytes(v->dtype);
-    for (int64_t column = 0; column < width; column += piece_bytes / bytes) {
-        const int64_t shift = from.shift + column_offset(v, chunk_stride, (int)column);
+/* K or V. */
+typedef struct {
+    const view *rows;
+    const view *scales; /* NULL unless it is 8-bit */
+    int64_t chunk_stride;
+    int width;
+} kv_tensor;
+
+/* `scales` is optional. */
+INLINE kv_tensor k_of(const attention_problem *p, const cache_scales *scales) {
+    return (kv_tensor){&p->k, is_8_bit(p->k.dtype) ? &scales->k.view : NULL,
+                       p->cache.k_chunk_stride, p->head_size};
+}
+
+INLINE kv_tensor v_of(const attention_problem *p, const cache_scales *scales) {
+    return (kv_tensor){&p->v, is_8_bit(p->v.dtype) ? &scales->v.view : NULL, 0, p->v_head_size};
+}
+
+/* Few CPUs convert e4m3, but all convert fp16. So gather_rows moves an e4m3's bits into an fp16,
+ * whose exponent has a bias that is larger by 8. */
+INLINE ak_dtype gathered_dtype(ak_dtype dtype) { return dtype == AK_E4M3 ? AK_F16 : dtype; }
+INLINE float gathered_scale(ak_dtype dtype) { return dtype == AK_E4M3 ? 0x1p8F : 1; }
+
+/* After the shift the sign is in the top two bits. The sum clears the lower one, unless the code is
+ * NaN: then its carry sets that bit, which fills the exponent. */
+INLINE uint16_t f16_of_e4m3(int8_t code) {
+    const uint16_t shifted = (uint16_t)(code * 128);
+    return shifted ^ ((shifted + 128) & 0x4000);
+}
+
+INLINE void widen_e4m3(uint16_t *restrict to, const int8_t *restrict from, int width) {
+    int column = 0;
+    for (; column + 16 <= width; column += 16) {
+#pragma omp simd simdlen(16)
+        for (int i = 0; i < 16; i++) to[column + i] = f16_of_e4m3(from[column + i]);
+    }
+    for (; column < width; column++) to[column] = f16_of_e4m3(from[column]);
+}
+
+INLINE void gather_pieces(source to, const kv_tensor *t, row_list from, int rows, int piece_bytes) {
+    const int bytes = dtype_bytes(t->rows->dtype);
+    for (int64_t column = 0; column < t->width; column += piece_bytes / bytes) {
+        const int64_t shift = from.shift + column_offset(t->rows, t->chunk_stride, (int)column);
         for (int row = 0; row < rows; row++)
-            memcpy(source_from(to, row).data + column * bytes, from.starts[row] + shift,
-                   piece_bytes);
+            if (t->rows->dtype == AK_E4M3)
+                ((uint16_t *)source_from(to, row).data)[column] =
+                    f16_of_e4m3((int8_t)from.starts[row][shift]);
+            else
+                memcpy(source_from(to, row).data + column * bytes, from.starts[row] + shift,
+                       piece_bytes);
     }
 }
 
-/* Copies rows of any layout into a source, and keeps their dtype. */
-static void gather_rows(source to, const view *v, int64_t chunk_stride, row_list from, int rows,
-                        int width) {
-    const int64_t bytes = dtype_bytes(v->dtype);
+/* Copies rows of any layout into a source of their gathered_dtype. */
+static void gather_rows(source to, const kv_tensor *t, row_list from, int rows) {
+    const view *v = t->rows;
+    const int64_t bytes = dtype_bytes(v->dtype), wide = dtype_bytes(to.dtype), width = t->width;
     for (int row = 0; row < rows && width % LANES; row++)
-        memset(source_from(to, row).data + width * bytes, 0, (LANES - width % LANES) * bytes);
-    if (v->column_stride == bytes && chunk_stride)
-        gather_pieces(to, v, chunk_stride, from, rows, width, VECTOR_BYTES);
+        memset(source_from(to, row).data + width * wide, 0, (LANES - width % LANES) * wide);
+    if (v->column_stride == bytes && t->chunk_stride)
+        gather_pieces(to, t, from, rows, VECTOR_BYTES);
+    else if (v->column_stride == bytes && v->dtype == AK_E4M3)
+        for (int row = 0; row < rows; row++)
+            widen_e4m3((uint16_t *)source_from(to, row).data,
+                       (const int8_t *)from.starts[row] + from.shift, (int)width);
     else if (v->column_stride == bytes)
         for (int row = 0; row < rows; row++)
             memcpy(source_from(to, row).data, from.starts[row] + from.shift, width * bytes);
     else if (bytes == 4)
-        gather_pieces(to, v, chunk_stride, from, rows, width, 4);
+        gather_pieces(to, t, from, rows, 4);
+    else if (bytes == 2)
+        gather_pieces(to, t, from, rows, 2);
     else
-        gather_pieces(to, v, chunk_stride, from, rows, width, 2);
+        gather_pieces(to, t, from, rows, 1);
 }
 
-/* pack_rows, for rows that may be chunked. */
-static void pack_cache_rows(matrix to, const view *v, int64_t chunk_stride, const char *from,
-                            int rows, int width) {
-    if (!chunk_stride) {
-        pack_rows(to, v, from, rows, width, 1);
+/* pack_rows, for `rows` rows of one page. */
+static void pack_cache_rows(matrix to, const kv_tensor *t, int head, key_place at, int rows) {
+    const view *v = t->rows;
+    const char *from = view_at(v, at.page, head, at.row, 0);
+    if (!t->chunk_stride && !t->scales) {
+        pack_rows(to, v, from, rows, t->width, 1);
         return;
     }
-    const view dense = {.column_stride = dtype_bytes(v->dtype), .dtype = v->dtype};
+    const ak_dtype dtype = gathered_dtype(v->dtype);
+    const view dense = {.column_stride = dtype_bytes(dtype), .dtype = dtype};
     for (int row = 0; row < rows; row++) {
         _Alignas(vec) char gathered[sizeof(float) * AK_MAX_HEAD_SIZE];
-        gather_rows((source){gathered, 0, v->dtype}, v, chunk_stride,
-                    (row_list){&from, row * v->row_stride}, 1, width);
-        load_row(row_of(to, row), &dense, gathered, width, 1);
+        gather_rows((source){gathered, 0, dtype}, t, (row_list){&from, row * v->row_stride}, 1);
+        const float scale = t->scales ? view_float(t->scales, at.page, head, at.row + row, 0) : 1;
+        load_row(row_of(to, row), &dense, gathered, t->width, scale * gathered_scale(v->dtype));
     }
 }
 

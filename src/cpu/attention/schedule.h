@@ -12,6 +12,9 @@
 /* The rows of a panel. Row blocks are whole panels, so their size moves no panel's edge. */
 #define PANEL 32
 
+/* KV blocks start at multiples of their size, so a row's result does not depend on its task. */
+#define KV_BLOCK 64
+
 typedef struct {
     int block_rows, threads;
     size_t most_tasks; /* whatever the offsets hold */

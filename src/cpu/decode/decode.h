@@ -28,6 +28,7 @@ static void prefill(const append_job *append, const view *q, ak_call *call) {
     p.key_end = (integers){(const char *)key_end, sizeof(int), false};
     p.diagonal = (integers){(const char *)diagonal, sizeof(int), false};
     forward_job job = plan_forward(&p, call);
+    job.scales = append->scales;
     if (!ak_may_run(call)) return;
     for (int sample = 0; sample < p.samples; sample++) {
         key_end[sample] = (int)length_before(d, sample) + d->new_keys;
@@ -45,7 +46,7 @@ static ak_status decode(const decode_problem *d, const cache_scales *scales, ak_
         prefill(&append, q, call);
         return call->status;
     }
-    const few_job job = plan_few_queries(d, q, call);
+    few_job job = plan_few_queries(d, scales, q, call);
     if (!ak_may_run(call)) return call->status;
     run_append(&append, &job.workers);
     run_few_queries(&job);

@@ -1,21 +1,30 @@
 /* The GEMV microkernels: the two products of a few query rows with a KV block. They read the
- * cache in place, in its own dtype, and for each cache line that they read they prefetch one for
- * the next product. */
+ * cache in place, in its own dtype, and prefetch later keys as they go. */
 #pragma once
 
 #include "cpu/attention/kv_source.h"
 #include "cpu/attention/schedule.h"
-#include "cpu/lib/prefetch.h"
+#include "cpu/decode/read_ahead.h"
 
-#define GEMV_BLOCK 32                              /* keys */
-#define GEMV_SUMS (MR * NR_VECTORS >= 16 ? 16 : 8) /* vectors that registers hold */
+#define GEMV_ROWS 4     /* that share each load of the cache */
+#define MOST_TOGETHER 8 /* vectors of the cache that meet those rows at a time */
+
+/* A constant, so that one register finds every query. It has room for repeat_chunks. */
+#define QUERY_PITCH (AK_MAX_HEAD_SIZE * LANES / 4 + 16)
+
+/* The condition of an inner loop. Left to guess its count, GCC spills the loop's registers. */
+#define GOES_ON(condition) __builtin_expect_with_probability(condition, 1, 0.99)
 
 typedef struct {
     matrix rows; /* queries or sums, in whole vectors that match the keys': see last_vector */
     float *tile; /* a row of PANEL for each key, with a column for each of those rows */
     int row_count, key_count, width; /* none is 0 */
-    row_list keys, next;             /* this product's and the next's, up to a multiple of LANES */
+    row_list keys;                   /* up to a multiple of MOST_TOGETHER */
     ak_dtype dtype;
+    int64_t chunk_stride; /* of chunked K, or 0 */
+    float scale;          /* of Q K^T */
+    const float *rescale; /* for P V, a factor for each row of sums; NULL for Q K^T */
+    read_ahead *ahead;
 } gemv_args;
 
 /* The column of a key's last vector. It ends with the key, and so may overlap the one before. */
@@ -37,124 +46,191 @@ INLINE void close_overlap(float *row, int width) {
     vec_store(row + last_vector(width), vec_load(row + last_slot(width)));
 }
 
-INLINE float *tile_at(const gemv_args *m, int64_t key, int row) {
-    return m->tile + key * PANEL + row;
+/* As many as leave the sums in the registers of a microtile. */
+INLINE int vectors_together(int rows) {
+    const int most = MR * NR_VECTORS / rows;
+    return most >= 8 ? 8 : most >= 4 ? 4 : 2;
 }
 
-/* sums[i * rows + j] = keys[key + i] . rows[first + j] */
-INLINE void qk_keys(const gemv_args *m, ak_dtype dtype, int key, int keys, int first, int rows,
-                    vec *sums) {
-    const int64_t bytes = dtype_bytes(dtype);
-    const char *starts[4];
+/* sums[i * rows + j] += x[j] * the vector at cache[i] */
+INLINE void outer_product(vec *sums, const char *const *cache, int vectors, ak_dtype dtype,
+                          const vec *x, int rows) {
     UNROLL
-    for (int i = 0; i < keys; i++) starts[i] = m->keys.starts[key + i] + m->keys.shift;
-    for (int64_t byte = 0; byte < m->width * bytes && first == 0; byte += CACHE_LINE) {
+    for (int i = 0; i < vectors; i++) {
+        const vec y = in_register(load_elements(cache[i], dtype));
         UNROLL
-        for (int i = 0; i < keys; i++)
-            prefetch_line(m->next.starts[key + i] + m->next.shift + byte);
+        for (int j = 0; j < rows; j++) sums[i * rows + j] = vec_fma(x[j], y, sums[i * rows + j]);
     }
-    int64_t column = 0;
-    do {
-        const int64_t byte = min_i64(column, last_vector(m->width)) * bytes;
-        UNROLL
-        for (int i = 0; i < keys; i++) {
-            const vec k = load_elements(starts[i] + byte, dtype);
-            UNROLL
-            for (int j = 0; j < rows; j++)
-                sums[i * rows + j] =
-                    vec_fma(vec_load(row_of(m->rows, first + j) + column), k, sums[i * rows + j]);
-        }
-    } while ((column += LANES) < m->width);
 }
 
-/* tile[key][row] = keys[key] . rows[row], LANES of them at a time. */
-INLINE void qk_rows(const gemv_args *m, ak_dtype dtype, int first, int rows) {
-    const int keys = LANES / (rows == 3 ? 4 : rows), together = min_int(keys, 4);
+INLINE void qk_step(vec *sums, const char *const *starts, int keys, int64_t byte, ak_dtype dtype,
+                    const float *queries, int rows) {
+    const char *cache[MOST_TOGETHER];
+    vec q[GEMV_ROWS];
+    UNROLL
+    for (int i = 0; i < keys; i++) cache[i] = starts[i] + byte;
+    UNROLL
+    for (int64_t j = 0; j < rows; j++) q[j] = in_register(vec_load(queries + j * QUERY_PITCH));
+    outer_product(sums, cache, keys, dtype, q, rows);
+}
+
+/* tile[key][row] = scale * keys[key] . rows[row], for `rows` rows from `first` on. */
+INLINE void qk_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
+    const int keys = vectors_together(rows), count = keys * rows;
+    const float *queries = row_of(m->rows, first);
+    read_ahead ahead = *m->ahead;
     for (int key = 0; key < m->key_count; key += keys) {
-        vec sums[LANES];
+        const char *starts[MOST_TOGETHER];
         UNROLL
-        for (int i = 0; i < LANES; i++) sums[i] = vec_of(0);
+        for (int i = 0; i < keys; i++) starts[i] = m->keys.starts[key + i] + m->keys.shift;
+        vec sums[MR * NR_VECTORS + LANES];
         UNROLL
-        for (int64_t i = 0; i < keys; i += together)
-            qk_keys(m, dtype, key + (int)i, together, first, rows, sums + i * rows);
-        float totals[LANES];
-        vec_store(totals, vec_sums(sums));
+        for (int i = 0; i < vectors_for(count) * LANES; i++) sums[i] = vec_of(0);
+        const int64_t last = last_slot(m->width), bytes = dtype_bytes(dtype);
+        keep_reading(&ahead, keys, dtype);
+        qk_step(sums, starts, keys, last_vector(m->width) * bytes, dtype, queries + last, rows);
+        for (int64_t column = 0; GOES_ON(column < last); column += LANES) {
+            keep_reading(&ahead, keys, dtype);
+            qk_step(sums, starts, keys, column * bytes, dtype, queries + column, rows);
+        }
+        float totals[MR * NR_VECTORS + LANES];
+        UNROLL
+        for (int i = 0; i < count; i += LANES) vec_store(totals + i, vec_sums(sums + i) * m->scale);
         UNROLL
         for (int64_t i = 0; i < keys; i++)
-            memcpy(tile_at(m, key + i, first), totals + i * rows, sizeof(float) * rows);
+            memcpy(m->tile + (key + i) * PANEL + first, totals + i * rows, sizeof(float) * rows);
     }
+    m->ahead->at = ahead.at;
 }
 
-/* rows[row] = rescale[row] * rows[row] + the sum of tile[key][row] * keys[key], for `vectors`
- * vectors from `column` on. */
-INLINE void pv_columns(const gemv_args *m, ak_dtype dtype, const float *rescale, int first,
-                       int rows, int column, int vectors) {
-    const int64_t step = LANES * (int64_t)dtype_bytes(dtype), start = column / LANES * step;
-    const row_list own = {m->keys.starts, m->keys.shift + start};
-    const row_list next = {m->next.starts, m->next.shift + start};
-    const int64_t last =
-        min_i64((vectors - 1) * step, last_vector(m->width) * (int64_t)dtype_bytes(dtype) - start);
-    vec sums[GEMV_SUMS];
-    UNROLL
-    for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
-    int64_t key = 0;
-    do {
-        const float *weights = tile_at(m, key, first);
+/* The keys of chunked K whose chunks share a vector, or 0 if a chunk is longer than that. */
+INLINE int keys_in_vector(ak_dtype dtype) { return LANES * dtype_bytes(dtype) / VECTOR_BYTES; }
+
+/* Lays a query out to match those vectors. */
+INLINE void repeat_chunks(float *to, const float *query, int width, ak_dtype dtype) {
+    const int chunk = VECTOR_BYTES / dtype_bytes(dtype);
+    for (int column = 0; column < width; column += chunk)
+        for (int lane = 0; lane < LANES; lane++) *to++ = query[column + (lane & (chunk - 1))];
+}
+
+/* qk_pass for chunked K, whose keys must be neighbours in memory and fill the last microtile. */
+INLINE void chunked_qk_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
+    const int each = keys_in_vector(dtype), chunk = VECTOR_BYTES / dtype_bytes(dtype);
+    const int vectors = vectors_together(rows), count = vectors * rows;
+    const float *queries = row_of(m->rows, first),
+                *end = queries + m->width / chunk * (int64_t)LANES;
+    const int64_t stride = m->chunk_stride;
+    read_ahead ahead = *m->ahead;
+    for (int key = 0; each && key < m->key_count; key += vectors * each) {
+        vec sums[MR * NR_VECTORS + LANES];
+        UNROLL
+        for (int i = 0; i < vectors_for(count) * LANES; i++) sums[i] = vec_of(0);
+        const char *from = m->keys.starts[key] + m->keys.shift;
+        for (const float *q = queries; GOES_ON(q < end); q += LANES, from += stride) {
+            const char *starts[MOST_TOGETHER];
+            UNROLL
+            for (int64_t i = 0; i < vectors; i++) starts[i] = from + i * each * VECTOR_BYTES;
+            keep_reading(&ahead, vectors, dtype);
+            qk_step(sums, starts, vectors, 0, dtype, q, rows);
+        }
+        float totals[LANES / 4][MR * NR_VECTORS + LANES]; /* for each key of a vector */
+        UNROLL
+        for (int i = 0; i < count; i += LANES) {
+            vec_transpose(sums + i);
+            UNROLL
+            for (int k = 0; k < each; k++) {
+                vec *terms = sums + i + (int64_t)k * chunk;
+                UNROLL
+                for (int c = chunk - 1; c > 0; c--) terms[(c - 1) / 2] += terms[c];
+                vec_store(totals[k] + i, terms[0] * m->scale);
+            }
+        }
         UNROLL
         for (int64_t i = 0; i < vectors; i++) {
-            const vec v = load_elements(
-                own.starts[key] + own.shift + (i + 1 < vectors ? i * step : last), dtype);
-            if (i * step % CACHE_LINE == 0) prefetch_line(next.starts[key] + next.shift + i * step);
             UNROLL
-            for (int j = 0; j < rows; j++)
-                sums[i * rows + j] = vec_fma(vec_of(weights[j]), v, sums[i * rows + j]);
+            for (int64_t k = 0; k < each; k++)
+                memcpy(m->tile + (key + i * each + k) * PANEL + first, totals[k] + i * rows,
+                       sizeof(float) * rows);
         }
-    } while (++key < m->key_count);
+    }
+    m->ahead->at = ahead.at;
+}
+
+INLINE void pv_step(vec *sums, const char *start, int vectors, ak_dtype dtype, const float *weights,
+                    int rows) {
+    const char *cache[MOST_TOGETHER];
+    vec p[GEMV_ROWS];
     UNROLL
-    for (int64_t j = 0; j < rows; j++) {
-        float *row = row_of(m->rows, first + j) + column;
+    for (int64_t i = 0; i < vectors; i++) cache[i] = start + i * LANES * dtype_bytes(dtype);
+    UNROLL
+    for (int j = 0; j < rows; j++) p[j] = vec_of(weights[j]);
+    outer_product(sums, cache, vectors, dtype, p, rows);
+}
+
+/* `vectors` vectors of the keys from `column` on, into those of the sums from `slot` on. */
+INLINE void pv_columns(const gemv_args *m, ak_dtype dtype, int first, int rows, int64_t column,
+                       int slot, int vectors) {
+    const int64_t bytes = dtype_bytes(dtype), shift = m->keys.shift + column * bytes;
+    const char *const *starts = m->keys.starts, *const *end = starts + m->key_count;
+    const float *weights = m->tile + first;
+    read_ahead ahead = *m->ahead;
+    vec sums[MR * NR_VECTORS];
+    UNROLL
+    for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
+    do {
+        keep_reading(&ahead, vectors, dtype);
+        pv_step(sums, *starts + shift, vectors, dtype, weights, rows);
+        weights += PANEL;
+    } while (GOES_ON(++starts < end));
+    m->ahead->at = ahead.at;
+    float *row = row_of(m->rows, first) + slot;
+    const int64_t pitch = m->rows.pitch;
+    const float *rescale = m->rescale + first;
+    UNROLL
+    for (int j = 0; j < rows; j++, row += pitch) {
+        const vec factor = vec_of(rescale[j]);
         UNROLL
         for (int64_t i = 0; i < vectors; i++)
-            vec_store(row + i * LANES, vec_fma(vec_load(row + i * LANES),
-                                               vec_of(rescale[first + j]), sums[i * rows + j]));
+            vec_store(row + i * LANES,
+                      vec_fma(vec_load(row + i * LANES), factor, sums[i * rows + j]));
     }
 }
 
-INLINE void pv_rows(const gemv_args *m, ak_dtype dtype, const float *rescale, int first, int rows) {
-    const int most = min_int(GEMV_SUMS / (rows == 3 ? 4 : rows), 8);
-    int column = 0;
+/* rows[row] = rescale[row] * rows[row] + the sum of tile[key][row] * keys[key] */
+INLINE void pv_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
+    int slot = 0;
     UNROLL
-    for (int vectors = most; vectors > 0; vectors /= 2) {
-        for (; m->width - column > (vectors - 1) * LANES; column += vectors * LANES)
-            pv_columns(m, dtype, rescale, first, rows, column, vectors);
-    }
+    for (int vectors = vectors_together(rows); vectors > 1; vectors /= 2)
+        for (; m->width - slot >= vectors * LANES; slot += vectors * LANES)
+            pv_columns(m, dtype, first, rows, slot, slot, vectors);
+    for (; slot < m->width; slot += LANES)
+        pv_columns(m, dtype, first, rows, min_int(slot, last_vector(m->width)), slot, 1);
 }
 
-/* P V if there is a `rescale`, and otherwise Q K^T. */
-INLINE void gemv_as(const gemv_args *given, ak_dtype dtype, const float *rescale) {
-    const gemv_args m = *given; /* a copy, which the stores cannot alias */
-    int first = 0;
-    UNROLL
-    for (int rows = 4; rows > 0; rows--) {
-        for (; m.row_count - first >= rows; first += rows) {
-            if (rescale)
-                pv_rows(&m, dtype, rescale, first, rows);
-            else
-                qk_rows(&m, dtype, first, rows);
-        }
+/* Each pass is a function of its own. In one large function, GCC spills inside the inner loops. */
+#define EACH_ROW_COUNT(X, dtype) X(dtype, 1) X(dtype, 2) X(dtype, 3) X(dtype, 4)
+#define EACH_PASS(X)                                                                               \
+    EACH_ROW_COUNT(X, AK_F32)                                                                      \
+    EACH_ROW_COUNT(X, AK_F16) EACH_ROW_COUNT(X, AK_BF16) EACH_ROW_COUNT(X, AK_I8)
+#define DEFINE_PASS(dtype, rows)                                                                   \
+    static void gemv_##dtype##_##rows(const gemv_args *m, int first) {                             \
+        if (m->rescale)                                                                            \
+            pv_pass(m, dtype, first, rows);                                                        \
+        else if (dtype != AK_I8 && m->chunk_stride)                                                \
+            chunked_qk_pass(m, dtype, first, rows);                                                \
+        else                                                                                       \
+            qk_pass(m, dtype, first, rows);                                                        \
     }
-}
+#define LIST_PASS(dtype, rows) [dtype][rows] = gemv_##dtype##_##rows,
+EACH_PASS(DEFINE_PASS)
 
-INLINE void gemv(const gemv_args *m, const float *rescale) {
-    switch (m->dtype) {
-    case AK_F16: gemv_as(m, AK_F16, rescale); break;
-    case AK_BF16: gemv_as(m, AK_BF16, rescale); break;
-    default: gemv_as(m, AK_F32, rescale);
+INLINE int count_passes(int rows) { return (rows + GEMV_ROWS - 1) / GEMV_ROWS; }
+
+INLINE void gemv(const gemv_args *m) {
+    static void (*const pass[][GEMV_ROWS + 1])(const gemv_args *, int) = {EACH_PASS(LIST_PASS)};
+    /* Passes are as equal as can be, since one of few rows waits for its loads. */
+    for (int first = 0, left = count_passes(m->row_count), rows; left > 0; left--, first += rows) {
+        rows = left == 1 ? m->row_count - first : (m->row_count - first) / left;
+        pass[m->dtype][rows](m, first);
     }
-}
-
-static __attribute__((noinline)) void gemv_qk(const gemv_args *m) { gemv(m, NULL); }
-
-static __attribute__((noinline, nonnull)) void gemv_pv(const gemv_args *m, const float *rescale) {
-    gemv(m, rescale);
 }

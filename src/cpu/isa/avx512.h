@@ -13,16 +13,17 @@
 INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
 
-INLINE void vec_zip(vec a, vec b, vec pair[2]) {
+INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
+    (void)round;
     const ivec low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     pair[0] = _mm512_permutex2var_ps(a, (__m512i)low, b);
     pair[1] = _mm512_permutex2var_ps(a, (__m512i)(low + 8), b);
 }
 
-INLINE uvec vec_load_u8(const void *at) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+INLINE ivec vec_load_i8(const void *at) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(at)); }
 
-INLINE uvec vec_load_u16(const void *at) {
-    return (uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
+INLINE vec vec_load_bf16(const void *at) {
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)) << 16);
 }
 
 INLINE vec vec_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }

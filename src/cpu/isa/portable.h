@@ -17,8 +17,10 @@ INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 /* If a or b is NaN, the result may be either of them. */
 INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
 
-/* Interleaves a and b: pair[0] is a[0], b[0], a[1], b[1], ... and pair[1] goes on. */
-INLINE void vec_zip(vec a, vec b, vec pair[2]) {
+/* Interleaves a and b: pair[0] is a[0], b[0], a[1], b[1], ... and pair[1] goes on. An ISA may
+ * shuffle differently in each round of vec_transpose, as long as together they transpose. */
+INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
+    (void)round;
     vec low = a, high = a;
     UNROLL
     for (int i = 0; i < LANES; i++) {
@@ -30,16 +32,16 @@ INLINE void vec_zip(vec a, vec b, vec pair[2]) {
 }
 
 /* The loads widen LANES consecutive elements, which need only the alignment of one. */
-INLINE uvec vec_load_u8(const void *at) {
-    uvec x = {0};
-    for (int i = 0; i < LANES; i++) x[i] = ((const uint8_t *)at)[i];
+INLINE ivec vec_load_i8(const void *at) {
+    ivec x = {0};
+    for (int i = 0; i < LANES; i++) x[i] = (int)((const int8_t *)at)[i];
     return x;
 }
 
-INLINE uvec vec_load_u16(const void *at) {
+INLINE vec vec_load_bf16(const void *at) {
     uvec x = {0};
     for (int i = 0; i < LANES; i++) x[i] = ((const uint16_t *)at)[i];
-    return x;
+    return (vec)(x << 16);
 }
 
 INLINE vec vec_load_f16(const void *at) {

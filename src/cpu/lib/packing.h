@@ -6,8 +6,9 @@
 
 /* A boolean becomes 0 if true and -inf if false, as a mask acts on a score. */
 INLINE vec load_elements(const void *at, ak_dtype dtype) {
-    if (dtype == AK_BOOL) return vec_select(vec_load_u8(at) == 0, vec_of(-INFINITY), vec_of(0));
-    if (dtype == AK_BF16) return (vec)(vec_load_u16(at) << 16);
+    if (dtype == AK_BOOL) return vec_select(vec_load_i8(at) == 0, vec_of(-INFINITY), vec_of(0));
+    if (dtype == AK_I8) return __builtin_convertvector(vec_load_i8(at), vec);
+    if (dtype == AK_BF16) return vec_load_bf16(at);
     return dtype == AK_F16 ? vec_load_f16(at) : vec_load(at);
 }
 
@@ -53,6 +54,7 @@ static void pack_rows(matrix to, const view *v, const char *from, int rows, int 
                       float factor) {
     switch (v->dtype) {
     case AK_BOOL: pack_rows_as(AK_BOOL, to, *v, from, rows, width, factor); break;
+    case AK_I8: pack_rows_as(AK_I8, to, *v, from, rows, width, factor); break;
     case AK_F16: pack_rows_as(AK_F16, to, *v, from, rows, width, factor); break;
     case AK_BF16: pack_rows_as(AK_BF16, to, *v, from, rows, width, factor); break;
     default: pack_rows_as(AK_F32, to, *v, from, rows, width, factor);

@@ -6,6 +6,9 @@
 #include "core/call.h"
 #include "core/portable.h"
 
+/* Enough that the last tasks leave no thread idle for long. */
+#define TASKS_PER_THREAD 8
+
 /* OpenMP's limit, or 1 in a forked child. */
 int ak_thread_count(void);
 

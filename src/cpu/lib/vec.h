@@ -8,21 +8,26 @@
 
 INLINE vec vec_of(float x) { return x - (vec){0}; }
 
-INLINE vec vec_load(const void *at) {
-    vec x;
-    memcpy(&x, at, sizeof x);
+/* Not memcpy, which GCC treats as a move of integers, and may route through the stack. */
+typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
+INLINE vec vec_load(const void *at) { return *(const unaligned_vec *)at; }
+INLINE void vec_store(void *at, vec x) { *(unaligned_vec *)at = x; }
+
+/* GCC would load x again for each use, and x86 loads no more vectors a cycle than it multiplies. */
+INLINE vec in_register(vec x) {
+#ifdef __AVX2__
+    __asm__("" : "+v"(x));
+#endif
     return x;
 }
-
-INLINE void vec_store(void *at, vec x) { memcpy(at, &x, sizeof x); }
 
 INLINE int vectors_for(int floats) { return (floats + LANES - 1) / LANES; }
 
 INLINE float vec_sum(vec x) {
     UNROLL
-    for (int width = LANES; width > 1; width /= 2) {
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec pair[2];
-        vec_zip(x, x, pair);
+        vec_zip(round, x, x, pair);
         x = pair[0] + pair[1];
     }
     return x[0];
@@ -35,7 +40,7 @@ INLINE vec vec_sums(vec x[LANES]) {
         UNROLL
         for (int i = 0; i < LANES >> round; i++) {
             vec pair[2];
-            vec_zip(x[i], x[i + (LANES >> round)], pair);
+            vec_zip(round - 1, x[i], x[i + (LANES >> round)], pair);
             x[i] = pair[0] + pair[1];
         }
     }
@@ -47,7 +52,7 @@ INLINE void vec_transpose(vec x[LANES]) {
     for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec zipped[LANES / 2][2];
         UNROLL
-        for (int i = 0; i < LANES / 2; i++) vec_zip(x[i], x[i + LANES / 2], zipped[i]);
+        for (int i = 0; i < LANES / 2; i++) vec_zip(round, x[i], x[i + LANES / 2], zipped[i]);
         UNROLL
         for (int i = 0; i < LANES; i++) x[i] = zipped[i / 2][i % 2];
     }

@@ -1,0 +1,116 @@
+#include "cpu/decode/splits.h"
+
+#include "cpu/attention/schedule.h"
+#include "cpu/lib/range.h"
+#include "cpu/lib/threads.h"
+
+/* A shorter split would spend over a twentieth of its time on its partial. */
+#define LEAST_SPLIT_KEYS 256
+
+/* Splits of a panel in a large step: four for each of 128 threads. */
+#define PANEL_SPLITS 512
+
+/* A block is read while the next is prefetched, and is quickest if it fits the L1 cache. */
+#define BLOCK_BYTES (32 << 10)
+#define LEAST_BLOCK_KEYS 16
+
+/* Chunked K has 16 bytes of each key in a run, and runs under 2 KB read slowly. */
+#define CHUNKED_LEAD_KEYS (2 * KV_BLOCK)
+
+/* Reading a key takes about as long as this many rows' arithmetic with it. */
+#define KEY_COST 8
+
+static int key_bytes(const attention_problem *p) {
+    return (p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
+}
+
+/* A panel reads few and long runs of memory: whole slots if the heads are neighbours, and
+ * otherwise the K and V of two heads, which are read_ahead.h's four streams. */
+static int best_panel_heads(const attention_problem *p, int head_rows) {
+    return p->cache.k_chunk_stride ? 1 : p->v.head_stride <= key_bytes(p) ? PANEL / head_rows : 2;
+}
+
+static void limit_panels(const attention_problem *p, split_plan *plan, int most_heads) {
+    plan->panel_heads = (int)divide_up(p->kv_heads, divide_up(p->kv_heads, most_heads));
+    plan->panels = (int)divide_up(p->kv_heads, plan->panel_heads);
+}
+
+split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
+    const attention_problem *p = &d->attention;
+    split_plan plan = {.head_rows = p->queries.rows * p->group, .block_keys = KV_BLOCK};
+    limit_panels(p, &plan, best_panel_heads(p, plan.head_rows));
+    while (!p->cache.k_chunk_stride && plan.block_keys > LEAST_BLOCK_KEYS &&
+           plan.block_keys * plan.panel_heads * key_bytes(p) > BLOCK_BYTES)
+        plan.block_keys /= 2;
+    plan.lead_keys = p->cache.k_chunk_stride ? CHUNKED_LEAD_KEYS : plan.block_keys;
+    plan.even_splits = (int)divide_up(PANEL_SPLITS / (p->deterministic ? 2 : 1), plan.panels);
+
+    /* Rounding up adds at most one split to each sample that has a whole one. */
+    const int64_t longest =
+        min_i64(divide_up(most_keys_used(d), LEAST_SPLIT_KEYS), plan.even_splits);
+    const int64_t shared = plan.even_splits + min_int(p->samples, plan.even_splits);
+    const int64_t apart = longest > 1 ? longest * p->samples : 0;
+    plan.most_partials = (size_t)(p->deterministic ? apart : min_i64(apart, shared));
+    plan.first_task = ak_reserve(call, sizeof(int64_t) * p->samples);
+    plan.first_partial = ak_reserve(call, sizeof(int64_t) * p->samples);
+    plan.split_samples = ak_reserve(call, sizeof(int) * p->samples);
+    return plan;
+}
+
+void ak_split_sample(const decode_problem *d, const split_plan *plan, int sample,
+                     split_sample *to) {
+    find_step(d, sample, &to->step);
+    to->keys = keys_seen_by_any(&to->step.s, 0, to->step.s.q_length);
+    if (is_empty(to->keys)) to->keys = (range){0, 0};
+    const int keys = max_int(length_of(to->keys), 1);
+    const int64_t even =
+        divide_up(d->attention.deterministic ? keys : plan->batch_keys, plan->even_splits);
+    const int64_t splits = divide_up(keys, max_i64(even, LEAST_SPLIT_KEYS));
+    to->split_keys = (int)round_up(divide_up(keys, splits), plan->lead_keys);
+    to->splits = (int)divide_up(keys, to->split_keys);
+}
+
+void ak_count_splits(const decode_problem *d, split_plan *plan, int threads) {
+    const attention_problem *p = &d->attention;
+    split_sample s;
+    int64_t keys = 0, splits = 0;
+    for (int sample = 0; sample < p->samples; sample++) {
+        ak_split_sample(d, plan, sample, &s);
+        keys += length_of(s.keys);
+    }
+    plan->batch_keys = keys;
+    plan->work = (double)(keys + (int64_t)KEY_COST * p->samples) * p->kv_heads *
+                 (plan->head_rows + KEY_COST) * (p->head_size + p->v_head_size);
+
+    /* Samples that are shorter than a split count by their keys. */
+    splits = divide_up(keys, max_i64(divide_up(keys, plan->even_splits), LEAST_SPLIT_KEYS));
+    const int64_t wanted = (int64_t)TASKS_PER_THREAD * threads;
+    while (plan->panel_heads > 1 && max_i64(splits, p->samples) * plan->panels < threads * 2L - 2)
+        limit_panels(p, plan, plan->panel_heads / 2);
+    plan->task_splits = (int)max_i64(splits * plan->panels / wanted, 1);
+
+    plan->tasks = plan->partials = plan->split_count = 0;
+    for (int sample = 0; sample < p->samples; sample++) {
+        ak_split_sample(d, plan, sample, &s);
+        plan->first_task[sample] = plan->tasks;
+        plan->first_partial[sample] = plan->partials;
+        plan->tasks += divide_up(s.splits, plan->task_splits) * plan->panels;
+        if (s.splits == 1) continue;
+        plan->partials += s.splits;
+        plan->split_samples[plan->split_count++] = sample;
+    }
+}
+
+void ak_find_split_task(const decode_problem *d, const split_plan *plan, int64_t task,
+                        split_task *to) {
+    const int sample = last_at_most(plan->first_task, d->attention.samples, task);
+    const split_sample *s = &to->sample;
+    ak_split_sample(d, plan, sample, &to->sample);
+    const int64_t index = task - plan->first_task[sample];
+    to->first_head = (int)(index % plan->panels) * plan->panel_heads;
+    to->heads = min_int(plan->panel_heads, d->attention.kv_heads - to->first_head);
+    to->first_split = (int)(index / plan->panels) * plan->task_splits;
+    to->keys.begin = s->keys.begin + to->first_split * s->split_keys;
+    to->keys.end =
+        (int)min_i64(to->keys.begin + (int64_t)plan->task_splits * s->split_keys, s->keys.end);
+}

@@ -1,0 +1,51 @@
+/* Cuts the few-query kernel's work into tasks. Each sample's keys are cut into splits, as in
+ * Flash-Decoding, and its KV heads into panels. A task takes one panel through a few splits in a
+ * row.
+ *
+ * Blocks and splits decide how sums are grouped, so they do not depend on the thread count, nor
+ * under `deterministic` on the batch. Panels and tasks change no bit. */
+#pragma once
+
+#include "core/call.h"
+#include "core/decode.h"
+
+typedef struct {
+    int head_rows;   /* query rows of each KV head */
+    int panel_heads; /* KV heads in a panel; ak_count_splits may lower it */
+    int block_keys;
+    int lead_keys;   /* that are prefetched together: whole blocks */
+    int even_splits; /* into which the batch's keys are cut, or under `deterministic` a sample's */
+    size_t most_partials; /* whatever the lengths hold; one for each split of a split sample */
+
+    /* Set by ak_count_splits. */
+    int panels; /* of each sample */
+    int64_t batch_keys;
+    int task_splits;                     /* the most in a task */
+    int64_t *first_task, *first_partial; /* of each sample */
+    int *split_samples, split_count;     /* those with several splits */
+    int64_t tasks, partials;
+    double work; /* as ak_run_tasks counts it */
+} split_plan;
+
+typedef struct {
+    decode_step step;
+    range keys;
+    int split_keys; /* of each split but the last */
+    int splits;     /* at least 1 */
+} split_sample;
+
+typedef struct {
+    split_sample sample;
+    int first_head, heads; /* KV heads */
+    int first_split;
+    range keys;
+} split_task;
+
+split_plan ak_reserve_splits(const decode_problem *d, ak_call *call);
+
+void ak_count_splits(const decode_problem *d, split_plan *plan, int threads);
+
+void ak_split_sample(const decode_problem *d, const split_plan *plan, int sample, split_sample *to);
+
+void ak_find_split_task(const decode_problem *d, const split_plan *plan, int64_t task,
+                        split_task *to);
