@@ -13,7 +13,7 @@ import torch
 
 import attnkit
 
-from . import growth, parallel, report, selection
+from . import growth, limits, parallel, report, selection
 from .method import Result, measure, use_device
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -64,6 +64,9 @@ def start(args: argparse.Namespace) -> tuple[str, torch.dtype, str]:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = DTYPES[args.dtype or ("bf16" if device == "cuda" else "fp32")]
     machine = f"{use_device(device)}, torch {torch.__version__}, attnkit {attnkit.__version__}"
+    if device == "cpu":  # on a busy machine they come out low, which should show
+        flop_rate, byte_rate = limits.cpu_rates()
+        machine += f", limits {flop_rate / 1e9:.0f} GFLOP/s and {byte_rate / 1e9:.0f} GB/s"
     print(machine)
     return device, dtype, machine
 

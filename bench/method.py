@@ -17,7 +17,8 @@ from .row import OURS, Contender, Row
 
 TURNS = 7
 GRAPH_SECONDS = 1e-3
-PAUSE_SECONDS = 10e-3  # lets the GPU's clock recover, and the last contender's threads go idle
+PAUSE_SECONDS = 10e-3  # lets the GPU's clock recover
+MOST_PAUSES = 50  # threads that are told to spin never go idle
 EAGER_CALLS = 500
 
 Step = Callable[[], Sequence[Tensor]]
@@ -62,7 +63,7 @@ def use_device(device: str) -> str:
 
 
 def _step(contender: Contender, inputs: list[Tensor], grad_out: Tensor | None) -> Step:
-    run, args = contender.run, [contender.arrange(x).detach() for x in inputs]
+    run, args = contender.run, contender.arguments(inputs)
     if grad_out is None:
         return lambda: (run(*args),)
     leaves = [x.requires_grad_() for x in args if x.is_floating_point()]
@@ -70,14 +71,27 @@ def _step(contender: Contender, inputs: list[Tensor], grad_out: Tensor | None) -
     return lambda: torch.autograd.grad(run(*args), leaves, grad)
 
 
-def _wall_timer(step: Step, calls: int, on_gpu: bool) -> Timer:
+def _pause(on_gpu: bool) -> None:
+    """On the CPU it lasts until the last contender's threads stop spinning.
+
+    Contenders have different thread pools. So each keeps its own way of waiting, has the cores to
+    itself, and starts with its threads asleep.
+    """
+    for _ in range(MOST_PAUSES):
+        start = time.process_time()
+        time.sleep(PAUSE_SECONDS)
+        if on_gpu or time.process_time() - start < PAUSE_SECONDS / 10:
+            return
+
+
+def _wall_timer(steps: list[Step], on_gpu: bool) -> Timer:
     def timer() -> float:
         start = time.perf_counter()
-        for _ in range(calls):
+        for step in steps:
             step()
         if on_gpu:
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
+        return (time.perf_counter() - start) / len(steps)
 
     return timer
 
@@ -118,10 +132,14 @@ def _difference(results: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _floor(row: Row, phase: str, footprint: int, device: str) -> float:
+    used = row.fill * footprint
+    uncached = 1.0  # the share of the bytes that must come from memory
+    if device == "cpu" and not row.cold:
+        uncached = max(0.0, 1 - limits.cpu_cache_bytes() / used)
     if row.counts_bytes:
-        return limits.floor(0, row.flops[phase], device, row.dtype)
+        return limits.floor(0, uncached * row.flops[phase], device, row.dtype)
     # The backward reads everything again, and reads or writes a gradient of each.
-    moved = row.fill * footprint * (3 if phase == "training" else 1)
+    moved = uncached * used * (3 if phase == "training" else 1)
     return limits.floor(row.flops[phase], moved, device, row.dtype)
 
 
@@ -148,7 +166,7 @@ def warm_up(row: Row, phase: str, peers: Sequence[str] | None = None) -> None:
     inputs, ours = row.make_inputs(), row.contenders[OURS]
     grad_out = None
     if phase == "training":
-        grad_out = torch.randn_like(ours.run(*map(ours.arrange, inputs)))
+        grad_out = torch.randn_like(ours.run(*ours.arguments(inputs)))
     for contender in _chosen(row, peers).values():
         with contextlib.suppress(Exception):  # `measure` reports it
             _step(contender, inputs, grad_out)()
@@ -165,22 +183,25 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     copies = [row.make_inputs()]
     on_gpu = copies[0][0].is_cuda
     ours = row.contenders[OURS]
-    out = ours.run(*map(ours.arrange, copies[0]))
+    out = ours.run(*ours.arguments(copies[0]))
     result.kernel = attnkit.last_kernel()
     footprint = sum(x.nbytes for x in (out, *copies[0]))
     result.floor = _floor(row, phase, footprint, out.device.type)
     if on_gpu and not row.eager:
         cache = torch.cuda.get_device_properties(out.device).L2_cache_size
         copies += [row.make_inputs() for _ in range(2 * cache // footprint)]
+    elif row.cold:
+        count = int(limits.cpu_cold_bytes() / (row.fill * footprint))
+        copies += [[x.clone() for x in copies[0]] for _ in range(count)]
     grads = [torch.randn_like(out) if phase == "training" else None for _ in copies]
 
     timers: dict[str, Timer] = {}
     for name, contender in _chosen(row, peers).items():
-        steps = [_step(contender, *pair) for pair in zip(copies, grads, strict=True)]
         try:
+            steps = [_step(contender, *pair) for pair in zip(copies, grads, strict=True)]
             values = [contender.arrange(x) for x in steps[0]()]  # also the only warm-up
             if row.eager or not on_gpu:
-                timers[name] = _wall_timer(steps[0], EAGER_CALLS if row.eager else 1, on_gpu)
+                timers[name] = _wall_timer(steps * (EAGER_CALLS if row.eager else 1), on_gpu)
             else:
                 timers[name] = _graph_timer(steps)
         except Exception as error:
@@ -195,6 +216,6 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
 
     for _ in range(TURNS):
         for name, timer in timers.items():
-            time.sleep(PAUSE_SECONDS)
+            _pause(on_gpu)
             result.seconds.setdefault(name, []).append(timer())
     return result

@@ -19,7 +19,7 @@ def _rate(result: Result) -> str:
 
 
 def _share(result: Result) -> str:
-    return f"{result.floor / result.median(OURS):.0%}"
+    return f"{result.floor / result.median(OURS):.0%}" if result.floor else "-"
 
 
 def _ratio(ratio: float | None) -> str:

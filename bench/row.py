@@ -1,7 +1,8 @@
 """What an operation's module gives the benchmark."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,11 @@ class Contender:
     # A view from the row's layout to this contender's, and back. It is not timed.
     arrange: Callable[[Tensor], Tensor] = lambda x: x
     factor: float = 1.0  # that attnkit applies and this contender leaves out. It is not timed.
+    # From the arranged inputs to `run`'s arguments, where a view is not enough. It is not timed.
+    prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs
+
+    def arguments(self, inputs: list[Tensor]) -> Sequence[Any]:
+        return self.prepare(*(self.arrange(x).detach() for x in inputs))
 
 
 @dataclass(frozen=True)
@@ -29,3 +35,4 @@ class Row:
     tolerance: float = 0.0  # between contenders, if more than the dtype's roundings
     counts_bytes: bool = False  # `flops` holds the bytes that must move
     fill: float = 1.0  # the share of the inputs that is in use
+    cold: bool = False  # on the CPU too, rotate through more copies than the caches hold
