@@ -8,6 +8,7 @@ import torch
 from . import (
     attention_rows,
     decode_rows,
+    encoder_rows,
     jagged_attention_rows,
     mask_rows,
     score_rows,
@@ -20,6 +21,7 @@ from .row import Row
 OPERATIONS = [
     attention_rows,
     decode_rows,
+    encoder_rows,
     jagged_attention_rows,
     sll_rows,
     window_rows,
