@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
         "--groups",
         nargs="+",
         help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
-        "biases, options or call",
+        "biases, options or call; on the CPU also encoders, grouped_decode and decode_layouts",
     )
     add(
         "--sweep",
@@ -45,7 +45,8 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         help="fa3 cudnn fa2 efficient sdpa flex flex_tma flex_64 flex_64tma compiled packed natten "
-        "fbgemm bucketed loop; default: all; with no names, attnkit alone",
+        "fbgemm bucketed loop ort ort_unfused ggml ggml_unfused ggml_f16 ggml_f16_unfused; "
+        "default: all; with no names, attnkit alone",
     )
     add(
         "--jobs",

@@ -1,13 +1,14 @@
 """One decode step that fills a cache, through each drop-in.
 
-attnkit, FlashAttention-3 and ft_attention rotate and append. PyTorch's back ends only read: they
-get a rotated query and a cache that already has the new token.
+attnkit, FlashAttention-3 and ft_attention rotate and append. PyTorch's back ends and ggml only
+read: they get a rotated query and a cache that already has the new token.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
 
+from . import cache_rows
 from .row import OURS, Contender, Row
 
 HEADS, HEAD_SIZE = 32, 128
@@ -103,17 +105,18 @@ def _cudnn(s: Step) -> Tensor:
     return out.transpose(1, 2)
 
 
-def _sdpa_folded(s: Step) -> Tensor:
-    """A group's heads become queries, which is several times faster than enable_gqa."""
-    q = s.rotated_q.view(len(s.q), s.k.shape[2], -1, HEAD_SIZE)
-    return scaled_dot_product_attention(q, s.k_cache, s.v_cache).reshape(s.q.shape)
+def _read_only(peer: Contender) -> Contender:
+    def prepare(*tensors: Tensor) -> Sequence[Any]:
+        s = Step(*tensors)
+        caches = (x.flatten(3).transpose(1, 2).contiguous() for x in (s.k_cache, s.v_cache))
+        return peer.prepare(s.rotated_q, *caches)
+
+    return replace(peer, prepare=prepare)
 
 
-def _peers(shape: Shape, device: str) -> dict[str, Contender]:
+def _peers(shape: Shape, device: str, dtype: torch.dtype) -> dict[str, Contender]:
     if device == "cpu":
-        return {
-            "sdpa": _contender(_sdpa_folded, lambda x: x.flatten(3).transpose(1, 2).contiguous())
-        }
+        return {name: _read_only(peer) for name, peer in cache_rows.peers(dtype).items()}
     found = {"cudnn": _contender(_cudnn, lambda x: x.flatten(3).transpose(1, 2))}
     with contextlib.suppress(ModuleNotFoundError):
         from flash_attn_interface import flash_attn_with_kvcache
@@ -136,6 +139,11 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
         for shape in SHAPES[device]:
             name = f"B{shape.samples} H{HEADS}/{shape.kv_heads} L{shape.length} D{HEAD_SIZE}"
             flops = 4 * shape.samples * HEADS * shape.length * HEAD_SIZE
-            contenders = {OURS: ours, **_peers(shape, device)}
+            contenders = {OURS: ours, **_peers(shape, device, dtype)}
             make_inputs = partial(_make_step, shape, device, dtype)
-            yield Row(group, name, dtype, make_inputs, contenders, {"forward": flops})
+            row = Row(group, name, dtype, make_inputs, contenders, {"forward": flops})
+            if device == "cpu":
+                caches = 2 * shape.samples * shape.kv_heads
+                fill = caches / (caches + 1)  # cos and sin are as large as one head, and unread
+                row = replace(row, fill=fill, cold=True)
+            yield row

@@ -7,6 +7,7 @@ import torch
 
 from . import (
     attention_rows,
+    cache_rows,
     decode_rows,
     encoder_rows,
     jagged_attention_rows,
@@ -20,6 +21,7 @@ from .row import Row
 
 OPERATIONS = [
     attention_rows,
+    cache_rows,
     decode_rows,
     encoder_rows,
     jagged_attention_rows,
