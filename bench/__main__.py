@@ -29,7 +29,8 @@ def parse_arguments() -> argparse.Namespace:
         "--groups",
         nargs="+",
         help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
-        "biases, options or call; on the CPU also encoders, grouped_decode and decode_layouts",
+        "biases, options or call; on the CPU also encoders, grouped_decode, decode_layouts "
+        "or decode_8_bit",
     )
     add(
         "--sweep",

@@ -1,10 +1,12 @@
 """One query over a long cache on the CPU, with no rotation or append.
 
 The peers always get their best layout, (B, Hk, L, D). So does attnkit in `grouped_decode`, since
-it is transformers' layout, while `decode_layouts` gives attnkit the others.
+it is transformers' layout, while `decode_layouts` gives attnkit the others. In `decode_8_bit` the
+peers get the dequantised caches.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -96,6 +98,43 @@ def _row(group: str, name: str, shape: Shape, dtype: torch.dtype, ours: Contende
     return Row(group, name, dtype, make_inputs, found, flops, cold=True)
 
 
+def _e4m3(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().max() / torch.finfo(torch.float8_e4m3fn).max
+    return (x / scale).to(torch.float8_e4m3fn), scale
+
+
+def _int8_by_token(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(-1) / 127
+    return (x / scale[..., None]).round().to(torch.int8), scale
+
+
+FORMATS = {"e4m3": _e4m3, "int8 by token": _int8_by_token}
+
+
+def _with_scales(q: Tensor, k: Tensor, k_scale: Tensor, v: Tensor, v_scale: Tensor) -> Arguments:
+    q, k, v, options = _heads_first(q, k, v)
+    k_scale, v_scale = (x.transpose(1, 2) if x.dim() else x for x in (k_scale, v_scale))
+    return q, k, v, options | {"k_scale": k_scale, "v_scale": v_scale}
+
+
+def _dequantised(peer: Contender) -> Contender:
+    def prepare(q: Tensor, k: Tensor, k_scale: Tensor, v: Tensor, v_scale: Tensor) -> Sequence[Any]:
+        caches = (x.float() * scale[..., None] for x, scale in [(k, k_scale), (v, v_scale)])
+        return peer.prepare(q, *(x.to(q.dtype) for x in caches))
+
+    return replace(peer, prepare=prepare)
+
+
+def _8_bit_row(shape: Shape, form: str, dtype: torch.dtype) -> Row:
+    def make_inputs() -> list[Tensor]:
+        q, k, v = _make_inputs(shape, torch.float32)
+        return [q.to(dtype), *FORMATS[form](k), *FORMATS[form](v)]
+
+    row = _row("decode_8_bit", f"{shape} {form}", shape, dtype, _ours(_with_scales))
+    found = row.contenders | {name: _dequantised(peer) for name, peer in peers(dtype).items()}
+    return replace(row, make_inputs=make_inputs, contenders=found)
+
+
 def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
     if device != "cpu":
         return
@@ -104,3 +143,5 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
     for shape in SHAPES[:2]:
         for name, layout in LAYOUTS.items():
             yield _row("decode_layouts", f"{shape} {name}", shape, dtype, _ours(layout))
+        for form in FORMATS:
+            yield _8_bit_row(shape, form, dtype)
