@@ -6,7 +6,7 @@ target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/attention/sche
 # Compiles the kernels once more, with the given flags. AK_ISAS lists the builds.
 function(add_isa name)
   target_sources(attnkit_objects PRIVATE src/cpu/kernels_${name}.c)
-  set_property(SOURCE src/cpu/kernels_${name}.c PROPERTY COMPILE_OPTIONS ${ARGN})
+  set_property(SOURCE src/cpu/kernels_${name}.c PROPERTY COMPILE_OPTIONS -fno-math-errno ${ARGN})
   string(TOUPPER ${name} upper)
   set_property(SOURCE src/cpu/dispatch.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_${upper})
   set(AK_ISAS ${AK_ISAS} ${name} PARENT_SCOPE)

@@ -24,6 +24,7 @@ typedef struct {
     panel n;
     operand q;
     matrix out;
+    bool has_out; /* it has seen a key */
 } forward_panel;
 
 typedef struct {
@@ -51,7 +52,7 @@ INLINE void take_forward_panel(forward_panel *f, arena *from, const attention_pr
 static void start_forward(forward_panel *f) {
     const attention_problem *p = f->n.p;
     for (int i = 0; i < PANEL / LANES; i++) f->state[i] = softmax_start();
-    clear_rows(f->out, f->n.rows);
+    f->has_out = false;
     if (!is_empty(f->n.seen_by_any)) pack_operand(&f->n, &f->q, &p->q, 1);
 }
 
@@ -62,19 +63,38 @@ static void step_forward(forward_panel *f, forward_scratch *w) {
     float rescale[PANEL];
     multiply_qk(n, &span, &f->q, w->scores);
     products_to_weights(n, &span, w->scores, &w->dropout, f->state, rescale);
-    sum_over_keys(n, f->out, rescale, w->scores, span.v, span.count, n->p->v_head_size);
+    sum_over_keys(n, f->out, f->has_out, rescale, w->scores, span.v, span.count, n->p->v_head_size);
+    f->has_out = true;
 }
 
+INLINE row_result finish_lane(const panel *n, const softmax_state *states, int row) {
+    const softmax_state *state = &states[row / LANES];
+    return finish_row(state->row_max[row % LANES], state->sum[row % LANES],
+                      sink_score(n->p, n->s, n->head[row]));
+}
+
+/* The loops are apart so that a call without lse takes no logarithms. */
 static void forward_epilogue(const panel *n, const softmax_state *states, matrix out) {
     const attention_problem *p = n->p;
-    for (int row = 0; row < n->rows; row++) {
-        const softmax_state *state = &states[row / LANES];
-        const row_result result = finish_row(state->row_max[row % LANES], state->sum[row % LANES],
-                                             sink_score(p, n->s, n->head[row]));
-        store_row(&p->out, panel_row(n, &p->out, row), row_of(out, row), p->v_head_size,
-                  result.norm * p->out_scale);
-        if (has(&p->lse)) *(float *)panel_row(n, &p->lse, row) = result.lse;
-    }
+    float norms[PANEL];
+    for (int row = 0; row < n->rows; row++)
+        norms[row] = finish_lane(n, states, row).norm * p->out_scale;
+    store_panel(n, &p->out, out, p->v_head_size, norms, 1);
+    for (int row = 0; has(&p->lse) && row < n->rows; row++)
+        *(float *)panel_row(n, &p->lse, row) = finish_lane(n, states, row).lse;
+}
+
+static void finish_forward(forward_panel *f) {
+    if (!f->has_out) clear_rows(f->out, f->n.rows);
+    forward_epilogue(&f->n, f->state, f->out);
+}
+
+static void prefetch_next_forward(const forward_job *job, const kv_loop *kv) {
+    row_block next;
+    panel first;
+    if (!claim_next_block(kv, &job->plan, &next)) return;
+    place_in_block(&first, job->p, &next, 0, kv->prefetches);
+    prefetch_panel(&first, &job->p->q, job->p->head_size);
 }
 
 static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
@@ -90,19 +110,18 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
         forward_panel *f = &w.panels[panels++];
         take_forward_panel(f, &scratch, p);
         f->q.rows = w.q_rows;
-        place_panel(&f->n, p, &b.s, b.kv_head * p->group, p->group, b.first_row + row,
-                    b.rows - row);
-        f->n.prefetches = w.kv.prefetches;
+        place_in_block(&f->n, p, &b, row, w.kv.prefetches);
     }
     const range keys = keys_of_rows(&b.s, p->group, b.first_row, b.first_row + b.rows);
     for (start_kv_loop(&w.kv, &b.s, b.kv_head, keys, b.rows); next_kv_block(&w.kv);) {
+        if (w.kv.closing) prefetch_next_forward(job, &w.kv);
         for (int i = 0; i < panels; i++) {
             forward_panel *f = &w.panels[i];
             if (w.kv.first) start_forward(f);
             if (w.kv.first && i + 1 < panels) prefetch_panel(&f[1].n, &p->q, p->head_size);
-            if (w.kv.last) prefetch_panel(&f->n, &p->out, p->v_head_size);
+            if (w.kv.closing) prefetch_panel(&f->n, &p->out, p->v_head_size);
             step_forward(f, &w);
-            if (w.kv.last) forward_epilogue(&f->n, f->state, f->out);
+            if (w.kv.last) finish_forward(f);
         }
     }
 }
@@ -110,18 +129,15 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
 static forward_job plan_forward(const attention_problem *p, ak_call *call) {
     arena per_panel = {0}, per_task = {0};
     take_forward_panel(&(forward_panel){0}, &per_panel, p);
-    const int block_rows = ak_choose_block_rows(p, (int64_t)per_panel.next / PANEL,
-                                                TASKS_PER_THREAD * ak_thread_count(), PANEL);
-    const schedule plan = ak_reserve_schedule(p, call, block_rows);
-    take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.block_rows);
-    return (forward_job){
-        p, plan, ak_reserve_team(call, per_task.next + per_panel.next * (plan.block_rows / PANEL)),
-        NULL};
+    const schedule plan = ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL, PANEL);
+    take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.most_rows);
+    per_task.next += per_panel.next * (plan.most_rows / PANEL);
+    return (forward_job){p, plan, .workers = ak_reserve_team(call, per_task.next)};
 }
 
 static void run_forward(forward_job *job) {
     ak_set_kernel("cpu_forward_" ISA);
-    ak_count_tasks(job->p, &job->plan);
+    ak_count_tasks(job->p, &job->plan, job->workers.threads);
     ak_run_tasks(&job->workers, forward_task, job, job->plan.tasks, job->plan.work);
 }
 

@@ -22,7 +22,8 @@ typedef struct {
 
     range block;
     bool first, last;
-    bool packed; /* k and v hold the block's rows */
+    bool closing; /* this is the last block with enough work to hide prefetches behind */
+    bool packed;  /* k and v hold the block's rows */
     source k, v;
 } kv_loop;
 
@@ -64,17 +65,37 @@ INLINE range block_after(const kv_loop *kv) {
     return (range){begin, min_int(kv->end, (begin / KV_BLOCK + 1) * KV_BLOCK)};
 }
 
+static void prefetch_next_block(const kv_loop *kv) {
+    const range next = block_after(kv);
+    if (is_empty(next)) return;
+    prefetch_keys(kv, &kv->p->v, next, kv->p->v_head_size);
+    prefetch_keys(kv, &kv->p->k, next, kv->p->head_size);
+}
+
+/* A short task would spend a fifth of its time waiting for its first rows. So the task before it
+ * claims it, and prefetches its first KV block. Returns false if there is none. */
+static bool claim_next_block(const kv_loop *kv, const schedule *plan, row_block *next) {
+    const int64_t task = ak_claim_next_task();
+    if (task == NO_TASK) return false;
+    ak_find_row_block(kv->p, plan, task, next);
+    const range keys =
+        keys_of_rows(&next->s, kv->p->group, next->first_row, next->first_row + next->rows);
+    kv_loop following = *kv;
+    start_kv_loop(&following, &next->s, next->kv_head, keys, next->rows);
+    prefetch_next_block(&following);
+    return !is_empty(keys);
+}
+
 static bool next_kv_block(kv_loop *kv) {
     if (kv->last) return false;
     kv->first = is_empty(kv->block);
     kv->block = block_after(kv);
     kv->last = kv->block.end == kv->end;
+    kv->closing = kv->end - kv->block.end < KV_BLOCK / 2 &&
+                  (kv->first || kv->end - kv->block.begin >= KV_BLOCK / 2);
     kv->packed = false;
     kv->prefetches->count = 0;
-    if (!kv->last) {
-        prefetch_keys(kv, &kv->p->v, block_after(kv), kv->p->v_head_size);
-        prefetch_keys(kv, &kv->p->k, block_after(kv), kv->p->head_size);
-    }
+    prefetch_next_block(kv);
     return true;
 }
 

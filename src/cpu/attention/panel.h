@@ -11,7 +11,8 @@ typedef struct {
     const attention_problem *p;
     const sequence *s;
     prefetch_list *prefetches; /* of the KV loop that it is in */
-    int group, rows;
+    int rows;
+    int group;                      /* rows this far apart are one head's neighbouring queries */
     int lanes;                      /* whole vectors; those past the rows repeat the last */
     range seen_by_any, seen_by_all; /* keys, before the mask */
     int query[PANEL], head[PANEL];
@@ -39,17 +40,29 @@ static void place_panel(panel *n, const attention_problem *p, const sequence *s,
     n->seen_by_all = keys_seen_by_all(s, n->query[0], query + 1);
 }
 
+/* The panel of a row block that starts at its row `row`. */
+INLINE void place_in_block(panel *n, const attention_problem *p, const row_block *b, int row,
+                           prefetch_list *prefetches) {
+    place_panel(n, p, &b->s, b->kv_head * p->group, p->group, b->first_row + row, b->rows - row);
+    n->prefetches = prefetches;
+}
+
 /* Where a panel's row is in a tensor shaped like q or lse. */
 INLINE char *panel_row(const panel *n, const view *v, int row) {
     return view_at(v, n->s->sample, n->head[row], n->s->q_start + n->query[row], 0);
 }
 
-/* Rows of one head are evenly spaced, so each head of the panel is one run to prefetch. */
+/* Rows of one head are evenly spaced, so each head is one run to pack or prefetch. This is the
+ * length of the run that starts at `row`. */
+INLINE int rows_of_head(const panel *n, int row) {
+    return (n->rows - row + n->group - 1) / n->group;
+}
+
 static void prefetch_columns(const panel *n, const view *v, int first_row, int column, int width) {
     for (int row = 0; row < min_int(n->rows, n->group); row++)
         queue_prefetch(n->prefetches, v,
                        view_at(v, n->s->sample, n->head[row], first_row + n->query[row], column),
-                       (int)divide_up(n->rows - row, n->group), width);
+                       rows_of_head(n, row), width);
 }
 
 INLINE void prefetch_panel(const panel *n, const view *v, int width) {
@@ -66,9 +79,19 @@ typedef struct {
 } operand;
 
 static void pack_operand(const panel *n, const operand *to, const view *v, float factor) {
-    for (int row = 0; row < n->rows; row++)
-        load_row(row_of(to->rows, row), v, panel_row(n, v, row), to->width, factor);
+    for (int row = 0; row < min_int(n->rows, n->group); row++)
+        pack_rows((matrix){row_of(to->rows, row), to->rows.pitch * n->group}, v,
+                  panel_row(n, v, row), rows_of_head(n, row), to->width, factor);
     if (!suits_dots(n->rows, to->width)) transpose(to->columns, to->rows, n->rows, to->width);
+}
+
+/* Stores a panel's rows, row i times factors[i * factor_step]. */
+static void store_panel(const panel *n, const view *v, matrix from, int width, const float *factors,
+                        int factor_step) {
+    for (int row = 0; row < min_int(n->rows, n->group); row++)
+        store_rows(v, panel_row(n, v, row), (matrix){row_of(from, row), from.pitch * n->group},
+                   rows_of_head(n, row), width, factors + (int64_t)row * factor_step,
+                   factor_step * n->group);
 }
 
 /* tile[key][lane] = keys[key] . x[lane], times `scale` if given. The keys must be fp32 unless
@@ -83,9 +106,10 @@ static void multiply_keys(const panel *n, matrix tile, source keys, int count, c
                           .depth = x->width, .scale = scale, .prefetches = n->prefetches});
 }
 
-/* sums[lane] = rescale[lane] * sums[lane] + the sum of tile[key][lane] * keys[key] */
-static void sum_over_keys(const panel *n, matrix sums, const float *rescale, matrix tile,
-                          source keys, int count, int width) {
+/* sums[lane] = rescale[lane] * sums[lane] + the sum of tile[key][lane] * keys[key]. Without
+ * `accumulate`, the sums start at 0. */
+static void sum_over_keys(const panel *n, matrix sums, bool accumulate, const float *rescale,
+                          matrix tile, source keys, int count, int width) {
     gemm(&(gemm_args){sums, tile, keys, n->rows, width, count, .a_transposed = true,
-                      .accumulate = true, .rescale = rescale, .prefetches = n->prefetches});
+                      .accumulate = accumulate, .rescale = rescale, .prefetches = n->prefetches});
 }

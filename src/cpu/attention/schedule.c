@@ -1,5 +1,6 @@
 #include "cpu/attention/schedule.h"
 
+#include "cpu/lib/range.h"
 #include "cpu/lib/threads.h"
 
 /* A longer row block reads the keys fewer times, but must stay in the L2 cache. */
@@ -9,50 +10,52 @@
 /* Reading or writing a row takes about as long as scoring this many pairs. */
 #define ROW_COST 8
 
-static size_t gqa_rows(const attention_problem *p) {
-    return size_product(total_rows(p, &p->queries), p->heads);
-}
-
-static int64_t longest_sequence(const attention_problem *p) {
-    return max_i64((int64_t)p->queries.max_length * p->group, 1);
-}
-
-int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
-                         int least_rows) {
-    const size_t rows = gqa_rows(p);
-    const int64_t longest = longest_sequence(p);
-    int block = MOST_BLOCK_ROWS;
-    while (block > PANEL && (block * row_bytes > MOST_BLOCK_BYTES ||
-                             (block > least_rows && rows / block < (size_t)wanted_tasks)))
-        block /= 2;
-    /* Row blocks are made equal, since even the shortest reads all the keys. */
-    return (int)divide_up(longest, divide_up(longest, block));
-}
-
-schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int block_rows) {
-    const int block = (int)round_up(min_i64(block_rows, longest_sequence(p)), PANEL);
+schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
+                             int granule) {
+    int most = MOST_BLOCK_ROWS;
+    while (most > granule && most * row_bytes > MOST_BLOCK_BYTES) most /= 2;
+    const int64_t longest = max_i64((int64_t)p->queries.max_length * p->group, 1);
     const size_t sequences = sequence_count(p);
-    return (schedule){.block_rows = block,
-                      .threads = ak_thread_count(),
-                      .most_tasks = gqa_rows(p) / block + sequences * p->kv_heads,
-                      .first_block = ak_reserve(call, sizeof(int64_t) * sequences)};
+    const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
+    schedule plan = {granule, (int)min_i64(most, round_up(longest, PANEL)),
+                     .most_tasks = rows / granule + sequences * p->kv_heads};
+    plan.first_block = ak_reserve(call, sizeof(int64_t) * sequences);
+    plan.block_rows = ak_reserve(call, sizeof(int) * sequences);
+    return plan;
 }
 
-static int64_t count_blocks(const attention_problem *p, const schedule *plan, int queries) {
-    return max_i64(1, divide_up((int64_t)queries * p->group, plan->block_rows));
+/* The pairs that a row scores at most, and its reading and writing. */
+static int64_t row_cost(const sequence *s) {
+    return max_int((int)min_i64(length_of(s->keys), (int64_t)s->band.end - s->band.begin), 0) +
+           ROW_COST;
 }
 
-void ak_count_tasks(const attention_problem *p, schedule *plan) {
-    int64_t blocks = 0;
+static int64_t count_blocks(int64_t rows, int64_t block_rows) {
+    return max_i64(1, divide_up(rows, block_rows));
+}
+
+void ak_count_tasks(const attention_problem *p, schedule *plan, int threads) {
+    sequence s;
     double pairs = 0;
     for (int index = 0; index < sequence_count(p); index++) {
-        const range queries = rows_of(&p->queries, p->samples, p->samples, index);
-        const range keys = rows_of(&p->keys, p->samples, p->samples, index);
-        const double rows = (double)(queries.end - queries.begin) * p->group;
-        plan->first_block[index] = blocks;
-        blocks += count_blocks(p, plan, queries.end - queries.begin);
-        pairs += (rows + ROW_COST) * (keys.end - keys.begin + ROW_COST);
+        find_sequence(p, p->samples, index, &s);
+        pairs += ((double)s.q_length * p->group + ROW_COST) * (double)row_cost(&s);
     }
+    const double task_pairs = pairs * p->kv_heads / (TASKS_PER_THREAD * threads);
+    int64_t blocks = 0;
+    for (int index = 0; index < sequence_count(p); index++) {
+        find_sequence(p, p->samples, index, &s);
+        const int64_t rows = max_i64((int64_t)s.q_length * p->group, 1);
+        const int fitting = (int)fmin(task_pairs / (double)row_cost(&s), MOST_BLOCK_ROWS);
+        const int most =
+            min_int(max_int(fitting / plan->granule, 1) * plan->granule, plan->most_rows);
+        /* Row blocks are made equal, since even the shortest reads all the keys. */
+        plan->block_rows[index] =
+            (int)round_up(divide_up(rows, count_blocks(rows, most)), plan->granule);
+        plan->first_block[index] = blocks;
+        blocks += count_blocks(rows, plan->block_rows[index]);
+    }
+    plan->threads = threads;
     plan->tasks = blocks * p->kv_heads;
     plan->work = pairs * p->kv_heads * (p->head_size + p->v_head_size);
 }
@@ -69,9 +72,9 @@ void ak_find_row_block(const attention_problem *p, const schedule *plan, int64_t
     const int64_t number = task / p->kv_heads;
     const int index = last_at_most(plan->first_block, sequence_count(p), number);
     find_sequence(p, p->samples, index, &block->s);
-    const int64_t last = plan->first_block[index] + count_blocks(p, plan, block->s.q_length) - 1;
+    const int64_t rows = (int64_t)block->s.q_length * p->group, each = plan->block_rows[index];
+    const int64_t last = plan->first_block[index] + count_blocks(rows, each) - 1;
     block->kv_head = spread_head((int)(task % p->kv_heads), p->kv_heads, plan->threads);
-    block->first_row = (last - number) * plan->block_rows;
-    block->rows =
-        (int)min_i64(plan->block_rows, (int64_t)block->s.q_length * p->group - block->first_row);
+    block->first_row = (last - number) * each;
+    block->rows = (int)min_i64(each, rows - block->first_row);
 }

@@ -3,7 +3,9 @@
  *
  * Rows are in GQA packing, so that a group reads its keys once: row r is query r / group of the
  * group's head r % group. Within a sequence the last row block comes first, since causality
- * gives it the most work, and the KV head varies fastest. */
+ * gives it the most work, and the KV head varies fastest. Each sequence's row blocks are as long as
+ * leaves a task a small part of a thread's share, so a long sequence among short ones is cut finer.
+ */
 #pragma once
 
 #include "core/call.h"
@@ -15,12 +17,18 @@
 /* KV blocks start at multiples of their size, so a row's result does not depend on its task. */
 #define KV_BLOCK 64
 
+/* A backward sums dK and dV over this many rows before it adds them to the rest. Its row blocks are
+ * whole slabs, so their size changes no sum. */
+#define SLAB (4 * PANEL)
+
 typedef struct {
-    int block_rows, threads;
-    size_t most_tasks; /* whatever the offsets hold */
+    int granule, most_rows; /* a row block's rows are a multiple of the one, up to the other */
+    size_t most_tasks;      /* whatever the offsets hold */
 
     /* Set by ak_count_tasks. */
+    int threads;
     int64_t *first_block; /* of each sequence */
+    int *block_rows;      /* of each sequence */
     int64_t tasks;
     double work; /* of the forward, as ak_run_tasks counts it */
 } schedule;
@@ -32,14 +40,11 @@ typedef struct {
     int rows; /* 0 in the one block of a sequence without queries */
 } row_block;
 
-/* Row blocks are as long as the cache allows at `row_bytes` each. To make `wanted_tasks` they
- * shrink, down to about `least_rows`. */
-int ak_choose_block_rows(const attention_problem *p, int64_t row_bytes, int wanted_tasks,
-                         int least_rows);
+/* A task keeps `row_bytes` of each row in the cache. */
+schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
+                             int granule);
 
-schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int block_rows);
-
-void ak_count_tasks(const attention_problem *p, schedule *plan);
+void ak_count_tasks(const attention_problem *p, schedule *plan, int threads);
 
 void ak_find_row_block(const attention_problem *p, const schedule *plan, int64_t task,
                        row_block *block);

@@ -95,6 +95,7 @@ static void place_few_panel(few_task *t) {
     place_panel(n, p, &t->place.sample.step.s, t->place.first_head * p->group, p->group, 0,
                 head_rows);
     n->rows = t->place.heads * head_rows;
+    n->group = n->rows; /* no spacing holds across KV heads */
     n->lanes = vectors_for(n->rows) * LANES;
     for (int lane = head_rows; lane < n->lanes; lane++) {
         const bool exists = lane < n->rows;

@@ -45,6 +45,16 @@ INLINE void load_row_as(ak_dtype dtype, float *to, const char *from, int64_t str
 
 INLINE void pack_rows_as(ak_dtype dtype, matrix to, view v, const char *from, int rows, int width,
                          float factor) {
+    if (v.column_stride == dtype_bytes(dtype) && width % (2 * LANES) == 0) {
+        for (int i = 0; i < rows; i++, from += v.row_stride)
+            for (int64_t j = 0; j < width; j += 2L * LANES) {
+                vec_store(row_of(to, i) + j,
+                          load_elements(from + j * dtype_bytes(dtype), dtype) * factor);
+                vec_store(row_of(to, i) + j + LANES,
+                          load_elements(from + (j + LANES) * dtype_bytes(dtype), dtype) * factor);
+            }
+        return;
+    }
     for (int i = 0; i < rows; i++)
         load_row_as(dtype, row_of(to, i), from + i * v.row_stride, v.column_stride, width, factor);
 }
@@ -92,13 +102,25 @@ INLINE void store_row_as(ak_dtype dtype, char *to, int64_t stride, const float *
     }
 }
 
-/* The inverse of load_row. */
-static void store_row(const view *v, char *to, const float *from, int width, float factor) {
+INLINE void store_rows_as(ak_dtype dtype, view v, char *to, matrix from, int rows, int width,
+                          const float *factors, int64_t factor_step) {
+    for (int i = 0; i < rows; i++)
+        store_row_as(dtype, to + i * v.row_stride, v.column_stride, row_of(from, i), width,
+                     factors[i * factor_step]);
+}
+
+/* The inverse of pack_rows. Row i is multiplied by factors[i * factor_step]. */
+static void store_rows(const view *v, char *to, matrix from, int rows, int width,
+                       const float *factors, int factor_step) {
     switch (v->dtype) {
-    case AK_F16: store_row_as(AK_F16, to, v->column_stride, from, width, factor); break;
-    case AK_BF16: store_row_as(AK_BF16, to, v->column_stride, from, width, factor); break;
-    default: store_row_as(AK_F32, to, v->column_stride, from, width, factor);
+    case AK_F16: store_rows_as(AK_F16, *v, to, from, rows, width, factors, factor_step); break;
+    case AK_BF16: store_rows_as(AK_BF16, *v, to, from, rows, width, factors, factor_step); break;
+    default: store_rows_as(AK_F32, *v, to, from, rows, width, factors, factor_step);
     }
+}
+
+INLINE void store_row(const view *v, char *to, const float *from, int width, float factor) {
+    store_rows(v, to, (matrix){(float *)from, 0}, 1, width, &factor, 0);
 }
 
 INLINE void store_zeros(const view *v, char *to, int width) {

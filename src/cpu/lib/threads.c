@@ -28,19 +28,44 @@ static arena scratch_of(const team *workers, int thread) {
     return (arena){(uintptr_t)(workers->scratch + thread * workers->scratch_bytes)};
 }
 
+#define UNCLAIMED (-1)
+
+typedef struct {
+    _Alignas(64) _Atomic int64_t next;
+    int64_t count;
+} task_queue;
+
+/* Of the calling thread, while it runs tasks. */
+static _Thread_local struct {
+    task_queue *queue;
+    int64_t claimed;
+} worker;
+
+int64_t ak_claim_next_task(void) {
+    if (worker.claimed == UNCLAIMED) worker.claimed = worker.queue->next++;
+    return worker.claimed < worker.queue->count ? worker.claimed : NO_TASK;
+}
+
+static void work_through(task_queue *queue, task_function *run, const void *job, arena scratch) {
+    worker.queue = queue;
+    worker.claimed = UNCLAIMED;
+    for (int64_t task; (task = ak_claim_next_task()) != NO_TASK;) {
+        worker.claimed = UNCLAIMED;
+        run(job, task, scratch);
+    }
+    worker.queue = NULL;
+}
+
 void ak_run_tasks(const team *workers, task_function *run, const void *job, int64_t tasks,
                   double work) {
+    task_queue queue = {0, tasks};
     if (workers->threads == 1 || tasks <= 1 || work < PARALLEL_WORK) {
-        for (int64_t task = 0; task < tasks; task++) run(job, task, scratch_of(workers, 0));
+        work_through(&queue, run, job, scratch_of(workers, 0));
         return;
     }
     /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
-    _Alignas(64) _Atomic int64_t next = 0;
 #pragma omp parallel num_threads(workers->threads)
-    {
-        const arena scratch = scratch_of(workers, omp_get_thread_num());
-        for (int64_t task = next++; task < tasks; task = next++) run(job, task, scratch);
-    }
+    work_through(&queue, run, job, scratch_of(workers, omp_get_thread_num()));
 }
 
 void ak_wait_for(const atomic_int *progress, int goal) {

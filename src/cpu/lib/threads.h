@@ -38,6 +38,11 @@ typedef void task_function(const void *job, int64_t task, arena scratch);
 void ak_run_tasks(const team *workers, task_function *run, const void *job, int64_t tasks,
                   double work);
 
+/* For a task that is near its end: takes the one that its thread runs next, so that it can prefetch
+ * that one's inputs. */
+#define NO_TASK (-1)
+int64_t ak_claim_next_task(void);
+
 /* Returns once another task has stored at least `goal`, with release order. */
 void ak_wait_for(const atomic_int *progress, int goal);
 
