@@ -56,12 +56,7 @@ INLINE uint16_t f16_of_e4m3(int8_t code) {
 }
 
 INLINE void widen_e4m3(uint16_t *restrict to, const int8_t *restrict from, int width) {
-    int column = 0;
-    for (; column + 16 <= width; column += 16) {
-#pragma omp simd simdlen(16)
-        for (int i = 0; i < 16; i++) to[column + i] = f16_of_e4m3(from[column + i]);
-    }
-    for (; column < width; column++) to[column] = f16_of_e4m3(from[column]);
+    for (int column = 0; column < width; column++) to[column] = f16_of_e4m3(from[column]);
 }
 
 INLINE void gather_pieces(source to, const kv_tensor *t, row_list from, int rows, int piece_bytes) {

@@ -6,8 +6,10 @@
 #include "cpu/attention/schedule.h"
 #include "cpu/decode/read_ahead.h"
 
-#define GEMV_ROWS 4     /* that share each load of the cache */
+#define GEMV_ROWS 6     /* that share each load of the cache */
 #define MOST_TOGETHER 8 /* vectors of the cache that meet those rows at a time */
+
+#define MOST_SUMS 12
 
 /* A constant, so that one register finds every query. It has room for repeat_chunks. */
 #define QUERY_PITCH (AK_MAX_HEAD_SIZE * LANES / 4 + 16)
@@ -46,46 +48,77 @@ INLINE void close_overlap(float *row, int width) {
     vec_store(row + last_vector(width), vec_load(row + last_slot(width)));
 }
 
-/* As many as leave the sums in the registers of a microtile. */
-INLINE int vectors_together(int rows) {
-    const int most = MR * NR_VECTORS / rows;
-    return most >= 8 ? 8 : most >= 4 ? 4 : 2;
+/* Enough sums to hide the FMAs' latency, and few enough for 16 registers. */
+INLINE int vectors_together(int rows) { return rows == 1 ? 8 : rows == 2 ? 4 : 2; }
+
+/* Row j's factor in an outer product: a vector of a query, or one weight. */
+INLINE vec factor_of(const float *x, int64_t j, bool weights) {
+    return in_register(weights ? vec_of(x[j]) : vec_load(x + j * QUERY_PITCH));
 }
 
-/* sums[i * rows + j] += x[j] * the vector at cache[i] */
+/* sums[i * rows + j] += the vector at cache[i] * row j's factor. The shorter side is held in
+ * registers while the other passes by. */
 INLINE void outer_product(vec *sums, const char *const *cache, int vectors, ak_dtype dtype,
-                          const vec *x, int rows) {
+                          const float *x, int rows, bool weights) {
+    vec held[GEMV_ROWS];
+    const bool by_rows = vectors < rows;
+    const int shorter = min_int(vectors, rows), longer = max_int(vectors, rows);
     UNROLL
-    for (int i = 0; i < vectors; i++) {
-        const vec y = in_register(load_elements(cache[i], dtype));
+    for (int a = 0; a < shorter; a++)
+        held[a] = by_rows ? in_register(load_elements(cache[a], dtype)) : factor_of(x, a, weights);
+    UNROLL
+    for (int b = 0; b < longer; b++) {
+        const vec passing =
+            by_rows ? factor_of(x, b, weights) : in_register(load_elements(cache[b], dtype));
         UNROLL
-        for (int j = 0; j < rows; j++) sums[i * rows + j] = vec_fma(x[j], y, sums[i * rows + j]);
+        for (int a = 0; a < shorter; a++) {
+            vec *sum = by_rows ? &sums[a * rows + b] : &sums[b * rows + a];
+            *sum = vec_fma(held[a], passing, *sum);
+        }
     }
 }
 
 INLINE void qk_step(vec *sums, const char *const *starts, int keys, int64_t byte, ak_dtype dtype,
                     const float *queries, int rows) {
     const char *cache[MOST_TOGETHER];
-    vec q[GEMV_ROWS];
     UNROLL
     for (int i = 0; i < keys; i++) cache[i] = starts[i] + byte;
+    outer_product(sums, cache, keys, dtype, queries, rows, false);
+}
+
+/* tile[i][j] = scale * the sum of the lanes of sums[i * rows + j], four sums at a time. */
+INLINE void store_scores(float *tile, const vec *sums, int keys, int rows, float scale) {
     UNROLL
-    for (int64_t j = 0; j < rows; j++) q[j] = in_register(vec_load(queries + j * QUERY_PITCH));
-    outer_product(sums, cache, keys, dtype, q, rows);
+    for (int first = 0; first < rows; first += 4) {
+        const int width = min_int(rows - first, 4), together = 4 / width;
+        UNROLL
+        for (int key = 0; key < keys; key += together) {
+            const int count = min_int(together, keys - key);
+            vec x[4];
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                x[i] = sums[(key + i / width % count) * rows + first + i % width];
+            const quad totals = vec_four_sums(x) * scale;
+            UNROLL
+            for (int64_t i = 0; i < count; i++)
+                memcpy(tile + (key + i) * PANEL + first, (const float *)&totals + i * width,
+                       sizeof(float) * width);
+        }
+    }
 }
 
 /* tile[key][row] = scale * keys[key] . rows[row], for `rows` rows from `first` on. */
 INLINE void qk_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
-    const int keys = vectors_together(rows), count = keys * rows;
+    const int keys = vectors_together(rows);
     const float *queries = row_of(m->rows, first);
     read_ahead ahead = *m->ahead;
     for (int key = 0; key < m->key_count; key += keys) {
         const char *starts[MOST_TOGETHER];
         UNROLL
         for (int i = 0; i < keys; i++) starts[i] = m->keys.starts[key + i] + m->keys.shift;
-        vec sums[MR * NR_VECTORS + LANES];
+        vec sums[MOST_SUMS];
         UNROLL
-        for (int i = 0; i < vectors_for(count) * LANES; i++) sums[i] = vec_of(0);
+        for (int i = 0; i < keys * rows; i++) sums[i] = vec_of(0);
         const int64_t last = last_slot(m->width), bytes = dtype_bytes(dtype);
         keep_reading(&ahead, keys, dtype);
         qk_step(sums, starts, keys, last_vector(m->width) * bytes, dtype, queries + last, rows);
@@ -93,12 +126,7 @@ INLINE void qk_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
             keep_reading(&ahead, keys, dtype);
             qk_step(sums, starts, keys, column * bytes, dtype, queries + column, rows);
         }
-        float totals[MR * NR_VECTORS + LANES];
-        UNROLL
-        for (int i = 0; i < count; i += LANES) vec_store(totals + i, vec_sums(sums + i) * m->scale);
-        UNROLL
-        for (int64_t i = 0; i < keys; i++)
-            memcpy(m->tile + (key + i) * PANEL + first, totals + i * rows, sizeof(float) * rows);
+        store_scores(m->tile + (int64_t)key * PANEL + first, sums, keys, rows, m->scale);
     }
     m->ahead->at = ahead.at;
 }
@@ -122,7 +150,7 @@ INLINE void chunked_qk_pass(const gemv_args *m, ak_dtype dtype, int first, int r
     const int64_t stride = m->chunk_stride;
     read_ahead ahead = *m->ahead;
     for (int key = 0; each && key < m->key_count; key += vectors * each) {
-        vec sums[MR * NR_VECTORS + LANES];
+        vec sums[MOST_SUMS + LANES];
         UNROLL
         for (int i = 0; i < vectors_for(count) * LANES; i++) sums[i] = vec_of(0);
         const char *from = m->keys.starts[key] + m->keys.shift;
@@ -133,7 +161,7 @@ INLINE void chunked_qk_pass(const gemv_args *m, ak_dtype dtype, int first, int r
             keep_reading(&ahead, vectors, dtype);
             qk_step(sums, starts, vectors, 0, dtype, q, rows);
         }
-        float totals[LANES / 4][MR * NR_VECTORS + LANES]; /* for each key of a vector */
+        float totals[LANES / 4][MOST_SUMS + LANES]; /* for each key of a vector */
         UNROLL
         for (int i = 0; i < count; i += LANES) {
             vec_transpose(sums + i);
@@ -159,12 +187,9 @@ INLINE void chunked_qk_pass(const gemv_args *m, ak_dtype dtype, int first, int r
 INLINE void pv_step(vec *sums, const char *start, int vectors, ak_dtype dtype, const float *weights,
                     int rows) {
     const char *cache[MOST_TOGETHER];
-    vec p[GEMV_ROWS];
     UNROLL
     for (int64_t i = 0; i < vectors; i++) cache[i] = start + i * LANES * dtype_bytes(dtype);
-    UNROLL
-    for (int j = 0; j < rows; j++) p[j] = vec_of(weights[j]);
-    outer_product(sums, cache, vectors, dtype, p, rows);
+    outer_product(sums, cache, vectors, dtype, weights, rows, true);
 }
 
 /* `vectors` vectors of the keys from `column` on, into those of the sums from `slot` on. */
@@ -174,7 +199,7 @@ INLINE void pv_columns(const gemv_args *m, ak_dtype dtype, int first, int rows, 
     const char *const *starts = m->keys.starts, *const *end = starts + m->key_count;
     const float *weights = m->tile + first;
     read_ahead ahead = *m->ahead;
-    vec sums[MR * NR_VECTORS];
+    vec sums[MOST_SUMS];
     UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i] = vec_of(0);
     do {
@@ -199,16 +224,18 @@ INLINE void pv_columns(const gemv_args *m, ak_dtype dtype, int first, int rows, 
 /* rows[row] = rescale[row] * rows[row] + the sum of tile[key][row] * keys[key] */
 INLINE void pv_pass(const gemv_args *m, ak_dtype dtype, int first, int rows) {
     int slot = 0;
-    UNROLL
-    for (int vectors = vectors_together(rows); vectors > 1; vectors /= 2)
-        for (; m->width - slot >= vectors * LANES; slot += vectors * LANES)
-            pv_columns(m, dtype, first, rows, slot, slot, vectors);
+    const int most = vectors_together(rows);
+    for (; m->width - slot >= most * LANES; slot += most * LANES)
+        pv_columns(m, dtype, first, rows, slot, slot, most);
+    for (; most > 2 && m->width - slot >= 2 * LANES; slot += 2 * LANES)
+        pv_columns(m, dtype, first, rows, slot, slot, 2);
     for (; slot < m->width; slot += LANES)
         pv_columns(m, dtype, first, rows, min_int(slot, last_vector(m->width)), slot, 1);
 }
 
 /* Each pass is a function of its own. In one large function, GCC spills inside the inner loops. */
-#define EACH_ROW_COUNT(X, dtype) X(dtype, 1) X(dtype, 2) X(dtype, 3) X(dtype, 4)
+#define EACH_ROW_COUNT(X, dtype)                                                                   \
+    X(dtype, 1) X(dtype, 2) X(dtype, 3) X(dtype, 4) X(dtype, 5) X(dtype, 6)
 #define EACH_PASS(X)                                                                               \
     EACH_ROW_COUNT(X, AK_F32)                                                                      \
     EACH_ROW_COUNT(X, AK_F16) EACH_ROW_COUNT(X, AK_BF16) EACH_ROW_COUNT(X, AK_I8)
@@ -228,9 +255,6 @@ INLINE int count_passes(int rows) { return (rows + GEMV_ROWS - 1) / GEMV_ROWS; }
 
 INLINE void gemv(const gemv_args *m) {
     static void (*const pass[][GEMV_ROWS + 1])(const gemv_args *, int) = {EACH_PASS(LIST_PASS)};
-    /* Passes are as equal as can be, since one of few rows waits for its loads. */
-    for (int first = 0, left = count_passes(m->row_count), rows; left > 0; left--, first += rows) {
-        rows = left == 1 ? m->row_count - first : (m->row_count - first) / left;
-        pass[m->dtype][rows](m, first);
-    }
+    for (int first = 0; first < m->row_count; first += GEMV_ROWS)
+        pass[m->dtype][min_int(m->row_count - first, GEMV_ROWS)](m, first);
 }

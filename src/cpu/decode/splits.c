@@ -10,8 +10,9 @@
 /* Splits of a panel in a large step: four for each of 128 threads. */
 #define PANEL_SPLITS 512
 
-/* A block is read while the next is prefetched, and is quickest if it fits the L1 cache. */
-#define BLOCK_BYTES (32 << 10)
+/* Of a panel's block. In fp32, which waits for memory, that fits the L1 cache. Narrower dtypes wait
+ * for their arithmetic, and gain more from a long block. */
+#define BLOCK_BYTES(dtype) ((dtype) == AK_F32 ? 32 << 10 : 64 << 10)
 #define LEAST_BLOCK_KEYS 16
 
 /* Chunked K has 16 bytes of each key in a run, and runs under 2 KB read slowly. */
@@ -40,7 +41,7 @@ split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     split_plan plan = {.head_rows = p->queries.rows * p->group, .block_keys = KV_BLOCK};
     limit_panels(p, &plan, best_panel_heads(p, plan.head_rows));
     while (!p->cache.k_chunk_stride && plan.block_keys > LEAST_BLOCK_KEYS &&
-           plan.block_keys * plan.panel_heads * key_bytes(p) > BLOCK_BYTES)
+           plan.block_keys * plan.panel_heads * key_bytes(p) > BLOCK_BYTES(p->k.dtype))
         plan.block_keys /= 2;
     plan.lead_keys = p->cache.k_chunk_stride ? CHUNKED_LEAD_KEYS : plan.block_keys;
     plan.even_splits = (int)divide_up(PANEL_SPLITS / (p->deterministic ? 2 : 1), plan.panels);

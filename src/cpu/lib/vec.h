@@ -47,6 +47,25 @@ INLINE vec vec_sums(vec x[LANES]) {
     return x[0];
 }
 
+typedef float quad __attribute__((vector_size(16)));
+
+/* The same for four vectors. The last two rounds leave x[i]'s terms in lanes i, i + 4 and so on. */
+INLINE quad vec_four_sums(const vec x[4]) {
+    const int last = __builtin_ctz(LANES) - 1;
+    vec even[2], odd[2], all[2];
+    vec_zip(last - 1, x[0], x[2], even);
+    vec_zip(last - 1, x[1], x[3], odd);
+    vec_zip(last, even[0] + even[1], odd[0] + odd[1], all);
+    const union {
+        vec whole;
+        quad parts[LANES / 4];
+    } terms = {all[0] + all[1]};
+    quad sums = terms.parts[0];
+    UNROLL
+    for (int i = 1; i < LANES / 4; i++) sums += terms.parts[i];
+    return sums;
+}
+
 INLINE void vec_transpose(vec x[LANES]) {
     UNROLL
     for (int round = 0; round < __builtin_ctz(LANES); round++) {
