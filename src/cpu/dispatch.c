@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 
 #define MOST_ISAS 4
 
@@ -20,6 +21,7 @@ static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
         usable[count++] = &ak_kernels_avx2;
 #endif
 #ifdef HAS_NEON
+    if (getauxval(AT_HWCAP2) & HWCAP2_BF16) usable[count++] = &ak_kernels_neon_bf16;
     usable[count++] = &ak_kernels_neon;
 #endif
     usable[count++] = &ak_kernels_portable;

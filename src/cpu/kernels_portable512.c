@@ -1,8 +1,10 @@
-/* AVX-512's vector and tile sizes, so that a machine without it can test them. */
+/* AVX-512's vector and tile sizes, and bf16 dot products, so that any machine can test them. */
 #define ISA "portable512"
 #define LANES 16
 #define MR 8
 #define NR_VECTORS 2
+#define BF16_DOTS 1
+#define EMULATED_PAIRS
 
 #include "cpu/isa/portable.h"
 #include "cpu/kernels.h"

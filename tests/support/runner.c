@@ -15,10 +15,10 @@ enum { THREADS_TOGETHER = 6 };
 enum { SKIPPED = 77, MAX_WORKERS = 16, MAX_TALLIES = 128 };
 
 static const backend known_backends[] = {
-    {"portable", AK_CPU, true},  {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
-    {"avx512", AK_CPU, true},    {"neon", AK_CPU, true},        {"default", AK_CUDA, false},
-    {"sm80", AK_CUDA, true},     {"sm90", AK_CUDA, true, 9},    {"sm100", AK_CUDA, true, 10},
-    {"short", AK_CUDA, true, 9},
+    {"portable", AK_CPU, true},   {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
+    {"avx512", AK_CPU, true},     {"neon", AK_CPU, true},        {"neon_bf16", AK_CPU, true},
+    {"default", AK_CUDA, false},  {"sm80", AK_CUDA, true},       {"sm90", AK_CUDA, true, 9},
+    {"sm100", AK_CUDA, true, 10}, {"short", AK_CUDA, true, 9},
 };
 
 /* The selections are lists with commas, or NULL for all. */

@@ -51,16 +51,10 @@ INLINE void take_backward_scratch(backward_scratch *w, arena *from, const attent
                                   int rows) {
     w->panels = take(from, sizeof(backward_panel) * divide_up(rows, PANEL));
     w->tiles = take_backward_tiles(from, p);
-    take_kv_loop(&w->kv, from, p);
+    take_kv_loop(&w->kv, from, p, SUMS_K);
     w->grad_q = take_rows(from, rows, p->head_size);
     w->sums = take_block_gradients(from, p);
     w->partial = take_block_gradients(from, p);
-}
-
-/* sums[key] += the sum of tile[key][lane] * x[lane] */
-static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
-    gemm(&(gemm_args){sums, tile, source_of(x->rows), count, x->width, n->rows, .accumulate = true,
-                      .prefetches = n->prefetches});
 }
 
 static void clear_gradients(block_gradients g, const kv_loop *kv) {
@@ -78,7 +72,7 @@ static void step_backward(const backward_panel *b, const kv_span *span, matrix g
     const int skipped = span->keys.begin - w->kv.block.begin;
     sum_over_rows(n, rows_from(to.v, skipped), t->weights, span->count, &b->grad_out);
     sum_over_rows(n, rows_from(to.k, skipped), t->grads, span->count, &b->q);
-    sum_over_keys(n, grad_q, true, NULL, t->grads, span->k, span->count, n->p->head_size);
+    sum_over_keys(n, grad_q, true, NULL, t->grads, &w->kv, span->keys, n->p->head_size);
 }
 
 static void prefetch_inputs(const panel *n, const attention_gradients *grads) {

@@ -37,15 +37,14 @@ typedef struct {
 INLINE void take_forward_scratch(forward_scratch *w, arena *from, const attention_problem *p,
                                  int rows) {
     w->panels = take(from, sizeof(forward_panel) * divide_up(rows, PANEL));
-    take_kv_loop(&w->kv, from, p);
+    take_kv_loop(&w->kv, from, p, SUMS_V);
     w->scores = take_tile(from, KV_BLOCK);
     w->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
     w->q_rows = take_rows(from, PANEL, p->head_size);
 }
 
 INLINE void take_forward_panel(forward_panel *f, arena *from, const attention_problem *p) {
-    f->q.width = p->head_size;
-    f->q.columns = take_tile(from, p->head_size);
+    f->q = (operand){.columns = take_tile(from, p->head_size), p->head_size};
     f->out = take_rows(from, PANEL, p->v_head_size);
 }
 
@@ -63,7 +62,7 @@ static void step_forward(forward_panel *f, forward_scratch *w) {
     float rescale[PANEL];
     multiply_qk(n, &span, &f->q, w->scores);
     products_to_weights(n, &span, w->scores, &w->dropout, f->state, rescale);
-    sum_over_keys(n, f->out, f->has_out, rescale, w->scores, span.v, span.count, n->p->v_head_size);
+    sum_over_keys(n, f->out, f->has_out, rescale, w->scores, &w->kv, span.keys, n->p->v_head_size);
     f->has_out = true;
 }
 

@@ -7,12 +7,24 @@
 #include "cpu/attention/kv_source.h"
 #include "cpu/attention/schedule.h"
 #include "cpu/lib/dots.h"
+#include "cpu/lib/pairs.h"
 #include "cpu/lib/range.h"
+
+/* Whether the products take bf16 dot-product instructions. Weights and their gradients are then
+ * rounded to bf16, as on a GPU. An out_scale would have grad_out rounded too. */
+INLINE bool uses_pairs(const attention_problem *p) {
+    return BF16_DOTS && p->k.dtype == AK_BF16 && p->out_scale == 1;
+}
+
+/* Which tensor a kernel sums over the keys: V for O, and K for dQ. */
+typedef enum { SUMS_NEITHER, SUMS_K, SUMS_V } summed_tensor;
 
 typedef struct {
     const attention_problem *p;
     const cache_scales *scales; /* only for an 8-bit cache */
+    summed_tensor summed;
     matrix k_buffer, v_buffer;
+    matrix pairs; /* of the summed rows, if uses_pairs: an even key and the next */
     prefetch_list *prefetches;
 
     const sequence *s;
@@ -31,11 +43,15 @@ INLINE matrix take_block_rows(arena *from, const attention_problem *p, int width
     return take_rows(from, min_int(KV_BLOCK, p->keys.max_length), width);
 }
 
-INLINE void take_kv_loop(kv_loop *kv, arena *from, const attention_problem *p) {
+INLINE void take_kv_loop(kv_loop *kv, arena *from, const attention_problem *p,
+                         summed_tensor summed) {
     kv->p = p;
+    kv->summed = summed;
     kv->scales = NULL;
     kv->k_buffer = take_block_rows(from, p, p->head_size);
     kv->v_buffer = take_block_rows(from, p, p->v_head_size);
+    kv->pairs = take_rows(from, uses_pairs(p) && summed ? KV_BLOCK / 2 : 0,
+                          max_int(p->head_size, p->v_head_size));
     kv->prefetches = take(from, sizeof(prefetch_list));
 }
 
@@ -99,22 +115,29 @@ static bool next_kv_block(kv_loop *kv) {
     return true;
 }
 
-/* Packs the block into `buffer` only where that pays: several panels repay a copy with a good
- * pitch, one panel reads fp32 in place, and a few rows read any dtype in place. */
+/* Several panels repay a copy with a good pitch. One panel reads fp32 in place, a few rows read any
+ * dtype in place, and rows of bf16 are pairs as they lie. */
+static bool reads_in_place(const kv_loop *kv, const kv_tensor *t) {
+    const view *v = t->rows;
+    if (!is_source(v, t->width) || t->chunk_stride || t->scales ||
+        keys_in_page(&kv->p->cache, kv->block) < length_of(kv->block))
+        return false;
+    if (uses_pairs(kv->p)) return v->row_stride % (int64_t)sizeof(float) == 0;
+    return v->dtype == AK_F32 ? kv->readers <= PANEL : suits_dots(kv->readers, t->width);
+}
+
 static source pack_kv_rows(const kv_loop *kv, kv_tensor t, matrix buffer) {
     const key_map *cache = &kv->p->cache;
-    const view *v = t.rows;
     range left = kv->block;
-    if (is_source(v, t.width) && !t.chunk_stride && !t.scales &&
-        keys_in_page(cache, left) == length_of(left) &&
-        (v->dtype == AK_F32 ? kv->readers <= PANEL : suits_dots(kv->readers, t.width)))
-        return (source){key_row(kv, v, left.begin), v->row_stride, v->dtype};
+    if (reads_in_place(kv, &t))
+        return (source){key_row(kv, t.rows, left.begin), t.rows->row_stride, t.rows->dtype};
     for (int rows; !is_empty(left); left.begin += rows) {
         rows = keys_in_page(cache, left);
         pack_cache_rows(rows_from(buffer, left.begin - kv->block.begin), &t, kv->kv_head,
                         place_key(cache, kv->s->sample, kv->s->k_start + left.begin), rows);
     }
-    return source_of(buffer);
+    return uses_pairs(kv->p) ? pair_columns(buffer, buffer, length_of(kv->block), t.width)
+                             : source_of(buffer);
 }
 
 /* Packing waits until a panel needs the block, since a mask may hide all of it. */
@@ -122,5 +145,15 @@ static void pack_kv_block(kv_loop *kv) {
     if (kv->packed) return;
     kv->k = pack_kv_rows(kv, k_of(kv->p, kv->scales), kv->k_buffer);
     kv->v = pack_kv_rows(kv, v_of(kv->p, kv->scales), kv->v_buffer);
+    if (uses_pairs(kv->p) && kv->summed)
+        pair_rows(kv->pairs, kv->summed == SUMS_K ? kv->k : kv->v, length_of(kv->block),
+                  kv->summed == SUMS_K ? kv->p->head_size : kv->p->v_head_size,
+                  kv->block.begin % 2);
     kv->packed = true;
+}
+
+/* The packed block's summed rows from `key` on, or their pairs. */
+INLINE source summed_rows(const kv_loop *kv, int key) {
+    if (uses_pairs(kv->p)) return source_of(rows_from(kv->pairs, key / 2 - kv->block.begin / 2));
+    return source_from(kv->summed == SUMS_K ? kv->k : kv->v, key - kv->block.begin);
 }

@@ -3,9 +3,10 @@
  * row. */
 #pragma once
 
-#include "cpu/attention/schedule.h"
+#include "cpu/attention/kv_loop.h"
 #include "cpu/lib/dots.h"
 #include "cpu/lib/gemm.h"
+#include "cpu/lib/pairs.h"
 
 typedef struct {
     const attention_problem *p;
@@ -76,13 +77,18 @@ typedef struct {
     matrix rows;
     matrix columns; /* the transpose, unless the rows are few enough for gemm_by_dots */
     int width;
+    matrix row_pairs; /* only in a backward that uses_pairs */
 } operand;
 
 static void pack_operand(const panel *n, const operand *to, const view *v, float factor) {
     for (int row = 0; row < min_int(n->rows, n->group); row++)
         pack_rows((matrix){row_of(to->rows, row), to->rows.pitch * n->group}, v,
                   panel_row(n, v, row), rows_of_head(n, row), to->width, factor);
-    if (!suits_dots(n->rows, to->width)) transpose(to->columns, to->rows, n->rows, to->width);
+    if (uses_pairs(n->p) && to->row_pairs.pitch)
+        pair_rows(to->row_pairs, source_of(to->rows), n->rows, to->width, false);
+    if (suits_dots(n->rows, to->width)) return;
+    transpose(to->columns, to->rows, n->rows, to->width);
+    if (uses_pairs(n->p)) pair_rows(to->columns, source_of(to->columns), to->width, n->rows, false);
 }
 
 /* Stores a panel's rows, row i times factors[i * factor_step]. */
@@ -94,22 +100,60 @@ static void store_panel(const panel *n, const view *v, matrix from, int width, c
                    factor_step * n->group);
 }
 
-/* tile[key][lane] = keys[key] . x[lane], times `scale` if given. The keys must be fp32 unless
- * suits_dots. */
+/* tile[key][lane] = keys[key] . x[lane], times `scale` if given. The keys are as the KV loop packs
+ * them. */
 static void multiply_keys(const panel *n, matrix tile, source keys, int count, const operand *x,
                           const float *scale) {
+    const bool paired = uses_pairs(n->p);
     if (suits_dots(n->rows, x->width))
         gemm_by_dots(&(gemm_args){tile, x->rows, keys, count, n->rows, x->width, .scale = scale,
                                   .prefetches = n->prefetches});
     else
         gemm(&(gemm_args){tile, matrix_of(keys), source_of(x->columns), count, n->rows,
-                          .depth = x->width, .scale = scale, .prefetches = n->prefetches});
+                          .depth = paired ? pairs_for(x->width) : x->width, .scale = scale,
+                          .prefetches = n->prefetches, .paired = paired});
 }
 
-/* sums[lane] = rescale[lane] * sums[lane] + the sum of tile[key][lane] * keys[key]. Without
- * `accumulate`, the sums start at 0. */
+/* sums[lane] = rescale[lane] * sums[lane] + the sum of tile[key][lane] * the KV loop's summed rows.
+ * Without `accumulate`, the sums start at 0. */
 static void sum_over_keys(const panel *n, matrix sums, bool accumulate, const float *rescale,
-                          matrix tile, source keys, int count, int width) {
-    gemm(&(gemm_args){sums, tile, keys, n->rows, width, count, .a_transposed = true,
-                      .accumulate = accumulate, .rescale = rescale, .prefetches = n->prefetches});
+                          matrix tile, const kv_loop *kv, range keys, int width) {
+    gemm_args m = {sums,
+                   tile,
+                   summed_rows(kv, keys.begin),
+                   n->rows,
+                   width,
+                   length_of(keys),
+                   .a_transposed = true,
+                   .accumulate = accumulate,
+                   .rescale = rescale,
+                   .prefetches = n->prefetches,
+                   .paired = uses_pairs(n->p)};
+    _Alignas(vec) float pairs[KV_BLOCK / 2 * PANEL];
+    if (m.paired) {
+        m.a = (matrix){pairs, PANEL};
+        pair_rows(m.a, source_of(tile), m.depth, n->rows, keys.begin % 2);
+        m.depth = pairs_for(keys.begin % 2 + m.depth);
+    }
+    gemm(&m);
+}
+
+/* sums[key] += the sum of tile[key][lane] * x[lane] */
+static void sum_over_rows(const panel *n, matrix sums, matrix tile, int count, const operand *x) {
+    gemm_args m = {sums,
+                   tile,
+                   source_of(x->rows),
+                   count,
+                   x->width,
+                   n->rows,
+                   .accumulate = true,
+                   .prefetches = n->prefetches,
+                   .paired = uses_pairs(n->p)};
+    _Alignas(vec) float pairs[KV_BLOCK * PANEL / 2];
+    if (m.paired) {
+        m.a = matrix_of(pair_columns((matrix){pairs, PANEL / 2}, tile, count, n->rows));
+        m.b = source_of(x->row_pairs);
+        m.depth = pairs_for(n->rows);
+    }
+    gemm(&m);
 }

@@ -51,7 +51,7 @@ typedef struct {
 INLINE void take_bias_scratch(bias_scratch *w, arena *from, const attention_problem *p) {
     take_backward_panel(&w->panel, from, p);
     w->tiles = take_backward_tiles(from, p);
-    take_kv_loop(&w->kv, from, p);
+    take_kv_loop(&w->kv, from, p, SUMS_NEITHER);
     w->sums = take_tile(from, BIAS_COLUMNS);
     w->rows = take_rows(from, PANEL, BIAS_COLUMNS);
 }

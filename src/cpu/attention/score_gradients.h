@@ -17,14 +17,14 @@ typedef struct {
     kv_loop rescan;             /* for a panel with a coarse lse */
 } backward_tiles;
 
-INLINE operand take_operand(arena *from, int width) {
-    const matrix rows = take_rows(from, PANEL, width);
-    return (operand){rows, take_tile(from, width), width};
+INLINE operand take_operand(arena *from, const attention_problem *p, int width) {
+    const matrix rows = take_rows(from, PANEL, width), columns = take_tile(from, width);
+    return (operand){rows, columns, width, take_rows(from, uses_pairs(p) ? PANEL / 2 : 0, width)};
 }
 
 INLINE void take_backward_panel(backward_panel *b, arena *from, const attention_problem *p) {
-    b->q = take_operand(from, p->head_size);
-    b->grad_out = take_operand(from, p->v_head_size);
+    b->q = take_operand(from, p, p->head_size);
+    b->grad_out = take_operand(from, p, p->v_head_size);
 }
 
 INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *p) {
@@ -32,7 +32,7 @@ INLINE backward_tiles take_backward_tiles(arena *from, const attention_problem *
     t.grads = take_tile(from, KV_BLOCK);
     t.dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
     t.cap_slopes = take_tile(from, p->softcap != 0 ? KV_BLOCK : 0);
-    take_kv_loop(&t.rescan, from, p);
+    take_kv_loop(&t.rescan, from, p, SUMS_NEITHER);
     return t;
 }
 

@@ -3,7 +3,9 @@
 
 #include <arm_neon.h>
 
+#ifndef ISA
 #define ISA "neon"
+#endif
 #define LANES 4
 #define MR 5
 #define NR_VECTORS 4

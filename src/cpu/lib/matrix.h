@@ -29,7 +29,7 @@ INLINE source source_of(matrix m) {
     return (source){(char *)m.data, m.pitch * (int64_t)sizeof(float), AK_F32};
 }
 
-/* `s` must be fp32. */
+/* `s` must be fp32, or hold pairs. */
 INLINE matrix matrix_of(source s) {
     return (matrix){(float *)s.data, s.stride / (int64_t)sizeof(float)};
 }

@@ -11,11 +11,12 @@
 #endif
 
 /* sums = A B, by broadcasting elements of A against vectors of B. `rows` (at most MR), `vectors`
- * (at most NR_VECTORS) and B's `dtype` are constants at every call. A's steps are in floats, and
- * `b_stride` is in bytes. */
+ * (at most NR_VECTORS), B's `dtype` and `paired` are constants at every call. A's steps are in
+ * floats, and `b_stride` is in bytes. If `paired`, A and B hold pairs.h's pairs in place of floats.
+ */
 INLINE void reference_microkernel(vec sums[MR][NR_VECTORS], int rows, int vectors, int depth,
                                   const float *a, int64_t row_step, int64_t depth_step,
-                                  const char *b, int64_t b_stride, ak_dtype dtype) {
+                                  const char *b, int64_t b_stride, ak_dtype dtype, bool paired) {
     const int64_t bytes = dtype_bytes(dtype);
     UNROLL
     for (int i = 0; i < rows; i++) {
@@ -29,9 +30,13 @@ INLINE void reference_microkernel(vec sums[MR][NR_VECTORS], int rows, int vector
             b_row[j] = load_elements(b + j * LANES * bytes, dtype);
         UNROLL
         for (int i = 0; i < rows; i++) {
-            const vec element = vec_of(a[i * row_step]);
+            uint32_t bits; /* a pair is not a float, and may not be aligned as one */
+            memcpy(&bits, (const char *)(a + i * row_step), sizeof bits);
+            const vec element = paired ? (vec)(bits + (uvec){0}) : vec_of(a[i * row_step]);
             UNROLL
-            for (int j = 0; j < vectors; j++) sums[i][j] = vec_fma(element, b_row[j], sums[i][j]);
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] = paired ? vec_dot_pairs((uvec)element, (uvec)b_row[j], sums[i][j])
+                                    : vec_fma(element, b_row[j], sums[i][j]);
         }
     }
 }

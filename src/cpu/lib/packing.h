@@ -13,15 +13,12 @@ INLINE vec load_elements(const void *at, ak_dtype dtype) {
 }
 
 INLINE void store_elements(void *at, ak_dtype dtype, vec x) {
-    if (dtype == AK_BF16) {
-        const uvec bits = (uvec)x, is_nan = (uvec)((ivec)(bits & 0x7fffffff) > 0x7f800000);
-        const uvec nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-        vec_store_u16(at, (nearest & ~is_nan) | is_nan >> 17);
-    } else if (dtype == AK_F16) {
+    if (dtype == AK_BF16)
+        vec_store_u16(at, vec_bf16_bits(x));
+    else if (dtype == AK_F16)
         vec_store_f16(at, x);
-    } else {
+    else
         vec_store(at, x);
-    }
 }
 
 INLINE void load_row_as(ak_dtype dtype, float *to, const char *from, int64_t stride, int width,

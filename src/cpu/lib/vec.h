@@ -13,6 +13,30 @@ typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
 INLINE vec vec_load(const void *at) { return *(const unaligned_vec *)at; }
 INLINE void vec_store(void *at, vec x) { *(unaligned_vec *)at = x; }
 
+/* Rounds to bf16, in the low half of each lane. */
+INLINE uvec vec_bf16_bits(vec x) {
+    const uvec bits = (uvec)x, is_nan = (uvec)((ivec)(bits & 0x7fffffff) > 0x7f800000);
+    const uvec nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (nearest & ~is_nan) | is_nan >> 17;
+}
+
+/* An ISA with bf16 dot products defines BF16_DOTS as 1, and its own of these two. */
+#ifndef BF16_DOTS
+#define BF16_DOTS 0
+#define EMULATED_PAIRS
+#endif
+
+#ifdef EMULATED_PAIRS
+/* Each lane has a's and b's, rounded to bf16, in its low and high halves. */
+INLINE uvec vec_pair(vec a, vec b) { return vec_bf16_bits(a) | vec_bf16_bits(b) << 16; }
+
+/* c plus the dot product of each lane's two pairs. */
+INLINE vec vec_dot_pairs(uvec a, uvec b, vec c) {
+    return vec_fma((vec)(a << 16), (vec)(b << 16),
+                   vec_fma((vec)(a >> 16 << 16), (vec)(b >> 16 << 16), c));
+}
+#endif
+
 /* GCC would load x again for each use, and x86 loads no more vectors a cycle than it multiplies. */
 INLINE vec in_register(vec x) {
 #ifdef __AVX2__
