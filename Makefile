@@ -54,7 +54,7 @@ format: $(BIN)/ruff
 build/test/compile_commands.json:
 	$(MAKE) install-venv
 
-# clang-tidy reads the files that this machine compiles; test-neon adds the one for Arm.
+# clang-tidy reads the files that this machine compiles; test-neon adds those for Arm.
 lint: build/test/compile_commands.json $(BIN)/ruff
 	$(BIN)/python -m pip install --quiet mypy
 	@clang-format --dry-run --Werror $(SOURCES)
@@ -74,14 +74,15 @@ test-sanitized:
 	  --name /random_,/fuzz_,/together_,/bad_
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so only small cases run.
+QEMU_TESTS = qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --random 2 \
+  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/
 test-neon:
 	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DAK_CUDA=OFF -DAK_STRICT=$(STRICT)
 	cmake --build build/neon --target attnkit_tests
-	echo src/cpu/kernels_neon.c | $(TIDY) -p build/neon
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --family neon \
-	  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/ \
-	  --random 2
+	ls src/cpu/kernels_neon*.c | $(TIDY) -p build/neon
+	$(QEMU_TESTS) --family neon
+	$(QEMU_TESTS) --family neon_bf16 --dtype bf16
 
 # Needs a B200. The driver compiles the sm80 kernels from their PTX, and keeps them in its cache.
 test-blackwell:

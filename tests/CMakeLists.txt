@@ -39,6 +39,7 @@ add_executable(attnkit_tests
   attention/single_mods.c
   core/dropout.c
   core/element.c
+  cpu/balance.c
   decode/cases.c
   decode/eight_bit.c
   decode/errors.c

@@ -31,6 +31,7 @@ static void add_tests(void) {
     add_released_tests();
     add_dropout_tests();
     add_element_tests();
+    add_balance_tests();
 #if BUILT_WITH_CUDA
     add_fault_caller_tests();
     add_choice_tests();

@@ -31,6 +31,7 @@ void add_window_random_tests(void);
 void add_released_tests(void);
 void add_dropout_tests(void);
 void add_element_tests(void);
+void add_balance_tests(void);
 void add_choice_tests(void);
 void add_plan_tests(void);
 void add_emulator_tests(void);

@@ -159,6 +159,9 @@ static const attention_case replays[][2] = {
 
 static const attention_case threaded[] = {
     {"one_head", .h = 1, .lq = 600, .lk = 700, .d = 32, .causal = true},
+    /* One thread takes several slabs in a task, and more threads one each. */
+    {"slabs", .h = 4, .hk = 2, .lq = 1100, .lk = 301, .d = 16, .left = AK_SET(777), .right = AK_SET(600)},
+    {"short", .b = 4, .h = 3, .lq = 300, .lk = 70, .d = 16},
     {"one_query", .h = 4, .hk = 1, .lq = 1, .lk = 3000},
     {"packed", .h = 4, .hk = 2, PACKED(1, 200, 200, 290), .d = 32, .left = AK_SET(90)},
     {"general", .b = 3, .h = 4, .hk = 1, .lq = 100, .d = 32, .bias = "1c", .sinks = true,
@@ -186,6 +189,6 @@ void add_attention_runtime_tests(void) {
     add_test((test){call_after_fork, &forked, ON_CPU, IN_FP32, .alone = true},
              "attention/hard22_fork");
     for (int i = 0; i < LENGTH(threaded); i++)
-        add_test((test){vary_thread_count, &threaded[i], ON_CPU, IN_FP32, .alone = true},
+        add_test((test){vary_thread_count, &threaded[i], ON_CPU, IN_FP32 | IN_BF16, .alone = true},
                  "attention/threads_%s", threaded[i].name);
 }

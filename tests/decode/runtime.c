@@ -174,7 +174,7 @@ static void vary_thread_count(const test *t) {
         omp_set_num_threads(1);
         const decode_results results = run_decode(&made, on);
         expect_decoded(&made, results);
-        for (int threads = 2; threads <= 8; threads += 3) {
+        for (int threads = 2; threads <= 18; threads *= 3) {
             omp_set_num_threads(threads);
             expect_same_outputs(run_decode(&made, on), results);
         }

@@ -139,6 +139,21 @@ def test_attention(device, dtype, head, length, monkeypatch):
     assert not yardstick.failures
 
 
+@each_text_head
+def test_bf16_dot_products(head, monkeypatch):
+    """The test build's portable512 emulates them, and so rounds weights to bf16."""
+    *tensors, grad_out = samples_of(head, "cpu", torch.bfloat16, 512)
+    yardstick = Yardstick(partial(sdpa, is_causal=True), tensors, grad_out)
+    monkeypatch.setenv("AK_ISA", "portable512")
+    try:
+        got = results(partial(attnkit.attention, causal=True), tensors, grad_out)
+    except NotImplementedError as error:
+        assert "AK_ISA" in str(error)
+        pytest.skip("needs a build with AK_PORTABLE512")
+    yardstick.judge("portable512", got)
+    assert not yardstick.failures
+
+
 @each_dtype
 @each_text_head
 def test_decode(device, dtype, head):

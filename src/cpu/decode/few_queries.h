@@ -194,7 +194,10 @@ static void few_queries_mainloop(few_task *t, range keys) {
     for (int i = 0; i < PANEL / LANES; i++) t->state[i] = softmax_start();
     clear_rows(t->out, n->rows);
     for (int key = keys.begin, listed = key; key < keys.end; key += job->plan.block_keys) {
-        if (key == listed) read_ahead_from(t, listed += job->plan.lead_keys);
+        if (key == listed) {
+            listed = min_int(key + job->plan.lead_keys, keys.end);
+            read_ahead_from(t, listed);
+        }
         const int count = min_int(job->plan.block_keys, keys.end - key);
         const kv_span span = {
             .keys = {key, key + count}, .count = count, .masked = has(&n->p->mask)};

@@ -44,12 +44,14 @@ split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
            plan.block_keys * plan.panel_heads * key_bytes(p) > BLOCK_BYTES(p->k.dtype))
         plan.block_keys /= 2;
     plan.lead_keys = p->cache.k_chunk_stride ? CHUNKED_LEAD_KEYS : plan.block_keys;
-    plan.even_splits = (int)divide_up(PANEL_SPLITS / (p->deterministic ? 2 : 1), plan.panels);
+    plan.most_splits = PANEL_SPLITS / (p->deterministic ? 2 : 1);
+    for (int panels = plan.panels; panels > 1 && plan.most_splits > 1; panels /= 2)
+        plan.most_splits /= 2;
 
     /* Rounding up adds at most one split to each sample that has a whole one. */
     const int64_t longest =
-        min_i64(divide_up(most_keys_used(d), LEAST_SPLIT_KEYS), plan.even_splits);
-    const int64_t shared = plan.even_splits + min_int(p->samples, plan.even_splits);
+        min_i64(divide_up(most_keys_used(d), LEAST_SPLIT_KEYS), plan.most_splits);
+    const int64_t shared = plan.most_splits + min_int(p->samples, plan.most_splits);
     const int64_t apart = longest > 1 ? longest * p->samples : 0;
     plan.most_partials = (size_t)(p->deterministic ? apart : min_i64(apart, shared));
     plan.first_task = ak_reserve(call, sizeof(int64_t) * p->samples);
@@ -58,37 +60,50 @@ split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     return plan;
 }
 
-void ak_split_sample(const decode_problem *d, const split_plan *plan, int sample,
-                     split_sample *to) {
+/* A power of two, which divides evenly among the usual counts of threads. */
+static int count_splits(const split_plan *plan, int64_t keys) {
+    int splits = plan->most_splits;
+    while (splits > 1 && keys < (int64_t)splits * LEAST_SPLIT_KEYS) splits /= 2;
+    return splits;
+}
+
+static void find_keys(const decode_problem *d, int sample, split_sample *to) {
     find_step(d, sample, &to->step);
     to->keys = keys_seen_by_any(&to->step.s, 0, to->step.s.q_length);
     if (is_empty(to->keys)) to->keys = (range){0, 0};
+}
+
+void ak_split_sample(const decode_problem *d, const split_plan *plan, int sample,
+                     split_sample *to) {
+    find_keys(d, sample, to);
     const int keys = max_int(length_of(to->keys), 1);
-    const int64_t even =
-        divide_up(d->attention.deterministic ? keys : plan->batch_keys, plan->even_splits);
-    const int64_t splits = divide_up(keys, max_i64(even, LEAST_SPLIT_KEYS));
-    to->split_keys = (int)round_up(divide_up(keys, splits), plan->lead_keys);
+    const int64_t among = d->attention.deterministic ? keys : max_i64(plan->batch_keys, 1);
+    const int64_t splits = divide_up((int64_t)keys * count_splits(plan, among), among);
+    /* Chunked K is read in place only in whole blocks. */
+    const int granule = d->attention.cache.k_chunk_stride ? KV_BLOCK : LEAST_BLOCK_KEYS;
+    to->split_keys = (int)round_up(divide_up(keys, splits), granule);
     to->splits = (int)divide_up(keys, to->split_keys);
 }
 
 void ak_count_splits(const decode_problem *d, split_plan *plan, int threads) {
     const attention_problem *p = &d->attention;
     split_sample s;
-    int64_t keys = 0, splits = 0;
+    plan->batch_keys = 0;
     for (int sample = 0; sample < p->samples; sample++) {
-        ak_split_sample(d, plan, sample, &s);
-        keys += length_of(s.keys);
+        find_keys(d, sample, &s);
+        plan->batch_keys += length_of(s.keys);
     }
-    plan->batch_keys = keys;
-    plan->work = (double)(keys + (int64_t)KEY_COST * p->samples) * p->kv_heads *
+    plan->work = (double)(plan->batch_keys + (int64_t)KEY_COST * p->samples) * p->kv_heads *
                  (plan->head_rows + KEY_COST) * (p->head_size + p->v_head_size);
 
-    /* Samples that are shorter than a split count by their keys. */
-    splits = divide_up(keys, max_i64(divide_up(keys, plan->even_splits), LEAST_SPLIT_KEYS));
-    const int64_t wanted = (int64_t)TASKS_PER_THREAD * threads;
-    while (plan->panel_heads > 1 && max_i64(splits, p->samples) * plan->panels < threads * 2L - 2)
+    /* Smaller panels read more slowly, and so are only for threads that would be idle. */
+    const int64_t splits = count_splits(plan, plan->batch_keys);
+    const int64_t wanted = min_i64(TASKS_PER_THREAD * (threads - 1L),
+                                   plan->batch_keys * p->kv_heads / LEAST_SPLIT_KEYS);
+    while (plan->panel_heads > 1 && max_i64(splits, p->samples) * plan->panels < wanted)
         limit_panels(p, plan, plan->panel_heads / 2);
-    plan->task_splits = (int)max_i64(splits * plan->panels / wanted, 1);
+    plan->task_splits =
+        (int)max_i64(splits * plan->panels / ((int64_t)TASKS_PER_THREAD * threads), 1);
 
     plan->tasks = plan->partials = plan->split_count = 0;
     for (int sample = 0; sample < p->samples; sample++) {

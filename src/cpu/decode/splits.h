@@ -14,7 +14,7 @@ typedef struct {
     int panel_heads; /* KV heads in a panel; ak_count_splits may lower it */
     int block_keys;
     int lead_keys;   /* that are prefetched together: whole blocks */
-    int even_splits; /* into which the batch's keys are cut, or under `deterministic` a sample's */
+    int most_splits; /* into which the batch's keys are cut, or under `deterministic` a sample's */
     size_t most_partials; /* whatever the lengths hold; one for each split of a split sample */
 
     /* Set by ak_count_splits. */
