@@ -12,16 +12,30 @@ INLINE void multiply_qk(const panel *n, const kv_span *span, const operand *q, m
     multiply_keys(n, tile, span->k, span->count, q, &n->p->scale);
 }
 
+/* The mods take a KV block at a time. This is the one from `skipped` keys into the span. */
+INLINE kv_span block_of_span(const kv_span *span, int skipped) {
+    kv_span block = *span;
+    block.count = min_int(span->count - skipped, KV_BLOCK);
+    block.keys = (range){span->keys.begin + skipped, span->keys.begin + skipped + block.count};
+    return block;
+}
+
 /* All that a forward kernel does between its two products. Turns a tile of scaled products into
  * weights, and finds the factors that rescale each row's output so far. `dropout` is a scratch
  * tile. */
 INLINE void products_to_weights(const panel *n, const kv_span *span, matrix tile,
                                 const matrix *dropout, softmax_state *states,
                                 float rescale[PANEL]) {
-    apply_score_mods(n, span, tile, NULL);
+    for (int key = 0; key < span->count; key += KV_BLOCK) {
+        const kv_span block = block_of_span(span, key);
+        apply_score_mods(n, &block, rows_from(tile, key), NULL);
+    }
     for (int lane = 0; lane < n->lanes; lane += LANES)
         vec_store(rescale + lane,
                   online_softmax(&states[lane / LANES], lanes_from(tile, lane), span->count));
-    if (n->p->dropout_seed) draw_dropout(n, span->keys, *dropout);
-    apply_weight_mods(n, span, tile, dropout);
+    for (int key = 0; key < span->count; key += KV_BLOCK) {
+        const kv_span block = block_of_span(span, key);
+        if (n->p->dropout_seed) draw_dropout(n, block.keys, *dropout);
+        apply_weight_mods(n, &block, rows_from(tile, key), dropout);
+    }
 }

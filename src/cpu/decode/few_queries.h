@@ -1,16 +1,18 @@
 /* The few-query kernel, for decode and for attention that is shaped like it. Reading the cache
- * is most of the work, so nothing is packed. For each block of keys, a panel does
+ * is most of the work, so nothing is packed. For each span of keys, a panel does
  *
  *     S = scale * K Q^T,  P = online softmax of S,  O = rescale * O + P^T V
  *
- * with one GEMV for each KV head. The panel takes the rows of several KV heads, which fills the
- * softmax's lanes. Between the products it runs the forward's own code. Meanwhile read_ahead.h
- * prefetches the next block. splits.h divides the keys and the heads among tasks. */
+ * with GEMVs that read the cache in the order of bundles.h. The panel takes the rows of several KV
+ * heads, which fills the softmax's lanes. Between the products it runs the forward's own code.
+ * splits.h divides the keys and the heads among tasks. */
 #pragma once
 
 #include "cpu/attention/forward.h"
-#include "cpu/decode/gemv.h"
-#include "cpu/decode/splits.h"
+#include "cpu/decode/chunked_k.h"
+
+/* Bundles whose rows are gathered together, or stay in the L1 cache for several passes. */
+#define BATCH_BUNDLES 4
 
 #define MOST_FEW_ROWS (PANEL / 2) /* for each KV head */
 
@@ -33,58 +35,33 @@ typedef struct {
     const few_job *job;
     split_task place;
     panel n;
-    matrix q, out, scores, dropout;
-    matrix repeated_q; /* for chunked K */
-    source buffer;     /* for rows of the cache that cannot be read in place */
-    piece_list *pieces;
-    read_ahead ahead;
+    matrix q, scores, dropout;
+    matrix span_out, out; /* over a span, which keeps the sums' chains short, and over the split */
+    matrix repeated_q, terms; /* for chunked K */
+    source buffer;            /* for rows of the cache that cannot be read in place */
+    bundle_list k_bundles, v_bundles;
+    range span; /* that k_bundles lists */
 } few_task;
 
 INLINE void take_few_scratch(few_task *t, arena *from) {
     const attention_problem *p = &t->job->d->attention;
-    const int rows = t->job->plan.panel_heads * t->job->plan.head_rows;
+    const split_plan *plan = &t->job->plan;
+    const int rows = plan->panel_heads * plan->head_rows,
+              chunked_rows = has_chunked_gemv(p) ? rows : 0;
     t->q = take_rows(from, rows, QUERY_PITCH);
-    t->repeated_q = take_rows(from, p->cache.k_chunk_stride ? rows : 0, QUERY_PITCH);
-    t->out = take_rows(from, rows, p->v_head_size);
-    t->scores = take_tile(from, KV_BLOCK);
+    t->scores = take_lanes(from, plan->span_keys, vectors_for(rows) * LANES);
     t->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
+    t->span_out = take_rows(from, rows, p->v_head_size);
+    t->out = take_rows(from, rows, p->v_head_size);
+    t->repeated_q = take_rows(from, chunked_rows, QUERY_PITCH);
+    t->terms = take_rows(from, chunked_rows, plan->span_keys * chunk_size(p->k.dtype));
     const ak_dtype dtype = gathered_dtype(p->k.dtype);
     const int64_t stride = round_up(max_int(p->head_size, p->v_head_size), 16) * dtype_bytes(dtype);
-    t->buffer = (source){take(from, KV_BLOCK * stride), stride, dtype};
-    t->pieces = take(from, sizeof(piece_list));
-}
-
-/* Where a key's row is in the panel's first KV head. */
-INLINE const char *first_row(const few_task *t, const view *v, int key) {
-    return cache_row(&t->n.p->cache, v, t->n.s->sample, t->place.first_head, key);
-}
-
-static void list_keys(const few_task *t, const kv_tensor *x, range keys) {
-    const view *v = x->rows;
-    const int bytes = x->width * dtype_bytes(v->dtype);
-    if (v->column_stride != dtype_bytes(v->dtype)) return;
-    for (int rows; !is_empty(keys); keys.begin += rows) {
-        rows = keys_in_page(&t->n.p->cache, keys);
-        const char *from = first_row(t, v, keys.begin);
-        const stepping heads = {t->place.heads, v->head_stride}, slots = {rows, v->row_stride};
-        const stepping chunks = {bytes / VECTOR_BYTES, x->chunk_stride};
-        if (x->chunk_stride) /* a panel then has one head */
-            list_pieces(t->pieces, from, chunks, slots, VECTOR_BYTES);
-        else
-            list_pieces(t->pieces, from, heads, slots, bytes);
-    }
-}
-
-/* Has the products of the next lead_keys keys prefetch as many from `begin` on. */
-static void read_ahead_from(few_task *t, int begin) {
-    const few_job *job = t->job;
-    const range keys = {begin, min_int(begin + job->plan.lead_keys, t->place.keys.end)};
-    t->pieces->count = 0;
-    list_keys(t, &job->k, keys);
-    list_keys(t, &job->v, keys);
-    const int passes = t->place.heads * count_passes(job->plan.head_rows);
-    const int vectors = vectors_for(job->k.width) + vectors_for(job->v.width);
-    t->ahead = start_reading(t->pieces, job->plan.lead_keys * passes * vectors, job->k.rows->dtype);
+    t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
+    /* Chunked K has up to four times as many bundles as one head of rows. */
+    const size_t bundles = plan->span_keys / STREAMS * max_int(plan->panel_heads, 4) + MOST_LEAD;
+    t->k_bundles.bundles = take(from, bundles * sizeof(bundle));
+    t->v_bundles.bundles = take(from, bundles * sizeof(bundle));
 }
 
 /* Lanes go by KV head, then query, then the head within its group. */
@@ -104,109 +81,183 @@ static void place_few_panel(few_task *t) {
     }
 }
 
-static void start_few_task(few_task *t, int64_t task) {
-    const few_job *job = t->job;
-    const attention_problem *p = &job->d->attention;
-    ak_find_split_task(job->d, &job->plan, task, &t->place);
-    place_few_panel(t);
-    if (is_empty(t->place.keys)) return;
-    read_ahead_from(t, t->place.keys.begin);
-    read_all(t->pieces);
-    clear_rows(t->scores, job->plan.block_keys);
-    for (int row = 0; row < t->n.rows; row++) {
-        float *query = row_of(t->q, row);
-        load_row(query, job->q, panel_row(&t->n, job->q, row), p->head_size, 1);
-        if (p->cache.k_chunk_stride && keys_in_vector(p->k.dtype))
-            repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
-        fit_to_keys(query, p->head_size);
-    }
+/* The span that starts at `begin`, which is empty at the task's end. A split's spans are equal, and
+ * a ragged end of chunked K is one of its own. */
+static range span_from(const few_task *t, int begin) {
+    const split_sample *s = &t->place.sample;
+    const int in_split = s->split_keys - (begin - s->keys.begin) % s->split_keys;
+    const int left = min_int(in_split, t->place.keys.end - begin);
+    const int spans = max_int((left + t->job->plan.span_keys - 1) / t->job->plan.span_keys, 1);
+    int count = min_int(left, (int)round_up((left + spans - 1) / spans, PIECE_KEYS));
+    if (t->job->k.chunk_stride && count > PIECE_KEYS) count -= count % PIECE_KEYS;
+    return (range){begin, begin + count};
 }
 
-/* Finds a block's rows in the panel's first KV head. Entries past the keys repeat the last. */
-static void list_rows(const few_task *t, const view *v, range keys, const char *starts[KV_BLOCK]) {
+/* Finds each key's row in the panel's first KV head. */
+static void find_rows(const few_task *t, const view *v, range keys, const char **starts) {
+    const key_map *cache = &t->n.p->cache;
     const int64_t stride = v->row_stride;
-    int count = 0;
-    for (int rows; !is_empty(keys); keys.begin += rows, count += rows) {
-        rows = keys_in_page(&t->n.p->cache, keys);
-        const char *from = first_row(t, v, keys.begin);
-        for (int row = 0; row < rows; row++, from += stride) starts[count + row] = from;
+    for (int rows; !is_empty(keys); keys.begin += rows) {
+        rows = keys_in_page(cache, keys);
+        const char *from = cache_row(cache, v, t->n.s->sample, t->place.first_head, keys.begin);
+        for (int row = 0; row < rows; row++, from += stride) *starts++ = from;
     }
-    for (; count % MOST_TOGETHER; count++) starts[count] = starts[count - 1];
 }
 
-static bool suits_chunked_gemv(const attention_problem *p, range keys) {
-    return keys_in_vector(p->k.dtype) && p->k.column_stride == dtype_bytes(p->k.dtype) &&
-           p->k.row_stride == VECTOR_BYTES && keys_in_page(&p->cache, keys) == KV_BLOCK;
-}
-
-/* One GEMV for each KV head: P V if there is a `rescale`, and otherwise Q K^T. */
-static void multiply_heads(few_task *t, const kv_tensor *x, range keys, const float *rescale) {
+static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bundle_list *list) {
     const attention_problem *p = t->n.p;
-    const view *v = x->rows;
-    const int rows = t->job->plan.head_rows, count = length_of(keys);
-    const bool chunked = x->chunk_stride && suits_chunked_gemv(p, keys);
-    const bool in_place = x->chunk_stride ? chunked
-                                          : v->column_stride == dtype_bytes(v->dtype) &&
-                                                x->width >= LANES && v->dtype == t->buffer.dtype;
-    const char *starts[KV_BLOCK], *gathered[KV_BLOCK];
-    list_rows(t, v, keys, starts);
-    for (int i = 0; !in_place && i < round_up(count, MOST_TOGETHER); i++)
-        gathered[i] = source_from(t->buffer, min_int(i, count - 1)).data;
-    const matrix operand_rows = rescale ? t->out : chunked ? t->repeated_q : t->q;
+    const char *starts[MOST_SPAN_KEYS];
+    int heads[PANEL], head_count = 0;
+    for (int head = 0; head < t->place.heads; head++)
+        if (runs_any(t->job->d, (t->place.first_head + head) * p->group, p->group))
+            heads[head_count++] = head;
+    const int count = head_count ? length_of(keys) : 0, apart = (count + STREAMS - 1) / STREAMS;
+    find_rows(t, x->rows, keys, starts);
+    if (x->chunk_stride && count && is_whole_pieces(p, keys)) {
+        list_pieces(list, x, starts, count, t->repeated_q, t->terms);
+        return;
+    }
+    const matrix tile = t->scores, rows = x == &t->job->k ? t->q : t->span_out;
+    *list = (bundle_list){list->bundles, head_count * apart, apart * tile.pitch, false};
+    const bool by_slot = t->job->plan.by_slot;
+    const int64_t step = by_slot ? head_count : 1;
+    for (int key = count; key < apart * STREAMS; key++) starts[key] = starts[0];
+    for (int64_t h = 0; h < head_count; h++) {
+        const int64_t shift = heads[h] * x->rows->head_stride,
+                      lane = (int64_t)heads[h] * t->job->plan.head_rows;
+        bundle *to = list->bundles + (by_slot ? h : h * apart);
+        for (int key = 0; key < apart; key++) {
+            UNROLL
+            for (int i = 0; i < STREAMS; i++)
+                to[key * step].rows[i] = starts[key + i * apart] + shift;
+            to[key * step].tile = row_of(tile, key) + lane;
+            to[key * step].x = row_of(rows, lane);
+        }
+        for (int key = count; key < apart * STREAMS; key++)
+            to[key % apart * step].rows[key / apart] = zero_row;
+    }
+}
 
-    for (int head = 0, lane = 0; head < t->place.heads; head++, lane += rows) {
-        if (!runs_any(t->job->d, t->n.head[lane], p->group)) continue;
-        const row_list own = {starts, head * v->head_stride};
-        if (!in_place) gather_rows(t->buffer, x, own, count);
-        gemv(&(gemv_args){rows_from(operand_rows, lane), t->scores.data + lane, rows, count,
-                          x->width, in_place ? own : (row_list){gathered, 0}, t->buffer.dtype,
-                          chunked ? x->chunk_stride : 0, p->scale, rescale ? rescale + lane : NULL,
-                          &t->ahead});
+/* Copies a bundle's rows to `buffer`, and returns the bundle of the copies. */
+static bundle gather_bundle(source buffer, const kv_tensor *x, bundle b) {
+    int count = STREAMS;
+    while (b.rows[count - 1] == zero_row) count--;
+    gather_rows(buffer, x, (row_list){b.rows, 0}, count);
+    for (int i = 0; i < count; i++) b.rows[i] = source_from(buffer, i).data;
+    return b;
+}
+
+/* Q K^T or P V over the span. Its last bundles prefetch the first of `next`. */
+static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_list *list,
+                          const bundle_list *next) {
+    const view *v = x->rows;
+    const ak_dtype dtype = t->buffer.dtype;
+    const bool is_k = x == &t->job->k;
+    const bool in_place =
+        list->chunked || (is_source(v, x->width) && !x->chunk_stride && v->dtype == dtype);
+    const int row_bytes =
+        list->chunked ? PIECE_KEYS * VECTOR_BYTES : x->width * dtype_bytes(v->dtype);
+    const int lead = max_int(lead_for(row_bytes), in_place ? 1 : 2 * BATCH_BUNDLES);
+    if (!list->count) return;
+    link_lists(list, next, lead);
+    gemv_args m = {list->bundles,
+                   list->bundles + lead,
+                   list->count,
+                   list->apart,
+                   round_up(x->width, LANES),
+                   dtype,
+                   t->job->plan.head_rows,
+                   t->n.p->scale,
+                   t->span_out.pitch};
+    if (list->chunked) {
+        gemv_qk_chunked(&m, t->scores, t->terms, length_of(t->span));
+        return;
+    }
+    const int batch = in_place && (!is_k || m.rows <= MOST_QK_ROWS) ? list->count : BATCH_BUNDLES;
+    for (int first = 0; first < list->count; first += batch, m.later += batch) {
+        bundle gathered[BATCH_BUNDLES];
+        m.count = min_int(batch, list->count - first);
+        m.bundles = in_place ? list->bundles + first : gathered;
+        for (int64_t i = 0; !in_place && i < m.count; i++)
+            gathered[i] =
+                gather_bundle(source_from(t->buffer, i * STREAMS), x, list->bundles[first + i]);
+        if (is_k)
+            gemv_qk(&m);
+        else
+            gemv_pv(&m);
     }
 }
 
 /* Applies the scales of an 8-bit cache, which the GEMVs leave out, to the scores or the weights. */
-static void scale_keys(const few_task *t, const kv_tensor *x, range keys) {
+static void scale_keys(const few_task *t, const kv_tensor *x) {
     if (!x->scales) return;
-    const char *starts[KV_BLOCK];
-    list_rows(t, x->scales, keys, starts);
+    const char *starts[MOST_SPAN_KEYS];
+    find_rows(t, x->scales, t->span, starts);
     const float factor = gathered_scale(x->rows->dtype);
-    const int rows = t->job->plan.head_rows;
+    const int rows = t->job->plan.head_rows, count = length_of(t->span);
+    const matrix tile = t->scores;
     ivec lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (int head = 0, first = 0; head < t->place.heads; head++, first += rows) {
         const int64_t shift = head * x->scales->head_stride;
         for (int lane = first / LANES * LANES; lane < first + rows; lane += LANES) {
             const ivec own = (lanes >= first - lane) & (lanes < first + rows - lane);
-            float *at = t->scores.data + lane;
-            for (int key = 0; key < length_of(keys); key++, at += PANEL) {
-                const vec scale = vec_of(*(const float *)(starts[key] + shift)) * factor;
-                vec_store(at, vec_load(at) * vec_select(own, scale, vec_of(1)));
+            for (int key = 0; key < count; key++) {
+                float *at = row_of(tile, key) + lane;
+                const vec scale = vec_of(*(const float *)(starts[key] + shift)),
+                          x_key = vec_load(at);
+                vec_store(at, vec_select(own, x_key * factor * scale, x_key));
             }
         }
     }
 }
 
-/* Leaves the result over one split's keys in t->state and t->out. */
-static void few_queries_mainloop(few_task *t, range keys) {
-    const panel *n = &t->n;
+static void start_few_task(few_task *t, int64_t task) {
     const few_job *job = t->job;
-    for (int i = 0; i < PANEL / LANES; i++) t->state[i] = softmax_start();
-    clear_rows(t->out, n->rows);
-    for (int key = keys.begin, listed = key; key < keys.end; key += job->plan.block_keys) {
-        if (key == listed) {
-            listed = min_int(key + job->plan.lead_keys, keys.end);
-            read_ahead_from(t, listed);
-        }
-        const int count = min_int(job->plan.block_keys, keys.end - key);
-        const kv_span span = {
-            .keys = {key, key + count}, .count = count, .masked = has(&n->p->mask)};
-        float rescale[PANEL];
-        multiply_heads(t, &job->k, span.keys, NULL);
-        scale_keys(t, &job->k, span.keys);
-        products_to_weights(n, &span, t->scores, &t->dropout, t->state, rescale);
-        scale_keys(t, &job->v, span.keys);
-        multiply_heads(t, &job->v, span.keys, rescale);
+    const attention_problem *p = &job->d->attention;
+    ak_find_split_task(job->d, &job->plan, task, &t->place);
+    place_few_panel(t);
+    t->span = span_from(t, t->place.keys.begin);
+    if (is_empty(t->span)) return;
+    t->scores.pitch = t->n.lanes;
+    list_bundles(t, &job->k, t->span, &t->k_bundles);
+    clear_rows(t->scores, min_int(job->plan.span_keys, length_of(t->place.keys)));
+    for (int row = 0; row < t->n.rows; row++) {
+        float *query = row_of(t->q, row);
+        load_row(query, job->q, panel_row(&t->n, job->q, row), p->head_size, 1);
+        if (has_chunked_gemv(p))
+            repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
     }
-    for (int row = 0; row < n->rows; row++) close_overlap(row_of(t->out, row), n->p->v_head_size);
+}
+
+/* Attends to t->span, and moves it on. */
+static void step_few_queries(few_task *t) {
+    const few_job *job = t->job;
+    const panel *n = &t->n;
+    const kv_span span = {.keys = t->span, .count = length_of(t->span), .masked = has(&n->p->mask)};
+    const range next = span_from(t, t->span.end);
+    float rescale[PANEL];
+    list_bundles(t, &job->v, t->span, &t->v_bundles);
+    multiply_span(t, &job->k, &t->k_bundles, &t->v_bundles);
+    scale_keys(t, &job->k);
+    products_to_weights(n, &span, t->scores, &t->dropout, t->state, rescale);
+    scale_keys(t, &job->v);
+    clear_rows(rows_from(t->scores, span.count), -span.count & (STREAMS - 1));
+    clear_rows(t->span_out, n->rows);
+    list_bundles(t, &job->k, next, &t->k_bundles);
+    multiply_span(t, &job->v, &t->v_bundles, &t->k_bundles);
+    for (int row = 0; row < n->rows; row++) {
+        float *out = row_of(t->out, row);
+        for (int i = 0; i < job->v.width; i += LANES)
+            vec_store(out + i, vec_fma(vec_load(out + i), vec_of(rescale[row]),
+                                       vec_load(row_of(t->span_out, row) + i)));
+    }
+    t->span = next;
+}
+
+/* Leaves the result over the keys up to `end` in t->state and t->out. */
+static void few_queries_mainloop(few_task *t, int end) {
+    for (int i = 0; i < PANEL / LANES; i++) t->state[i] = softmax_start();
+    clear_rows(t->out, t->n.rows);
+    while (t->span.begin < end) step_few_queries(t);
 }

@@ -43,10 +43,8 @@ static void few_queries_task(const void *untyped_job, int64_t task, arena scratc
     take_few_scratch(&t, &scratch);
     start_few_task(&t, task);
     const split_sample *s = &t.place.sample;
-    range keys = {0, t.place.keys.begin};
-    for (int split = t.place.first_split; split == 0 || keys.end < t.place.keys.end; split++) {
-        keys = (range){keys.end, min_int(keys.end + s->split_keys, s->keys.end)};
-        few_queries_mainloop(&t, keys);
+    for (int split = t.place.first_split; split == 0 || !is_empty(t.span); split++) {
+        few_queries_mainloop(&t, min_int(t.span.begin + s->split_keys, s->keys.end));
         if (s->splits == 1)
             forward_epilogue(&t.n, t.state, t.out);
         else

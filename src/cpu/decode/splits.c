@@ -10,25 +10,16 @@
 /* Splits of a panel in a large step: four for each of 128 threads. */
 #define PANEL_SPLITS 512
 
-/* Of a panel's block. In fp32, which waits for memory, that fits the L1 cache. Narrower dtypes wait
- * for their arithmetic, and gain more from a long block. */
-#define BLOCK_BYTES(dtype) ((dtype) == AK_F32 ? 32 << 10 : 64 << 10)
-#define LEAST_BLOCK_KEYS 16
-
-/* Chunked K has 16 bytes of each key in a run, and runs under 2 KB read slowly. */
-#define CHUNKED_LEAD_KEYS (2 * KV_BLOCK)
-
 /* Reading a key takes about as long as this many rows' arithmetic with it. */
 #define KEY_COST 8
 
-static int key_bytes(const attention_problem *p) {
-    return (p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
-}
-
-/* A panel reads few and long runs of memory: whole slots if the heads are neighbours, and
- * otherwise the K and V of two heads, which are read_ahead.h's four streams. */
-static int best_panel_heads(const attention_problem *p, int head_rows) {
-    return p->cache.k_chunk_stride ? 1 : p->v.head_stride <= key_bytes(p) ? PANEL / head_rows : 2;
+/* A panel takes whole slots if the heads are neighbours. Otherwise its heads only fill the
+ * softmax's lanes, and are read one after another. */
+static int best_panel_heads(const attention_problem *p, const split_plan *plan) {
+    const int most = PANEL / plan->head_rows;
+    return p->cache.k_chunk_stride ? 1
+           : plan->by_slot         ? most
+                                   : clamp_int(8 / plan->head_rows, 2, most);
 }
 
 static void limit_panels(const attention_problem *p, split_plan *plan, int most_heads) {
@@ -38,12 +29,12 @@ static void limit_panels(const attention_problem *p, split_plan *plan, int most_
 
 split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     const attention_problem *p = &d->attention;
-    split_plan plan = {.head_rows = p->queries.rows * p->group, .block_keys = KV_BLOCK};
-    limit_panels(p, &plan, best_panel_heads(p, plan.head_rows));
-    while (!p->cache.k_chunk_stride && plan.block_keys > LEAST_BLOCK_KEYS &&
-           plan.block_keys * plan.panel_heads * key_bytes(p) > BLOCK_BYTES(p->k.dtype))
-        plan.block_keys /= 2;
-    plan.lead_keys = p->cache.k_chunk_stride ? CHUNKED_LEAD_KEYS : plan.block_keys;
+    split_plan plan = {.head_rows = p->queries.rows * p->group};
+    plan.by_slot =
+        p->v.head_stride <= (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
+    limit_panels(p, &plan, best_panel_heads(p, &plan));
+    /* Long slots make long streams of few keys, whose scores then fit the L1 cache. */
+    plan.span_keys = plan.by_slot && plan.panel_heads >= 4 ? KV_BLOCK : MOST_SPAN_KEYS;
     plan.most_splits = PANEL_SPLITS / (p->deterministic ? 2 : 1);
     for (int panels = plan.panels; panels > 1 && plan.most_splits > 1; panels /= 2)
         plan.most_splits /= 2;
@@ -79,9 +70,7 @@ void ak_split_sample(const decode_problem *d, const split_plan *plan, int sample
     const int keys = max_int(length_of(to->keys), 1);
     const int64_t among = d->attention.deterministic ? keys : max_i64(plan->batch_keys, 1);
     const int64_t splits = divide_up((int64_t)keys * count_splits(plan, among), among);
-    /* Chunked K is read in place only in whole blocks. */
-    const int granule = d->attention.cache.k_chunk_stride ? KV_BLOCK : LEAST_BLOCK_KEYS;
-    to->split_keys = (int)round_up(divide_up(keys, splits), granule);
+    to->split_keys = (int)round_up(divide_up(keys, splits), PIECE_KEYS);
     to->splits = (int)divide_up(keys, to->split_keys);
 }
 

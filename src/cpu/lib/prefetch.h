@@ -31,6 +31,9 @@ INLINE void queue_prefetch(prefetch_list *list, const view *v, const char *row, 
 
 INLINE void prefetch_line(const char *at) { __builtin_prefetch(at, 0, 2); }
 
+/* For a line that is needed before the L1 cache turns over. */
+INLINE void prefetch_soon(const char *at) { __builtin_prefetch(at, 0, 3); }
+
 INLINE void issue_prefetches(prefetch_list *list) {
     for (int lines = 0; lines < LINES_AT_ONCE && list->count > 0;) {
         prefetch_run *top = &list->runs[list->count - 1];
