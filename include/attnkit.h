@@ -326,7 +326,7 @@ typedef struct {
     /* AK_F32, and only for 8-bit caches, whose values are stored * scale. AK_I8 needs both; for
      * AK_E4M3 an absent one is 1. Each has one of these shapes:
      *
-     *     (), (1) or (Hk)   fixed, for the tensor or for each head; positive and finite
+     *     (), (1) or (Hk)   fixed, for the tensor or for each head; in (0, 2^119]
      *     (N, P, Hk)        for each slot and head. The call writes those of the new tokens: the
      *                       row's largest magnitude / 448 or / 127, or NaN if that is not finite.
      *

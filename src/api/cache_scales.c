@@ -28,12 +28,15 @@ ak_status ak_read_cache_scales(const ak_decode_args *args, cache_scales *scales)
     return read_scale(ARGUMENT(args, v_scale), &args->v_cache, &scales->v);
 }
 
+/* Under this, every stored value is a finite float. */
+#define LARGEST_SCALE 0x1p119F
+
 static ak_status check_fixed_scale(const char *name, const cache_scale *scale, int heads) {
     for (int head = 0; head < heads && !scale->per_token; head++) {
         const float x = view_float(&scale->view, 0, head, 0, 0);
-        if (!(x > 0 && isfinite(x)))
-            return FAIL(AK_INVALID, "%s is %g for head %d, but must be positive and finite", name,
-                        x, head);
+        if (!(x > 0 && x <= LARGEST_SCALE))
+            return FAIL(AK_INVALID, "%s is %g for head %d, but must be positive and at most 2^119",
+                        name, x, head);
     }
     return AK_OK;
 }

@@ -174,7 +174,7 @@ static void refuse_value(stage *s, const decode_calls *calls, ak_tensor t, doubl
 }
 
 static void refuse_8_bit_values(const test *t) {
-    const double bad[] = {NAN, INFINITY, -INFINITY, 0, -1};
+    const double bad[] = {NAN, INFINITY, -INFINITY, 0, -1, 1e37};
     const decode_case c = {"",
                            SHORT,
                            .rotary = 8,
@@ -189,7 +189,7 @@ static void refuse_8_bit_values(const test *t) {
         const ak_decode_args *a = &calls.args;
         for (int i = 0; i < LENGTH(bad); i++) {
             refuse_value(&s, &calls, a->k_scale, bad[i], "k_scale is");
-            refuse_value(&s, &calls, a->v_scale, bad[i], "head 1, but must be positive and finite");
+            refuse_value(&s, &calls, a->v_scale, bad[i], "head 1, but must be positive and at most");
             if (c.cache != AK_I8 || isfinite(bad[i])) continue;
             refuse_value(&s, &calls, a->k, bad[i], "k has");
             refuse_value(&s, &calls, a->v, bad[i], "sample 2, but an int8 cache");

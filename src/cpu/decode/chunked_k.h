@@ -33,36 +33,39 @@ INLINE void repeat_chunks(float *to, const float *query, int width, ak_dtype dty
             *to++ = column < width ? query[column + (lane & (chunk - 1))] : 0;
 }
 
-/* `starts` has each key's row. A bundle's tile is its chunks of the repeated queries. */
-static void list_pieces(bundle_list *list, const kv_tensor *k, const char *const *starts, int count,
-                        matrix repeated_q, matrix terms) {
+/* Adds one KV head's bundles to the list. A bundle's tile is its chunks of the repeated queries. */
+static void list_pieces(bundle_list *list, const kv_tensor *k, row_list keys, int count,
+                        float *repeated_q, matrix terms) {
     const int64_t chunk = chunk_size(k->rows->dtype), chunks = k->width / chunk;
-    bundle *to = list->bundles;
+    bundle *to = list->bundles + list->count;
     for (int64_t first = 0; first < chunks; first += STREAMS) {
         for (int key = 0; key < count; key += PIECE_KEYS, to++) {
-            *to = (bundle){.tile = repeated_q.data + first * LANES, .x = terms.data + key * chunk};
+            to->tile = repeated_q + first * LANES;
+            to->x = terms.data + key * chunk;
             for (int i = 0; i < STREAMS; i++)
-                to->rows[i] =
-                    first + i < chunks ? starts[key] + (first + i) * k->chunk_stride : zero_row;
+                to->rows[i] = first + i < chunks
+                                  ? keys.starts[key] + keys.shift + (first + i) * k->chunk_stride
+                                  : zero_row;
         }
     }
-    *list = (bundle_list){list->bundles, (int)(to - list->bundles), .chunked = true};
+    list->count = (int)(to - list->bundles);
 }
 
-INLINE void sum_terms(matrix tile, matrix terms, int rows, int count, int chunk, float scale) {
-    for (int row = 0; row < rows; row++) {
-        for (int key = 0; key < count; key += PIECE_KEYS) {
-            const float *term = row_of(terms, row) + (int64_t)key * chunk;
-            float scores[PIECE_KEYS];
-            for (int i = 0; i < PIECE_KEYS; i++) {
-                float sum = term[(int64_t)i * chunk];
-                UNROLL
-                for (int c = 1; c < chunk; c++) sum += term[i * chunk + c];
-                scores[i] = sum * scale;
-            }
-            for (int i = 0; i < PIECE_KEYS; i++) row_of(tile, key + i)[row] = scores[i];
-        }
+/* The scores of LANES keys. */
+INLINE vec sum_terms(const float *terms, int chunk) {
+    if (chunk == LANES) {
+        vec x[LANES];
+        UNROLL
+        for (int64_t key = 0; key < LANES; key++) x[key] = vec_load(terms + key * LANES);
+        return vec_sums(x);
     }
+    float sums[LANES];
+    for (int64_t key = 0; key < LANES; key++) {
+        sums[key] = terms[key * chunk];
+        UNROLL
+        for (int i = 1; i < chunk; i++) sums[key] += terms[key * chunk + i];
+    }
+    return vec_load(sums);
 }
 
 INLINE void chunked_qk_as(gemv_args m, ak_dtype dtype, matrix tile, matrix terms, int count) {
@@ -71,7 +74,15 @@ INLINE void chunked_qk_as(gemv_args m, ak_dtype dtype, matrix tile, matrix terms
     for (int row = 0; row < m.rows; row++)
         memset(row_of(terms, row), 0, sizeof(float) * count * chunk_size(dtype));
     pv_as(&m, dtype, true);
-    sum_terms(tile, terms, m.rows, count, chunk_size(dtype), m.scale);
+    for (int row = 0; row < m.rows; row++) {
+        for (int64_t key = 0; key < count; key += LANES) {
+            const vec scores =
+                sum_terms(row_of(terms, row) + key * chunk_size(dtype), chunk_size(dtype)) *
+                m.scale;
+            UNROLL
+            for (int i = 0; i < LANES; i++) row_of(tile, key + i)[row] = scores[i];
+        }
+    }
 }
 
 /* The scores of one KV head's rows, for `count` keys. */

@@ -35,6 +35,7 @@ typedef struct {
     const few_job *job;
     split_task place;
     panel n;
+    int heads[PANEL], head_count; /* the panel's KV heads that are chosen to run */
     matrix q, scores, dropout;
     matrix span_out, out; /* over a span, which keeps the sums' chains short, and over the split */
     matrix repeated_q, terms; /* for chunked K */
@@ -46,20 +47,22 @@ typedef struct {
 INLINE void take_few_scratch(few_task *t, arena *from) {
     const attention_problem *p = &t->job->d->attention;
     const split_plan *plan = &t->job->plan;
-    const int rows = plan->panel_heads * plan->head_rows,
-              chunked_rows = has_chunked_gemv(p) ? rows : 0;
+    const int rows = plan->panel_heads * plan->head_rows;
+    const bool chunked = has_chunked_gemv(p);
     t->q = take_rows(from, rows, QUERY_PITCH);
     t->scores = take_lanes(from, plan->span_keys, vectors_for(rows) * LANES);
     t->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
     t->span_out = take_rows(from, rows, p->v_head_size);
     t->out = take_rows(from, rows, p->v_head_size);
-    t->repeated_q = take_rows(from, chunked_rows, QUERY_PITCH);
-    t->terms = take_rows(from, chunked_rows, plan->span_keys * chunk_size(p->k.dtype));
+    t->repeated_q = take_rows(from, chunked ? rows : 0, QUERY_PITCH);
+    t->terms =
+        take_rows(from, chunked ? plan->head_rows : 0, plan->span_keys * chunk_size(p->k.dtype));
     const ak_dtype dtype = gathered_dtype(p->k.dtype);
     const int64_t stride = round_up(max_int(p->head_size, p->v_head_size), 16) * dtype_bytes(dtype);
     t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
-    /* Chunked K has up to four times as many bundles as one head of rows. */
-    const size_t bundles = plan->span_keys / STREAMS * max_int(plan->panel_heads, 4) + MOST_LEAD;
+    /* A key takes one row of a bundle, or in pieces up to four. */
+    const size_t bundles =
+        plan->span_keys / STREAMS * plan->panel_heads * (chunked ? 4 : 1) + MOST_LEAD;
     t->k_bundles.bundles = take(from, bundles * sizeof(bundle));
     t->v_bundles.bundles = take(from, bundles * sizeof(bundle));
 }
@@ -71,6 +74,10 @@ static void place_few_panel(few_task *t) {
     panel *n = &t->n;
     place_panel(n, p, &t->place.sample.step.s, t->place.first_head * p->group, p->group, 0,
                 head_rows);
+    t->head_count = 0;
+    for (int head = 0; head < t->place.heads; head++)
+        if (runs_any(t->job->d, (t->place.first_head + head) * p->group, p->group))
+            t->heads[t->head_count++] = head;
     n->rows = t->place.heads * head_rows;
     n->group = n->rows; /* no spacing holds across KV heads */
     n->lanes = vectors_for(n->rows) * LANES;
@@ -107,14 +114,15 @@ static void find_rows(const few_task *t, const view *v, range keys, const char *
 static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bundle_list *list) {
     const attention_problem *p = t->n.p;
     const char *starts[MOST_SPAN_KEYS];
-    int heads[PANEL], head_count = 0;
-    for (int head = 0; head < t->place.heads; head++)
-        if (runs_any(t->job->d, (t->place.first_head + head) * p->group, p->group))
-            heads[head_count++] = head;
+    const int *heads = t->heads, head_count = t->head_count;
     const int count = head_count ? length_of(keys) : 0, apart = (count + STREAMS - 1) / STREAMS;
     find_rows(t, x->rows, keys, starts);
     if (x->chunk_stride && count && is_whole_pieces(p, keys)) {
-        list_pieces(list, x, starts, count, t->repeated_q, t->terms);
+        *list = (bundle_list){list->bundles, .chunked = true};
+        for (int64_t h = 0; h < head_count; h++)
+            list_pieces(list, x, (row_list){starts, heads[h] * x->rows->head_stride}, count,
+                        row_of(t->repeated_q, (int64_t)heads[h] * t->job->plan.head_rows),
+                        t->terms);
         return;
     }
     const matrix tile = t->scores, rows = x == &t->job->k ? t->q : t->span_out;
@@ -154,7 +162,8 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
     const ak_dtype dtype = t->buffer.dtype;
     const bool is_k = x == &t->job->k;
     const bool in_place =
-        list->chunked || (is_source(v, x->width) && !x->chunk_stride && v->dtype == dtype);
+        list->chunked || (v->column_stride == dtype_bytes(v->dtype) && x->width >= LANES &&
+                          !x->chunk_stride && v->dtype == dtype);
     const int row_bytes =
         list->chunked ? PIECE_KEYS * VECTOR_BYTES : x->width * dtype_bytes(v->dtype);
     const int lead = max_int(lead_for(row_bytes), in_place ? 1 : 2 * BATCH_BUNDLES);
@@ -164,13 +173,16 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
                    list->bundles + lead,
                    list->count,
                    list->apart,
-                   round_up(x->width, LANES),
+                   max_int(x->width, LANES),
                    dtype,
                    t->job->plan.head_rows,
                    t->n.p->scale,
                    t->span_out.pitch};
     if (list->chunked) {
-        gemv_qk_chunked(&m, t->scores, t->terms, length_of(t->span));
+        m.count /= t->head_count;
+        for (int h = 0; h < t->head_count; h++, m.bundles += m.count, m.later += m.count)
+            gemv_qk_chunked(&m, lanes_from(t->scores, t->heads[h] * m.rows), t->terms,
+                            length_of(t->span));
         return;
     }
     const int batch = in_place && (!is_k || m.rows <= MOST_QK_ROWS) ? list->count : BATCH_BUNDLES;
@@ -227,6 +239,7 @@ static void start_few_task(few_task *t, int64_t task) {
         load_row(query, job->q, panel_row(&t->n, job->q, row), p->head_size, 1);
         if (has_chunked_gemv(p))
             repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
+        open_overlap(query, p->head_size);
     }
 }
 
@@ -260,4 +273,5 @@ static void few_queries_mainloop(few_task *t, int end) {
     for (int i = 0; i < PANEL / LANES; i++) t->state[i] = softmax_start();
     clear_rows(t->out, t->n.rows);
     while (t->span.begin < end) step_few_queries(t);
+    for (int row = 0; row < t->n.rows; row++) close_overlap(row_of(t->out, row), t->job->v.width);
 }

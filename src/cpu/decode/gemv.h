@@ -18,12 +18,30 @@ typedef struct {
     const bundle *bundles, *later; /* to read, and to prefetch */
     int count;
     int64_t apart; /* as in bundle_list */
-    int64_t width; /* of a bundle's rows: whole vectors, at least one */
+    int64_t width; /* of a bundle's rows: at least a vector */
     ak_dtype dtype;
     int rows;           /* of a KV head */
     float scale;        /* of Q K^T */
     int64_t sums_pitch; /* of P V */
 } gemv_args;
+
+/* A row that is not whole vectors has one more, which ends with the row and so overlaps the one
+ * before. In queries and sums, its match comes after the whole ones. */
+INLINE int64_t whole_columns(int64_t width) { return width / LANES * LANES; }
+
+/* Lays a query out like that. Zeros make the overlap count only once. */
+INLINE void open_overlap(float *query, int width) {
+    if (width < LANES || width % LANES == 0) return;
+    vec last = vec_load(query + width - LANES);
+    for (int lane = 0; lane < LANES - width % LANES; lane++) last[lane] = 0;
+    vec_store(query + whole_columns(width), last);
+}
+
+/* Makes a row of sums contiguous again. */
+INLINE void close_overlap(float *sums, int width) {
+    if (width > LANES && width % LANES)
+        vec_store(sums + width - LANES, vec_load(sums + whole_columns(width)));
+}
 
 /* ---- Q K^T: dot products, whose sums stay in registers ---- */
 
@@ -48,32 +66,42 @@ INLINE void store_scores(matrix tile, const vec *sums, int keys, int rows, float
     }
 }
 
-/* tile[key][row] = scale * key . x[row], for `keys` streams and `rows` rows from those given on. */
-INLINE void qk_microtile(const gemv_args *m, int index, ak_dtype dtype, int64_t stream, int keys,
+/* sums[i * rows + j] += the vector of keys[i] at `column` * that of query j */
+INLINE void qk_vectors(vec *sums, const char *const *keys, const char *const *later, int count,
+                       int64_t column, ak_dtype dtype, const float *queries, int rows) {
+    vec k[STREAMS];
+    UNROLL
+    for (int i = 0; i < count; i++) {
+        prefetch_soon(later[i] + column * dtype_bytes(dtype));
+        k[i] = in_register(load_elements(keys[i] + column * dtype_bytes(dtype), dtype));
+    }
+    UNROLL
+    for (int64_t j = 0; j < rows; j++) {
+        const vec q = in_register(vec_load(queries + j * QUERY_PITCH));
+        UNROLL
+        for (int64_t i = 0; i < count; i++)
+            sums[i * rows + j] = vec_fma(k[i], q, sums[i * rows + j]);
+    }
+}
+
+/* tile[key][row] = scale * key . x[row], for `count` streams and `rows` rows from those given on.
+ */
+INLINE void qk_microtile(const gemv_args *m, int index, ak_dtype dtype, int64_t stream, int count,
                          int64_t row, int rows) {
-    const bundle *b = &m->bundles[index], *later = &m->later[index];
+    const bundle *b = &m->bundles[index];
+    const char *const *keys = b->rows + stream, *const *later = m->later[index].rows + stream;
     const float *queries = b->x + row * QUERY_PITCH;
+    const int64_t whole = whole_columns(m->width);
     vec sums[2 * MOST_QK_ROWS];
     UNROLL
-    for (int i = 0; i < keys * rows; i++) sums[i] = vec_of(0);
+    for (int i = 0; i < count * rows; i++) sums[i] = vec_of(0);
+    if (__builtin_expect(whole < m->width, 0))
+        qk_vectors(sums, keys, later, count, m->width - LANES, dtype, queries + whole, rows);
     int64_t column = 0;
-    do {
-        vec k[STREAMS];
-        UNROLL
-        for (int i = 0; i < keys; i++) {
-            prefetch_soon(later->rows[stream + i] + column * dtype_bytes(dtype));
-            k[i] = in_register(
-                load_elements(b->rows[stream + i] + column * dtype_bytes(dtype), dtype));
-        }
-        UNROLL
-        for (int64_t j = 0; j < rows; j++) {
-            const vec q = in_register(vec_load(queries + j * QUERY_PITCH + column));
-            UNROLL
-            for (int64_t i = 0; i < keys; i++)
-                sums[i * rows + j] = vec_fma(k[i], q, sums[i * rows + j]);
-        }
-    } while (GOES_ON((column += LANES) < m->width));
-    store_scores((matrix){b->tile + stream * m->apart + row, m->apart}, sums, keys, rows, m->scale);
+    do qk_vectors(sums, keys, later, count, column, dtype, queries + column, rows);
+    while (GOES_ON((column += LANES) < whole));
+    store_scores((matrix){b->tile + stream * m->apart + row, m->apart}, sums, count, rows,
+                 m->scale);
 }
 
 INLINE void qk_pass(const gemv_args *given, ak_dtype dtype, int first, int rows) {
@@ -110,10 +138,10 @@ INLINE void gemv_qk(const gemv_args *m) {
 
 /* ---- P V: a bundle's vectors stay in registers, while the rows' sums pass by ---- */
 
-/* Adds `vectors` vectors of the bundle's rows from `column` on to each row's sums. A row's factor
- * for a stream is one weight, or with `chunked` a vector. */
+/* Adds `vectors` vectors of the bundle's rows from `column` on to each row's sums from `to` on. A
+ * row's factor for a stream is one weight, or with `chunked` a vector. */
 INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *later, ak_dtype dtype,
-                         bool chunked, int64_t column, int vectors) {
+                         bool chunked, int64_t column, int64_t to, int vectors) {
     const int64_t bytes = dtype_bytes(dtype), row_step = chunked ? QUERY_PITCH : 1;
     vec held[STREAMS][NR_VECTORS];
     UNROLL
@@ -126,7 +154,7 @@ INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *late
         }
     }
     const float *factors = b->tile, *end = factors + m->rows * row_step;
-    float *at = b->x + column;
+    float *at = b->x + to;
     do {
         vec sums[NR_VECTORS];
         UNROLL
@@ -151,9 +179,10 @@ INLINE void pv_as(const gemv_args *given, ak_dtype dtype, bool chunked) {
         const bundle b = m.bundles[index];
         int64_t column = 0;
         for (; GOES_ON(column + together <= m.width); column += together)
-            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, NR_VECTORS);
+            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, column, NR_VECTORS);
         for (; column < m.width; column += LANES)
-            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, 1);
+            pv_microtile(&m, &b, &m.later[index], dtype, chunked, min_i64(column, m.width - LANES),
+                         column, 1);
     }
 }
 

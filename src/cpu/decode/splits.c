@@ -15,11 +15,9 @@
 
 /* A panel takes whole slots if the heads are neighbours. Otherwise its heads only fill the
  * softmax's lanes, and are read one after another. */
-static int best_panel_heads(const attention_problem *p, const split_plan *plan) {
+static int best_panel_heads(const split_plan *plan) {
     const int most = PANEL / plan->head_rows;
-    return p->cache.k_chunk_stride ? 1
-           : plan->by_slot         ? most
-                                   : clamp_int(8 / plan->head_rows, 2, most);
+    return plan->by_slot ? most : clamp_int(8 / plan->head_rows, 2, most);
 }
 
 static void limit_panels(const attention_problem *p, split_plan *plan, int most_heads) {
@@ -32,7 +30,7 @@ split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     split_plan plan = {.head_rows = p->queries.rows * p->group};
     plan.by_slot =
         p->v.head_stride <= (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
-    limit_panels(p, &plan, best_panel_heads(p, &plan));
+    limit_panels(p, &plan, best_panel_heads(&plan));
     /* Long slots make long streams of few keys, whose scores then fit the L1 cache. */
     plan.span_keys = plan.by_slot && plan.panel_heads >= 4 ? KV_BLOCK : MOST_SPAN_KEYS;
     plan.most_splits = PANEL_SPLITS / (p->deterministic ? 2 : 1);
