@@ -208,6 +208,8 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
             if name == OURS:
                 raise
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            if not on_gpu:  # FlexAttention's refused backward would spoil every later compilation
+                torch.compiler.reset()
             continue
         if name == OURS:
             expected = values
