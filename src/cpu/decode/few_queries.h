@@ -50,19 +50,18 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     const int rows = plan->panel_heads * plan->head_rows;
     const bool chunked = has_chunked_gemv(p);
     t->q = take_rows(from, rows, QUERY_PITCH);
-    t->scores = take_lanes(from, plan->span_keys, vectors_for(rows) * LANES);
+    t->scores = take_lanes(from, SPAN_KEYS, vectors_for(rows) * LANES);
     t->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
     t->span_out = take_rows(from, rows, p->v_head_size);
     t->out = take_rows(from, rows, p->v_head_size);
     t->repeated_q = take_rows(from, chunked ? rows : 0, QUERY_PITCH);
-    t->terms =
-        take_rows(from, chunked ? plan->head_rows : 0, plan->span_keys * chunk_size(p->k.dtype));
+    t->terms = take_rows(from, chunked ? plan->head_rows : 0, SPAN_KEYS * chunk_size(p->k.dtype));
     const ak_dtype dtype = gathered_dtype(p->k.dtype);
     const int64_t stride = round_up(max_int(p->head_size, p->v_head_size), 16) * dtype_bytes(dtype);
     t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
     /* A key takes one row of a bundle, or in pieces up to four. */
     const size_t bundles =
-        plan->span_keys / STREAMS * plan->panel_heads * (chunked ? 4 : 1) + MOST_LEAD;
+        (size_t)plan->panel_heads * SPAN_KEYS / STREAMS * (chunked ? 4 : 1) + MOST_LEAD;
     t->k_bundles.bundles = take(from, bundles * sizeof(bundle));
     t->v_bundles.bundles = take(from, bundles * sizeof(bundle));
 }
@@ -94,7 +93,7 @@ static range span_from(const few_task *t, int begin) {
     const split_sample *s = &t->place.sample;
     const int in_split = s->split_keys - (begin - s->keys.begin) % s->split_keys;
     const int left = min_int(in_split, t->place.keys.end - begin);
-    const int spans = max_int((left + t->job->plan.span_keys - 1) / t->job->plan.span_keys, 1);
+    const int spans = max_int((left + SPAN_KEYS - 1) / SPAN_KEYS, 1);
     int count = min_int(left, (int)round_up((left + spans - 1) / spans, PIECE_KEYS));
     if (t->job->k.chunk_stride && count > PIECE_KEYS) count -= count % PIECE_KEYS;
     return (range){begin, begin + count};
@@ -113,7 +112,7 @@ static void find_rows(const few_task *t, const view *v, range keys, const char *
 
 static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bundle_list *list) {
     const attention_problem *p = t->n.p;
-    const char *starts[MOST_SPAN_KEYS];
+    const char *starts[SPAN_KEYS];
     const int *heads = t->heads, head_count = t->head_count;
     const int count = head_count ? length_of(keys) : 0, apart = (count + STREAMS - 1) / STREAMS;
     find_rows(t, x->rows, keys, starts);
@@ -203,7 +202,7 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
 /* Applies the scales of an 8-bit cache, which the GEMVs leave out, to the scores or the weights. */
 static void scale_keys(const few_task *t, const kv_tensor *x) {
     if (!x->scales) return;
-    const char *starts[MOST_SPAN_KEYS];
+    const char *starts[SPAN_KEYS];
     find_rows(t, x->scales, t->span, starts);
     const float factor = gathered_scale(x->rows->dtype);
     const int rows = t->job->plan.head_rows, count = length_of(t->span);
@@ -233,7 +232,7 @@ static void start_few_task(few_task *t, int64_t task) {
     if (is_empty(t->span)) return;
     t->scores.pitch = t->n.lanes;
     list_bundles(t, &job->k, t->span, &t->k_bundles);
-    clear_rows(t->scores, min_int(job->plan.span_keys, length_of(t->place.keys)));
+    clear_rows(t->scores, min_int(SPAN_KEYS, length_of(t->place.keys)));
     for (int row = 0; row < t->n.rows; row++) {
         float *query = row_of(t->q, row);
         load_row(query, job->q, panel_row(&t->n, job->q, row), p->head_size, 1);

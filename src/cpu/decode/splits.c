@@ -31,8 +31,6 @@ split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     plan.by_slot =
         p->v.head_stride <= (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
     limit_panels(p, &plan, best_panel_heads(&plan));
-    /* Long slots make long streams of few keys, whose scores then fit the L1 cache. */
-    plan.span_keys = plan.by_slot && plan.panel_heads >= 4 ? KV_BLOCK : MOST_SPAN_KEYS;
     plan.most_splits = PANEL_SPLITS / (p->deterministic ? 2 : 1);
     for (int panels = plan.panels; panels > 1 && plan.most_splits > 1; panels /= 2)
         plan.most_splits /= 2;

@@ -2,20 +2,19 @@
  * Flash-Decoding, and its KV heads into panels. A task takes one panel through a few splits in a
  * row.
  *
- * Spans and splits decide how sums are grouped, so they do not depend on the thread count, nor
+ * Splits decide how sums are grouped, so they do not depend on the thread count, nor
  * under `deterministic` on the batch. Panels and tasks change no bit. */
 #pragma once
 
 #include "core/call.h"
 #include "core/decode.h"
 
-#define MOST_SPAN_KEYS 256
+#define SPAN_KEYS 256 /* the most under one step of the online softmax */
 #define PIECE_KEYS 16 /* splits and spans are multiples of this, but for a sample's last */
 
 typedef struct {
     int head_rows;   /* query rows of each KV head */
     int panel_heads; /* KV heads in a panel; ak_count_splits may lower it */
-    int span_keys;   /* the most under one step of the online softmax */
     bool by_slot;    /* the heads of a key are neighbours in memory */
     int most_splits; /* into which the batch's keys are cut, or under `deterministic` a sample's */
     size_t most_partials; /* whatever the lengths hold; one for each split of a split sample */
