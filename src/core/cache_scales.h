@@ -20,14 +20,6 @@ typedef struct {
 
 INLINE bool is_8_bit(ak_dtype dtype) { return dtype == AK_E4M3 || dtype == AK_I8; }
 
-INLINE float float_of_e4m3(uint8_t bits) {
-    const uint32_t sign = (uint32_t)(bits & 0x80) << 24, rest = bits & 0x7f;
-    const uint32_t magnitude = rest == 0x7f   ? 0x7fc00000
-                               : rest >= 0x08 ? (rest << 20) + ((127 - 7) << 23)
-                                              : bits_of_float((float)rest * 0x1p-9F);
-    return float_of_bits(sign | magnitude);
-}
-
 /* The bits of |x|, or of `largest` if that is less or x is NaN. */
 INLINE int saturated_bits(float x, float largest) {
     return min_int((int)bits_of_float(fabsf(x)), (int)bits_of_float(largest));

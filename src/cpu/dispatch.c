@@ -6,6 +6,7 @@
 #include <sys/auxv.h>
 
 #define MOST_ISAS 4
+#define ARM_BF16 (1 << 14) /* Linux's HWCAP2_BF16, which older glibc headers lack */
 
 /* The builds that this CPU runs, best first. */
 static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
@@ -20,8 +21,10 @@ static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable[count++] = &ak_kernels_avx2;
 #endif
+#ifdef HAS_NEON_BF16
+    if (getauxval(AT_HWCAP2) & ARM_BF16) usable[count++] = &ak_kernels_neon_bf16;
+#endif
 #ifdef HAS_NEON
-    if (getauxval(AT_HWCAP2) & HWCAP2_BF16) usable[count++] = &ak_kernels_neon_bf16;
     usable[count++] = &ak_kernels_neon;
 #endif
     usable[count++] = &ak_kernels_portable;

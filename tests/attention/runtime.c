@@ -161,6 +161,10 @@ static const attention_case threaded[] = {
     {"one_head", .h = 1, .lq = 600, .lk = 700, .d = 32, .causal = true},
     /* One thread takes several slabs in a task, and more threads one each. */
     {"slabs", .h = 4, .hk = 2, .lq = 1100, .lk = 301, .d = 16, .left = AK_SET(777), .right = AK_SET(600)},
+    /* Rows of no sample, and those past the limit, outnumber the longest sample's. */
+    {"mostly_padding", .h = 8, PACKED(0, 20, 40), .lq = 3000, .lk = 3000, .d = 8, .limit = AK_SET(32)},
+    {"padding_narrow_v", .h = 1, PACKED(0, 4), .lq = 400, .lk = 400, .dv = 16, .limit = AK_SET(4)},
+    {"padding_two_slabs", .h = 1, PACKED(0, 200), .lq = 9000, .lk = 400, .dv = 8, .limit = AK_SET(200)},
     {"short", .b = 4, .h = 3, .lq = 300, .lk = 70, .d = 16},
     {"one_query", .h = 4, .hk = 1, .lq = 1, .lk = 3000},
     {"packed", .h = 4, .hk = 2, PACKED(1, 200, 200, 290), .d = 32, .left = AK_SET(90)},

@@ -119,14 +119,13 @@ static void test_8_bit_rounding(const test *t) {
 
 static void test_e4m3_values(const test *t) {
     (void)t;
-    EXPECT(float_of_e4m3(0x7e) == 448);
+    EXPECT(value_of_8_bits(0x7e, AK_E4M3) == 448);
     for (int code = 0; code < 256; code++) {
         const float want =
             (float)value_of_8_bits(code % 128, AK_E4M3) * (code < 128 ? 1.0F : -1.0F);
-        const float got[] = {float_of_e4m3(code), (float)decode(&(char){(char)code}, AK_E4M3)};
-        for (int i = 0; i < LENGTH(got); i++)
-            if (code % 128 == 127 ? !isnan(got[i]) : bits_of_float(got[i]) != bits_of_float(want))
-                fail("%#x became %a, not %a", (unsigned)code, got[i], want);
+        const float got = (float)decode(&(char){(char)code}, AK_E4M3);
+        if (code % 128 == 127 ? !isnan(got) : bits_of_float(got) != bits_of_float(want))
+            fail("%#x became %a, not %a", (unsigned)code, got, want);
     }
 }
 

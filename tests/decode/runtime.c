@@ -152,6 +152,53 @@ static void decode_alone_and_in_batch(const test *t) {
     }
 }
 
+static void vary_cache_layout(const test *t) {
+    const decode_case c = {"",
+                           .h = 32,
+                           .hk = 8,
+                           .d = 8,
+                           .lengths = LIST(40000),
+                           .slots = 40001,
+                           .deterministic = true};
+    decode_fixture made = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) {
+        made.c.cache_layout = DENSE;
+        const decode_results results = run_decode(&made, on);
+        expect_decoded(&made, results);
+        made.c.cache_layout = HEADS_FIRST;
+        expect_same_outputs(run_decode(&made, on), results);
+    }
+}
+
+/* A ring's tokens before position `end`, in a cache of that many slots and one more. */
+static array unrolled(array ring, int end) {
+    const int slots = ring.shape[ROWS];
+    const array line = zeros(1, ring.shape[HEADS], end + 1, ring.shape[COLUMNS]);
+    FOR_EACH(line, s, h, r, c) * at(&line, s, h, r, c) = *at(&ring, s, h, r % slots, c);
+    return line;
+}
+
+static void vary_ring_size(const test *t) {
+    const decode_case c = {"",
+                           .lengths = LIST(700),
+                           .slots = 300,
+                           .ring = true,
+                           .packed_k = true,
+                           .cache_layout = HEADS_FIRST,
+                           .left = AK_SET(199),
+                           .deterministic = true};
+    const decode_fixture small = new_decode_fixture(&c, t);
+    decode_fixture large = small;
+    large.c.slots = 701;
+    large.k_cache = unrolled(small.k_cache, 700);
+    large.v_cache = unrolled(small.v_cache, 700);
+    FOR_EACH_BACKEND(on) {
+        const decode_results results = run_decode(&small, on);
+        expect_decoded(&small, results);
+        expect_same_outputs(run_decode(&large, on), results);
+    }
+}
+
 /* The stream is the green context's, and the current context is not. */
 static void decode_on_few_sms(const test *t) {
     const decode_fixture made = new_decode_fixture(t->data, t);
@@ -226,5 +273,7 @@ void add_decode_runtime_tests(void) {
                  "decode/hard29_green_%s", on_few_sms[i].name);
     add_test((test){replay_on_few_sms, replays, ON_GPU, IN_BF16, .alone = true},
              "decode/hard29_green_graph");
+    add_test((test){vary_cache_layout, NULL, ON_CPU, IN_FP32}, "decode/same_bits_layout");
+    add_test((test){vary_ring_size, NULL, ON_CPU, IN_FP32 | IN_BF16}, "decode/same_bits_ring_size");
     add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32, .alone = true}, "decode/threads");
 }

@@ -89,7 +89,7 @@ static void prefetch_next_block(const kv_loop *kv) {
 }
 
 /* A short task would spend a fifth of its time waiting for its first rows. So the task before it
- * claims it, and prefetches its first KV block. Returns false if there is none. */
+ * claims it, and prefetches its first KV block. Returns whether there is one with keys. */
 static bool claim_next_block(const kv_loop *kv, const schedule *plan, row_block *next) {
     const int64_t task = ak_claim_next_task();
     if (task == NO_TASK) return false;

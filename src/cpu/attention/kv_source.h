@@ -59,9 +59,9 @@ INLINE void widen_e4m3(uint16_t *restrict to, const int8_t *restrict from, int w
     for (int column = 0; column < width; column++) to[column] = f16_of_e4m3(from[column]);
 }
 
-INLINE void gather_pieces(source to, const kv_tensor *t, row_list from, int rows, int piece_bytes) {
+INLINE void gather_columns(source to, const kv_tensor *t, row_list from, int rows, int run_bytes) {
     const int bytes = dtype_bytes(t->rows->dtype);
-    for (int64_t column = 0; column < t->width; column += piece_bytes / bytes) {
+    for (int64_t column = 0; column < t->width; column += run_bytes / bytes) {
         const int64_t shift = from.shift + column_offset(t->rows, t->chunk_stride, (int)column);
         for (int row = 0; row < rows; row++)
             if (t->rows->dtype == AK_E4M3)
@@ -69,7 +69,7 @@ INLINE void gather_pieces(source to, const kv_tensor *t, row_list from, int rows
                     f16_of_e4m3((int8_t)from.starts[row][shift]);
             else
                 memcpy(source_from(to, row).data + column * bytes, from.starts[row] + shift,
-                       piece_bytes);
+                       run_bytes);
     }
 }
 
@@ -80,7 +80,7 @@ static void gather_rows(source to, const kv_tensor *t, row_list from, int rows) 
     for (int row = 0; row < rows && width % LANES; row++)
         memset(source_from(to, row).data + width * wide, 0, (LANES - width % LANES) * wide);
     if (v->column_stride == bytes && t->chunk_stride)
-        gather_pieces(to, t, from, rows, VECTOR_BYTES);
+        gather_columns(to, t, from, rows, VECTOR_BYTES);
     else if (v->column_stride == bytes && v->dtype == AK_E4M3)
         for (int row = 0; row < rows; row++)
             widen_e4m3((uint16_t *)source_from(to, row).data,
@@ -89,11 +89,11 @@ static void gather_rows(source to, const kv_tensor *t, row_list from, int rows) 
         for (int row = 0; row < rows; row++)
             memcpy(source_from(to, row).data, from.starts[row] + from.shift, width * bytes);
     else if (bytes == 4)
-        gather_pieces(to, t, from, rows, 4);
+        gather_columns(to, t, from, rows, 4);
     else if (bytes == 2)
-        gather_pieces(to, t, from, rows, 2);
+        gather_columns(to, t, from, rows, 2);
     else
-        gather_pieces(to, t, from, rows, 1);
+        gather_columns(to, t, from, rows, 1);
 }
 
 /* pack_rows, for `rows` rows of one page. */

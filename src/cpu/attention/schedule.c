@@ -12,12 +12,14 @@
 
 schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t row_bytes,
                              int granule) {
-    int most = MOST_BLOCK_ROWS;
-    while (most > granule && most * row_bytes > MOST_BLOCK_BYTES) most /= 2;
+    /* A short sample needs little scratch. Padding sequences may be longer, and are cut to fit. */
     const int64_t longest = max_i64((int64_t)p->queries.max_length * p->group, 1);
+    granule = (int)min_i64(granule, round_up(longest, PANEL));
+    int most = MOST_BLOCK_ROWS;
+    while (most / 2 >= granule && most * row_bytes > MOST_BLOCK_BYTES) most /= 2;
     const size_t sequences = sequence_count(p);
     const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
-    schedule plan = {granule, (int)min_i64(most, round_up(longest, PANEL)),
+    schedule plan = {granule, (int)min_i64(most, round_up(longest, granule)),
                      .most_tasks = rows / granule + sequences * p->kv_heads};
     plan.first_block = ak_reserve(call, sizeof(int64_t) * sequences);
     plan.block_rows = ak_reserve(call, sizeof(int) * sequences);

@@ -12,10 +12,12 @@ INLINE int chunk_size(ak_dtype dtype) {
     return dtype == AK_F32 ? VECTOR_BYTES / 4 : VECTOR_BYTES / 2;
 }
 
-/* Whether a vector can hold whole chunks of neighbouring keys. */
+/* Whether a vector can hold whole chunks of neighbouring keys. Keys across a ring's end are
+ * gathered, and summed in another order, so a ring's size would change their bits. */
 INLINE bool has_chunked_gemv(const attention_problem *p) {
     return p->cache.k_chunk_stride && chunk_size(p->k.dtype) <= LANES &&
-           p->k.column_stride == dtype_bytes(p->k.dtype) && p->k.row_stride == VECTOR_BYTES;
+           p->k.column_stride == dtype_bytes(p->k.dtype) && p->k.row_stride == VECTOR_BYTES &&
+           !(p->deterministic && p->cache.ring.value);
 }
 
 INLINE bool is_whole_pieces(const attention_problem *p, range keys) {

@@ -114,7 +114,7 @@ static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bund
     const attention_problem *p = t->n.p;
     const char *starts[SPAN_KEYS];
     const int *heads = t->heads, head_count = t->head_count;
-    const int count = head_count ? length_of(keys) : 0, apart = (count + STREAMS - 1) / STREAMS;
+    const int count = head_count ? length_of(keys) : 0, quarter = (count + STREAMS - 1) / STREAMS;
     find_rows(t, x->rows, keys, starts);
     if (x->chunk_stride && count && is_whole_pieces(p, keys)) {
         *list = (bundle_list){list->bundles, .chunked = true};
@@ -125,23 +125,23 @@ static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bund
         return;
     }
     const matrix tile = t->scores, rows = x == &t->job->k ? t->q : t->span_out;
-    *list = (bundle_list){list->bundles, head_count * apart, apart * tile.pitch, false};
-    const bool by_slot = t->job->plan.by_slot;
-    const int64_t step = by_slot ? head_count : 1;
-    for (int key = count; key < apart * STREAMS; key++) starts[key] = starts[0];
+    *list = (bundle_list){list->bundles, head_count * quarter, quarter * tile.pitch, false};
+    const bool heads_inside = t->job->plan.heads_inside;
+    const int64_t step = heads_inside ? head_count : 1;
+    for (int key = count; key < quarter * STREAMS; key++) starts[key] = starts[0];
     for (int64_t h = 0; h < head_count; h++) {
         const int64_t shift = heads[h] * x->rows->head_stride,
                       lane = (int64_t)heads[h] * t->job->plan.head_rows;
-        bundle *to = list->bundles + (by_slot ? h : h * apart);
-        for (int key = 0; key < apart; key++) {
+        bundle *to = list->bundles + (heads_inside ? h : h * quarter);
+        for (int key = 0; key < quarter; key++) {
             UNROLL
             for (int i = 0; i < STREAMS; i++)
-                to[key * step].rows[i] = starts[key + i * apart] + shift;
+                to[key * step].rows[i] = starts[key + i * quarter] + shift;
             to[key * step].tile = row_of(tile, key) + lane;
             to[key * step].x = row_of(rows, lane);
         }
-        for (int key = count; key < apart * STREAMS; key++)
-            to[key % apart * step].rows[key / apart] = zero_row;
+        for (int key = count; key < quarter * STREAMS; key++)
+            to[key % quarter * step].rows[key / quarter] = zero_row;
     }
 }
 

@@ -11,6 +11,8 @@
 /* A constant, so that one register finds every query. It has room for chunked K's repeats. */
 #define QUERY_PITCH (AK_MAX_HEAD_SIZE * LANES / 4 + 16)
 
+_Static_assert(QUERY_PITCH % 32 == 16, "take_rows gives rows of this width the same pitch");
+
 /* The condition of an inner loop. Left to guess its count, GCC spills the loop's registers. */
 #define GOES_ON(condition) __builtin_expect_with_probability(condition, 1, 0.99)
 

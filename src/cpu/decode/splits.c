@@ -7,8 +7,10 @@
 /* A shorter split would spend over a twentieth of its time on its partial. */
 #define LEAST_SPLIT_KEYS 256
 
-/* Splits of a panel in a large step: four for each of 128 threads. */
-#define PANEL_SPLITS 512
+/* Splits times KV heads: in a large step, eight tasks for each of 128 threads. Under
+ * `deterministic` each sample has its own, and the workspace must hold them all. */
+#define BATCH_HEAD_SPLITS 1024
+#define SAMPLE_HEAD_SPLITS 256
 
 /* Reading a key takes about as long as this many rows' arithmetic with it. */
 #define KEY_COST 8
@@ -17,7 +19,7 @@
  * softmax's lanes, and are read one after another. */
 static int best_panel_heads(const split_plan *plan) {
     const int most = PANEL / plan->head_rows;
-    return plan->by_slot ? most : clamp_int(8 / plan->head_rows, 2, most);
+    return plan->heads_inside ? most : clamp_int(8 / plan->head_rows, 2, most);
 }
 
 static void limit_panels(const attention_problem *p, split_plan *plan, int most_heads) {
@@ -28,19 +30,18 @@ static void limit_panels(const attention_problem *p, split_plan *plan, int most_
 split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
     const attention_problem *p = &d->attention;
     split_plan plan = {.head_rows = p->queries.rows * p->group};
-    plan.by_slot =
+    plan.heads_inside =
         p->v.head_stride <= (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
     limit_panels(p, &plan, best_panel_heads(&plan));
-    plan.most_splits = PANEL_SPLITS / (p->deterministic ? 2 : 1);
-    for (int panels = plan.panels; panels > 1 && plan.most_splits > 1; panels /= 2)
+    plan.most_splits = p->deterministic ? SAMPLE_HEAD_SPLITS : BATCH_HEAD_SPLITS;
+    for (int heads = p->kv_heads; heads > 1 && plan.most_splits > 1; heads /= 2)
         plan.most_splits /= 2;
 
+    const int64_t each = min_i64(divide_up(most_keys_used(d), LEAST_SPLIT_KEYS), plan.most_splits);
+    const int64_t by_samples = each > 1 ? each * p->samples : 0;
     /* Rounding up adds at most one split to each sample that has a whole one. */
-    const int64_t longest =
-        min_i64(divide_up(most_keys_used(d), LEAST_SPLIT_KEYS), plan.most_splits);
-    const int64_t shared = plan.most_splits + min_int(p->samples, plan.most_splits);
-    const int64_t apart = longest > 1 ? longest * p->samples : 0;
-    plan.most_partials = (size_t)(p->deterministic ? apart : min_i64(apart, shared));
+    const int64_t by_batch = plan.most_splits + min_int(p->samples, plan.most_splits);
+    plan.most_partials = (size_t)(p->deterministic ? by_samples : min_i64(by_samples, by_batch));
     plan.first_task = ak_reserve(call, sizeof(int64_t) * p->samples);
     plan.first_partial = ak_reserve(call, sizeof(int64_t) * p->samples);
     plan.split_samples = ak_reserve(call, sizeof(int) * p->samples);

@@ -2,8 +2,8 @@
  * Flash-Decoding, and its KV heads into panels. A task takes one panel through a few splits in a
  * row.
  *
- * Splits decide how sums are grouped, so they do not depend on the thread count, nor
- * under `deterministic` on the batch. Panels and tasks change no bit. */
+ * Splits decide how sums are grouped, so they depend on neither the thread count nor the
+ * strides, nor under `deterministic` on the batch. Panels and tasks change no bit. */
 #pragma once
 
 #include "core/call.h"
@@ -13,9 +13,9 @@
 #define PIECE_KEYS 16 /* splits and spans are multiples of this, but for a sample's last */
 
 typedef struct {
-    int head_rows;   /* query rows of each KV head */
-    int panel_heads; /* KV heads in a panel; ak_count_splits may lower it */
-    bool by_slot;    /* the heads of a key are neighbours in memory */
+    int head_rows;     /* query rows of each KV head */
+    int panel_heads;   /* KV heads in a panel; ak_count_splits may lower it */
+    bool heads_inside; /* the heads of a key are neighbours in memory */
     int most_splits; /* into which the batch's keys are cut, or under `deterministic` a sample's */
     size_t most_partials; /* whatever the lengths hold; one for each split of a split sample */
 

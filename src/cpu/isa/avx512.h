@@ -7,6 +7,7 @@
 #define LANES 16
 #define MR 8
 #define NR_VECTORS 2
+#define VECTOR_CONSTRAINT "v" /* for in_register */
 
 #include "cpu/isa/types.h"
 

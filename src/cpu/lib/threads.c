@@ -28,7 +28,7 @@ static arena scratch_of(const team *workers, int thread) {
     return (arena){(uintptr_t)(workers->scratch + thread * workers->scratch_bytes)};
 }
 
-#define UNCLAIMED (-1)
+#define UNCLAIMED INT64_MIN
 
 typedef struct {
     _Alignas(64) _Atomic int64_t next;

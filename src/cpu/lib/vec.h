@@ -39,8 +39,8 @@ INLINE vec vec_dot_pairs(uvec a, uvec b, vec c) {
 
 /* GCC would load x again for each use, and x86 loads no more vectors a cycle than it multiplies. */
 INLINE vec in_register(vec x) {
-#ifdef __AVX2__
-    __asm__("" : "+v"(x));
+#ifdef VECTOR_CONSTRAINT
+    __asm__("" : "+" VECTOR_CONSTRAINT(x));
 #endif
     return x;
 }
@@ -73,7 +73,8 @@ INLINE vec vec_sums(vec x[LANES]) {
 
 typedef float quad __attribute__((vector_size(16)));
 
-/* The same for four vectors. The last two rounds leave x[i]'s terms in lanes i, i + 4 and so on. */
+/* Element i of the result is the sum of x[i]'s lanes. The last two rounds leave x[i]'s terms in
+ * lanes i, i + 4 and so on. */
 INLINE quad vec_four_sums(const vec x[4]) {
     const int last = __builtin_ctz(LANES) - 1;
     vec even[2], odd[2], all[2];
