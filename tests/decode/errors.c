@@ -189,7 +189,8 @@ static void refuse_8_bit_values(const test *t) {
         const ak_decode_args *a = &calls.args;
         for (int i = 0; i < LENGTH(bad); i++) {
             refuse_value(&s, &calls, a->k_scale, bad[i], "k_scale is");
-            refuse_value(&s, &calls, a->v_scale, bad[i], "head 1, but must be positive and at most");
+            refuse_value(&s, &calls, a->v_scale, bad[i],
+                         "head 1, but must be positive and at most");
             if (c.cache != AK_I8 || isfinite(bad[i])) continue;
             refuse_value(&s, &calls, a->k, bad[i], "k has");
             refuse_value(&s, &calls, a->v, bad[i], "sample 2, but an int8 cache");
