@@ -148,7 +148,8 @@ def test_bf16_dot_products(head, monkeypatch):
     try:
         got = results(partial(attnkit.attention, causal=True), tensors, grad_out)
     except NotImplementedError as error:
-        assert "AK_ISA" in str(error)
+        if "AK_ISA" not in str(error):
+            raise
         pytest.skip("needs a build with AK_PORTABLE512")
     yardstick.judge("portable512", got)
     assert not yardstick.failures
