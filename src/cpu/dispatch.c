@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/auxv.h>
 
-#define MOST_ISAS 4
+#define MOST_ISAS 5
 #define ARM_BF16 (1 << 14) /* Linux's HWCAP2_BF16, which older glibc headers lack */
 
 /* The builds that this CPU runs, best first. */
@@ -13,8 +13,13 @@ static int list_kernels(const cpu_kernels *usable[MOST_ISAS]) {
     int count = 0;
 #ifdef HAS_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        /* Only on AMD's cores is a dot product known to be quicker than the FMAs it replaces. */
+        const bool dots = __builtin_cpu_supports("avx512bf16"), quicker = __builtin_cpu_is("amd");
+        if (dots && quicker) usable[count++] = &ak_kernels_avx512_bf16;
         usable[count++] = &ak_kernels_avx512;
+        if (dots && !quicker) usable[count++] = &ak_kernels_avx512_bf16;
+    }
 #endif
 #ifdef HAS_AVX2
     /* F16C needs no check: it is older than AVX2 and FMA. */

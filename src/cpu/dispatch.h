@@ -14,5 +14,5 @@ typedef struct {
     ak_status (*jagged)(const jagged_problem *p, ak_call *call);
 } cpu_kernels;
 
-extern const cpu_kernels ak_kernels_avx512, ak_kernels_avx2, ak_kernels_neon_bf16, ak_kernels_neon,
-    ak_kernels_portable, ak_kernels_portable512;
+extern const cpu_kernels ak_kernels_avx512_bf16, ak_kernels_avx512, ak_kernels_avx2,
+    ak_kernels_neon_bf16, ak_kernels_neon, ak_kernels_portable, ak_kernels_portable512;

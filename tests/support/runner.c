@@ -15,10 +15,10 @@ enum { THREADS_TOGETHER = 6 };
 enum { SKIPPED = 77, MAX_WORKERS = 16, MAX_TALLIES = 128 };
 
 static const backend known_backends[] = {
-    {"portable", AK_CPU, true},   {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
-    {"avx512", AK_CPU, true},     {"neon", AK_CPU, true},        {"neon_bf16", AK_CPU, true},
-    {"default", AK_CUDA, false},  {"sm80", AK_CUDA, true},       {"sm90", AK_CUDA, true, 9},
-    {"sm100", AK_CUDA, true, 10}, {"short", AK_CUDA, true, 9},
+    {"portable", AK_CPU, true},  {"portable512", AK_CPU, true}, {"avx2", AK_CPU, true},
+    {"avx512", AK_CPU, true},    {"avx512_bf16", AK_CPU, true}, {"neon", AK_CPU, true},
+    {"neon_bf16", AK_CPU, true}, {"default", AK_CUDA, false},   {"sm80", AK_CUDA, true},
+    {"sm90", AK_CUDA, true, 9},  {"sm100", AK_CUDA, true, 10},  {"short", AK_CUDA, true, 9},
 };
 
 /* The selections are lists with commas, or NULL for all. */
@@ -346,7 +346,8 @@ int run_tests(int argc, char **argv, void (*add_tests)(void)) {
              "  --name PART     tests whose name has this part\n"
              "  --exclude PART  and not this one\n"
              "  --device cpu,gpu\n"
-             "  --family portable,portable512,avx2,avx512,neon,default,sm80,sm90,sm100,short\n"
+             "  --family portable,portable512,avx2,avx512,avx512_bf16,neon,neon_bf16,\n"
+             "           default,sm80,sm90,sm100,short\n"
              "  --dtype fp32,tf32,fp16,bf16\n"
              "  --random N      problems for each operation's property tests\n"
              "  --seed N        of the first; a test's name ends in its seed\n"

@@ -3,7 +3,9 @@
 
 #include <immintrin.h>
 
+#ifndef ISA
 #define ISA "avx512"
+#endif
 #define LANES 16
 #define MR 8
 #define NR_VECTORS 2
