@@ -128,7 +128,7 @@ static void divide_decode(const test *t) {
         for (int deterministic = 0; deterministic < 2; deterministic++) {
             d.attention.deterministic = deterministic;
             ak_call call = new_call();
-            split_plan plan = ak_reserve_splits(&d, &call);
+            split_plan plan = ak_reserve_splits(&d, 16, &call);
             ak_count_splits(&d, &plan, threads);
             EXPECT((size_t)plan.partials <= plan.most_partials);
             shares s = {threads};

@@ -137,6 +137,13 @@ void add_decode_cases(void) {
         c.d = bucket_sizes[i % LENGTH(bucket_sizes)];
         add_test(test_of(c), "decode/bucket_d%d_%s", c.d, c.name);
     }
+    /* Each count of rows for a KV head has its own GEMV passes. */
+    for (int rows = 1; rows <= 16; rows++) {
+        test t = test_of(
+            (decode_case){"", .h = 2 * rows, .hk = 2, .d = 72, .lengths = LIST(70), .slots = 71});
+        t.devices = ON_CPU;
+        add_test(t, "decode/rows_%d", rows);
+    }
     for (int i = 0; i < LENGTH(value_cases); i++)
         for (decode_case c = value_cases[i]; ++c.values < VALUE_KINDS;)
             add_test(test_of(c), "decode/%s_%s", value_kind_name(c.values), c.name);

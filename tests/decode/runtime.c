@@ -214,7 +214,9 @@ static void decode_on_few_sms(const test *t) {
 }
 
 static void vary_thread_count(const test *t) {
-    const decode_case c = {"", .h = 4, .hk = 2, .lengths = LIST(3000, 600), .slots = 3001};
+    /* Long enough that each thread count gives a task another number of splits. */
+    const decode_case c = {
+        "", .h = 4, .hk = 2, .d = 16, .lengths = LIST(23000, 600), .slots = 23001};
     const decode_fixture made = new_decode_fixture(&c, t);
     const int usual = omp_get_max_threads();
     FOR_EACH_BACKEND(on) {

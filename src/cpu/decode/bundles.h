@@ -10,8 +10,9 @@
 #include "core/portable.h"
 
 #define STREAMS 4
-#define LEAD_BYTES 1024 /* of each stream */
-#define MOST_LEAD 16    /* bundles */
+#define LEAD_BYTES (LANES == 16 ? 3072 : 1024) /* of each stream: wide vectors use them up sooner  \
+                                                */
+#define MOST_LEAD 32                           /* bundles */
 
 typedef struct {
     const char *rows[STREAMS];

@@ -10,6 +10,7 @@
 
 #include "cpu/attention/forward.h"
 #include "cpu/decode/chunked_k.h"
+#include "cpu/decode/paired_qk.h"
 
 /* Bundles whose rows are gathered together, or stay in the L1 cache for several passes. */
 #define BATCH_BUNDLES 4
@@ -184,7 +185,9 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
                             length_of(t->span));
         return;
     }
-    const int batch = in_place && (!is_k || m.rows <= MOST_QK_ROWS) ? list->count : BATCH_BUNDLES;
+    const bool paired = is_k && has_paired_qk(t->n.p);
+    const bool one_pass = !is_k || m.rows <= (paired ? MOST_PAIRED_ROWS : MOST_QK_ROWS);
+    const int batch = in_place && one_pass ? list->count : BATCH_BUNDLES;
     for (int first = 0; first < list->count; first += batch, m.later += batch) {
         bundle gathered[BATCH_BUNDLES];
         m.count = min_int(batch, list->count - first);
@@ -192,7 +195,9 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
         for (int64_t i = 0; !in_place && i < m.count; i++)
             gathered[i] =
                 gather_bundle(source_from(t->buffer, i * STREAMS), x, list->bundles[first + i]);
-        if (is_k)
+        if (paired)
+            gemv_qk_paired(&m);
+        else if (is_k)
             gemv_qk(&m);
         else
             gemv_pv(&m);
@@ -223,9 +228,21 @@ static void scale_keys(const few_task *t, const kv_tensor *x) {
     }
 }
 
+/* Lays a query out for each form of Q K^T that may read it. */
+static void load_query(const few_task *t, int row) {
+    const attention_problem *p = t->n.p;
+    float *query = row_of(t->q, row);
+    load_row(query, t->job->q, panel_row(&t->n, t->job->q, row), p->head_size, 1);
+    if (has_chunked_gemv(p))
+        repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
+    if (has_paired_qk(p))
+        pair_query(rows_from(t->q, row), row % t->job->plan.head_rows, p->head_size);
+    else
+        open_overlap(query, p->head_size);
+}
+
 static void start_few_task(few_task *t, int64_t task) {
     const few_job *job = t->job;
-    const attention_problem *p = &job->d->attention;
     ak_find_split_task(job->d, &job->plan, task, &t->place);
     place_few_panel(t);
     t->span = span_from(t, t->place.keys.begin);
@@ -233,13 +250,8 @@ static void start_few_task(few_task *t, int64_t task) {
     t->scores.pitch = t->n.lanes;
     list_bundles(t, &job->k, t->span, &t->k_bundles);
     clear_rows(t->scores, min_int(SPAN_KEYS, length_of(t->place.keys)));
-    for (int row = 0; row < t->n.rows; row++) {
-        float *query = row_of(t->q, row);
-        load_row(query, job->q, panel_row(&t->n, job->q, row), p->head_size, 1);
-        if (has_chunked_gemv(p))
-            repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
-        open_overlap(query, p->head_size);
-    }
+    clear_rows(t->span_out, t->n.rows);
+    for (int row = 0; row < t->n.rows; row++) load_query(t, row);
 }
 
 /* Attends to t->span, and moves it on. */
@@ -255,14 +267,15 @@ static void step_few_queries(few_task *t) {
     products_to_weights(n, &span, t->scores, &t->dropout, t->state, rescale);
     scale_keys(t, &job->v);
     clear_rows(rows_from(t->scores, span.count), -span.count & (STREAMS - 1));
-    clear_rows(t->span_out, n->rows);
     list_bundles(t, &job->k, next, &t->k_bundles);
     multiply_span(t, &job->v, &t->v_bundles, &t->k_bundles);
     for (int row = 0; row < n->rows; row++) {
-        float *out = row_of(t->out, row);
-        for (int i = 0; i < job->v.width; i += LANES)
-            vec_store(out + i, vec_fma(vec_load(out + i), vec_of(rescale[row]),
-                                       vec_load(row_of(t->span_out, row) + i)));
+        float *out = row_of(t->out, row), *added = row_of(t->span_out, row);
+        for (int i = 0; i < job->v.width; i += LANES) {
+            vec_store(out + i,
+                      vec_fma(vec_load(out + i), vec_of(rescale[row]), vec_load(added + i)));
+            vec_store(added + i, vec_of(0));
+        }
     }
     t->span = next;
 }

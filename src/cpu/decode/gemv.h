@@ -6,7 +6,8 @@
 #include "cpu/lib/packing.h"
 #include "cpu/lib/prefetch.h"
 
-#define MOST_QK_ROWS 6 /* with two keys, the twelve sums that 16 registers leave room for */
+#define MOST_QK_SUMS (REGISTERS * 3 / 4) /* the other registers hold keys and a query */
+#define MOST_QK_ROWS 6
 
 /* A constant, so that one register finds every query. It has room for chunked K's repeats. */
 #define QUERY_PITCH (AK_MAX_HEAD_SIZE * LANES / 4 + 16)
@@ -47,6 +48,12 @@ INLINE void close_overlap(float *sums, int width) {
 
 /* ---- Q K^T: dot products, whose sums stay in registers ---- */
 
+/* Stores `count` lanes of x from `first` on. Three in one piece would pass through the stack. */
+INLINE void store_lanes(float *to, quad x, int64_t first, int count) {
+    memcpy(to, (const float *)&x + first, sizeof(float) * (count == 3 ? 2 : count));
+    if (count == 3) to[2] = x[first + 2];
+}
+
 /* tile[i][j] = scale * the sum of the lanes of sums[i * rows + j], four sums at a time. */
 INLINE void store_scores(matrix tile, const vec *sums, int keys, int rows, float scale) {
     UNROLL
@@ -62,8 +69,7 @@ INLINE void store_scores(matrix tile, const vec *sums, int keys, int rows, float
             const quad totals = vec_four_sums(x) * scale;
             UNROLL
             for (int64_t i = 0; i < count; i++)
-                memcpy(row_of(tile, key + i) + first, (const float *)&totals + i * width,
-                       sizeof(float) * width);
+                store_lanes(row_of(tile, key + i) + first, totals, i * width, width);
         }
     }
 }
@@ -94,9 +100,12 @@ INLINE void qk_microtile(const gemv_args *m, int index, ak_dtype dtype, int64_t 
     const char *const *keys = b->rows + stream, *const *later = m->later[index].rows + stream;
     const float *queries = b->x + row * QUERY_PITCH;
     const int64_t whole = whole_columns(m->width);
-    vec sums[2 * MOST_QK_ROWS];
+    vec sums[MOST_QK_SUMS];
     UNROLL
-    for (int i = 0; i < count * rows; i++) sums[i] = vec_of(0);
+    for (int i = 0; i < count; i++) {
+        UNROLL
+        for (int j = 0; j < rows; j++) sums[i * rows + j] = vec_of(0);
+    }
     if (__builtin_expect(whole < m->width, 0))
         qk_vectors(sums, keys, later, count, m->width - LANES, dtype, queries + whole, rows);
     int64_t column = 0;
@@ -108,7 +117,7 @@ INLINE void qk_microtile(const gemv_args *m, int index, ak_dtype dtype, int64_t 
 
 INLINE void qk_pass(const gemv_args *given, ak_dtype dtype, int first, int rows) {
     const gemv_args m = *given; /* a copy, which the stores cannot alias */
-    const int keys = rows <= 2 ? 4 : 2;
+    const int keys = rows <= 2 || REGISTERS == 32 ? STREAMS : STREAMS / 2;
     for (int index = 0; index < m.count; index++) {
         UNROLL
         for (int stream = 0; stream < STREAMS; stream += keys)
@@ -140,12 +149,14 @@ INLINE void gemv_qk(const gemv_args *m) {
 
 /* ---- P V: a bundle's vectors stay in registers, while the rows' sums pass by ---- */
 
+#define HELD_VECTORS (REGISTERS / 8) /* of each stream: they take half of the registers */
+
 /* Adds `vectors` vectors of the bundle's rows from `column` on to each row's sums from `to` on. A
  * row's factor for a stream is one weight, or with `chunked` a vector. */
 INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *later, ak_dtype dtype,
                          bool chunked, int64_t column, int64_t to, int vectors) {
     const int64_t bytes = dtype_bytes(dtype), row_step = chunked ? QUERY_PITCH : 1;
-    vec held[STREAMS][NR_VECTORS];
+    vec held[STREAMS][HELD_VECTORS];
     UNROLL
     for (int i = 0; i < STREAMS; i++) {
         UNROLL
@@ -158,7 +169,7 @@ INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *late
     const float *factors = b->tile, *end = factors + m->rows * row_step;
     float *at = b->x + to;
     do {
-        vec sums[NR_VECTORS];
+        vec sums[HELD_VECTORS];
         UNROLL
         for (int64_t v = 0; v < vectors; v++) sums[v] = vec_load(at + v * LANES);
         UNROLL
@@ -176,12 +187,12 @@ INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *late
 
 INLINE void pv_as(const gemv_args *given, ak_dtype dtype, bool chunked) {
     const gemv_args m = *given;
-    const int64_t together = (int64_t)NR_VECTORS * LANES;
+    const int64_t together = (int64_t)HELD_VECTORS * LANES;
     for (int index = 0; index < m.count; index++) {
         const bundle b = m.bundles[index];
         int64_t column = 0;
         for (; GOES_ON(column + together <= m.width); column += together)
-            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, column, NR_VECTORS);
+            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, column, HELD_VECTORS);
         for (; column < m.width; column += LANES)
             pv_microtile(&m, &b, &m.later[index], dtype, chunked, min_i64(column, m.width - LANES),
                          column, 1);

@@ -1,6 +1,7 @@
-/* Split-KV for the few-query kernel. Tasks leave a partial for each split of each query row, and a
- * second round of tasks combines each row's partials in order. A sample with one split skips that
- * round. splits.h has the plan. */
+/* Split-KV for the few-query kernel. Each split gives a partial for each query row, and a row's
+ * partials are merged in a binary tree. A task has a whole subtree, and a second round of tasks
+ * does the levels above. So no bit depends on the size of the tasks, and few partials pass between
+ * cores. A sample with one split skips all that. splits.h has the plan. */
 #pragma once
 
 #include "cpu/decode/few_queries.h"
@@ -8,7 +9,7 @@
 /* One row's result over one split, before the epilogue. */
 typedef struct {
     float row_max, sum;
-    float out[]; /* whole vectors */
+    _Alignas(vec) float out[]; /* whole vectors */
 } row_partial;
 
 INLINE size_t partial_bytes(const attention_problem *p) {
@@ -26,14 +27,38 @@ INLINE row_partial *find_partial(const few_job *job, const split_sample *s, int 
     return (row_partial *)(job->partials + (first + row * s->splits + split) * partial_bytes(p));
 }
 
-static void store_partials(const few_task *t, int split) {
+/* The partial that is `count` splits after `first`. */
+INLINE row_partial *partial_after(const attention_problem *p, row_partial *first, int count) {
+    return (row_partial *)((char *)first + count * (int64_t)partial_bytes(p));
+}
+
+/* One node of the tree. */
+static void merge_partials(row_partial *to, const row_partial *from, int width) {
+    const vec row_max = vec_max(vec_of(to->row_max), vec_of(from->row_max));
+    const vec kept = vec_exp(to->row_max - row_max), added = vec_exp(from->row_max - row_max);
+    to->row_max = row_max[0];
+    to->sum = vec_fma(vec_of(to->sum), kept, from->sum * added)[0];
+    for (int i = 0; i < width; i += LANES)
+        vec_store(to->out + i,
+                  vec_fma(vec_load(to->out + i), kept, vec_load(from->out + i) * added));
+}
+
+/* Takes the result of the task's split `index` into the tree. The task's first few partials are a
+ * stack, with a subtree for each bit of `index`, and so stay in the cache. After the last split
+ * only the first is left. */
+static void push_partials(const few_task *t, int index, bool is_last) {
     const panel *n = &t->n;
+    const int top = __builtin_popcount(index), merges = is_last ? top : __builtin_ctz(~index);
     for (int row = 0; row < n->rows; row++) {
-        row_partial *to =
-            find_partial(t->job, &t->place.sample, n->head[row], n->query[row], split);
+        row_partial *to = find_partial(t->job, &t->place.sample, n->head[row], n->query[row],
+                                       t->place.first_split + top);
         to->row_max = t->state[row / LANES].row_max[row % LANES];
         to->sum = t->state[row / LANES].sum[row % LANES];
-        memcpy(to->out, row_of(t->out, row), vectors_for(n->p->v_head_size) * sizeof(vec));
+        for (int i = 0; i < n->p->v_head_size; i += LANES)
+            vec_store(to->out + i, vec_load(row_of(t->out, row) + i));
+        for (int i = 0; i < merges; i++)
+            merge_partials(partial_after(n->p, to, -i - 1), partial_after(n->p, to, -i),
+                           n->p->v_head_size);
     }
 }
 
@@ -43,12 +68,12 @@ static void few_queries_task(const void *untyped_job, int64_t task, arena scratc
     take_few_scratch(&t, &scratch);
     start_few_task(&t, task);
     const split_sample *s = &t.place.sample;
-    for (int split = t.place.first_split; split == 0 || !is_empty(t.span); split++) {
+    for (int index = 0; index == 0 || !is_empty(t.span); index++) {
         few_queries_mainloop(&t, min_int(t.span.begin + s->split_keys, s->keys.end));
         if (s->splits == 1)
             forward_epilogue(&t.n, t.state, t.out);
         else
-            store_partials(&t, split);
+            push_partials(&t, index, is_empty(t.span));
     }
 }
 
@@ -61,27 +86,22 @@ static void combine_task(const void *untyped_job, int64_t task, arena scratch) {
     split_sample s;
     ak_split_sample(job->d, &job->plan, job->plan.split_samples[task / p->queries.rows / p->heads],
                     &s);
-    softmax_state total = softmax_start();
-    for (int split = 0; split < s.splits; split++)
-        total.row_max =
-            vec_max(total.row_max, vec_of(find_partial(job, &s, head, query, split)->row_max));
-    _Alignas(vec) float out[AK_MAX_HEAD_SIZE] = {0};
-    for (int split = 0; split < s.splits; split++) {
-        const row_partial *partial = find_partial(job, &s, head, query, split);
-        const vec weight = vec_exp(partial->row_max - total.row_max);
-        total.sum += weight * partial->sum;
-        for (int i = 0; i < p->v_head_size; i += LANES)
-            vec_store(out + i, vec_fma(vec_load(partial->out + i), weight, vec_load(out + i)));
-    }
+    row_partial *total = find_partial(job, &s, head, query, 0);
+    for (int apart = job->plan.task_splits; apart < s.splits; apart *= 2)
+        for (int split = 0; split + apart < s.splits; split += 2 * apart)
+            merge_partials(partial_after(p, total, split), partial_after(p, total, split + apart),
+                           p->v_head_size);
     panel n;
     place_panel(&n, p, &s.step.s, head, 1, query, 1);
-    forward_epilogue(&n, &total, (matrix){out, 0});
+    forward_epilogue(&n, &(softmax_state){vec_of(total->row_max), vec_of(total->sum)},
+                     (matrix){total->out, 0});
 }
 
 static few_job plan_few_queries(const decode_problem *d, const cache_scales *scales, const view *q,
                                 ak_call *call) {
     const attention_problem *p = &d->attention;
-    few_job job = {d, q, k_of(p, scales), v_of(p, scales), .plan = ak_reserve_splits(d, call)};
+    few_job job = {d, q, k_of(p, scales), v_of(p, scales),
+                   .plan = ak_reserve_splits(d, LANES, call)};
     const size_t rows = size_product(job.plan.most_partials, (size_t)p->heads * p->queries.rows);
     job.partials = ak_reserve(call, size_product(rows, partial_bytes(p)));
     arena per_task = {0};
@@ -99,5 +119,6 @@ static void run_few_queries(few_job *job) {
     /* Partials come from other cores' caches, so a float takes as long as a vector's arithmetic. */
     const int64_t rows = (int64_t)p->heads * p->queries.rows;
     ak_run_tasks(&job->workers, combine_task, job, plan->split_count * rows,
-                 (double)plan->partials * (double)rows * p->v_head_size * LANES);
+                 (double)plan->partials / plan->task_splits * (double)rows * p->v_head_size *
+                     LANES);
 }

@@ -17,9 +17,9 @@
 
 /* A panel takes whole slots if the heads are neighbours. Otherwise its heads only fill the
  * softmax's lanes, and are read one after another. */
-static int best_panel_heads(const split_plan *plan) {
+static int best_panel_heads(const split_plan *plan, int lanes) {
     const int most = PANEL / plan->head_rows;
-    return plan->heads_inside ? most : clamp_int(8 / plan->head_rows, 2, most);
+    return plan->heads_inside ? most : clamp_int(lanes / plan->head_rows, 2, most);
 }
 
 static void limit_panels(const attention_problem *p, split_plan *plan, int most_heads) {
@@ -27,12 +27,12 @@ static void limit_panels(const attention_problem *p, split_plan *plan, int most_
     plan->panels = (int)divide_up(p->kv_heads, plan->panel_heads);
 }
 
-split_plan ak_reserve_splits(const decode_problem *d, ak_call *call) {
+split_plan ak_reserve_splits(const decode_problem *d, int lanes, ak_call *call) {
     const attention_problem *p = &d->attention;
     split_plan plan = {.head_rows = p->queries.rows * p->group};
     plan.heads_inside =
         p->v.head_stride <= (int64_t)(p->head_size + p->v_head_size) * dtype_bytes(p->k.dtype);
-    limit_panels(p, &plan, best_panel_heads(&plan));
+    limit_panels(p, &plan, best_panel_heads(&plan, lanes));
     plan.most_splits = p->deterministic ? SAMPLE_HEAD_SPLITS : BATCH_HEAD_SPLITS;
     for (int heads = p->kv_heads; heads > 1 && plan.most_splits > 1; heads /= 2)
         plan.most_splits /= 2;
@@ -88,8 +88,9 @@ void ak_count_splits(const decode_problem *d, split_plan *plan, int threads) {
                                    plan->batch_keys * p->kv_heads / LEAST_SPLIT_KEYS);
     while (plan->panel_heads > 1 && max_i64(splits, p->samples) * plan->panels < wanted)
         limit_panels(p, plan, plan->panel_heads / 2);
-    plan->task_splits =
-        (int)max_i64(splits * plan->panels / ((int64_t)TASKS_PER_THREAD * threads), 1);
+    plan->task_splits = 1;
+    while (2L * plan->task_splits * TASKS_PER_THREAD * threads <= splits * plan->panels)
+        plan->task_splits *= 2;
 
     plan->tasks = plan->partials = plan->split_count = 0;
     for (int sample = 0; sample < p->samples; sample++) {

@@ -22,7 +22,7 @@ typedef struct {
     /* Set by ak_count_splits. */
     int panels; /* of each sample */
     int64_t batch_keys;
-    int task_splits;                     /* the most in a task */
+    int task_splits;                     /* the most in a task: a power of two */
     int64_t *first_task, *first_partial; /* of each sample */
     int *split_samples, split_count;     /* those with several splits */
     int64_t tasks, partials;
@@ -43,7 +43,7 @@ typedef struct {
     range keys;
 } split_task;
 
-split_plan ak_reserve_splits(const decode_problem *d, ak_call *call);
+split_plan ak_reserve_splits(const decode_problem *d, int lanes, ak_call *call);
 
 void ak_count_splits(const decode_problem *d, split_plan *plan, int threads);
 

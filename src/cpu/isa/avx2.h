@@ -5,6 +5,7 @@
 
 #define ISA "avx2"
 #define LANES 8
+#define REGISTERS 16
 #define MR 6
 #define NR_VECTORS 2
 #define VECTOR_CONSTRAINT "v" /* for in_register */

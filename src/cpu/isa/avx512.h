@@ -7,6 +7,7 @@
 #define ISA "avx512"
 #endif
 #define LANES 16
+#define REGISTERS 32
 #define MR 8
 #define NR_VECTORS 2
 #define VECTOR_CONSTRAINT "v" /* for in_register */

@@ -7,6 +7,7 @@
 #define ISA "neon"
 #endif
 #define LANES 4
+#define REGISTERS 32
 #define MR 5
 #define NR_VECTORS 4
 

@@ -13,3 +13,7 @@ INLINE uvec vec_pair(vec a, vec b) {
 INLINE vec vec_dot_pairs(uvec a, uvec b, vec c) {
     return vbfdotq_f32(c, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 }
+
+INLINE vec vec_of_chunk(const void *at) { return vreinterpretq_f32_u8(vld1q_u8(at)); }
+
+INLINE vec vec_neighbour_sums(vec a, vec b) { return vpaddq_f32(a, b); }

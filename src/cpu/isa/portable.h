@@ -5,7 +5,8 @@
 #ifndef ISA
 #define ISA "portable"
 #define LANES 4
-#define MR 4 /* a microtile, which stays in registers, is MR rows of NR_VECTORS vectors */
+#define REGISTERS 16 /* vector registers */
+#define MR 4         /* a microtile, which stays in registers, is MR rows of NR_VECTORS vectors */
 #define NR_VECTORS 2
 #endif
 

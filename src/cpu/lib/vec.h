@@ -20,7 +20,7 @@ INLINE uvec vec_bf16_bits(vec x) {
     return (nearest & ~is_nan) | is_nan >> 17;
 }
 
-/* An ISA with bf16 dot products defines BF16_DOTS as 1, and its own of these two. */
+/* An ISA with bf16 dot products defines BF16_DOTS as 1, and its own of these four. */
 #ifndef BF16_DOTS
 #define BF16_DOTS 0
 #define EMULATED_PAIRS
@@ -34,6 +34,23 @@ INLINE uvec vec_pair(vec a, vec b) { return vec_bf16_bits(a) | vec_bf16_bits(b) 
 INLINE vec vec_dot_pairs(uvec a, uvec b, vec c) {
     return vec_fma((vec)(a << 16), (vec)(b << 16),
                    vec_fma((vec)(a >> 16 << 16), (vec)(b >> 16 << 16), c));
+}
+
+/* The 16 bytes at `at`, repeated. */
+INLINE vec vec_of_chunk(const void *at) {
+    vec x;
+    for (int i = 0; i < LANES; i += 4) memcpy((float *)&x + i, at, 16);
+    return x;
+}
+
+/* The sums of lanes 0 and 1, 2 and 3 and so on: a's, and then b's. */
+INLINE vec vec_neighbour_sums(vec a, vec b) {
+    vec sums;
+    for (int i = 0; i < LANES; i += 2) {
+        sums[i / 2] = a[i] + a[i + 1];
+        sums[(LANES + i) / 2] = b[i] + b[i + 1];
+    }
+    return sums;
 }
 #endif
 
