@@ -3,13 +3,12 @@ option(AK_PORTABLE512 "For tests: add AK_ISA=portable512, AVX-512's shapes on an
 target_sources(attnkit_objects PRIVATE src/cpu/dispatch.c src/cpu/attention/schedule.c src/cpu/decode/splits.c
   src/cpu/lib/threads.c src/cpu/mask/prepare.c)
 
-# Compiles the kernels once more, with the given flags. AK_ISAS lists the builds.
+# Compiles the kernels once more, with the given flags.
 function(add_isa name)
   target_sources(attnkit_objects PRIVATE src/cpu/kernels_${name}.c)
   set_property(SOURCE src/cpu/kernels_${name}.c PROPERTY COMPILE_OPTIONS -fno-math-errno ${ARGN})
   string(TOUPPER ${name} upper)
   set_property(SOURCE src/cpu/dispatch.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_${upper})
-  set(AK_ISAS ${AK_ISAS} ${name} PARENT_SCOPE)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -125,10 +125,11 @@ static void divide_decode(const test *t) {
     decode_problem d = {problem_of(b, dense_side(1), dense_side(b->length)),
                         .lengths = lengths_of(b, false), .chosen_count = -1};
     for (int threads = 64; threads <= MOST_THREADS; threads *= 2) {
-        for (int deterministic = 0; deterministic < 2; deterministic++) {
+        for (int choice = 0; choice < 6; choice++) {
+            const int deterministic = choice % 2, lanes = 4 << choice / 2;
             d.attention.deterministic = deterministic;
             ak_call call = new_call();
-            split_plan plan = ak_reserve_splits(&d, 16, &call);
+            split_plan plan = ak_reserve_splits(&d, lanes, &call);
             ak_count_splits(&d, &plan, threads);
             EXPECT((size_t)plan.partials <= plan.most_partials);
             shares s = {threads};

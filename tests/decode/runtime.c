@@ -156,7 +156,7 @@ static void vary_cache_layout(const test *t) {
     const decode_case c = {"",
                            .h = 32,
                            .hk = 8,
-                           .d = 8,
+                           .d = 16,
                            .lengths = LIST(40000),
                            .slots = 40001,
                            .deterministic = true};
@@ -214,7 +214,7 @@ static void decode_on_few_sms(const test *t) {
 }
 
 static void vary_thread_count(const test *t) {
-    /* Long enough that each thread count gives a task another number of splits. */
+    /* So long that a task takes 8, 4, 2 or 1 splits, by the thread count. */
     const decode_case c = {
         "", .h = 4, .hk = 2, .d = 16, .lengths = LIST(23000, 600), .slots = 23001};
     const decode_fixture made = new_decode_fixture(&c, t);
@@ -223,7 +223,7 @@ static void vary_thread_count(const test *t) {
         omp_set_num_threads(1);
         const decode_results results = run_decode(&made, on);
         expect_decoded(&made, results);
-        for (int threads = 2; threads <= 18; threads *= 3) {
+        for (int threads = 2; threads <= 17; threads = 2 * threads - 1) {
             omp_set_num_threads(threads);
             expect_same_outputs(run_decode(&made, on), results);
         }
@@ -275,7 +275,8 @@ void add_decode_runtime_tests(void) {
                  "decode/hard29_green_%s", on_few_sms[i].name);
     add_test((test){replay_on_few_sms, replays, ON_GPU, IN_BF16, .alone = true},
              "decode/hard29_green_graph");
-    add_test((test){vary_cache_layout, NULL, ON_CPU, IN_FP32}, "decode/same_bits_layout");
+    add_test((test){vary_cache_layout, NULL, ON_CPU, IN_FP32 | IN_BF16}, "decode/same_bits_layout");
     add_test((test){vary_ring_size, NULL, ON_CPU, IN_FP32 | IN_BF16}, "decode/same_bits_ring_size");
-    add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32, .alone = true}, "decode/threads");
+    add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32 | IN_BF16, .alone = true},
+             "decode/threads");
 }

@@ -152,7 +152,8 @@ int call_repeats(void) { return !shared_backend ? 1 : shared_backend->device == 
 
 int job_name_length(const char *kernel) {
     static const char *const dtypes[] = {"_f16", "_bf16", "_f32", "_tf32"};
-    for (int i = 0; i < LENGTH(dtypes); i++)
+    const bool has_dtype = strncmp(kernel, "cpu_", 4) != 0; /* there, _bf16 is of the ISA */
+    for (int i = 0; has_dtype && i < LENGTH(dtypes); i++)
         if (strstr(kernel, dtypes[i])) return (int)(strstr(kernel, dtypes[i]) - kernel);
     return (int)strlen(kernel);
 }

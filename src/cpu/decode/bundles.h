@@ -10,9 +10,10 @@
 #include "core/portable.h"
 
 #define STREAMS 4
-#define LEAD_BYTES (LANES == 16 ? 3072 : 1024) /* of each stream: wide vectors use them up sooner  \
-                                                */
-#define MOST_LEAD 32                           /* bundles */
+
+/* How far ahead each stream is prefetched. Wide vectors use the bytes up sooner. */
+#define LEAD_BYTES (LANES == 16 ? 3072 : 1024)
+#define MOST_LEAD 32 /* bundles */
 
 typedef struct {
     const char *rows[STREAMS];

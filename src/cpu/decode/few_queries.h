@@ -274,7 +274,7 @@ static void step_few_queries(few_task *t) {
         for (int i = 0; i < job->v.width; i += LANES) {
             vec_store(out + i,
                       vec_fma(vec_load(out + i), vec_of(rescale[row]), vec_load(added + i)));
-            vec_store(added + i, vec_of(0));
+            vec_store(added + i, vec_of(0)); /* for the next span's P V */
         }
     }
     t->span = next;

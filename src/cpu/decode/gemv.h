@@ -6,8 +6,10 @@
 #include "cpu/lib/packing.h"
 #include "cpu/lib/prefetch.h"
 
-#define MOST_QK_SUMS (REGISTERS * 3 / 4) /* the other registers hold keys and a query */
+/* Q K^T's sums take three quarters of the registers, and keys and a query the rest. */
 #define MOST_QK_ROWS 6
+#define QK_KEYS (REGISTERS / 8)
+#define MOST_QK_SUMS (MOST_QK_ROWS * QK_KEYS)
 
 /* A constant, so that one register finds every query. It has room for chunked K's repeats. */
 #define QUERY_PITCH (AK_MAX_HEAD_SIZE * LANES / 4 + 16)
@@ -117,7 +119,7 @@ INLINE void qk_microtile(const gemv_args *m, int index, ak_dtype dtype, int64_t 
 
 INLINE void qk_pass(const gemv_args *given, ak_dtype dtype, int first, int rows) {
     const gemv_args m = *given; /* a copy, which the stores cannot alias */
-    const int keys = rows <= 2 || REGISTERS == 32 ? STREAMS : STREAMS / 2;
+    const int keys = rows <= 2 ? STREAMS : QK_KEYS;
     for (int index = 0; index < m.count; index++) {
         UNROLL
         for (int stream = 0; stream < STREAMS; stream += keys)
@@ -187,12 +189,14 @@ INLINE void pv_microtile(const gemv_args *m, const bundle *b, const bundle *late
 
 INLINE void pv_as(const gemv_args *given, ak_dtype dtype, bool chunked) {
     const gemv_args m = *given;
-    const int64_t together = (int64_t)HELD_VECTORS * LANES;
+    const int64_t together = (int64_t)HELD_VECTORS * LANES, pair = (int64_t)2 * LANES;
     for (int index = 0; index < m.count; index++) {
         const bundle b = m.bundles[index];
         int64_t column = 0;
         for (; GOES_ON(column + together <= m.width); column += together)
             pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, column, HELD_VECTORS);
+        for (; HELD_VECTORS > 2 && column + pair <= m.width; column += pair)
+            pv_microtile(&m, &b, &m.later[index], dtype, chunked, column, column, 2);
         for (; column < m.width; column += LANES)
             pv_microtile(&m, &b, &m.later[index], dtype, chunked, min_i64(column, m.width - LANES),
                          column, 1);

@@ -1,4 +1,5 @@
-/* Q K^T of a bf16 cache, by dot-product instructions. Both operands are bf16, so none is rounded.
+/* Q K^T of a bf16 cache, by dot-product instructions. Both operands are bf16 already, so none is
+ * rounded, though the instructions read a subnormal as 0.
  *
  * With half as many products as gemv.h has, summing each one's lanes would take most of the time.
  * So a vector holds the same 16-byte chunk of several queries, and meets that chunk of a key,
@@ -10,13 +11,14 @@
 #define CHUNK_ROWS (LANES / 4) /* the queries in a vector */
 #define MOST_PAIRED_ROWS (LANES == 4 ? 4 : 8)
 
+/* A row below LANES is read from a padded copy, and so is left to gemv.h. */
 INLINE bool has_paired_qk(const attention_problem *p) {
     return BF16_DOTS && p->k.dtype == AK_BF16 && p->head_size % (VECTOR_BYTES / 2) == 0 &&
            p->head_size >= LANES;
 }
 
 /* Moves the floats in q's first row, which is row `row` of a KV head, to their place as bf16.
- * Every CHUNK_ROWS'th row ends with a vector for each chunk. */
+ * The first of each CHUNK_ROWS rows then holds them all, in a vector for each chunk. */
 INLINE void pair_query(matrix q, int row, int width) {
     uint16_t narrow[AK_MAX_HEAD_SIZE];
     for (int i = 0; i < width; i += LANES)
@@ -75,7 +77,8 @@ INLINE void paired_pass(const gemv_args *given, int64_t first, int rows) {
                 paired_chunk(sums, &b, byte + i * VECTOR_BYTES, queries, vectors);
             }
         }
-        for (int i = 0; i < STREAMS && byte < bytes; i++) prefetch_soon(later->rows[i] + byte);
+        if (byte < bytes)
+            for (int i = 0; i < STREAMS; i++) prefetch_soon(later->rows[i] + byte);
         for (; byte < bytes; byte += VECTOR_BYTES) paired_chunk(sums, &b, byte, queries, vectors);
         UNROLL
         for (int row = 0; row < rows; row += CHUNK_ROWS)

@@ -118,7 +118,7 @@ static void run_few_queries(few_job *job) {
     ak_run_tasks(&job->workers, few_queries_task, job, plan->tasks, plan->work);
     /* Partials come from other cores' caches, so a float takes as long as a vector's arithmetic. */
     const int64_t rows = (int64_t)p->heads * p->queries.rows;
+    const int64_t partials = max_i64(plan->partials / plan->task_splits, plan->split_count);
     ak_run_tasks(&job->workers, combine_task, job, plan->split_count * rows,
-                 (double)plan->partials / plan->task_splits * (double)rows * p->v_head_size *
-                     LANES);
+                 (double)(partials * rows) * p->v_head_size * LANES);
 }
