@@ -67,7 +67,7 @@ def start(args: argparse.Namespace) -> tuple[str, torch.dtype, str]:
     dtype = DTYPES[args.dtype or ("bf16" if device == "cuda" else "fp32")]
     machine = f"{use_device(device)}, torch {torch.__version__}, attnkit {attnkit.__version__}"
     if device == "cpu":  # on a busy machine they come out low, which should show
-        flop_rate, byte_rate = limits.cpu_rates()
+        flop_rate, byte_rate = limits.cpu_rates(dtype)
         machine += f", limits {flop_rate / 1e9:.0f} GFLOP/s and {byte_rate / 1e9:.0f} GB/s"
     print(machine)
     return device, dtype, machine

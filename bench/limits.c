@@ -1,5 +1,9 @@
 /* The loops that limits.py times for the CPU's limits. It compiles them for the machine at hand. */
+#include <stdbool.h>
 #include <stdint.h>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 /* Enough chains to hide an FMA's latency on every port, and few enough to stay in registers. */
 #if defined(__AVX512F__)
@@ -15,20 +19,31 @@ enum { VECTOR_BYTES = 16, CHAINS = 12 };
 typedef float vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t bits __attribute__((vector_size(VECTOR_BYTES)));
 
-/* Returns the floating-point operations done. */
-int64_t multiply_add(int threads, int64_t rounds) {
+/* Returns the floating-point operations done. With `bf16` they are dot products of pairs, on a CPU
+ * that has AVX512-BF16. */
+int64_t multiply_add(int threads, int64_t rounds, bool bf16) {
     int64_t flops = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : flops)
     {
         volatile vec opaque = (vec){0} + 0x1p-20f; /* or the compiler folds the loop away */
         vec factor = opaque, sums[CHAINS];
         for (int i = 0; i < CHAINS; i++) sums[i] = opaque;
-        for (int64_t round = 0; round < rounds; round++) {
+        int64_t round = 0, products = 0;
+#ifdef __AVX512BF16__
+        for (; bf16 && round < rounds; round++, products += 2) {
+#pragma GCC unroll 24
+            for (int i = 0; i < CHAINS; i++)
+                sums[i] = _mm512_dpbf16_ps(sums[i], (__m512bh)factor, (__m512bh)factor);
+        }
+#else
+        (void)bf16;
+#endif
+        for (; round < rounds; round++, products++) {
 #pragma GCC unroll 24
             for (int i = 0; i < CHAINS; i++) sums[i] += sums[i] * factor;
         }
         for (int i = 0; i < CHAINS; i++) opaque = sums[i];
-        flops += 2 * rounds * CHAINS * (int64_t)(sizeof(vec) / sizeof(float));
+        flops += 2 * products * CHAINS * (int64_t)(sizeof(vec) / sizeof(float));
     }
     return flops;
 }

@@ -1,7 +1,7 @@
 """The least time that a row can take: its products or its bytes, at rates measured on the device.
 
 On the GPU they are a large product's rate and a large copy's. On the CPU they are the cores' peak
-rate of float32 FMAs, and the rate of reading memory.
+rate of float32 FMAs or, where those are quicker, bf16 dot products, and the rate of reading memory.
 """
 
 import ctypes
@@ -80,7 +80,7 @@ def _best_rate(run: Callable[[], int]) -> float:
 
 
 @cache
-def cpu_rates() -> tuple[float, float]:
+def cpu_rates(dtype: torch.dtype) -> tuple[float, float]:
     """FLOP/s and bytes/s on torch's threads. Both are infinite without a C compiler."""
     try:
         loops = _compile_loops()
@@ -90,11 +90,12 @@ def cpu_rates() -> tuple[float, float]:
     threads, data = torch.get_num_threads(), torch.ones(cpu_cold_bytes(), dtype=torch.uint8)
     memory = ctypes.c_void_p(data.data_ptr()), ctypes.c_int64(data.nbytes)
     reads = [partial(loops.read_memory, threads, *memory, streams) for streams in (1, 2, 4, 8)]
-    products = partial(loops.multiply_add, threads, ctypes.c_int64(1 << 19))
-    return _best_rate(products), max(map(_best_rate, reads))
+    multiply = partial(loops.multiply_add, threads, ctypes.c_int64(1 << 19))
+    products = [partial(multiply, bf16) for bf16 in {False, dtype == torch.bfloat16}]
+    return max(map(_best_rate, products)), max(map(_best_rate, reads))
 
 
 def floor(flops: float, moved_bytes: float, device: str, dtype: torch.dtype) -> float:
     on_gpu = device == "cuda"
-    flop_rate, byte_rate = (_gpu_flop_rate(dtype), _gpu_byte_rate()) if on_gpu else cpu_rates()
+    flop_rate, byte_rate = (_gpu_flop_rate(dtype), _gpu_byte_rate()) if on_gpu else cpu_rates(dtype)
     return max(flops / flop_rate, moved_bytes / byte_rate)
