@@ -284,8 +284,8 @@ typedef struct {
 
     /* N pages of P slots. Without a table, sample b has page b. k_cache may also be
      * (N, P, Hk, D / x, x) with x elements in 16 bytes, which describes FasterTransformer's layout.
-     * Samples may share a page, but not a slot that the call writes. Both have q's dtype, or on
-     * the CPU and with four axes, both are AK_E4M3 or both AK_I8: see k_scale. */
+     * No two new tokens may go to one slot. Both have q's dtype, or with
+     * four axes, both are AK_E4M3 or both AK_I8: see k_scale. */
     ak_tensor k_cache;    /* (N, P, Hk, D) */
     ak_tensor v_cache;    /* (N, P, Hk, Dv) */
     ak_tensor page_table; /* (B, M) integers: a sample has L = M * P slots. Or (B), for M = 1. */
@@ -333,6 +333,31 @@ typedef struct {
      * A new token is rotated, divided by its scale, rounded to nearest even and saturated, and the
      * call attends to it as stored. AK_I8 under a fixed scale refuses one that is not finite. */
     ak_tensor k_scale, v_scale;
+
+    /* A ragged batch, such as a server's step of decodes, drafts and chunks. Offsets pack samples
+     * as in ak_attention_args, so that each has its own Lq and Ln. A sample with no rows is
+     * padding: its length and pages may be anything. Rotary tables with three axes are (1, rows, R
+     * / 2). */
+    ak_tensor q_offsets;         /* packs q, out and lse; and k and v, unless k_offsets does */
+    ak_tensor k_offsets;         /* only with q_offsets */
+    ak_optional_int max_queries; /* no sample has more; a tight one spares launches */
+
+    /* `lengths` holds n + Ln. A sample whose length is 0 is then padding, and appends nothing. */
+    bool lengths_include_new;
+
+    /* An integer for each row of k, so (B, Ln) or packed. In place of the table, it sends that
+     * token to slot s % P of page s / P, or nowhere if s is negative. Reading follows the table. */
+    ak_tensor slots;
+
+    /* For a tree of drafts, an integer for each row of q. If its bit j is 0, the query does not see
+     * the key at query j's position. Samples with more queries than it has bits are plain chunks,
+     * and theirs are not read. Positions in a tree are not depths, so it excludes windows,
+     * attention_chunk, a ring, ALiBi, and all RoPE but tables with three axes. */
+    ak_tensor tree_mask;
+
+    int64_t attention_chunk; /* c > 0 hides the keys j with j / c != p / c */
+
+    int32_t free_sms; /* a GPU leaves this many SMs to other streams, where its kernels allow */
 } ak_decode_args;
 
 AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);

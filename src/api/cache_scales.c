@@ -61,7 +61,7 @@ static ak_status check_int8_token(const decode_problem *d, const cache_scales *s
     const attention_problem *p = &d->attention;
     const rotary *r = &d->rotation;
     if (!scales->k.per_token && has(&r->cos)) {
-        const int row = table_row(r, at.rotary_start, token);
+        const int row = at.rotary_start + token;
         TRY(check_finite("rotary_cos", &r->cos, sample, 0, row, r->pairs));
         TRY(check_finite("rotary_sin", &r->sin, sample, 0, row, r->pairs));
     }
@@ -81,9 +81,9 @@ ak_status ak_check_scaled_values(const decode_problem *d, const cache_scales *sc
     TRY(check_fixed_scale("k_scale", &scales->k, p->kv_heads));
     TRY(check_fixed_scale("v_scale", &scales->v, p->kv_heads));
     for (int sample = 0; sample < p->samples && p->k.dtype == AK_I8; sample++) {
-        const step_place at = place_step(d, sample);
+        const step_place at = place_step(d, sample, tokens_of(d, sample));
         /* Padding may hold anything. */
-        for (int token = max_int(at.padding - at.cached, 0); token < d->new_keys; token++)
+        for (int token = max_int(at.padding - at.cached, 0); token < d->new_keys.rows; token++)
             TRY(check_int8_token(d, scales, sample, at, token));
     }
     return AK_OK;

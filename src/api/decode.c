@@ -85,7 +85,7 @@ static ak_status read_tensors(const ak_decode_args *args, decode_problem *d, int
     if (!given(ARGUMENT(args, k)) && !given(ARGUMENT(args, v))) return AK_OK;
 
     TRY(ak_read_extents(ARGUMENT(args, k), dtype, "srhc", &fresh));
-    d->new_keys = (int)fresh.rows;
+    d->new_keys = dense_side((int)fresh.rows);
     fresh = (extents){q.samples, cache.heads, fresh.rows, q.columns};
     TRY(ak_read_view(ARGUMENT(args, k), dtype, "srhc", fresh, &d->new_k));
     fresh.columns = cache.columns;
@@ -103,9 +103,9 @@ static ak_status read_lengths(const ak_decode_args *args, int slots, decode_prob
     if (has(&d->new_k) && !listed && !args->length.set)
         return FAIL(AK_INVALID, "k and v need lengths or length, to say where they go");
     const int64_t length = listed ? 0 : args->length.set ? args->length.value : slots;
-    if (d->new_keys > slots || length < 0 || length > p->keys.rows - d->new_keys)
+    if (d->new_keys.rows > slots || length < 0 || length > p->keys.rows - d->new_keys.rows)
         return FAIL(AK_INVALID, "the length is %" PRId64 " before %d new keys in %d slots, but %s",
-                    length, d->new_keys, slots, ak_fault_rule(BAD_LENGTH));
+                    length, d->new_keys.rows, slots, ak_fault_rule(BAD_LENGTH));
     d->length = (int)length;
     return ak_read_integers(ARGUMENT(args, lengths), p->samples, true, &d->lengths);
 }
@@ -124,7 +124,8 @@ static ak_status read_rotary_tables(const ak_decode_args *args, decode_problem *
     if (args->rotary_base.set)
         return FAIL(AK_INVALID, "give rotary_base or rotary_cos and rotary_sin, not both");
     if (!r->by_token) {
-        const int tokens = max_int(d->new_keys, r->same_queries ? 1 : d->attention.queries.rows);
+        const int tokens =
+            max_int(d->new_keys.rows, r->same_queries ? 1 : d->attention.queries.rows);
         r->last_start = (int)size.rows - tokens;
         if (r->last_start >= 0) return AK_OK;
         return FAIL(AK_INVALID, "rotary_cos has %" PRId64 " rows, fewer than the call's %d tokens",
@@ -133,7 +134,7 @@ static ak_status read_rotary_tables(const ak_decode_args *args, decode_problem *
     if (given(ARGUMENT(args, rotary_start)))
         return FAIL(AK_INVALID, "rotary_start has no meaning for tables with a row for each token");
     size.samples = d->attention.samples;
-    size.rows = max_int(d->attention.queries.rows, d->new_keys);
+    size.rows = max_int(d->attention.queries.rows, d->new_keys.rows);
     return ak_read_broadcast(cos, FLOAT_DTYPES, axes, &size, &r->cos);
 }
 
@@ -207,7 +208,7 @@ static ak_status check_steps(const decode_problem *d) {
             kind = BAD_PAGE;
         if (kind)
             return FAIL(AK_INVALID, "sample %d has length %" PRId64 " and %d new keys, but %s",
-                        sample, length_before(d, sample), d->new_keys, ak_fault_rule(kind));
+                        sample, step.tokens.length, d->new_keys.rows, ak_fault_rule(kind));
     }
     return AK_OK;
 }
@@ -216,7 +217,7 @@ static ak_status check_steps(const decode_problem *d) {
 static ak_status check_overlap(const ak_decode_args *args, const decode_problem *d,
                                const cache_scales *scales) {
     tensor_use uses[MAX_FIELDS];
-    const int count = ak_list_uses(&ak_decode_fields, args, d->new_keys > 0, uses);
+    const int count = ak_list_uses(&ak_decode_fields, args, d->new_keys.rows > 0, uses);
     for (tensor_use *use = uses; use < uses + count; use++) {
         if (use->argument.tensor == &args->k_scale) use->written &= scales->k.per_token;
         if (use->argument.tensor == &args->v_scale) use->written &= scales->v.per_token;

@@ -1,8 +1,8 @@
 #include "core/fault.h"
 
 #define OFFSETS_RULE                                                                               \
-    " must not be negative, decrease, pass the last row, or make a sample longer than the mask "   \
-    "or bias"
+    " must not be negative, decrease, pass the last row, or make a sample longer than the mask, "  \
+    "the bias or max_queries"
 
 const char *ak_fault_rule(fault kind) {
     static const char *const rules[] = {
@@ -12,6 +12,9 @@ const char *ak_fault_rule(fault kind) {
         [BAD_DIAGONAL] = "diagonal must be within 10^9 of 0",
         [BAD_LENGTH] = "a length must not be negative, and the new keys must fit in the cache",
         [BAD_PAGE] = "each entry of page_table that is in use must name a page of the cache",
+        [BAD_SLOT] = "each entry of slots must be negative or name a slot of the cache",
+        [BAD_SCALE] = "a fixed k_scale or v_scale must be positive and at most 2^119",
+        [BAD_INT8_TOKEN] = "an int8 cache with a fixed scale holds only finite values",
         [BAD_RING_STEP] = "on a ring, new keys must not replace one that a query of the call sees",
         [BAD_ROTARY_POSITION] = "a rotary position must not be negative or pass the tables' end",
         [BAD_HEAD] = "each entry of heads must name a query head",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/bias_table.h"
+#include "core/cache_scales.h"
 #include "core/mask.h"
 #include "core/view.h"
 
@@ -24,6 +25,7 @@ typedef struct {
     int pages;
     divisor ring;           /* the slots after which positions wrap, or 0 */
     int64_t k_chunk_stride; /* from 16 bytes of a key to the next 16, or 0 if k's columns say */
+    cache_scales scales;    /* of an 8-bit cache */
 } key_map;
 
 typedef struct {
@@ -127,8 +129,14 @@ typedef struct {
     X(FEATURE_RING, "a ring cache", p->cache.ring.value)                                           \
     X(FEATURE_CHUNKED_K, "a cache of chunked keys", p->cache.k_chunk_stride)                       \
     X(FEATURE_DETERMINISTIC, "deterministic", p->deterministic)                                    \
+    X(FEATURE_8_BIT, "an 8-bit cache", is_8_bit(p->k.dtype))                                       \
     /* Only a decode step knows of these, and adds them. */                                        \
     X(FEATURE_HEAD_SUBSET, "a subset of the heads", false)                                         \
+    X(FEATURE_RAGGED_STEP, "q_offsets", false)                                                     \
+    X(FEATURE_SLOTS, "slots", false)                                                               \
+    X(FEATURE_NEW_IN_LENGTHS, "lengths_include_new", false)                                        \
+    X(FEATURE_TREE, "tree_mask", false)                                                            \
+    X(FEATURE_ATTENTION_CHUNK, "attention_chunk", false)                                           \
     X(FEATURE_UNALIGNED_CACHE, "a cache in a layout that needs repacking", false)                  \
     X(FEATURE_ANY_CAPACITY, "results that do not depend on the cache's capacity", false)
 

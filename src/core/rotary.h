@@ -9,7 +9,7 @@ typedef struct {
     bool interleaved;
     bool same_queries; /* all queries take token 0's position */
     bool by_token;     /* the tables' rows count the call's tokens, not positions */
-    int last_start;    /* the latest position that a call's token 0 may have */
+    int last_start;    /* the latest position that token 0 may have; if ragged, before its tokens */
     integers start;    /* each sample's position of token 0; optional */
     view cos, sin;     /* tables; optional */
     double ratio;      /* without tables: a pair's angle over that of the pair before */
@@ -46,11 +46,6 @@ INLINE rope_angle angle_from_base(const rotary *r, int position, int pair) {
     const rope_angle t = {cosf(angle), sinf(angle)};
 #endif
     return t;
-}
-
-/* The tables' row for a token, in a sample whose token 0 is at position `start`. */
-INLINE int table_row(const rotary *r, int start, int token) {
-    return r->by_token ? token : start + token;
 }
 
 INLINE int token_of_query(const rotary *r, int query) { return r->same_queries ? 0 : query; }

@@ -137,6 +137,9 @@ INLINE fault find_sequence(const attention_problem *p, int valid, int index, seq
 /* Ranges below may be empty with end < begin. */
 INLINE bool is_empty(range r) { return r.end <= r.begin; }
 
+INLINE int length_of(range r) { return r.end - r.begin; }
+INLINE bool contains(range r, int i) { return r.begin <= i && i < r.end; }
+
 INLINE range intersection(range a, range b) {
     const range both = {max_int(a.begin, b.begin), min_int(a.end, b.end)};
     return both;

@@ -1,8 +1,8 @@
 /* Whether the CPU's tasks divide evenly over a server's threads. Nothing runs: each task's work is
  * counted, and goes to the thread that has the least so far, as the task queue would give it. */
+#include "core/sequence.h"
 #include "cpu/attention/schedule.h"
 #include "cpu/decode/splits.h"
-#include "cpu/lib/range.h"
 #include "suites.h"
 #include "support/runner.h"
 #include "support/scratch.h"

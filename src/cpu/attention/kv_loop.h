@@ -4,11 +4,11 @@
  *     for (start_kv_loop(&kv, ...); next_kv_block(&kv);) ... */
 #pragma once
 
+#include "core/sequence.h"
 #include "cpu/attention/kv_source.h"
 #include "cpu/attention/schedule.h"
 #include "cpu/lib/dots.h"
 #include "cpu/lib/pairs.h"
-#include "cpu/lib/range.h"
 
 /* Whether the products take bf16 dot-product instructions. Weights and their gradients are then
  * rounded to bf16, as on a GPU. An out_scale would have grad_out rounded too. */

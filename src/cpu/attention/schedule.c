@@ -1,6 +1,6 @@
 #include "cpu/attention/schedule.h"
 
-#include "cpu/lib/range.h"
+#include "core/sequence.h"
 #include "cpu/lib/threads.h"
 
 /* A longer row block reads the keys fewer times, but must stay in the L2 cache. */

@@ -15,7 +15,8 @@ typedef struct {
 
 static append_job plan_append(const decode_problem *d, const cache_scales *scales, ak_call *call) {
     const attention_problem *p = &d->attention;
-    if (!d->rotation.pairs) return (append_job){.d = d, .scales = scales, .tokens = d->new_keys};
+    if (!d->rotation.pairs)
+        return (append_job){.d = d, .scales = scales, .tokens = d->new_keys.rows};
     const int64_t bytes = dtype_bytes(p->q.dtype), row = bytes * p->head_size * p->heads;
     const size_t sample = size_product(row, p->queries.rows);
     const view q = {ak_reserve(call, size_product(sample, p->samples)),
@@ -24,12 +25,12 @@ static append_job plan_append(const decode_problem *d, const cache_scales *scale
                     row,
                     bytes,
                     p->q.dtype};
-    return (append_job){d, scales, max_int(d->new_keys, p->queries.rows), q};
+    return (append_job){d, scales, max_int(d->new_keys.rows, p->queries.rows), q};
 }
 
 static void find_cos_sin(const rotary *r, const decode_step *step, int token, rope_angle *cos_sin) {
     const int sample = step->s.sample, start = step->at.rotary_start;
-    const int row = table_row(r, start, token);
+    const int row = start + token;
     for (int pair = 0; pair < r->pairs; pair++)
         cos_sin[pair] = has(&r->cos) ? (rope_angle){view_float(&r->cos, sample, 0, row, pair),
                                                     view_float(&r->sin, sample, 0, row, pair)}
@@ -84,7 +85,7 @@ static void append_task(const void *untyped_job, int64_t task, arena scratch) {
     const attention_problem *p = &d->attention;
     const rotary *r = &d->rotation;
     const int sample = (int)(task / job->tokens), token = (int)(task % job->tokens);
-    const bool is_key = token < d->new_keys, is_query = r->pairs && token < p->queries.rows;
+    const bool is_key = token < d->new_keys.rows, is_query = r->pairs && token < p->queries.rows;
     float row[AK_MAX_HEAD_SIZE + LANES] = {0};
     rope_angle cos_sin[AK_MAX_HEAD_SIZE / 2];
     decode_step step;

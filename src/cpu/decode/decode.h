@@ -31,7 +31,7 @@ static void prefill(const append_job *append, const view *q, ak_call *call) {
     job.scales = append->scales;
     if (!ak_may_run(call)) return;
     for (int sample = 0; sample < p.samples; sample++) {
-        key_end[sample] = (int)length_before(d, sample) + d->new_keys;
+        key_end[sample] = (int)tokens_of(d, sample).length + d->new_keys.rows;
         diagonal[sample] = key_end[sample] - p.queries.rows;
     }
     run_append(append, &job.workers);

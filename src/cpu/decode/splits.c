@@ -1,7 +1,7 @@
 #include "cpu/decode/splits.h"
 
+#include "core/sequence.h"
 #include "cpu/attention/schedule.h"
-#include "cpu/lib/range.h"
 #include "cpu/lib/threads.h"
 
 /* A shorter split would spend over a twentieth of its time on its partial. */

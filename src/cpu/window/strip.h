@@ -1,9 +1,9 @@
 /* A window task's state, and where its tokens are. window.h explains strips, halos and patches. */
 #pragma once
 
+#include "core/sequence.h"
 #include "core/window.h"
 #include "cpu/lib/prefetch.h"
-#include "cpu/lib/range.h"
 #include "cpu/lib/softmax.h"
 
 enum {

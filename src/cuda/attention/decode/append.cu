@@ -90,7 +90,7 @@ KERNEL(32 * APPEND_WARPS, 5)(const __grid_constant__ append_params a) {
     const auto heads_of = [](int index, int size, int count) {
         return range{index * size, min_int((index + 1) * size, count)};
     };
-    if (in_token < a.kv_warps && token < d->new_keys)
+    if (in_token < a.kv_warps && token < d->new_keys.rows)
         append_keys(d, sample, step.at, token,
                     heads_of(in_token, a.warp_heads / 2, d->attention.kv_heads));
     if (in_token >= a.kv_warps && token < step.s.q_length)

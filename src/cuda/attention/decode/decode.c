@@ -137,7 +137,7 @@ static ak_status plan_step(const decode_problem *d, const gpu *device, ak_call *
     decode_params *params = &plan->decode;
     *params = (decode_params){
         .problem = *d,
-        .fused_keys = d->new_keys <= MAX_FUSED_KEYS ? d->new_keys : 0,
+        .fused_keys = d->new_keys.rows <= MAX_FUSED_KEYS ? d->new_keys.rows : 0,
         .k_in_vectors = is_k_in_vectors(p),
         .v_in_vectors = is_v_in_vectors(p),
         .row_tiles = divisor_of((int)row_tiles),

@@ -64,5 +64,5 @@ DEVICE void prefetch_first_split(const Params *params, Work w) {
         prefetch_keys(params, w, sample, {length - seen + skipped, length});
     if (threadIdx.x >= THREADS - 2 && has(&r->cos) && r->pairs)
         prefetch_row(threadIdx.x % 2 ? &r->sin : &r->cos, sample, 0,
-                     table_row(r, min_int(length, r->last_start), 0), r->pairs);
+                     r->by_token ? 0 : min_int(length, r->last_start), r->pairs);
 }

@@ -60,7 +60,7 @@ DEVICE void plan_rows(const Params *params, Work w, const KvSplit &split) {
     const attention_problem *p = &d->attention;
     const QueryHead q = query_at(params, w, lane_id());
     sequence s;
-    const fault found = check_step(d, split.sample, split.at, &s);
+    const fault found = check_step(d, split.sample, dense_tokens(d, split.sample), split.at, &s);
     s.invalid |= !w.subset_valid;
     if (s.invalid) record_fault(&params->faults, w.subset_valid ? found : BAD_HEAD, split.sample);
     if (lane_id() == 0) smem.plan.seq = s;
@@ -152,5 +152,5 @@ DEVICE void plan_epilogue(const Params *params, Work w, const KvSplit &split, bo
     smem.plan.combiner = site.needs_counter ? -1 : modulo(site.first_partition, params->cluster);
     if (!last)
         *next = split_of(params, partition, split.sample + 1,
-                         place_step(&params->problem, split.sample + 1), split.end);
+                         place_sample(params, split.sample + 1), split.end);
 }

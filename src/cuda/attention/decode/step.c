@@ -35,7 +35,7 @@ static ak_status plan_append(const decode_problem *d, view rotated_q, const gpu 
                                      p->v_head_size, false);
     if (!k) return ak_no_kernel();
     *a = (append_params){.problem = *d, .rotated_q = rotated_q};
-    const int64_t tokens = max_int(d->new_keys, has(&a->rotated_q) ? p->queries.rows : 1);
+    const int64_t tokens = max_int(d->new_keys.rows, has(&a->rotated_q) ? p->queries.rows : 1);
     /* A warp's heads share its checks and angles, but the GPU needs enough warps. */
     const int q_heads = has(&a->rotated_q) ? p->heads : 0;
     const double rows = (double)p->samples * (double)tokens * (p->kv_heads + q_heads);
@@ -85,7 +85,7 @@ static ak_status plan_step(const attention_request *r, ak_call *call, step_plan 
         start_forward_plan(choice, p, &plan->forward);
         if (choice.row->family != DECODE) return plan_prefill(r, call, plan);
         TRY(choice.row->forward.plan(r, call, &plan->forward));
-        if (plan->forward.decode.fused_keys == d->new_keys) return AK_OK;
+        if (plan->forward.decode.fused_keys == d->new_keys.rows) return AK_OK;
     }
     return plan_append(d, (view){0}, r->device, plan);
 }

@@ -52,6 +52,10 @@ struct FixedSplits {
     unsigned tiles, iters; // of each
 };
 
+DEVICE step_place place_sample(const decode_params *params, int sample) {
+    return place_step(&params->problem, sample, dense_tokens(&params->problem, sample));
+}
+
 // Even an empty sample takes the time of one round.
 DEVICE unsigned tiles_of(step_place at) {
     const unsigned tiles = (unsigned)(at.used.end - at.used.begin + TILE_KEYS - 1) / TILE_KEYS;
@@ -124,7 +128,7 @@ DEVICE bool find_fixed_split(const decode_params *params, Iters left, int sample
     const unsigned first_iter = begin + index * fixed.iters;
     if (first_iter >= left.end) return false;
     if (index == fixed.count) {
-        at = place_step(&params->problem, ++sample);
+        at = place_sample(params, ++sample);
         fixed = fixed_splits_of(params, at);
         begin = first_iter;
         index = 0;
@@ -146,13 +150,12 @@ DEVICE bool find_partition(const decode_params *params, unsigned index, unsigned
     const int per_thread = (unsigned)(samples + THREADS - 1) / THREADS;
     int sample = min_int(threadIdx.x * per_thread, samples - 1);
     const int end = min_int((threadIdx.x + 1) * per_thread, samples);
-    step_place at = place_step(&params->problem, sample);
+    step_place at = place_sample(params, sample);
     unsigned total = iters_of(params, at), own = threadIdx.x * per_thread < samples ? total : 0,
              before = 0;
     if (samples > 1) {
         NO_UNROLL
-        for (int i = sample + 1; i < end; i++)
-            own += iters_of(params, place_step(&params->problem, i));
+        for (int i = sample + 1; i < end; i++) own += iters_of(params, place_sample(params, i));
         before = warp_prefix_sum(own);
         if (lane_id() == 31) warp_iters[threadIdx.x / 32] = before;
         __syncthreads();
@@ -168,7 +171,7 @@ DEVICE bool find_partition(const decode_params *params, unsigned index, unsigned
         NO_UNROLL
         while (__builtin_expect(before + iters_of(params, at) <= partition.begin, 0)) {
             before += iters_of(params, at);
-            at = place_step(&params->problem, ++sample);
+            at = place_sample(params, ++sample);
         }
         *found = partition;
         if (DETERMINISTIC)

@@ -37,7 +37,7 @@ DEVICE uint32_t bits_of(float x) {
 DEVICE CosSin load_cos_sin(const rotary *r, int sample, int start, int token) {
     CosSin t = {};
     if (has(&r->cos)) {
-        const int row = table_row(r, start, token);
+        const int row = start + token;
         UNROLL
         for (int i = 0; i < LANE_PAIRS; i++) {
             const bool exists = lane_pair(i) < r->pairs;
