@@ -12,6 +12,15 @@ static ak_status run(const ak_context *context, void *data) {
     return ak_launch(context, &plan->combine, &plan->combine_params);
 }
 
+static const char *last_vector(const jagged *t, int samples) {
+    const view *v = &t->values;
+    const int64_t last = max_i64((samples - 1) * v->sample_stride, 0) +
+                         max_i64((t->limit + t->rows - 1) * v->row_stride, 0) +
+                         max_i64((t->columns - 1) * v->column_stride, 0);
+    const uintptr_t end = (uintptr_t)v->data + (uintptr_t)last + (uintptr_t)dtype_bytes(v->dtype);
+    return (const char *)(end / 16 * 16 - 16); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 static void plan_softmax(jagged_params *params, launch *l) {
     const jagged_problem *p = &params->problem;
     const jagged *out = &p->operands[OPERAND_OUT];
@@ -52,6 +61,8 @@ ak_status ak_cuda_jagged(const jagged_problem *p, ak_call *call) {
     const gpu *device;
     TRY(ak_find_gpu(call->context, &device));
     jagged_plan plan = {.params.problem = *p, .main.pdl = true};
+    for (int role = OPERAND_A; role < OPERANDS; role++)
+        plan.params.last_vectors[role] = last_vector(&p->operands[role], p->samples);
     if (p->kind == JAGGED_PRODUCT)
         ak_plan_jagged_product(&plan, device, call);
     else if (p->kind == JAGGED_SOFTMAX)

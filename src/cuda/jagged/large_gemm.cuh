@@ -39,6 +39,7 @@ template <int ROWS, bool K_MAJOR> struct StageLoader {
     const char *row;           // the first, in the next stage to load
     const int64_t *row_stride; // these stay in shared memory, to spare registers
     const int64_t *stride;     // within a row; only K-major rows can have gaps
+    const char *last_vector;
     int lines;
     bool aligned;
 };
@@ -55,10 +56,14 @@ DEVICE int thread_depth() {
 
 template <int ROWS, bool K_MAJOR>
 DEVICE StageLoader<ROWS, K_MAJOR> start_loader(const char *data, const int64_t *line_stride,
-                                               const int64_t *depth_stride, int lines) {
+                                               const int64_t *depth_stride, int lines,
+                                               const char *last_vector) {
     const int64_t *row_stride = K_MAJOR ? line_stride : depth_stride;
-    return {data + (K_MAJOR ? thread_row() : thread_depth()) * *row_stride, row_stride,
-            K_MAJOR ? depth_stride : line_stride, lines,
+    return {data + (K_MAJOR ? thread_row() : thread_depth()) * *row_stride,
+            row_stride,
+            K_MAJOR ? depth_stride : line_stride,
+            last_vector,
+            lines,
             ((uintptr_t)data | *row_stride) % VECTOR_BYTES == 0};
 }
 
@@ -71,14 +76,15 @@ DEVICE void load_vector(void *to, const StageLoader<ROWS, K_MAJOR> &l, int64_t r
     const int row = pass * PASS_ROWS, at = byte - misalignment_of(l.row);
     if (K_MAJOR) {
         if (thread_row() + row < l.lines)
-            cp_async_zfill(to, l.row + at + row * row_stride,
-                           min(max(min(left, DEPTH) * ELEMENT - at, 0), VECTOR_BYTES));
+            copy_vector_start(to, l.row + at + row * row_stride,
+                              min(max(min(left, DEPTH) * ELEMENT - at, 0), VECTOR_BYTES),
+                              l.last_vector);
     } else {
         const int down = row % DEPTH, across = row / DEPTH * PITCH + at;
         const int bytes = min(l.lines * ELEMENT - across, VECTOR_BYTES);
         if (bytes > 0)
-            cp_async_zfill_l2(to, l.row + across + down * row_stride,
-                              thread_depth() + down < left ? bytes : 0);
+            copy_vector_start<true>(to, l.row + across + down * row_stride,
+                                    thread_depth() + down < left ? bytes : 0, l.last_vector);
     }
 }
 
@@ -204,13 +210,15 @@ template <typename Visit> DEVICE void for_each_pair(const Accumulators *s, Visit
     }
 }
 
-template <bool A_K_MAJOR, bool B_K_MAJOR> DEVICE void mainloop(Accumulators *s) {
+template <bool A_K_MAJOR, bool B_K_MAJOR>
+DEVICE void mainloop(Accumulators *s, const char *const *last_vectors) {
     Shared *shared = (Shared *)scratch();
     const sample_matrix *left = &shared->tile[OPERAND_A], *right = &shared->tile[OPERAND_B];
     auto a = start_loader<TILE_ROWS, A_K_MAJOR>(left->data, &left->row_stride, &left->column_stride,
-                                                left->used_rows);
+                                                left->used_rows, last_vectors[OPERAND_A]);
     auto b = start_loader<TILE_COLUMNS, B_K_MAJOR>(right->data, &right->column_stride,
-                                                   &right->row_stride, right->used_columns);
+                                                   &right->row_stride, right->used_columns,
+                                                   last_vectors[OPERAND_B]);
     const auto load = [&](int stage, int depth) {
         Row *rows = shared->rows[stage];
         uint4 *tails = shared->tails[stage];
@@ -238,7 +246,7 @@ template <bool A_K_MAJOR, bool B_K_MAJOR> DEVICE void mainloop(Accumulators *s) 
 }
 
 // Multiplies the matrices that describe_tile has left in shared memory.
-DEVICE Accumulators multiply_tile() {
+DEVICE Accumulators multiply_tile(const char *const *last_vectors) {
     const sample_matrix *all = ((Shared *)scratch())->tile;
     const sample_matrix *a = &all[OPERAND_A], *b = &all[OPERAND_B];
     const bool a_k_major = a->column_stride == ELEMENT || a->row_stride != ELEMENT;
@@ -250,9 +258,11 @@ DEVICE Accumulators multiply_tile() {
     s.down_count = (rows + 16 * (WARPS_DOWN - s.down) - 1) / (16 * WARPS_DOWN);
     s.across_count = (columns + 16 * (WARPS_ACROSS - s.across) - 1) / (16 * WARPS_ACROSS);
     if (a_k_major)
-        (b_k_major ? mainloop<true, true>(&s) : mainloop<true, false>(&s));
+        (b_k_major ? mainloop<true, true>(&s, last_vectors)
+                   : mainloop<true, false>(&s, last_vectors));
     else
-        (b_k_major ? mainloop<false, true>(&s) : mainloop<false, false>(&s));
+        (b_k_major ? mainloop<false, true>(&s, last_vectors)
+                   : mainloop<false, false>(&s, last_vectors));
     return s;
 }
 

@@ -54,15 +54,6 @@ static bool is_small(const jagged_problem *p, int64_t resident) {
     return sample_elements(p) <= most || element_count(p, OPERAND_OUT) <= 36 * resident;
 }
 
-static const char *last_vector(const jagged *t, int samples) {
-    const view *v = &t->values;
-    const int64_t last = max_i64((samples - 1) * v->sample_stride, 0) +
-                         max_i64((t->limit + t->rows - 1) * v->row_stride, 0) +
-                         max_i64((t->columns - 1) * v->column_stride, 0);
-    const uintptr_t end = (uintptr_t)v->data + (uintptr_t)last + (uintptr_t)dtype_bytes(v->dtype);
-    return (const char *)(end / 16 * 16 - 16); /* NOLINT(performance-no-int-to-ptr) */
-}
-
 void ak_plan_jagged_map(jagged_plan *plan, const gpu *device) {
     jagged_params *params = &plan->params;
     const jagged_problem *p = &params->problem;
@@ -86,8 +77,6 @@ void ak_plan_jagged_map(jagged_plan *plan, const gpu *device) {
         job = JOB_JAGGED_MAP_REGIONS;
         l->threads = ak_jagged_threads(p, 32, JAGGED_THREADS);
         params->smem_bytes = MAP_SMEM_BYTES;
-        for (int role = OPERAND_A; role < OPERANDS; role++)
-            params->last_vectors[role] = last_vector(&p->operands[role], p->samples);
         params->partition = ak_divide_elements(p, l->threads * 128 / bytes);
     }
     const ak_dtype dtype = p->operands[OPERAND_OUT].values.dtype;

@@ -56,6 +56,7 @@ typedef struct {
     int offset, pitch; /* in shared memory */
     int lane_bits;     /* of the threads that load one row */
     int step;          /* rows that the CTA loads at once */
+    const char *last_vector;
 } operand_layout;
 
 /* The small GEMM's CTA tile, fitted to the samples. Names in _bits are log2 of a count. */
@@ -81,7 +82,7 @@ typedef struct {
     work_partition partition;
     simple_problem simple;
     small_gemm_tiling tiling;
-    const char *last_vectors[OPERANDS]; /* for map_regions: each tensor's last whole one */
+    const char *last_vectors[OPERANDS]; /* each input's last whole one */
     int item_size;                      /* of a map, in elements; for map_vectors, in vectors */
     bool by_vectors; /* of a map: out's rows are contiguous, strides fit an int, and b needs no
                          rounding */
@@ -115,6 +116,7 @@ typedef struct {
     jagged_problem problem;
     float *partials;    /* (segments, 2, rows, columns) */
     int ctas_per_split; /* for each partial, or in the combine for each segment */
+    const char *last_vectors[OPERANDS];
 } split_k_params;
 
 #define MAP_SMEM_BYTES 1312 /* for the regions */

@@ -117,6 +117,8 @@ static kernel_job plan_small_gemm(jagged_plan *plan, const product_size *size, i
     const int threads = plan->main.threads = 32 * t->k_warps << t->warp_tile_bits;
     t->a.k_major = (a->values.column_stride == bytes) != a->transposed;
     t->b.k_major = (b->values.column_stride == bytes) == b->transposed;
+    t->a.last_vector = params->last_vectors[OPERAND_A];
+    t->b.last_vector = params->last_vectors[OPERAND_B];
     t->b.offset =
         lay_out_operand(&t->a, 1 << t->row_bits, size->rows.most, t->block_k, bytes, threads);
     const int b_bytes =
@@ -160,8 +162,10 @@ static void plan_split_k(jagged_plan *plan, ak_call *call) {
                   size = (int64_t)out->rows * out->columns;
     const int combine_ctas = (int)divide_up(size, COMBINE_ELEMENTS);
     float *partials = ak_reserve(call, size_product(2 * segments, size * sizeof *partials));
-    plan->split_params = (split_k_params){*p, partials, tiles};
-    plan->combine_params = (split_k_params){*p, partials, combine_ctas};
+    plan->split_params = (split_k_params){.problem = *p, partials, tiles};
+    memcpy(plan->split_params.last_vectors, plan->params.last_vectors,
+           sizeof plan->params.last_vectors);
+    plan->combine_params = (split_k_params){.problem = *p, partials, combine_ctas};
     plan->split =
         (launch){.kernel = kernel_for_dtype(JOB_JAGGED_SPLIT_K_PRODUCT, out->values.dtype),
                  .ctas = size ? 2 * segments * tiles : 0,

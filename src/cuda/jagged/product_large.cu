@@ -45,7 +45,7 @@ KERNEL(JAGGED_THREADS, 2)
             describe_tile(&item->m[threadIdx.x], (index - panel * down()) * TILE_ROWS, panel);
         }
         __syncthreads();
-        const Accumulators sums = multiply_tile();
+        const Accumulators sums = multiply_tile(params.last_vectors);
         __syncthreads();
         const sample_matrix tile = ((Shared *)scratch())->tile[OPERAND_OUT];
         store_tile(&sums, &tile);

@@ -65,11 +65,12 @@ DEVICE void start_load(const OperandLoader<K_MAJOR> &l, const operand_layout &s,
         const char *from = offset_by(l.global, row, l.stride);
         const int misalignment = misalignment_of(from),
                   left = row < rows ? bytes + misalignment : 0;
-        const uint32_t to = l.shared + row * s.pitch;
-        cp_async_zfill_if(true, to, from - misalignment, min(max(left, 0), VECTOR_BYTES));
-        cp_async_zfill_if(padded_bytes <= VECTOR_BYTES, to + VECTOR_BYTES,
-                          from - misalignment + VECTOR_BYTES,
-                          min(max(left - VECTOR_BYTES, 0), VECTOR_BYTES));
+        char *to = (char *)__cvta_shared_to_generic(l.shared + row * s.pitch);
+        UNROLL
+        for (int at = 0; at <= VECTOR_BYTES; at += VECTOR_BYTES)
+            if (at == 0 || padded_bytes <= VECTOR_BYTES)
+                copy_vector_start(to + at, from - misalignment + at,
+                                  min(max(left - at, 0), VECTOR_BYTES), s.last_vector);
     }
 }
 

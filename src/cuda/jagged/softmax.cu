@@ -151,7 +151,8 @@ DEVICE void softmax(const jagged_params *params, const WorkItem *item) {
                     NO_UNROLL
                     for (int i = 0; i <= BACKWARD; i++) {
                         const sample_matrix input = tile_at(OPERAND_A + i, start);
-                        load_staging_tile({m.first + i * tile_bytes, m.pitch}, &input);
+                        load_staging_tile({m.first + i * tile_bytes, m.pitch}, &input,
+                                          params->last_vectors[OPERAND_A + i]);
                     }
                     cp_async_wait_all();
                     __syncthreads();

@@ -20,7 +20,7 @@ KERNEL(JAGGED_THREADS, 1)(const __grid_constant__ split_k_params params) {
     if (threadIdx.x == OPERAND_B) describe_tile(&b, top_row, panel);
     __syncthreads();
 
-    const Accumulators sums = multiply_tile();
+    const Accumulators sums = multiply_tile(params.last_vectors);
     float *to = partial_at(&params, partial / 2, later);
     for_each_pair(&sums, [&](int row, int column, float x, float y) {
         row += top_row, column += panel * TILE_COLUMNS;

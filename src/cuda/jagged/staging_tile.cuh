@@ -70,7 +70,7 @@ DEVICE void for_each_cell(const sample_matrix *tile, StagingTile m, Runs runs, i
 DEVICE int locate_element(int cell, int) { return cell * ELEMENT; }
 
 // Starts to load a tile of any layout.
-DEVICE void load_staging_tile(StagingTile m, const sample_matrix *tile) {
+DEVICE void load_staging_tile(StagingTile m, const sample_matrix *tile, const char *last_vector) {
     const Runs runs = runs_of(tile, m);
     if (!runs.vectorized)
         return for_each_cell(tile, m, runs, tile->columns, locate_element,
@@ -79,8 +79,8 @@ DEVICE void load_staging_tile(StagingTile m, const sample_matrix *tile) {
         tile, m, runs,
         (runs.bytes + (runs.aligned ? 0 : 2 * VECTOR_BYTES - 1 - ELEMENT)) / VECTOR_BYTES,
         [](int cell, int misalignment) { return cell * VECTOR_BYTES - misalignment; },
-        [](char *to, char *from, int bytes) {
-            cp_async_zfill(to, from, min(bytes, VECTOR_BYTES));
+        [=](char *to, char *from, int bytes) {
+            copy_vector_start(to, from, min(bytes, VECTOR_BYTES), last_vector);
         });
 }
 

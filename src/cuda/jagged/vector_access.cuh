@@ -44,3 +44,14 @@ DEVICE float float_of(Element bits) { return load_float(&bits, math_dtype(MATH))
 DEVICE Element element_from(float x) {
     return sizeof(Element) == 4 ? bits_of_float(x) : pack_halves(x, 0);
 }
+
+// Starts to copy a vector's first `bytes`, followed by zeros. cp.async fetches all 16 whatever it
+// keeps, so the vector in which a tensor ends goes element by element.
+template <bool WHOLE_LINE = false>
+DEVICE void copy_vector_start(void *to, const char *from, int bytes, const char *last_vector) {
+    if (__builtin_expect(from <= last_vector, 1))
+        return WHOLE_LINE ? cp_async_zfill_l2(to, from, bytes) : cp_async_zfill(to, from, bytes);
+    NO_UNROLL
+    for (int at = 0; at < VECTOR_BYTES; at += ELEMENT)
+        *(Element *)((char *)to + at) = load_if<ELEMENT>(from + at, at < bytes);
+}
