@@ -39,11 +39,15 @@ INLINE row_run rows_from(const view *v, int sample, int head, int first, int cou
     return shifted_run(MAP_ROWS - count, shift);
 }
 
-/* The same rows of a later head. */
-INLINE row_run heads_on(row_run run, const view *v, unsigned heads) {
+INLINE row_run shifted_by(row_run run, uint64_t bytes) {
     const uint64_t shift = (uint64_t)run.coarse << MAP_COARSE_BITS | (uint64_t)run.fine
                                                                          << MAP_FINE_BITS;
-    return shifted_run(run.row, shift + heads * (uint64_t)v->head_stride);
+    return shifted_run(run.row, shift + bytes);
+}
+
+/* The same rows of a later head. */
+INLINE row_run heads_on(row_run run, const view *v, unsigned heads) {
+    return shifted_by(run, heads * (uint64_t)v->head_stride);
 }
 
 INLINE row_run query_run(const view *v, const sequence *s, int head, range queries) {

@@ -28,7 +28,8 @@ static int score_mods_of(design d, const attention_problem *p) {
                                       [BACKWARD] = JOB_SM90_FUSED_BACKWARD,
                                       [SHORT_FORWARD] = JOB_SM90_SHORT_FORWARD,
                                       [SHORT_BACKWARD] = JOB_SM90_SHORT_BACKWARD};
-    const int wanted = ak_score_mods_for(p, d == FORWARD || d == SHORT_FORWARD);
+    const int wanted =
+        d == FORWARD ? ak_sm90_forward_mods(p) : ak_score_mods_for(p, d == SHORT_FORWARD);
     if (wanted <= ALL_MODS) return wanted;
     const kernel *k = variant_for(jobs[d], p, wanted);
     return k ? k->score_mods : ALL_MODS;

@@ -15,6 +15,16 @@ view ak_reserve_fragments(const tile_bias_params *tiles, int64_t bytes_each, ak_
                   .dtype = tiles->bias.dtype};
 }
 
+static bias_rows rows_of_copy(const attention_problem *p, view stored) {
+    const int bytes = dtype_bytes(stored.dtype);
+    stored.column_stride = (int64_t)WARP_ROWS * bytes;
+    view rows = fragments_by_pair(p, stored);
+    const int64_t m_tile_stride = rows.row_stride;
+    rows.row_stride = stored.row_stride / WARP_ROWS;
+    rows.column_stride = bytes;
+    return (bias_rows){rows, m_tile_stride};
+}
+
 static void plan_tile_bias(input_plan *plan, attention_problem *p, ak_call *call) {
     tile_bias_params *tiles = &plan->tile_params;
     const int shift = WARP_ROWS * fragments_before(p);
@@ -33,7 +43,11 @@ static void plan_tile_bias(input_plan *plan, attention_problem *p, ak_call *call
     tiles->rows = (int)divide_up(tiles->queries, WARP_ROWS);
     tiles->runs = (int)divide_up(tiles->keys, (int64_t)WARP_ROWS * TILE_BIAS_WARPS);
     tiles->fragments = ak_reserve_fragments(tiles, sizeof(bias_fragment), call);
-    p->bias_fragments = fragments_by_pair(p, tiles->fragments);
+    tiles->by_rows = plan->bias_by_tma;
+    if (tiles->by_rows)
+        plan->bias = rows_of_copy(p, tiles->fragments);
+    else
+        p->bias_fragments = fragments_by_pair(p, tiles->fragments);
     plan->tile_bias =
         (launch){.kernel = only_kernel(JOB_TILE_BIAS),
                  .ctas = (int64_t)tiles->samples * tiles->heads * tiles->rows * tiles->runs,
@@ -57,15 +71,19 @@ static void plan_trim_keys(input_plan *plan, attention_problem *p, ak_call *call
                                .threads = TRIM_THREADS,
                                .pdl = true};
     const int64_t stride = p->mask.sample_stride ? sizeof(kept_keys) : 0;
-    /* Blocks must start where the fragments of a bias do. */
-    if (!has(&p->bias_fragments)) p->key_begin = (integers){kept, stride, false};
+    /* Blocks must start where a bias's fragments or vectors do. */
+    if (!has(&p->bias_fragments) && !plan->bias_by_tma)
+        p->key_begin = (integers){kept, stride, false};
     p->key_end = (integers){kept + offsetof(kept_keys, end), stride, false};
     p->mask_holes = (integers){kept + offsetof(kept_keys, holes), stride, false};
 }
 
 void ak_plan_inputs(input_plan *plan, attention_problem *p, tensor_use out, ak_call *call) {
     ak_repack_problem(&plan->repacked, p, out, call);
-    if (has(&p->bias) && ak_suits_fragments(p, out == WRITTEN)) plan_tile_bias(plan, p, call);
+    if (plan->bias_by_tma && ak_is_bias_in_rows(p))
+        plan->bias = (bias_rows){p->bias, WARP_ROWS * p->bias.row_stride};
+    else if (has(&p->bias) && ak_suits_fragments(p, out == WRITTEN))
+        plan_tile_bias(plan, p, call);
     if (has(&p->mask)) plan_trim_keys(plan, p, call);
 }
 

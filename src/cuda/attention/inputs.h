@@ -14,12 +14,15 @@ typedef struct {
     launch trim_keys, tile_bias;
     trim_params trim_params;
     tile_bias_params tile_params;
+    bool bias_by_tma; /* set before planning, if the kernel wants `bias` in place of fragments */
+    bias_rows bias;
 } input_plan;
 
 /* Makes the plan do nothing. A tiny call would notice the zeroing of all of it. */
 static inline void clear_input_plan(input_plan *plan) {
     plan->repacked.count = plan->repacked.gathered_columns = 0;
     plan->mask.pairs.dtype = AK_ABSENT;
+    plan->bias_by_tma = false;
     plan->trim_keys.ctas = plan->tile_bias.ctas = 0;
 }
 

@@ -43,6 +43,14 @@ DEVICE bool load_vectors(const tile_bias_params *params, const char *plane, int 
     return true;
 }
 
+DEVICE void store_rows(const tile_bias_params *params, char *first, int first_key, MTile from) {
+    const int row = threadIdx.x / (KEYS / 8), column = threadIdx.x % (KEYS / 8) * 8;
+    const int key = first_key + column;
+    if (key / WARP_ROWS * WARP_ROWS >= params->keys) return;
+    *(uint4 *)(first + row * (params->fragments.row_stride / WARP_ROWS) + 2L * key) =
+        *(uint4 *)&from[row][column];
+}
+
 KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
     __shared__ __align__(16) MTile m_tile;
     unsigned sample = blockIdx.x;
@@ -54,6 +62,9 @@ KERNEL(THREADS, 8)(const __grid_constant__ tile_bias_params params) {
         load_elements(&params, plane, WARP_ROWS * row, KEYS * run, m_tile);
     __syncthreads();
 
+    if (params.by_rows)
+        return store_rows(&params, view_at(&params.fragments, sample, head, row, 0), KEYS * run,
+                          m_tile);
     const int warp = threadIdx.x / 32, column = TILE_BIAS_WARPS * run + warp;
     if (WARP_ROWS * column >= params.keys) return;
     uint32_t x[4];

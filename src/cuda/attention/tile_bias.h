@@ -10,6 +10,7 @@
 typedef struct {
     view bias;
     view fragments; /* a row for each 16 queries, and a column for each 16 keys */
+    bool by_rows;   /* each 16 queries' elements are a row-major matrix instead, for TMA */
     view sums;      /* likewise, to clear; optional */
     int samples, heads, queries, keys;
     range distances; /* key - query is in this range, or else the element is 0 */
@@ -23,6 +24,12 @@ typedef struct {
     float scale;
     int entries; /* of the table, or 0 if the bias is not by distance */
 } convert_grad_bias_params;
+
+/* Where TMA finds the bias of a warp's 16 queries: `rows` has those of queries 0 to 15. */
+typedef struct {
+    view rows;
+    int64_t m_tile_stride;
+} bias_rows;
 
 /* Whether one row of fragments serves all queries. It does if they share a row of the bias. And by
  * distance in a line, the fragments on a diagonal are equal, so the row starts at the bottom left

@@ -53,6 +53,10 @@ template <int COUNT> DEVICE void cap_products(const attention_problem *p, float 
     for (int i = 0; i < COUNT; i++) s[i] = __fmul_rn(cap, tanh_approx(s[i] * inverse));
 }
 
+DEVICE float with_bias(float product, float scale, uint16_t bias) {
+    return fmaf(product, scale, load_float(&bias, math_dtype(MATH)));
+}
+
 template <int COUNT, bool TRANSPOSED, int FETCHED>
 DEVICE void add_fetched(FragmentCoord at, const Fetched<FETCHED> &f, float *s) {
     UNROLL
@@ -60,7 +64,6 @@ DEVICE void add_fetched(FragmentCoord at, const Fetched<FETCHED> &f, float *s) {
         s[i] = fmaf(-f.slope, fabsf(f.distance + (query_of<TRANSPOSED>(i) - key_of<TRANSPOSED>(i))),
                     s[i]);
     if (SCORE_MODS != ONLY_BIAS) return;
-    for_each_in_fragments<COUNT, TRANSPOSED>(f.bias, [&](int i, uint16_t x) {
-        s[i] = fmaf(s[i], at.p->scale, load_float(&x, math_dtype(MATH)));
-    });
+    for_each_in_fragments<COUNT, TRANSPOSED>(
+        f.bias, [&](int i, uint16_t x) { s[i] = with_bias(s[i], at.p->scale, x); });
 }

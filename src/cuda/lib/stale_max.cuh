@@ -9,10 +9,11 @@
 #include "cuda/lib/exponent.cuh"
 #include "cuda/lib/scores.cuh"
 
-// What a first try at a block keeps of row_max. For scaled scores it is minus row_max. Otherwise it
-// is minus the offset, or under a huge row_max makes every weight infinite, which brings on a redo.
+// What a first try at a block keeps of row_max. In the general variants it is minus row_max.
+// Otherwise it is minus the offset, or under a huge row_max makes every weight infinite, which
+// brings on a redo.
 DEVICE float first_try_term(float row_max, float to_log2) {
-    return SCALED_SCORES               ? -row_max
+    return SCORE_MODS == ALL_MODS      ? -row_max
            : is_huge(row_max, to_log2) ? FLT_MAX
                                        : __fmul_rn(-row_max, to_log2);
 }

@@ -11,7 +11,7 @@ static sm90_forward_shape shape_of(const kernel *k) {
 static const kernel *find_variant(const attention_request *r) {
     const kernel_job job =
         has_prepared_mask(r->problem) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
-    const kernel *k = variant_for(job, r->problem, ak_score_mods_for(r->problem, true));
+    const kernel *k = variant_for(job, r->problem, ak_sm90_forward_mods(r->problem));
     return k && sm90_box_keys(r->problem, shape_of(k).block_keys) ? k : NULL;
 }
 
@@ -21,6 +21,7 @@ static double cost(const attention_request *r) {
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_plan *plan) {
+    plan->inputs.bias_by_tma = plan->main.kernel->score_mods == ONLY_BIAS;
     return ak_plan_tma_forward(r, shape_of(plan->main.kernel), call, plan);
 }
 

@@ -26,6 +26,7 @@ constexpr sm90_forward_shape SHAPE =
 constexpr bool Q_IN_REGISTERS =
     SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCALED_SCORES;
 #include "cuda/attention/forward/load_cells.cuh"
+#include "cuda/attention/forward/stage_bias.cuh"
 
 enum {
     STEPS = QK_HEAD_SIZE / 16,
@@ -33,9 +34,9 @@ enum {
     PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
     CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3 || SCORE_MODS == ONLY_BIAS ? 8
-                    : V_HEAD_SIZE == 256 || SCALED_SCORES     ? 16
-                                                              : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                        ? 8
+                    : V_HEAD_SIZE == 256 || SCALED_SCORES ? 16
+                                                          : 28,
 };
 
 struct Consumer {
@@ -45,7 +46,7 @@ struct Consumer {
     float sum[2];        // of this thread's weights only
     BlockIterator block; // if BACKWARDS, with its keys negated
     Fetched<BLOCK_KEYS / 2> fetched;
-    const uint32_t *first_fragment;     // of the bias
+    unsigned bias_blocks;               // that the warp has staged
     uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
@@ -117,18 +118,6 @@ template <int KEYS> DEVICE void mask_cells(const Params *params, Consumer *c) {
     }
 }
 
-// ptxas unpacks a bias between the wgmmas, where a wait for memory would hold up the ping-pong. So
-// it is fetched a whole block before.
-DEVICE void fetch_bias(Consumer *c, int key) {
-    load_fragments<BLOCK_KEYS / 2>(c->first_fragment, key, c->fetched.bias);
-}
-
-DEVICE void start_bias(const Params *params, Consumer *c) {
-    c->first_fragment = first_fragment(coord_of(params, c));
-    fetch_bias(c, c->block.key);
-    c->fetched.holes = uniform(has_holes(coord_of(params, c)));
-}
-
 // Starts the loads that the block's scores will need.
 template <int KEYS, Masking MASKING> DEVICE void look_ahead(const Params *params, Consumer *c) {
     if (MASKING == MAY_MASK) request_mask_rows<KEYS>(params, c);
@@ -145,6 +134,18 @@ template <int KEYS> DEVICE void finish_masked_scores(const Params *params, Consu
     });
 }
 
+template <int KEYS, Masking MASKING>
+DEVICE void finish_biased_scores(const Params *params, Consumer *c) {
+    add_staged_bias<KEYS / 2>(params->problem.scale, c->bias_blocks++, c->s);
+    if (MASKING == UNMASKED || c->block.key < c->last_key)
+        request_bias(params, c->block.key + BLOCK_KEYS);
+    if (MASKING == UNMASKED) return;
+    if (__builtin_expect(c->fetched.holes, 0))
+        apply_padding_mask<KEYS / 2, false>(coord_of(params, c), c->s);
+    apply_mask<KEYS / 2>(coord_of(params, c), c->s, masks_start(c->block),
+                         masks_end(c->block, KEYS));
+}
+
 // Leaves the block's finished scores in s.
 template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
@@ -153,7 +154,9 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-    if (MASKING == UNMASKED) {
+    if (SCORE_MODS == ONLY_BIAS) {
+        finish_biased_scores<KEYS, MASKING>(params, c);
+    } else if (MASKING == UNMASKED) {
         begin_scores<KEYS / 2>(&params->problem, c->s);
         add_fetched<KEYS / 2, false>(coord_of(params, c), c->fetched, c->s);
     } else if (PREPARED_MASKS) {
@@ -161,7 +164,6 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     } else {
         finish_masked_scores<KEYS>(params, c);
     }
-    if (SCORE_MODS == ONLY_BIAS) fetch_bias(c, c->block.key + BLOCK_KEYS);
 }
 
 DEVICE void await_pv(Consumer *c) {
@@ -203,7 +205,10 @@ DEVICE void end_block(Consumer *c) {
 }
 
 template <int KEYS> DEVICE void first_block(const Params *params, Consumer *c) {
-    if (SCORE_MODS == ONLY_BIAS) start_bias(params, c);
+    if (SCORE_MODS == ONLY_BIAS) {
+        start_bias(params, tile_of(c), c->block.key);
+        c->fetched.holes = uniform(has_holes(coord_of(params, c)));
+    }
     consumer_wait(&smem.kv_pipeline[K], c->item);
     look_ahead<KEYS, MAY_MASK>(params, c);
     ping_pong_wait(c->warpgroup);
@@ -376,7 +381,8 @@ DEVICE void sit_out_tile(Consumer *c, int blocks) {
 
 DEVICE void consume(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
-    c->tiles = c->item = 0;
+    c->tiles = c->item = c->bias_blocks = 0;
+    if (SCORE_MODS == ONLY_BIAS) set_up_bias();
     c->warpgroup = warpgroup;
     if (warpgroup == CONSUMERS - 1) ping_pong_signal<CONSUMERS>(warpgroup);
     for (;;) {

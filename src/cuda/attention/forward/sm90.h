@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/cache.h"
+#include "cuda/attention/tile_bias.h"
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
@@ -32,15 +33,20 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
 CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool masked) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
      * score mods need its registers, and a prepared mask's tile is a stripe. */
-    const bool heavy = has_scaled_scores(score_mods) || score_mods == ONLY_DROPOUT || masked;
+    const bool heavy = score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked;
     const int consumers = head_size == 64 && !heavy ? 3 : 2;
     const int block_keys = head_size <= 128   ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
                            : heavy            ? 64
                                               : 80;
     const int q_stages = head_size == 64 ? 2 : 1;
-    const int kv_stages = head_size == 64 ? 4 : head_size <= 128 ? 3 : 2;
-    return pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
+    /* A block of the bias takes the place of a stage. */
+    const bool stages_bias = score_mods == ONLY_BIAS;
+    const int kv_stages = (head_size == 64 ? 4 : head_size <= 128 ? 3 : 2) - stages_bias;
+    sm90_forward_shape shape =
+        pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
+    if (stages_bias) shape.smem_bytes += shape.tile_rows * block_keys * 2 + 1024;
+    return shape;
 }
 
 /* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
@@ -57,5 +63,7 @@ typedef struct {
     attention_problem problem;
     tile_scheduler scheduler;
     float scale_log2;
-    int box_keys; /* the rows of a box of k or v */
+    int box_keys;      /* the rows of a box of k or v */
+    bias_rows bias_at; /* these two only for ONLY_BIAS */
+    CUtensorMap bias;
 } sm90_forward_params;

@@ -24,5 +24,9 @@ ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape sh
     TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
     TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));
     TRY(ak_map_rows(&params.out, &p->out, p->v_head_size, WARP_ROWS));
+    if (plan->inputs.bias_by_tma) {
+        params.bias_at = plan->inputs.bias;
+        TRY(ak_map_rows(&params.bias, &params.bias_at.rows, p->keys.rows, WARP_ROWS));
+    }
     return ak_launch(context, &plan->main, &params);
 }

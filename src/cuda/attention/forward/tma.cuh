@@ -63,7 +63,15 @@ CONSTEXPR int block_bytes(int which) {
 
 // The stages of K and V are equally wide, since either must hold half of the output.
 typedef Matrix<BLOCK_KEYS, max_int(QK_HEAD_SIZE, V_HEAD_SIZE)> KvBlock;
-struct Shared {
+// Each consumer warp stages the bias of its own rows: see stage_bias.cuh.
+template <bool STAGES_BIAS> struct BiasStages {};
+template <> struct BiasStages<true> {
+    Matrix<WARP_ROWS, BLOCK_KEYS> bias[4 * CONSUMERS];
+    __align__(1024) uint64_t bias_full[4 * CONSUMERS];
+    row_run bias_runs[4 * CONSUMERS];
+};
+
+struct __align__(1024) Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
     KvBlock kv[2][KV_STAGES];
     ForwardTile tiles[TILE_STAGES];

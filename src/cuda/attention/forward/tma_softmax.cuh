@@ -11,12 +11,14 @@ DEVICE float to_log2(const Params *params) { return SCALED_SCORES ? LOG2_E : par
 template <int FROM, int TO>
 DEVICE void try_weights(const Params *params, const float *s, const float *terms, float *w,
                         float *sum) {
-    if (SCORE_MODS == ONLY_BIAS)
-        exponentiate_biased<FROM, TO>(s, -terms[0], -terms[1], w, sum);
-    else if (SCALED_SCORES)
+    if (SCORE_MODS == ALL_MODS)
         exponentiate<FROM, TO>(s, {{-terms[0], 0}, {-terms[1], 0}}, to_log2(params), w, sum);
     else
         exponentiate<FROM, TO>(s, {{0, -terms[0]}, {0, -terms[1]}}, to_log2(params), w, sum);
+    // A bias can be so low that even the term of a huge row_max leaves its weight 0.
+    UNROLL
+    for (int r = 0; r < 2 && SCORE_MODS == ONLY_BIAS && FROM > 0; r++)
+        if (terms[r] == FLT_MAX) sum[r] = INFINITY;
 }
 
 template <int COUNT>
