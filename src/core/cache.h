@@ -14,13 +14,17 @@ typedef struct {
 INLINE bool is_mapped(const key_map *m) { return m->table.data || m->ring.value; }
 INLINE bool has_page_ends(const key_map *m) { return m->page_size.value || m->ring.value; }
 
+INLINE int64_t table_entry(const key_map *m, int sample, int entry) {
+    integers column = m->table;
+    column.data += entry * m->entry_stride;
+    return integer_at(&column, sample);
+}
+
 INLINE key_place place_key(const key_map *m, int sample, int key) {
     const int slot = modulo(key, m->ring), entry = quotient(slot, m->page_size);
     key_place at = {sample, slot - entry * m->page_size.value};
     if (!m->table.data) return at;
-    integers column = m->table;
-    column.data += entry * m->entry_stride;
-    const int64_t page = integer_at(&column, sample);
+    const int64_t page = table_entry(m, sample, entry);
     at.page = (uint64_t)page < (uint64_t)m->pages ? (int)page : -1;
     return at;
 }

@@ -105,7 +105,13 @@ ak_variants(sum_terms convert_grad_bias)
 
 ak_job(decode attention/decode/decode.cu any DETERMINISTIC=0)
 ak_job(decode_deterministic attention/decode/decode.cu any DETERMINISTIC=1)
-ak_job(append attention/decode/append.cu any)
+ak_job(append attention/decode/append.cu any QUANTISES=0)
+ak_job(append_8_bit attention/decode/append.cu any QUANTISES=1)
+ak_job(serve attention/serve/serve.cu any CACHE_FORMAT=AK_ABSENT)
+ak_job(serve_e4m3 attention/serve/serve.cu any CACHE_FORMAT=AK_E4M3)
+ak_job(serve_int8 attention/serve/serve.cu any CACHE_FORMAT=AK_I8)
+ak_job(serve_schedule attention/serve/schedule.cu any)
+ak_job(serve_combine attention/serve/combine.cu any)
 ak_job(merge attention/merge/forward.cu any)
 ak_job(merge_backward attention/merge/backward.cu any)
 
@@ -113,7 +119,11 @@ ak_variants(decode decode_deterministic MATH f16 bf16 HEAD_SIZES 64 128 256)
 ak_variants(decode decode_deterministic MATH f16 bf16 HEAD_SIZES 128 256 SCORE_MODS 1)
 ak_variants(decode decode_deterministic MATH f32 HEAD_SIZES 64 128 256 SCORE_MODS 1)
 ak_variants(append MATH f16 bf16 f32 HEAD_SIZES 128 256)
-ak_variants(merge merge_backward)
+ak_variants(append_8_bit MATH f16 bf16 HEAD_SIZES 128 256)
+ak_variants(serve MATH f16 bf16 f32 HEAD_SIZES 64 128 256)
+ak_variants(serve_e4m3 serve_int8 MATH f16 HEAD_SIZES 64 128 256) # for bf16 queries too
+ak_variants(serve_combine HEAD_SIZES 64 128 256)
+ak_variants(serve_schedule merge merge_backward)
 
 # ---- Windows. A family's jobs are in the order of window_pass. ----
 

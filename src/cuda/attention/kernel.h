@@ -12,6 +12,7 @@
 typedef struct {
     const attention_problem *problem;
     const decode_problem *step; /* if the problem is a decode step's, and else NULL */
+    bool routes;                /* a tiled forward takes that step's long samples */
     feature_set features;
     const gpu *device;
     kernel_families families;
@@ -57,6 +58,8 @@ enum {
     /* core/sequence.h, through the tile scheduler */
     SEQUENCE_FEATURES = FEATURE_VARLEN_Q | FEATURE_VARLEN_K | FEATURE_WINDOW | FEATURE_DIAGONAL |
                         FEATURE_KEY_BEGIN | FEATURE_KEY_END,
+    /* decode/append.cu, after which a step is a problem of plain attention */
+    PREFILL_FEATURES = FEATURE_RAGGED_STEP | FEATURE_SLOTS | FEATURE_NEW_IN_LENGTHS,
     /* lib/scores.cuh and backward/softmax_backward.cuh */
     SCORE_MOD_FEATURES = FEATURE_MASK | FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP |
                          FEATURE_DROPOUT | FEATURE_UPPER_TRIANGLE | FEATURE_UNUSUAL_SCALE,

@@ -89,7 +89,9 @@ DEVICE unsigned list_samples(const attention_problem *p, const tile_scheduler *s
     for (int i = 0; i < HELD; i++) {
         const int sample = base + i * LIST_THREADS + threadIdx.x;
         if (sample - lane_id() >= valid) break;
-        const sequence s = sample < valid ? lengths_of(queries[i].used, keys[i].used) : sequence{};
+        const integers *tiled = &scheduler->route.tiled;
+        const bool listed = sample < valid && (!tiled->data || integer_at(tiled, sample));
+        const sequence s = listed ? lengths_of(queries[i].used, keys[i].used) : sequence{};
         const int by_length = length_class(streamed_rows(scheduler, &s));
         const int first_short = length_class(SHORT_LENGTH);
         const bool is_short = by_length >= first_short;
@@ -149,7 +151,9 @@ DEVICE void interleave(const tile_scheduler *scheduler, unsigned slots) {
 KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     const attention_problem *p = &params.problem;
     const tile_scheduler *scheduler = &params.schedulers[blockIdx.x];
-    if (scheduler->checked_beside) pdl_wait();
+    const int *idle_ctas = scheduler->route.idle_ctas;
+    // A kernel that starts beside the main one relies on all before this one being complete.
+    if (scheduler->checked_beside || idle_ctas) pdl_wait();
     pdl_launch_dependents();
     first_invalid = p->samples;
     has_padding_rows = p->samples == 0;
@@ -165,8 +169,10 @@ KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     }
     if (scheduler->interleaved) interleave(scheduler, slots);
     const int valid = first_invalid;
-    const unsigned all =
-        has_padding_rows || valid < p->samples ? list_others(p, scheduler, valid, slots) : slots;
+    const unsigned all = !idle_ctas && (has_padding_rows || valid < p->samples)
+                             ? list_others(p, scheduler, valid, slots)
+                             : slots;
     if (threadIdx.x == 0)
-        *scheduler->list = {0, all * scheduler->heads, valid, slots * scheduler->heads};
+        *scheduler->list = {idle_ctas ? 0U - *idle_ctas : 0, all * scheduler->heads, valid,
+                            slots * scheduler->heads};
 }

@@ -2,13 +2,14 @@
 
 #include "cuda/attention/score_mods.h"
 
-extern const attention_kernel ak_decode_kernel, ak_few_queries_forward, ak_short_forward,
-    ak_sm100_forward, ak_sm90_forward, ak_sm80_forward, ak_short_backward, ak_fused_backward,
-    ak_sm90_backward, ak_sm80_backward;
+extern const attention_kernel ak_decode_kernel, ak_serve_kernel, ak_few_queries_forward,
+    ak_short_forward, ak_sm100_forward, ak_sm90_forward, ak_sm80_forward, ak_short_backward,
+    ak_fused_backward, ak_sm90_backward, ak_sm80_backward;
 
 /* Each table goes from the most specialised kernel to the most general. */
 static const attention_kernel *const forward_table[] = {
     &ak_decode_kernel,       /* decode/decode.c */
+    &ak_serve_kernel,        /* serve/serve.c */
     &ak_few_queries_forward, /* forward/few_queries.c */
     &ak_short_forward,       /* forward/short.c */
     &ak_sm100_forward,       /* forward/sm100.c */

@@ -23,6 +23,13 @@ typedef struct __attribute__((aligned(16))) {
     range queries;       /* its rows, which spares short tiles a trip to the offsets */
 } tile_slot;
 
+/* Given if the kernel shares a ragged step with serve/serve.cu, which takes the other sequences
+ * and the rows of none. */
+typedef struct {
+    integers tiled;       /* 0 for a sample that gets no tiles */
+    const int *idle_ctas; /* a persistent kernel's last CTAs, this many, leave their SMs at once */
+} tile_route;
+
 typedef struct {
     int tile_rows;
     bool over_keys;   /* tiles hold keys and stream queries, instead of the reverse */
@@ -49,6 +56,7 @@ typedef struct {
 
     tile_list *list; /* in the workspace; may be NULL if dense */
     fault_record faults;
+    tile_route route;
 } tile_scheduler;
 
 typedef struct {

@@ -1,64 +1,10 @@
-// The combine step of split-KV inside the decode kernel: the arithmetic, and the two ways in which
-// partials pass between CTAs. A warp combines one row.
-//
-// Partials keep row_max and sum apart, unlike those of core/merge.h, so combining takes no
-// logarithm and loses nothing under huge scores.
+// The two ways in which partials pass between the CTAs of decode.cu.
 #pragma once
 
-#include "core/score.h"
+#include "cuda/attention/decode/partial.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/global_memory.cuh"
 #include "cuda/ptx/sm90.cuh"
-
-enum { LANE_COLUMNS = HEAD_SIZE / 32 };
-
-struct alignas(min_int(16, 4 * LANE_COLUMNS)) Columns {
-    float x[LANE_COLUMNS];
-};
-
-// A row's online softmax over some of its keys.
-struct Partial {
-    Columns o; // the lane's columns of the output, not yet divided by `sum`
-    float row_max, sum;
-};
-
-DEVICE Partial empty_partial() { return {{}, LOWEST_MAX, 0}; }
-
-// One integer reduction: flipping a negative number's other bits orders floats as integers.
-DEVICE float warp_max(float x) {
-    const auto ordered = [](int bits) { return bits ^ (bits >> 31 & INT32_MAX); };
-    return __int_as_float(ordered(__reduce_max_sync(ALL_LANES, ordered(__float_as_int(x)))));
-}
-
-// Adds up to BATCH partials to `total`, with all their loads in flight together. `o` points at the
-// lane's columns of the first, and `stats` at its row_max and sum. The strides count floats.
-template <int BATCH, int O_STRIDE, int STATS_STRIDE>
-DEVICE void add_partials(Partial *total, const float *o, const float *stats, int count) {
-    const int own = lane_id() % BATCH;
-    float2 max_and_sum = {LOWEST_MAX, 0};
-    if (own < count) max_and_sum = *(const float2 *)(stats + own * STATS_STRIDE);
-    Columns loaded[BATCH] = {};
-    UNROLL
-    for (int i = 0; i < BATCH; i++)
-        if (i < count) loaded[i] = *(const Columns *)(o + i * O_STRIDE);
-
-    const float row_max = fmaxf(total->row_max, warp_max(max_and_sum.x));
-    const float rescale = ex2((total->row_max - row_max) * LOG2_E),
-                own_weight = ex2((max_and_sum.x - row_max) * LOG2_E);
-    float sum = own_weight * max_and_sum.y;
-    UNROLL
-    for (int step = 1; step < BATCH; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
-    total->row_max = row_max;
-    total->sum = total->sum * rescale + sum;
-    UNROLL
-    for (int c = 0; c < LANE_COLUMNS; c++) total->o.x[c] *= rescale;
-    UNROLL
-    for (int i = 0; i < BATCH; i++) {
-        const float weight = __shfl_sync(ALL_LANES, own_weight, i);
-        UNROLL
-        for (int c = 0; c < LANE_COLUMNS; c++) total->o.x[c] += weight * loaded[i].x[c];
-    }
-}
 
 // ---- Within a cluster ----
 //

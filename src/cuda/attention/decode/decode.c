@@ -1,26 +1,12 @@
 /* The table's row for decode.cu: a few queries over many keys, with GQA packing and a stream-K
  * partition. It serves decode steps, and calls of attention that look like one. */
+#include "cuda/attention/decode/decode.h"
+
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/plan.h"
 
 #define CLUSTER_ROUNDS 8
 #define LONG_PARTITION_ROUNDS 8
-
-static bool is_in_vectors(const view *v, int64_t chunk_stride, int columns) {
-    const int bytes = dtype_bytes(v->dtype);
-    const uint64_t address_bits =
-        (uintptr_t)v->data | (uint64_t)(v->sample_stride | v->head_stride | v->row_stride |
-                                        chunk_stride | (int64_t)columns * bytes);
-    return address_bits % VECTOR_BYTES == 0 && v->column_stride == bytes;
-}
-
-static bool is_k_in_vectors(const attention_problem *p) {
-    return is_in_vectors(&p->k, p->cache.k_chunk_stride, p->head_size);
-}
-
-static bool is_v_in_vectors(const attention_problem *p) {
-    return is_in_vectors(&p->v, 0, p->v_head_size);
-}
 
 /* The features that need no variant with score mods. */
 enum {
@@ -47,7 +33,7 @@ static int64_t count_row_tiles(const attention_problem *p) {
 /* A tiled forward takes as long for 128 queries of a head as the decode kernel does for 16, and
  * has more trouble to divide the keys. In a deterministic step it cannot divide them at all, so
  * the decode kernel takes what it would at least halve the time of, were the sample alone. */
-static bool has_few_queries(const attention_request *r) {
+bool ak_has_few_queries(const attention_request *r) {
     const attention_problem *p = r->problem;
     const int64_t row_tiles = count_row_tiles(p);
     if (row_tiles <= p->group) return true;
@@ -58,7 +44,8 @@ static bool has_few_queries(const attention_request *r) {
 }
 
 static double cost(const attention_request *r) {
-    return (r->step || is_like_decode(r->problem)) && has_few_queries(r) ? PREFERRED : LAST_RESORT;
+    return (r->step || is_like_decode(r->problem)) && ak_has_few_queries(r) ? PREFERRED
+                                                                            : LAST_RESORT;
 }
 
 typedef struct {
@@ -72,10 +59,12 @@ static int half_smem(const gpu *device) { return device->smem_bytes / 2 - 1024; 
  * would take for a sample. Samples of one length are split in the same places, or not at all,
  * unless they are long and that would load the SMs unevenly. If there is room, a sample's splits
  * make whole clusters. */
-static stream_k_plan plan_stream_k(int64_t ctas_per_partition, int samples, int64_t rounds,
-                                   int partial_bytes, decode_shape shape, const gpu *device) {
+static stream_k_plan plan_stream_k(const decode_problem *d, int64_t ctas_per_partition,
+                                   int64_t rounds, int partial_bytes, decode_shape shape,
+                                   const gpu *device) {
+    const int samples = d->attention.samples;
     const bool wants_two = ctas_per_partition * samples > device->sms;
-    const int ctas = device->sms * (wants_two && shape.smem_bytes <= half_smem(device) ? 2 : 1);
+    const int ctas = device->sms * resident_ctas(d, device, shape.smem_bytes, 1 + wants_two);
     const int most =
         clamp_int(min_i64(ctas / ctas_per_partition, rounds * samples), 1, MAX_PARTITIONS);
     const int aligned = most < samples ? (int)divide_up(samples, divide_up(samples, most))
@@ -96,13 +85,14 @@ static stream_k_plan plan_stream_k(int64_t ctas_per_partition, int samples, int6
 
 /* A long sample has enough splits to fill the GPU alone. `rounds` comes from the capacity, but only
  * rules out counts that no sample reaches, and so changes no bit. */
-static stream_k_plan plan_fixed_splits(int64_t ctas_per_partition, int samples, int rounds,
-                                       decode_shape shape, const gpu *device) {
+static stream_k_plan plan_fixed_splits(const decode_problem *d, int64_t ctas_per_partition,
+                                       int rounds, decode_shape shape, const gpu *device) {
     const int filling =
         ctas_per_partition < device->sms ? max_int(device->sms / (int)ctas_per_partition, 2) : 1;
     const int num_splits = count_fixed_splits(rounds, filling);
-    const int ctas = device->sms * (shape.smem_bytes <= half_smem(device) ? 2 : 1);
-    const int64_t partitions = min_i64(ctas / ctas_per_partition, (int64_t)samples * num_splits);
+    const int ctas = device->sms * resident_ctas(d, device, shape.smem_bytes, 2);
+    const int64_t partitions =
+        min_i64(ctas / ctas_per_partition, (int64_t)d->attention.samples * num_splits);
     return (stream_k_plan){clamp_int(partitions, 1, MAX_PARTITIONS), 1, num_splits};
 }
 
@@ -128,8 +118,8 @@ static ak_status plan_step(const decode_problem *d, const gpu *device, ak_call *
     const int partial_bytes = tile_rows * partial_floats(k->head_size) * (int)sizeof(float);
     const stream_k_plan stream =
         p->deterministic
-            ? plan_fixed_splits(ctas_per_partition, p->samples, rounds, shape, device)
-            : plan_stream_k(ctas_per_partition, p->samples, rounds, partial_bytes, shape, device);
+            ? plan_fixed_splits(d, ctas_per_partition, rounds, shape, device)
+            : plan_stream_k(d, ctas_per_partition, rounds, partial_bytes, shape, device);
     const unsigned max_iters = INT32_MAX / p->samples / stream.max_splits;
     if (rows > INT32_MAX || ctas_per_partition > MAX_CTAS / stream.partitions || !max_iters)
         return ak_too_many_ctas();

@@ -122,7 +122,8 @@ DEVICE bool attend_to_split(const Params *params, Work w, unsigned nth) {
         add_weighted_rows(o, s, tiles[V]);
         if (more) load_tile(tiles[V], cache_of(params, V), w.kv_head, next);
     }
-    store_warp_partials(w, &softmax, o[0]);
+    store_warp_partials(softmax.row_max, softmax.sum, o[0], w.rows, smem.warps[warp].o, smem.stats,
+                        warp);
     return __syncthreads_or(bad_page);
 }
 

@@ -5,30 +5,6 @@
 #include "cuda/attention/decode/prologue.cuh"
 #include "cuda/lib/softmax.cuh"
 
-// An element of a warp's partials. Columns are swizzled, or the rows would share banks.
-DEVICE float *warp_o(int warp, int row, int column) {
-    return &smem.warps[warp].o[row][column ^ row % 4 * 8];
-}
-
-// Moves a warp's accumulator fragments to shared memory, over its K and V tiles.
-DEVICE void store_warp_partials(Work w, const Softmax *softmax, const float *o) {
-    const int warp = warp_id(), pair = lane_id() % 4;
-    const float sums[] = {reduce_row_sum(softmax->sum[0]), reduce_row_sum(softmax->sum[1])};
-    __syncwarp();
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-        const int row = lane_id() / 4 + 8 * r;
-        if (row >= w.rows) break;
-        smem.stats[row][warp] = {softmax->row_max[r], sums[r]};
-        UNROLL
-        for (int step = 0; step < STEPS; step++) {
-            const float *x = o + 8 * step + 2 * r;
-            *(float2 *)warp_o(warp, row, 16 * step + 2 * pair) = {x[0], x[1]};
-            *(float2 *)warp_o(warp, row, 16 * step + 2 * pair + 8) = {x[4], x[5]};
-        }
-    }
-}
-
 // Sends a row's partial to the CTA of the sample's first split. There it returns true, with the
 // total of all splits in `partial`. That split ends its partition, so the wait delays no other
 // work.
@@ -51,39 +27,18 @@ DEVICE bool combine_in_cluster(const Params *params, int row, Partial *partial, 
 // Leaves a row's partial in the workspace. For the last to arrive it returns true, with the total
 // in `partial`. Splits are added by index, so the order of arrival changes no bit.
 DEVICE bool combine_in_workspace(const Params *params, int row, Partial *partial, bool *invalid) {
-    enum { BATCH = min_int(16, 64 / LANE_COLUMNS) };
     const Plan *plan = &smem.plan;
     float *partials = plan->partials + row * row_floats(params);
-    float *own = partials + plan->split * PARTIAL_FLOATS;
-    int left = plan->num_splits;
-    ((Columns *)own)[lane_id()] = partial->o;
-    // The statistics fill a whole sector, or reading them would first fetch the rest from DRAM.
-    if (lane_id() < 4) ((float2 *)(own + HEAD_SIZE))[lane_id()] = {partial->row_max, partial->sum};
+    const int count = plan->num_splits;
+    store_partial(partials + plan->split * PARTIAL_FLOATS, *partial);
     const int arrivals = DETERMINISTIC ? plan->arrivals : 1;
-    if (DETERMINISTIC && arrivals == left)
+    if (DETERMINISTIC && arrivals == count)
         __syncwarp(); // the warp has written all the partials itself
-    else if (!arrivals || !arrives_last(plan->counters + row, arrivals, left, invalid))
+    else if (!arrivals || !arrives_last(plan->counters + row, arrivals, count, invalid))
         return false;
     *partial = empty_partial();
-    NO_UNROLL
-    for (; left > 0; left -= BATCH, partials += BATCH * PARTIAL_FLOATS)
-        add_partials<BATCH, PARTIAL_FLOATS, PARTIAL_FLOATS>(
-            partial, partials + lane_id() * LANE_COLUMNS, partials + HEAD_SIZE, left);
+    add_stored_partials(partial, partials, count);
     return true;
-}
-
-// An invalid row is NaN. Otherwise a head that was not chosen gets 0 and an lse of -inf.
-DEVICE void store_result(const attention_problem *p, RowPlan row, const Partial &total,
-                         bool invalid) {
-    const bool counts = !SCORE_MODS || row.chosen || invalid;
-    const row_result result = finish_row(total.row_max, total.sum, invalid ? NAN : row.sink);
-    const float norm = result.norm * p->out_scale;
-    char *out = row.out + lane_id() * LANE_COLUMNS * p->out.column_stride;
-    UNROLL
-    for (int c = 0; c < LANE_COLUMNS; c++, out += p->out.column_stride)
-        if (lane_id() * LANE_COLUMNS + c < p->v_head_size)
-            store_float(out, O_DTYPE, counts ? total.o.x[c] * norm : 0);
-    if (row.lse && lane_id() == 0) *row.lse = counts ? result.lse : -INFINITY;
 }
 
 // An invalid sample's cache must stay as it is, and any split may be the one that finds a bad page.
@@ -99,13 +54,20 @@ DEVICE void epilogue(const Params *params, Work w, bool bad_page) {
     for (int row = warp; row < w.rows; row += WARPS) {
         Partial partial = empty_partial();
         add_partials<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
-            &partial, warp_o(0, row, lane_id() * LANE_COLUMNS), &smem.stats[row][0].x, WARPS);
+            &partial, swizzled(smem.warps[0].o, row, lane_id() * LANE_COLUMNS),
+            &smem.stats[row][0].x, WARPS);
         bool invalid = split_invalid;
         if (is_split && !(!DETERMINISTIC && smem.plan.combiner >= 0
                               ? combine_in_cluster(params, row, &partial, &invalid)
                               : combine_in_workspace(params, row, &partial, &invalid)))
             continue;
-        store_result(&params->problem.attention, smem.plan.rows[row], partial, invalid);
+        RowResult result = smem.plan.rows[row].result;
+        if (SCORE_MODS && !smem.plan.rows[row].chosen) {
+            partial = empty_partial();
+            result.sink = -INFINITY;
+        }
+        if (invalid) result.sink = NAN;
+        store_result(&params->problem.attention, result, partial, O_DTYPE);
         appends |= appends_late && row == 0 && !invalid;
     }
     if (!appends || w.first_row > 0 || !w.chosen) return;

@@ -60,13 +60,37 @@ typedef struct {
     fault_record faults;
 } decode_params;
 
+/* ---- serve/schedule.cu, whose results append.cu reads ---- */
+
+typedef struct __attribute__((aligned(16))) {
+    unsigned drawn; /* tasks taken so far */
+    int splits, combined_queries;
+    int valid;     /* the samples before the first with bad offsets */
+    range rows;    /* of q, that those have */
+    int idle_ctas; /* see tile_route */
+} schedule_header;
+
+/* A checked sample, as the tiled forward takes it. */
+typedef struct __attribute__((aligned(16))) {
+    int key_begin, key_end; /* an end of -1 makes the results NaN */
+    int diagonal;
+    int tiled; /* see tile_route */
+} prefill_sample;
+
+INLINE prefill_sample prefill_sample_of(const sequence *s, bool tiled) {
+    const prefill_sample sample = {s->keys.begin, s->invalid ? -1 : s->k_length, s->diagonal,
+                                   tiled};
+    return sample;
+}
+
 /* ---- append.cu ---- */
 
 #define APPEND_WARPS 4
 
 typedef struct {
     decode_problem problem;
-    int ctas_per_sample;
+    const schedule_header *schedule; /* if the step has one, which has also filled in `samples` */
+    int ctas_per_sample;             /* unless it is ragged */
 
     /* A warp moves some heads of one token. A token's first warps take k and v, the others q. */
     int warp_heads; /* of q, or of k and v together */
@@ -74,6 +98,16 @@ typedef struct {
 
     /* Outputs for the attention kernels. Each is optional. */
     view rotated_q;
-    int *key_end, *diagonal;
+    prefill_sample *samples;
     fault_record faults;
 } append_params;
+
+/* In a ragged step, a sample's first CTA, from its first rows of q and of k. Every sample has at
+ * least one, and room for a token for each row. */
+INLINE int64_t first_append_cta(const append_params *a, int sample, int64_t q_row, int64_t k_row) {
+    const decode_problem *d = &a->problem;
+    const bool alike = d->new_keys.offsets.data == d->attention.queries.offsets.data &&
+                       d->new_keys.offsets.stride == d->attention.queries.offsets.stride;
+    return (k_row + (has(&a->rotated_q) && !alike ? q_row : 0)) * a->token_warps / APPEND_WARPS +
+           sample;
+}

@@ -66,9 +66,9 @@ DEVICE void plan_rows(const Params *params, Work w, const KvSplit &split) {
     if (lane_id() == 0) smem.plan.seq = s;
     if (lane_id() < WARP_ROWS)
         smem.plan.rows[lane_id()] = {
-            keys_seen_by(&s, q.query), view_at(&p->out, split.sample, q.head, q.query, 0),
-            has(&p->lse) ? (float *)view_at(&p->lse, split.sample, q.head, q.query, 0) : NULL,
-            sink_score(p, &s, q.head), !SCORE_MODS || runs_any(d, q.head, 1)};
+            keys_seen_by(&s, q.query),
+            result_of(p, split.sample, q.head, q.query, sink_score(p, &s, q.head)),
+            !SCORE_MODS || runs_any(d, q.head, 1)};
 }
 
 // The floats of one row's partials in the workspace.

@@ -2,17 +2,16 @@
 #pragma once
 
 #include "cuda/attention/decode/combine.cuh"
+#include "cuda/attention/decode/stream_k.cuh"
 #include "cuda/attention/decode/tiles.cuh"
 #include "cuda/lib/row_map.cuh"
 
 typedef decode_params Params;
-enum { SCORES = TILE_KEYS / 2, PARTIAL_FLOATS = partial_floats(HEAD_SIZE) };
+enum { SCORES = TILE_KEYS / 2 };
 
 struct RowPlan {
     range seen; // keys
-    char *out;
-    float *lse;
-    float sink;
+    RowResult result;
     bool chosen; // false if the call's subset of the heads leaves the row out
 };
 
@@ -53,6 +52,11 @@ struct Work {
 };
 
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+
+DEVICE Cache cache_of(const Params *params, int side) {
+    const bool in_vectors = side == V ? params->v_in_vectors : params->k_in_vectors;
+    return cache_of(&params->problem.attention, side, !SCORE_MODS || in_vectors);
+}
 
 DEVICE int ctas_per_partition(const Params *params) {
     return params->kv_heads.value * params->row_tiles.value;

@@ -1,18 +1,28 @@
 /* The decode operation on a GPU: append to the cache, then attend by the kernel that the table
- * chooses. The decode kernel appends a few keys and applies RoPE by itself. Any other needs
- * append.cu to run first, and then reads the cache where it is: that is a prefill. */
+ * chooses. decode.cu appends a few keys and applies RoPE by itself. Any other kernel needs
+ * append.cu to run first. A tiled forward then reads the cache where it is: that is a prefill.
+ *
+ * A ragged step may have both kinds of sample, and only the device knows. Its launches are
+ *
+ *     schedule -> append -> list_tiles -> tiled forward
+ *                                         serve (beside it) -> combine
+ */
+#include "cuda/attention/decode/decode.h"
 #include "cuda/attention/forward/plan.h"
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
+#include <stdlib.h>
 
 #define APPEND_WARPS_PER_SM 48
 
 typedef struct {
     launch append;
     append_params append_params;
-    forward_plan forward; /* has no row if there are no queries */
+    forward_plan prefill, decode; /* each has no row if it is not needed */
 } step_plan;
+
+static bool is_scheduled(const step_plan *plan) { return plan->decode.row == &ak_serve_kernel; }
 
 static feature_set step_features(const decode_problem *d) {
     const attention_problem *p = &d->attention;
@@ -23,86 +33,157 @@ static feature_set step_features(const decode_problem *d) {
     return FEATURE_KEY_END | FEATURE_DIAGONAL | /* by which a prefill sees the lengths */
            (aligned ? 0 : FEATURE_UNALIGNED_CACHE) |
            (d->chosen_count >= 0 ? FEATURE_HEAD_SUBSET : 0) |
-           (p->deterministic ? FEATURE_ANY_CAPACITY : 0);
+           (p->deterministic ? FEATURE_ANY_CAPACITY : 0) |
+           (is_ragged(d) ? FEATURE_RAGGED_STEP : 0) | (has(&d->slots) ? FEATURE_SLOTS : 0) |
+           (d->lengths_include_new ? FEATURE_NEW_IN_LENGTHS : 0) |
+           (has(&d->tree) && p->queries.max_length <= tree_capacity(d) ? FEATURE_TREE : 0) |
+           (d->chunk.value ? FEATURE_ATTENTION_CHUNK : 0);
 }
 
-/* `rotated_q` is where to put the queries after RoPE, or absent. */
-static ak_status plan_append(const decode_problem *d, view rotated_q, const gpu *device,
-                             step_plan *plan) {
-    const attention_problem *p = &d->attention;
+static ak_status check_8_bit(const attention_problem *p) {
+    if (!is_8_bit(p->k.dtype)) return AK_OK;
+    if (p->q.dtype == AK_F32)
+        return FAIL(AK_UNSUPPORTED,
+                    "q is float32, but on a GPU an 8-bit cache needs 16-bit queries");
+    if (is_k_in_vectors(p) && is_v_in_vectors(p)) return AK_OK;
+    return FAIL(AK_UNSUPPORTED,
+                "on a GPU the rows of an 8-bit k_cache and v_cache must be contiguous, "
+                "and their sizes and addresses multiples of 16 bytes");
+}
+
+/* Takes the plan's rotated_q and samples as they are. */
+static ak_status plan_append(const attention_request *r, step_plan *plan) {
+    const decode_problem *d = r->step;
+    const attention_problem *p = r->problem;
     append_params *a = &plan->append_params;
-    const kernel *k = ak_find_kernel(JOB_APPEND, math_for(p->q.dtype, false), p->head_size,
-                                     p->v_head_size, false);
+    const kernel *k =
+        ak_find_kernel(is_8_bit(p->k.dtype) ? JOB_APPEND_8_BIT : JOB_APPEND,
+                       math_for(p->q.dtype, false), p->head_size, p->v_head_size, false);
     if (!k) return ak_no_kernel();
-    *a = (append_params){.problem = *d, .rotated_q = rotated_q};
+    a->problem = *d;
     const int64_t tokens = max_int(d->new_keys.rows, has(&a->rotated_q) ? p->queries.rows : 1);
     /* A warp's heads share its checks and angles, but the GPU needs enough warps. */
     const int q_heads = has(&a->rotated_q) ? p->heads : 0;
-    const double rows = (double)p->samples * (double)tokens * (p->kv_heads + q_heads);
-    a->warp_heads = 4 * (int)fmin(ceil(rows / (4 * APPEND_WARPS_PER_SM * device->sms)), 16);
+    const double rows =
+        (is_ragged(d) ? 1.0 : p->samples) * (double)tokens * (p->kv_heads + q_heads);
+    a->warp_heads = 4 * (int)fmin(ceil(rows / (4 * APPEND_WARPS_PER_SM * r->device->sms)), 16);
     a->kv_warps = (int)divide_up(p->kv_heads, a->warp_heads / 2);
     a->token_warps = a->kv_warps + (int)divide_up(q_heads, a->warp_heads);
     const int64_t warps = tokens * a->token_warps;
-    if (warps > MAX_CTAS / p->samples) return ak_too_many_ctas();
+    if (warps > (is_ragged(d) ? MAX_CTAS / 2 : MAX_CTAS / p->samples)) return ak_too_many_ctas();
     a->ctas_per_sample = (int)divide_up(warps, APPEND_WARPS);
-    plan->append = (launch){.kernel = k,
-                            .ctas = (int64_t)a->ctas_per_sample * p->samples,
-                            .threads = 32 * APPEND_WARPS};
+    plan->append = (launch){
+        .kernel = k,
+        .ctas = is_ragged(d) ? first_append_cta(a, p->samples, p->queries.rows, d->new_keys.rows)
+                             : (int64_t)a->ctas_per_sample * p->samples,
+        .threads = 32 * APPEND_WARPS,
+        .pdl = true};
     return AK_OK;
 }
 
-/* Makes the step a problem of plain attention, whose queries and lengths the append writes. */
+static integers member_of(const prefill_sample *samples, size_t offset) {
+    return (integers){(const char *)samples + offset, sizeof *samples, false};
+}
+
+/* Makes the step a problem of plain attention, whose lengths the append or the schedule writes. */
 static ak_status plan_prefill(const attention_request *r, ak_call *call, step_plan *plan) {
-    attention_problem *p = &plan->forward.problem;
+    attention_problem *p = &plan->prefill.problem;
     append_params *a = &plan->append_params;
-    view rotated_q = {0};
-    if (r->step->rotation.pairs)
-        p->q = rotated_q =
-            ak_reserve_rows(p->q.dtype, p->samples, p->heads, p->queries.rows, p->head_size, call);
-    TRY(plan_append(r->step, rotated_q, r->device, plan));
-    a->key_end = ak_reserve(call, sizeof(int) * p->samples);
-    a->diagonal = ak_reserve(call, sizeof(int) * p->samples);
-    p->key_end = (integers){(const char *)a->key_end, sizeof(int), false};
-    p->diagonal = (integers){(const char *)a->diagonal, sizeof(int), false};
+    if (!a->samples) a->samples = ak_reserve(call, sizeof *a->samples * p->samples);
+    if (p->key_begin.data)
+        p->key_begin = member_of(a->samples, offsetof(prefill_sample, key_begin));
+    p->key_end = member_of(a->samples, offsetof(prefill_sample, key_end));
+    p->diagonal = member_of(a->samples, offsetof(prefill_sample, diagonal));
     if (run_length(&p->cache) == 1)
         p->k.row_stride = p->v.row_stride = VECTOR_BYTES; /* not a broadcast */
 
-    TRY(plan->forward.row->forward.plan(r, call, &plan->forward));
-    /* The append records the true cause of a fault, so the forward's record goes unread. */
-    plan->forward.scheduler.faults.word = ak_reserve(call, sizeof(uint64_t));
+    TRY(plan->prefill.row->forward.plan(r, call, &plan->prefill));
+    /* The true cause of a fault is recorded before, so the forward's record goes unread. */
+    plan->prefill.scheduler.faults.word = ak_reserve(call, sizeof(uint64_t));
     return AK_OK;
 }
 
-static ak_status plan_step(const attention_request *r, ak_call *call, step_plan *plan) {
+/* Only a persistent forward can leave SMs to serve.cu, and only if no copy of out follows it. */
+static void share_step(const decode_problem *d, step_plan *plan) {
+    serve_plan *serve = &plan->decode.serve;
+    const serve_schedule *schedule = &serve->params.schedule;
+    forward_plan *prefill = &plan->prefill;
+    prefill->scheduler.route =
+        (tile_route){member_of(schedule->samples, offsetof(prefill_sample, tiled)),
+                     &schedule->header->idle_ctas};
+    serve->params.beside = prefill->row->family == SM90 && !d->free_sms && !getenv("T_SERIAL") &&
+                           prefill->problem.out.data == d->attention.out.data;
+    serve->schedule_params.tiled_ctas = serve->params.beside ? (int)prefill->main.ctas : 0;
+}
+
+static ak_status choose_kernels(attention_request *r, step_plan *plan) {
+    const attention_problem *p = r->problem;
+    kernel_choice choice = {&ak_serve_kernel, ak_serve_kernel.variant(r)};
+    const kernel_choice serve = choice;
+    if (p->queries.rows > 0)
+        TRY(ak_choose_forward(r, &choice));
+    else if (!is_ragged(r->step))
+        return AK_OK;
+    const bool tiled = choice.row->family != DECODE;
+    r->routes = tiled && is_ragged(r->step);
+    if (tiled) start_forward_plan(choice, p, &plan->prefill);
+    if (!tiled || r->routes) start_forward_plan(tiled ? serve : choice, p, &plan->decode);
+    return !plan->decode.row || plan->decode.main.kernel ? AK_OK : ak_no_kernel();
+}
+
+static ak_status plan_step(attention_request *r, ak_call *call, step_plan *plan) {
     const decode_problem *d = r->step;
     const attention_problem *p = r->problem;
+    append_params *a = &plan->append_params;
     plan->append.ctas = 0;
-    plan->forward.row = NULL;
-    if (p->samples == 0 || p->heads == 0) return AK_OK;
-    if (p->queries.rows > 0) {
-        kernel_choice choice;
-        TRY(ak_choose_forward(r, &choice));
-        start_forward_plan(choice, p, &plan->forward);
-        if (choice.row->family != DECODE) return plan_prefill(r, call, plan);
-        TRY(choice.row->forward.plan(r, call, &plan->forward));
-        if (plan->forward.decode.fused_keys == d->new_keys.rows) return AK_OK;
+    plan->prefill.row = plan->decode.row = NULL;
+    if ((p->samples == 0 && !is_ragged(d)) || p->heads == 0) return AK_OK;
+    TRY(choose_kernels(r, plan));
+    if (plan->decode.row) TRY(plan->decode.row->forward.plan(r, call, &plan->decode));
+    const bool fused = plan->decode.row && !is_scheduled(plan);
+    if (fused && plan->decode.decode.fused_keys == d->new_keys.rows) return AK_OK;
+
+    *a = (append_params){0};
+    if (is_scheduled(plan)) {
+        a->schedule = plan->decode.serve.params.schedule.header;
+        a->samples = plan->decode.serve.params.schedule.samples;
     }
-    return plan_append(d, (view){0}, r->device, plan);
+    if (d->rotation.pairs && !fused && p->queries.rows)
+        plan->prefill.problem.q = plan->decode.problem.q = a->rotated_q =
+            ak_reserve_rows(p->q.dtype, is_ragged(d) ? 1 : p->samples, p->heads, p->queries.rows,
+                            p->head_size, call);
+    if (plan->prefill.row) TRY(plan_prefill(r, call, plan));
+    if (r->routes) share_step(d, plan);
+    /* serve.cu checks the pages that it reads. */
+    const bool only_reads = !d->new_keys.rows && !has(&a->rotated_q) && !plan->prefill.row;
+    return (only_reads && is_scheduled(plan)) || !p->samples ? AK_OK : plan_append(r, plan);
 }
 
 static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
     fault_record *faults = &plan->append_params.faults;
     TRY(ak_open_fault_record(context, OP_DECODE, faults));
+    if (is_scheduled(plan)) {
+        serve_plan *serve = &plan->decode.serve;
+        serve->schedule_params.faults = *faults;
+        TRY(ak_launch(context, &serve->schedule, &serve->schedule_params));
+    }
     TRY(ak_launch(context, &plan->append, &plan->append_params));
-    if (!plan->forward.row) return AK_OK;
-    if (plan->forward.row->family == DECODE) plan->forward.scheduler.faults = *faults;
-    return ak_run_forward(context, &plan->forward);
+    if (plan->prefill.row) TRY(ak_run_forward(context, &plan->prefill));
+    if (!plan->decode.row) return AK_OK;
+    plan->decode.scheduler.faults = *faults;
+    return plan->decode.row->forward.launch(context, &plan->decode);
 }
 
 ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
     attention_request request;
+    TRY(check_8_bit(&d->attention));
     TRY(ak_make_request(&d->attention, call->context, &request));
+    gpu device = *request.device;
+    if (d->free_sms >= device.sms)
+        return FAIL(AK_INVALID, "free_sms is %d, but the GPU has only %d", d->free_sms, device.sms);
+    device.sms -= d->free_sms;
+    request.device = &device;
     request.step = d;
     request.features |= step_features(d);
     request.families.allowed |= DECODE; /* AK_KERNEL chooses only the kernel of a prefill */
@@ -111,8 +192,10 @@ ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
     TRY(plan_step(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
 
-    const launch *main = plan.forward.row ? &plan.forward.main : &plan.append;
-    if (!main->ctas) return AK_OK;
+    const launch *main = plan.prefill.row  ? &plan.prefill.main
+                         : plan.decode.row ? &plan.decode.main
+                                           : &plan.append;
+    if (main == &plan.append && !main->ctas) return AK_OK;
     ak_set_kernel(main->kernel->name);
     return ak_on_gpu(call->context, run, &plan);
 }

@@ -1,8 +1,8 @@
 // How a decode warp moves tiles of K and V from the cache to shared memory, and new rows the other
-// way. Each key is located on its own, so pages may have any size.
+// way. Each key is located on its own, so pages may have any size. The kernel defines TILE_KEYS
+// before it includes this.
 #pragma once
 
-#include "cuda/attention/decode/stream_k.cuh"
 #include "cuda/lib/sm80_rows.cuh"
 
 enum Side { K, V };
@@ -15,10 +15,9 @@ struct Cache {
     bool in_vectors; // if not, rows move element by element
 };
 
-DEVICE Cache cache_of(const decode_params *params, int side) {
-    const attention_problem *p = &params->problem.attention;
-    if (side == V) return {&p->v, 0, p->v_head_size, !SCORE_MODS || params->v_in_vectors};
-    return {&p->k, p->cache.k_chunk_stride, p->head_size, !SCORE_MODS || params->k_in_vectors};
+DEVICE Cache cache_of(const attention_problem *p, int side, bool in_vectors) {
+    if (side == V) return {&p->v, 0, p->v_head_size, in_vectors};
+    return {&p->k, p->cache.k_chunk_stride, p->head_size, in_vectors};
 }
 
 DEVICE int64_t vector_offset(Cache c, unsigned vector) {
@@ -75,7 +74,8 @@ DEVICE void transpose_chunked_tile(Row *tile) {
 // ---- Tiles and rows ----
 
 // Starts to load a tile, as one group of copies. Lane i has the place of key i. Keys without a
-// page, and columns past the head, become 0.
+// page, and columns past the head, become 0. A row has VECTORS of them.
+template <int VECTORS = ROW_VECTORS>
 DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0);
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
@@ -94,7 +94,7 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
             const int row = down + lane_id() / 8;
             const char *from = row_start(row);
             UNROLL
-            for (int vector = 0; vector < ROW_VECTORS; vector += 8)
+            for (int vector = 0; vector < VECTORS; vector += 8)
                 cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * vector),
                          from + VECTOR_BYTES * (vector + lane),
                          existing >> row & (vector + lane) * VECTOR_ELEMENTS < c.columns);

@@ -69,16 +69,24 @@ DEVICE Token load_token(const rotary *r, const char *row, int64_t stride, int co
     return t;
 }
 
+DEVICE float2 pair_of(const Token &t, int i) {
+    return {value_of(t.first[i], TOKEN_DTYPE), value_of(t.second[i], TOKEN_DTYPE)};
+}
+
+// Only of use if the pair is one that RoPE turns.
+DEVICE float2 rotated_pair(const rotary *r, const CosSin &angles, const Token &t, int i) {
+    float2 x = pair_of(t, i);
+    rotate_pair({value_of(angles.cos[i], r->cos.dtype), value_of(angles.sin[i], r->cos.dtype)},
+                &x.x, &x.y);
+    return x;
+}
+
 DEVICE void apply_rope(const rotary *r, const CosSin &angles, Token *t) {
     UNROLL
     for (int i = 0; i < LANE_PAIRS; i++) {
-        const rope_angle by = {value_of(angles.cos[i], r->cos.dtype),
-                               value_of(angles.sin[i], r->cos.dtype)};
-        float first = value_of(t->first[i], TOKEN_DTYPE),
-              second = value_of(t->second[i], TOKEN_DTYPE);
-        rotate_pair(by, &first, &second);
-        t->first[i] = lane_pair(i) < r->pairs ? bits_of(first) : t->first[i];
-        t->second[i] = lane_pair(i) < r->pairs ? bits_of(second) : t->second[i];
+        const float2 x = rotated_pair(r, angles, *t, i);
+        t->first[i] = lane_pair(i) < r->pairs ? bits_of(x.x) : t->first[i];
+        t->second[i] = lane_pair(i) < r->pairs ? bits_of(x.y) : t->second[i];
     }
 }
 

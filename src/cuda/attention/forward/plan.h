@@ -5,6 +5,7 @@
 #include "cuda/attention/forward/combine.h"
 #include "cuda/attention/inputs.h"
 #include "cuda/attention/kernel.h"
+#include "cuda/attention/serve/serve.h"
 #include "cuda/attention/tiling.h"
 
 struct forward_plan {
@@ -16,6 +17,7 @@ struct forward_plan {
     union {
         combine_params combine; /* if main.num_splits > 1 */
         decode_params decode;   /* of the decode kernel */
+        serve_plan serve;
     };
 };
 

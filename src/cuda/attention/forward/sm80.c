@@ -34,7 +34,7 @@ const attention_kernel ak_sm80_forward = {
     .family = SM80,
     .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
                 FEATURE_BIAS_GRID | FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC |
-                FEATURE_ANY_CAPACITY,
+                FEATURE_ANY_CAPACITY | PREFILL_FEATURES,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -32,7 +32,8 @@ static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
 const attention_kernel ak_sm90_forward = {
     .family = SM90,
     .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
-                FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY,
+                FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY |
+                PREFILL_FEATURES,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -194,8 +194,10 @@ DEVICE void produce(const Params *params) {
     if (has_sequence_tensors(&params->problem)) pdl_wait();
     unsigned tiles = 0, item = 0;
     tile found;
-    while (find_tile(&params->problem, &params->scheduler, next_tile_id(&params->scheduler, tiles),
-                     &found)) {
+    const int *idle_ctas = params->scheduler.route.idle_ctas;
+    const bool idle = idle_ctas && blockIdx.x + *idle_ctas >= gridDim.x;
+    while (!idle && find_tile(&params->problem, &params->scheduler,
+                              next_tile_id(&params->scheduler, tiles), &found)) {
         item += load_tile(params, &found, tiles, item) + 1;
         if (has_kv_warps(&params->problem)) mbarrier_wait_watched(&smem.tile_wanted, tiles % 2);
         tiles++;

@@ -1,0 +1,43 @@
+// Ends a scheduled step: combines the partials of each row that has several, and gives the rows of
+// no valid sample their 0 or NaN. A warp takes a row at a time.
+#include "cuda/attention/serve/partials.cuh"
+
+DEVICE void blank_rows(const attention_problem *p, range rows, bool invalid, unsigned warp,
+                       unsigned warps) {
+    Partial nothing = empty_partial();
+    if (invalid) nothing.sum = NAN;
+    NO_UNROLL
+    for (uint64_t i = warp; i < (uint64_t)length_of(rows) * p->heads; i += warps)
+        store_result(p, result_of(p, 0, i % p->heads, rows.begin + i / p->heads, -INFINITY),
+                     nothing, p->out.dtype);
+}
+
+// serve.cu lets this kernel start once the schedule is written, so only the partials need the wait.
+KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
+    const attention_problem *p = &params.problem.attention;
+    const unsigned warp = blockIdx.x * SERVE_COMBINE_WARPS + threadIdx.x / 32;
+    const unsigned warps = gridDim.x * SERVE_COMBINE_WARPS;
+    const schedule_header header = *params.schedule.header;
+    pdl_launch_dependents();
+    NO_UNROLL
+    for (unsigned row = warp; row < header.combined_queries * p->heads; row += warps) {
+        const combined_query query = params.schedule.combined_queries[row / p->heads];
+        const int head = row % p->heads, in_group = modulo(head, params.group);
+        const RowResult result = result_of(p, query.at, head);
+        pdl_wait();
+        Partial total = empty_partial();
+        NO_UNROLL
+        for (int part = 0; part < 2; part++) {
+            const partial_run run = part ? query.own : query.shared;
+            add_stored_partials(
+                &total,
+                partial_at(&params, quotient(head, params.group), run.first + in_group * run.count),
+                run.count);
+        }
+        store_result(p, result, total, p->out.dtype);
+    }
+    pdl_wait();
+    if (!is_ragged(&params.problem)) return;
+    blank_rows(p, {0, header.rows.begin}, false, warp, warps);
+    blank_rows(p, {header.rows.end, p->queries.rows}, header.valid < p->samples, warp, warps);
+}

@@ -1,0 +1,100 @@
+/* What the host and the kernels of a scheduled step agree on.
+ *
+ * schedule.cu turns the step's lengths and page table into a list of splits. serve.cu attends to
+ * them, and combine.cu adds up the rows that have several.
+ *
+ * A *job* is some queries over some keys: a sample's over its own, or those of a *cohort* of
+ * samples over the prefix that they share. By GQA packing a job has a row for each query and head
+ * of a group. A *split* is a tile of those rows over a part of those keys, and a *task* is a split
+ * for one key head. */
+#pragma once
+
+#include "cuda/attention/decode/params.h"
+#include "cuda/attention/tile_scheduler.h"
+
+typedef struct {
+    int warps;
+    int tile_keys; /* that a warp takes at once */
+    int tile_rows;
+    int ctas_per_sm, smem_bytes;
+} serve_shape;
+
+/* Few warps leave each the registers for two m16 tiles. */
+CONSTEXPR serve_shape serve_shape_for(int math, int head_size) {
+    const int pitch = sm80_pitch(math, head_size), tile_keys = pitch <= 256 ? 32 : 16;
+    const int warps = pitch <= 512 ? 4 : 2;
+    const int tile_rows = WARP_ROWS * (math != MATH_F32 && head_size <= 128 ? 2 : 1);
+    const serve_shape shape = {warps, tile_keys, tile_rows, pitch < 256 ? 3 : 2,
+                               (2 * warps * tile_keys + tile_rows) * pitch + 3584};
+    return shape;
+}
+
+#define SCHEDULE_THREADS 1024 /* at most. Each takes a sample, and a cohort lies within a turn. */
+#define LEAST_PREFIX 256      /* keys; a shorter one saves less than its partials cost */
+#define FIXED_SPLIT_KEYS 512  /* what a deterministic job aims for */
+#define SERVE_COMBINE_WARPS 4
+
+typedef struct {
+    int sample, row; /* of q */
+} query_place;
+
+/* In a key head's partials, a row's lie together. The next row's follow. */
+typedef struct {
+    int first, count;
+} partial_run;
+
+typedef struct __attribute__((aligned(16))) {
+    int sample;      /* whose page table it follows */
+    int first_query; /* the job's: a row of q, or for a cohort ~(its place in `cohort_queries`) */
+    int first_row, rows;
+    range keys;
+    partial_run partials; /* from the first row's own one on; a count of 0 makes the result final */
+} serve_split;
+
+/* A query whose result needs combining. The runs are those of its group's first head. */
+typedef struct __attribute__((aligned(16))) {
+    query_place at;
+    partial_run own, shared;
+} combined_query;
+
+/* All in the workspace. */
+typedef struct {
+    schedule_header *header;
+    prefill_sample *samples;
+    serve_split *splits;
+    query_place *cohort_queries;
+    combined_query *combined_queries;
+} serve_schedule;
+
+typedef struct {
+    decode_problem problem;
+    serve_schedule schedule;
+    fault_record faults;
+    int tile_rows;
+
+    /* A sample with more than `few_queries` goes to the tiled forward. If that would leave half the
+     * SMs idle, the line is at `middling_queries`. */
+    int few_queries, middling_queries;
+    int sms;
+    int tiled_ctas;  /* of a persistent forward that serve.cu runs beside, or 0 */
+    float tile_cost; /* of a key in its tile of 128 queries, over that of a key in a task */
+
+    bool shares;        /* whether to look for cohorts */
+    int filling_splits; /* as many as give every CTA a task */
+    range split_keys;   /* the sizes to aim for */
+    int most_splits;    /* of a turn's jobs, beyond one each, roughly; deterministic: of one */
+} schedule_params;
+
+typedef struct {
+    decode_problem problem; /* q is the rotated one */
+    serve_schedule schedule;
+    fault_record faults;
+    divisor kv_heads, group;
+    bool k_in_vectors, v_in_vectors;
+    bool beside;     /* the kernel before is the tiled forward, and need not be awaited */
+    float *partials; /* `head_partials` for each key head */
+    int head_partials;
+} serve_params;
+
+/* Only short samples join a cohort, or are split if deterministic. That bounds their partials. */
+INLINE bool is_short_job(int rows, int tile_rows) { return 2 * rows <= tile_rows; }

@@ -1,0 +1,149 @@
+/* The table's row for serve.cu, which takes the steps that decode.cu cannot. Its launch leaves out
+ * the schedule, since the append comes between. */
+#include "cuda/attention/decode/decode.h"
+#include "cuda/attention/forward/plan.h"
+#include <stdlib.h>
+
+#define MIDDLING_QUERIES 64
+#define MOST_WAVES 6 /* of tasks from splitting, which bounds the partials */
+#define TUNE(name, value) (getenv(name) ? atof(getenv(name)) : (value))
+
+static const kernel *find_variant(const attention_request *r) {
+    const attention_problem *p = r->problem;
+    if (!r->step) return NULL;
+    if (!is_8_bit(p->k.dtype))
+        return ak_find_kernel(JOB_SERVE, math_for(p->q.dtype, false), p->head_size, p->v_head_size,
+                              NO_MODS);
+    return ak_find_kernel(p->k.dtype == AK_I8 ? JOB_SERVE_INT8 : JOB_SERVE_E4M3, MATH_F16,
+                          p->head_size, p->v_head_size, NO_MODS);
+}
+
+static double cost(const attention_request *r) {
+    const bool few = is_ragged(r->step) ? r->problem->queries.max_length <= few_queries_of(r->step)
+                                        : ak_has_few_queries(r);
+    return few ? PREFERRED : LAST_RESORT;
+}
+
+/* Cohorts see all of their prefix, in the same way, and depend on the batch. */
+static bool may_share(const decode_problem *d, int tile_rows) {
+    const attention_problem *p = &d->attention;
+    return p->samples > 1 && p->cache.page_size.value && p->keys.rows > LEAST_PREFIX &&
+           is_short_job(p->group, tile_rows) && p->window_left >= p->keys.rows &&
+           !p->cache.ring.value && !d->chunk.value && !p->key_begin.data && !has(&p->alibi) &&
+           !p->deterministic;
+}
+
+/* The most that a schedule can list, whatever the lengths. */
+typedef struct {
+    int64_t splits, partials, combined_queries, cohort_queries;
+} list_sizes;
+
+static list_sizes bound_lists(const schedule_params *s, int threads) {
+    const decode_problem *d = &s->problem;
+    const attention_problem *p = &d->attention;
+    const int64_t samples = p->samples, all = p->queries.rows * (is_ragged(d) ? 1 : samples);
+    const int64_t longest = min_int(p->queries.max_length, s->middling_queries);
+    const int64_t queries = min_i64(all, samples * longest);
+    const int64_t tiles = min_i64(queries * p->group / s->tile_rows + samples,
+                                  samples * divide_up(longest * p->group, s->tile_rows));
+    const int keys = most_keys_used(d);
+    if (p->deterministic) {
+        const int64_t count = min_int(keys / FIXED_SPLIT_KEYS + 1, s->most_splits);
+        const int64_t split = min_i64(queries, samples * max_int(s->tile_rows / p->group, 1));
+        return (list_sizes){tiles * count, count > 1 ? split * p->group * count : 0, split, 0};
+    }
+    const int64_t joined =
+        s->shares ? min_i64(queries, samples * (s->tile_rows / 2 / p->group)) : 0;
+    const int64_t jobs_tiles =
+        tiles + (s->shares ? joined * p->group / s->tile_rows + samples / 2 : 0);
+    /* Rounding gives a job at most a third more splits than its share. */
+    const int64_t count = keys / s->split_keys.begin + 1;
+    const int64_t parts = count == 1
+                              ? 0
+                              : min_i64(divide_up(samples, threads) * (s->most_splits * 3L / 2 + 1),
+                                        jobs_tiles * count);
+    const int64_t part_rows = s->shares ? min_i64(s->tile_rows, queries * p->group)
+                                        : min_i64(s->tile_rows, longest * p->group);
+    const int64_t partials = parts * part_rows + 2 * joined * p->group;
+    return (list_sizes){jobs_tiles + parts, partials, min_i64(queries, partials / p->group),
+                        joined};
+}
+
+static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_plan *plan) {
+    const decode_problem *d = r->step;
+    const attention_problem *p = r->problem;
+    const kernel *k = plan->main.kernel;
+    const serve_shape shape = serve_shape_for(k->math, k->head_size);
+    const int sms = r->device->sms;
+    const int ctas = sms * resident_ctas(d, r->device, shape.smem_bytes, shape.ctas_per_sm);
+    const bool shares = may_share(d, shape.tile_rows);
+    /* Spare warps help to compare tables. */
+    const int threads = (int)min_i64(
+        round_up((int64_t)p->samples * (shares ? TUNE("T_THREADS", 16) : 1), 32), SCHEDULE_THREADS);
+    const int few = r->routes ? few_queries_of(d) : p->queries.max_length;
+    const bool by_batch = r->routes && !p->deterministic && p->samples <= threads;
+    const int filling = max_int((int)(ctas * TUNE("T_FILL", 1)) / p->kv_heads, 1);
+    serve_plan *serve = &plan->serve;
+    schedule_params *s = &serve->schedule_params;
+    *s = (schedule_params){
+        .problem = *d,
+        .tile_rows = shape.tile_rows,
+        .few_queries = few,
+        .middling_queries = by_batch ? max_int(few, MIDDLING_QUERIES) : few,
+        .sms = sms,
+        .tile_cost = (float)TUNE("T_COST", 1.3),
+        .shares = shares,
+        .filling_splits = filling,
+        .split_keys = {(int)TUNE("T_MIN", 128), (int)TUNE("T_MAX", 1024)},
+        .most_splits = p->deterministic ? max_int(64 / p->kv_heads, 2)
+                                        : (int)TUNE("T_WAVES", MOST_WAVES) * filling,
+    };
+    const list_sizes size = bound_lists(s, threads);
+    if (max_i64(size.splits, size.partials) > INT32_MAX / 2 / p->kv_heads ||
+        (int64_t)p->queries.max_length * p->group > INT32_MAX / 2)
+        return ak_too_many_ctas();
+    s->schedule = (serve_schedule){
+        .header = ak_reserve(call, sizeof(schedule_header)),
+        .samples = ak_reserve(call, sizeof(prefill_sample) * p->samples),
+        .splits = ak_reserve(call, sizeof(serve_split) * size.splits),
+        .cohort_queries = ak_reserve(call, sizeof(query_place) * size.cohort_queries),
+        .combined_queries = ak_reserve(call, sizeof(combined_query) * size.combined_queries)};
+    serve->params =
+        (serve_params){.problem = *d,
+                       .schedule = s->schedule,
+                       .kv_heads = divisor_of(p->kv_heads),
+                       .group = divisor_of(p->group),
+                       .k_in_vectors = is_k_in_vectors(p),
+                       .v_in_vectors = is_v_in_vectors(p),
+                       .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) *
+                                                        size.partials * p->kv_heads),
+                       .head_partials = (int)size.partials};
+
+    serve->schedule = (launch){only_kernel(JOB_SERVE_SCHEDULE), 1, threads, .pdl = true};
+    plan->main = (launch){k, min_i64(ctas, size.splits * p->kv_heads), 32 * shape.warps,
+                          shape.smem_bytes, .pdl = true};
+    const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads;
+    serve->combine =
+        (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
+                 min_i64(divide_up(rows, SERVE_COMBINE_WARPS), 4L * sms), 32 * SERVE_COMBINE_WARPS,
+                 .pdl = true};
+    return serve->combine.kernel ? AK_OK : ak_no_kernel();
+}
+
+static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
+    serve_plan *serve = &plan->serve;
+    serve->params.problem.attention.q = plan->problem.q;
+    serve->params.faults = plan->scheduler.faults;
+    TRY(ak_launch(context, &plan->main, &serve->params));
+    return ak_launch(context, &serve->combine, &serve->params);
+}
+
+const attention_kernel ak_serve_kernel = {
+    .family = DECODE,
+    .features = (DECODE_FEATURES & ~(FEATURE_MASK | FEATURE_BIAS | FEATURE_HEAD_SUBSET)) |
+                PREFILL_FEATURES | FEATURE_VARLEN_Q | FEATURE_TREE | FEATURE_ATTENTION_CHUNK |
+                FEATURE_8_BIT,
+    .variant = find_variant,
+    .cost = cost,
+    .forward = {plan_kernel, launch_kernel},
+};

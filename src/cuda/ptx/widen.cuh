@@ -1,0 +1,26 @@
+// From 8-bit codes to fp16, exactly. Each takes the low pair of a word's four, or the high one.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+DEVICE uint32_t f16x2_of_e4m3x2(uint32_t codes, int half) {
+    uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)(codes >> 16 * half)));
+#else
+    // One bit lower, a code is an fp16 of 2^-8 its value. Only NaN's seven ones carry into the top
+    // bit of the exponent.
+    const uint32_t high = __byte_perm(codes, 0, half ? 0x3424 : 0x1404),
+                   rest = high >> 1 & 0x3f803f80;
+    pair = (high & 0x80008000) | rest | (rest + 0x00800080 & 0x40004000);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
+    return pair;
+}
+
+// With 128 added, a code is the low byte of the fp16 that is 1152 more than it.
+DEVICE uint32_t f16x2_of_i8x2(uint32_t codes, int half) {
+    uint32_t pair = __byte_perm(codes ^ 0x80808080, 0x64, half ? 0x4342 : 0x4140);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
+    return pair;
+}
