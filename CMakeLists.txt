@@ -33,6 +33,7 @@ add_library(attnkit_objects OBJECT
   src/api/cache_scales.c
   src/api/check.c
   src/api/decode.c
+  src/api/decode_args.c
   src/api/jagged.c
   src/api/jagged_args.c
   src/api/mask.c

@@ -119,7 +119,15 @@ TABLE(ak_decode_fields, deterministic,
     FIELD(heads, INPUT),
     FIELD(deterministic, INPUT),
     FIELD(k_scale, UPDATED),
-    FIELD(v_scale, UPDATED));
+    FIELD(v_scale, UPDATED),
+    FIELD(q_offsets, INPUT),
+    FIELD(k_offsets, INPUT),
+    FIELD(max_queries, INPUT),
+    FIELD(lengths_include_new, INPUT),
+    FIELD(slots, INPUT),
+    FIELD(tree_mask, INPUT),
+    FIELD(attention_chunk, INPUT),
+    FIELD(free_sms, INPUT));
 #undef ARGS
 
 #define ARGS ak_merge_args

@@ -37,14 +37,9 @@ ak_status ak_read_heads(extents q, int64_t kv_heads, int64_t v_columns, attentio
     return AK_OK;
 }
 
-static ak_status read_sizes(const ak_attention_args *args, attention_problem *p) {
-    const argument q_offsets = ARGUMENT(args, q_offsets), k_offsets = ARGUMENT(args, k_offsets);
-    extents q, k, v, offsets;
-    TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, token_axes(given(q_offsets)), &q));
-    TRY(ak_read_extents(ARGUMENT(args, k), FLOAT_DTYPES, token_axes(given(k_offsets)), &k));
-    TRY(ak_read_extents(ARGUMENT(args, v), FLOAT_DTYPES, token_axes(given(k_offsets)), &v));
-    TRY(ak_read_heads(q, k.heads, v.columns, p));
+ak_status ak_read_samples(extents q, argument q_offsets, attention_problem *p) {
     if (given(q_offsets)) {
+        extents offsets;
         TRY(ak_read_extents(q_offsets, INTEGER_DTYPES, "s", &offsets));
         if (offsets.samples == 0)
             return FAIL(AK_INVALID, "q_offsets is empty, but must have B + 1 elements");
@@ -52,9 +47,19 @@ static ak_status read_sizes(const ak_attention_args *args, attention_problem *p)
     }
     p->samples = (int)q.samples;
     p->queries.rows = (int)q.rows;
+    return ak_read_integers(q_offsets, q.samples + 1, false, &p->queries.offsets);
+}
+
+static ak_status read_sizes(const ak_attention_args *args, attention_problem *p) {
+    const argument q_offsets = ARGUMENT(args, q_offsets), k_offsets = ARGUMENT(args, k_offsets);
+    extents q, k, v;
+    TRY(ak_read_extents(ARGUMENT(args, q), FLOAT_DTYPES, token_axes(given(q_offsets)), &q));
+    TRY(ak_read_extents(ARGUMENT(args, k), FLOAT_DTYPES, token_axes(given(k_offsets)), &k));
+    TRY(ak_read_extents(ARGUMENT(args, v), FLOAT_DTYPES, token_axes(given(k_offsets)), &v));
+    TRY(ak_read_heads(q, k.heads, v.columns, p));
+    TRY(ak_read_samples(q, q_offsets, p));
     p->keys.rows = (int)k.rows;
-    TRY(ak_read_integers(q_offsets, q.samples + 1, false, &p->queries.offsets));
-    return ak_read_integers(k_offsets, q.samples + 1, false, &p->keys.offsets);
+    return ak_read_integers(k_offsets, p->samples + 1, false, &p->keys.offsets);
 }
 
 static ak_status read_tokens(const ak_attention_args *args, attention_problem *p) {
@@ -66,7 +71,7 @@ static ak_status read_tokens(const ak_attention_args *args, attention_problem *p
     return given(ARGUMENT(args, lse)) ? ak_read_lse(p, ARGUMENT(args, lse), &p->lse) : AK_OK;
 }
 
-static ak_status read_bound(const char *name, ak_optional_int option, int64_t *rows) {
+ak_status ak_read_bound(const char *name, ak_optional_int option, int64_t *rows) {
     if (option.value < 0)
         return FAIL(AK_INVALID, "%s is %" PRId64 ", but must not be negative", name, option.value);
     *rows = option.set ? min_i64(option.value, NO_WINDOW) : NO_WINDOW;
@@ -79,7 +84,7 @@ static void limit_side(side *s, int64_t limit) {
 
 static ak_status read_length_limit(const ak_attention_args *args, attention_problem *p) {
     int64_t limit = 0;
-    TRY(read_bound("length_limit", args->length_limit, &limit));
+    TRY(ak_read_bound("length_limit", args->length_limit, &limit));
     if (args->length_limit.set && !is_varlen(p))
         return FAIL(AK_INVALID, "length_limit is given without q_offsets or k_offsets");
     limit_side(&p->queries, limit);
@@ -97,8 +102,8 @@ static ak_status read_visibility(const ak_attention_args *args, attention_proble
     TRY(ak_read_integers(ARGUMENT(args, key_begin), p->samples, true, &p->key_begin));
     TRY(ak_read_integers(ARGUMENT(args, key_end), p->samples, true, &p->key_end));
     TRY(ak_read_integers(ARGUMENT(args, diagonal), p->samples, true, &p->diagonal));
-    TRY(read_bound("window_left", args->window_left, &p->window_left));
-    TRY(read_bound("window_right", args->window_right, &p->window_right));
+    TRY(ak_read_bound("window_left", args->window_left, &p->window_left));
+    TRY(ak_read_bound("window_right", args->window_right, &p->window_right));
     if (args->causal) p->window_right = 0;
     return AK_OK;
 }
@@ -274,7 +279,7 @@ ak_status ak_read_gradients(const ak_attention_backward_args *args, const attent
     return given(grad_lse) ? ak_read_lse(p, grad_lse, &grads->lse) : AK_OK;
 }
 
-static ak_status refuse_offsets(const side *s, fault kind, int sample) {
+ak_status ak_refuse_offsets(const side *s, fault kind, int sample) {
     return FAIL(AK_INVALID, "sample %d has offsets %" PRId64 " and %" PRId64 " in %d rows, but %s",
                 sample, integer_at(&s->offsets, sample), integer_at(&s->offsets, sample + 1),
                 s->rows, ak_fault_rule(kind));
@@ -297,7 +302,7 @@ ak_status ak_check_sequences(const attention_problem *p, const ak_call *call) {
         sequence s;
         fault kind = offsets_fault(p, sample);
         if (kind)
-            return refuse_offsets(kind == BAD_Q_OFFSETS ? &p->queries : &p->keys, kind, sample);
+            return ak_refuse_offsets(kind == BAD_Q_OFFSETS ? &p->queries : &p->keys, kind, sample);
         kind = find_sequence(p, p->samples, sample, &s);
         if (kind) return refuse_keys(p, &s, kind);
     }

@@ -3,16 +3,13 @@
 #include "api/check.h"
 
 static ak_status read_scale(argument a, const ak_tensor *cache, cache_scale *scale) {
-    static const float one = 1;
     *scale = (cache_scale){0};
     if (!is_8_bit(cache->dtype))
         return given(a) ? FAIL(AK_INVALID, "%s is given, but the caches are not 8-bit", a.name)
                         : AK_OK;
-    if (!given(a)) {
-        scale->view = (view){.data = (char *)&one, .dtype = AK_F32};
+    if (!given(a))
         return cache->dtype == AK_I8 ? FAIL(AK_INVALID, "%s is required for int8 caches", a.name)
                                      : AK_OK;
-    }
     TRY(ak_check_tensor(a, DTYPE(AK_F32)));
     extents size = {cache->shape[0], cache->shape[2], cache->shape[1], 1};
     if (a.tensor->rank <= 1) return ak_read_broadcast(a, DTYPE(AK_F32), "h", &size, &scale->view);
@@ -28,16 +25,11 @@ ak_status ak_read_cache_scales(const ak_decode_args *args, cache_scales *scales)
     return read_scale(ARGUMENT(args, v_scale), &args->v_cache, &scales->v);
 }
 
-/* Under this, every stored value is a finite float. */
-#define LARGEST_SCALE 0x1p119F
-
 static ak_status check_fixed_scale(const char *name, const cache_scale *scale, int heads) {
-    for (int head = 0; head < heads && !scale->per_token; head++) {
-        const float x = view_float(&scale->view, 0, head, 0, 0);
-        if (!(x > 0 && x <= LARGEST_SCALE))
+    for (int head = 0; head < heads; head++)
+        if (!is_scale_valid(scale, head))
             return FAIL(AK_INVALID, "%s is %g for head %d, but must be positive and at most 2^119",
-                        name, x, head);
-    }
+                        name, scale_at(scale, 0, head, 0), head);
     return AK_OK;
 }
 
@@ -56,35 +48,39 @@ static ak_status check_finite(const char *name, const view *v, int sample, int h
 }
 
 /* int8 has no NaN, and a fixed scale cannot carry one, so it would never reach a result. */
-static ak_status check_int8_token(const decode_problem *d, const cache_scales *scales, int sample,
-                                  step_place at, int token) {
+static ak_status check_int8_token(const decode_problem *d, const decode_step *step, int token) {
     const attention_problem *p = &d->attention;
+    const cache_scales *scales = &p->cache.scales;
+    const int sample = step->s.sample, row = step->tokens.keys.begin + token;
     const rotary *r = &d->rotation;
     if (!scales->k.per_token && has(&r->cos)) {
-        const int row = at.rotary_start + token;
-        TRY(check_finite("rotary_cos", &r->cos, sample, 0, row, r->pairs));
-        TRY(check_finite("rotary_sin", &r->sin, sample, 0, row, r->pairs));
+        const int position = step->at.rotary_start + token;
+        TRY(check_finite("rotary_cos", &r->cos, sample, 0, position, r->pairs));
+        TRY(check_finite("rotary_sin", &r->sin, sample, 0, position, r->pairs));
     }
     for (int head = 0; head < p->kv_heads; head++) {
         if (!runs_any(d, head * p->group, p->group)) continue;
         if (!scales->k.per_token)
-            TRY(check_finite("k", &d->new_k, sample, head, token, p->head_size));
+            TRY(check_finite("k", &d->new_k, sample, head, row, p->head_size));
         if (!scales->v.per_token)
-            TRY(check_finite("v", &d->new_v, sample, head, token, p->v_head_size));
+            TRY(check_finite("v", &d->new_v, sample, head, row, p->v_head_size));
     }
     return AK_OK;
 }
 
-ak_status ak_check_scaled_values(const decode_problem *d, const cache_scales *scales) {
+ak_status ak_check_scaled_values(const decode_problem *d) {
     const attention_problem *p = &d->attention;
+    const cache_scales *scales = &p->cache.scales;
     if (!is_8_bit(p->k.dtype)) return AK_OK;
     TRY(check_fixed_scale("k_scale", &scales->k, p->kv_heads));
     TRY(check_fixed_scale("v_scale", &scales->v, p->kv_heads));
     for (int sample = 0; sample < p->samples && p->k.dtype == AK_I8; sample++) {
-        const step_place at = place_step(d, sample, tokens_of(d, sample));
-        /* Padding may hold anything. */
-        for (int token = max_int(at.padding - at.cached, 0); token < d->new_keys.rows; token++)
-            TRY(check_int8_token(d, scales, sample, at, token));
+        decode_step step;
+        find_step(d, sample, &step);
+        /* Padding, and a token that goes nowhere, may hold anything. */
+        const int first = max_int(step.at.padding - step.at.cached, 0);
+        for (int token = first; token < length_of(step.tokens.keys); token++)
+            if (place_new_key(d, &step, token).page >= 0) TRY(check_int8_token(d, &step, token));
     }
     return AK_OK;
 }

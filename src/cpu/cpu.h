@@ -2,7 +2,6 @@
  * the call only measures its workspace, in which case no tensor's data may be read. */
 #pragma once
 
-#include "core/cache_scales.h"
 #include "core/call.h"
 #include "core/decode.h"
 #include "core/jagged.h"
@@ -17,7 +16,7 @@ ak_status ak_cpu_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                     ak_call *call);
 
-ak_status ak_cpu_decode(const decode_problem *d, const cache_scales *scales, ak_call *call);
+ak_status ak_cpu_decode(const decode_problem *d, ak_call *call);
 
 ak_status ak_cpu_merge(const merge_problem *p);
 ak_status ak_cpu_merge_backward(const merge_backward_problem *b);

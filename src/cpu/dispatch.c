@@ -67,12 +67,13 @@ ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_
     return kernels->attention_backward(p, grads, call);
 }
 
-ak_status ak_cpu_decode(const decode_problem *d, const cache_scales *scales, ak_call *call) {
+ak_status ak_cpu_decode(const decode_problem *d, ak_call *call) {
     const cpu_kernels *kernels;
-    const feature_set others = features_of(&d->attention) & ~DECODE_FEATURES;
+    const feature_set others =
+        features_of(&d->attention) & ~(DECODE_FEATURES | FEATURE_8_BIT | FEATURE_VARLEN_Q);
     if (others) return FAIL(AK_UNSUPPORTED, "a CPU cannot decode with %s", feature_name(others));
     TRY(choose_kernels(&kernels));
-    return kernels->decode(d, scales, call);
+    return kernels->decode(d, call);
 }
 
 static ak_status merge(const merge_problem *p, const merge_backward_problem *backward) {

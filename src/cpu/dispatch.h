@@ -8,7 +8,7 @@ typedef struct {
     ak_status (*attention)(const attention_problem *p, ak_call *call);
     ak_status (*attention_backward)(const attention_problem *p, const attention_gradients *grads,
                                     ak_call *call);
-    ak_status (*decode)(const decode_problem *d, const cache_scales *scales, ak_call *call);
+    ak_status (*decode)(const decode_problem *d, ak_call *call);
     void (*merge)(const merge_problem *p, const merge_backward_problem *backward);
     ak_status (*window)(const window_problem *w, const attention_gradients *grads, ak_call *call);
     ak_status (*jagged)(const jagged_problem *p, ak_call *call);

@@ -12,9 +12,10 @@
 
 /* Attention with a few queries is a decode step that appends nothing. */
 static ak_status attention(const attention_problem *p, ak_call *call) {
-    if (!is_like_decode(p) || !has_few_queries(p)) return attention_forward(p, call);
+    if (!is_like_decode(p) || !are_few_queries(p, p->queries.rows))
+        return attention_forward(p, call);
     const decode_problem d = as_decode(p);
-    return decode(&d, &(cache_scales){0}, call);
+    return decode(&d, call);
 }
 
 #define KERNELS                                                                                    \

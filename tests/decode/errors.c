@@ -200,22 +200,6 @@ static void refuse_8_bit_values(const test *t) {
     }
 }
 
-/* The refusal comes before any use of the driver, so it needs no GPU. */
-static void refuse_8_bits_on_gpu(const test *t) {
-    const decode_case c = {"", SHORT, .cache = *(const ak_dtype *)t->data, .k_scales = SCALAR,
-                           .v_scales = BY_SLOT};
-    const decode_fixture made = new_decode_fixture(&c, t);
-    FOR_EACH_BACKEND(on) {
-        stage s = new_stage(on);
-        const decode_calls calls = stage_decode(&s, &made);
-        size_t bytes;
-        s.context.device = AK_CUDA;
-        EXPECT(ak_decode_workspace(&calls.args, &s.context, &bytes) == AK_UNSUPPORTED);
-        EXPECT(strstr(ak_last_error(), "8-bit") != NULL);
-        expect_refusal(&s, decode_steps, &calls, AK_UNSUPPORTED, "only the CPU");
-    }
-}
-
 void add_decode_error_tests(void) {
     static const ak_dtype e4m3 = AK_E4M3, int8 = AK_I8;
     for (int i = 0; i < LENGTH(faults); i++)
@@ -228,8 +212,4 @@ void add_decode_error_tests(void) {
     add_test((test){refuse_8_bit_values, &e4m3, ON_CPU, IN_BF16}, "decode/8_bit/bad_values_e4m3");
     add_test((test){refuse_8_bit_values, &int8, ON_CPU, IN_FP32 | IN_16_BITS},
              "decode/8_bit/bad_values_int8");
-    add_test((test){refuse_8_bits_on_gpu, &e4m3, ANYWHERE, IN_BF16},
-             "decode/8_bit/bad_device_e4m3");
-    add_test((test){refuse_8_bits_on_gpu, &int8, ANYWHERE, IN_BF16},
-             "decode/8_bit/bad_device_int8");
 }

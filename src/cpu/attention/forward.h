@@ -15,8 +15,7 @@
 typedef struct {
     const attention_problem *p;
     schedule plan;
-    team workers;
-    const cache_scales *scales; /* only for an 8-bit cache */
+    size_t scratch_bytes; /* of a task */
 } forward_job;
 
 typedef struct {
@@ -103,7 +102,6 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
     ak_find_row_block(p, &job->plan, task, &b);
     forward_scratch w;
     take_forward_scratch(&w, &scratch, p, b.rows);
-    w.kv.scales = job->scales;
     int panels = 0;
     for (int row = 0; row < b.rows; row += PANEL) {
         forward_panel *f = &w.panels[panels++];
@@ -111,7 +109,7 @@ static void forward_task(const void *untyped_job, int64_t task, arena scratch) {
         f->q.rows = w.q_rows;
         place_in_block(&f->n, p, &b, row, w.kv.prefetches);
     }
-    const range keys = keys_of_rows(&b.s, p->group, b.first_row, b.first_row + b.rows);
+    const range keys = keys_of_block(p, &b);
     for (start_kv_loop(&w.kv, &b.s, b.kv_head, keys, b.rows); next_kv_block(&w.kv);) {
         if (w.kv.closing) prefetch_next_forward(job, &w.kv);
         for (int i = 0; i < panels; i++) {
@@ -131,17 +129,15 @@ static forward_job plan_forward(const attention_problem *p, ak_call *call) {
     const schedule plan = ak_reserve_schedule(p, call, (int64_t)per_panel.next / PANEL, PANEL);
     take_forward_scratch(&(forward_scratch){0}, &per_task, p, plan.most_rows);
     per_task.next += per_panel.next * (plan.most_rows / PANEL);
-    return (forward_job){p, plan, .workers = ak_reserve_team(call, per_task.next)};
-}
-
-static void run_forward(forward_job *job) {
-    ak_set_kernel("cpu_forward_" ISA);
-    ak_count_tasks(job->p, &job->plan, job->workers.threads);
-    ak_run_tasks(&job->workers, forward_task, job, job->plan.tasks, job->plan.work);
+    return (forward_job){p, plan, per_task.next};
 }
 
 static ak_status attention_forward(const attention_problem *p, ak_call *call) {
     forward_job job = plan_forward(p, call);
-    if (ak_may_run(call)) run_forward(&job);
-    return call->status;
+    const team workers = ak_reserve_team(call, job.scratch_bytes);
+    if (!ak_may_run(call)) return call->status;
+    ak_set_kernel("cpu_forward_" ISA);
+    ak_count_tasks(p, &job.plan, workers.threads);
+    ak_run_tasks(&workers, forward_task, &job, job.plan.tasks, job.plan.work);
+    return AK_OK;
 }

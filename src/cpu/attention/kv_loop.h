@@ -21,7 +21,6 @@ typedef enum { SUMS_NEITHER, SUMS_K, SUMS_V } summed_tensor;
 
 typedef struct {
     const attention_problem *p;
-    const cache_scales *scales; /* only for an 8-bit cache */
     summed_tensor summed;
     matrix k_buffer, v_buffer;
     matrix pairs; /* of the summed rows, if uses_pairs: an even key and the next */
@@ -47,7 +46,6 @@ INLINE void take_kv_loop(kv_loop *kv, arena *from, const attention_problem *p,
                          summed_tensor summed) {
     kv->p = p;
     kv->summed = summed;
-    kv->scales = NULL;
     kv->k_buffer = take_block_rows(from, p, p->head_size);
     kv->v_buffer = take_block_rows(from, p, p->v_head_size);
     kv->pairs = take_rows(from, uses_pairs(p) && summed ? KV_BLOCK / 2 : 0,
@@ -89,13 +87,13 @@ static void prefetch_next_block(const kv_loop *kv) {
 }
 
 /* A short task would spend a fifth of its time waiting for its first rows. So the task before it
- * claims it, and prefetches its first KV block. Returns whether there is one with keys. */
+ * claims it, and prefetches its first KV block. Returns whether there is one with keys. Tasks after
+ * the plan's own are another kernel's. */
 static bool claim_next_block(const kv_loop *kv, const schedule *plan, row_block *next) {
     const int64_t task = ak_claim_next_task();
-    if (task == NO_TASK) return false;
+    if (task == NO_TASK || task >= plan->tasks) return false;
     ak_find_row_block(kv->p, plan, task, next);
-    const range keys =
-        keys_of_rows(&next->s, kv->p->group, next->first_row, next->first_row + next->rows);
+    const range keys = keys_of_block(kv->p, next);
     kv_loop following = *kv;
     start_kv_loop(&following, &next->s, next->kv_head, keys, next->rows);
     prefetch_next_block(&following);
@@ -119,7 +117,7 @@ static bool next_kv_block(kv_loop *kv) {
  * dtype in place, and rows of bf16 are pairs as they lie. */
 static bool reads_in_place(const kv_loop *kv, const kv_tensor *t) {
     const view *v = t->rows;
-    if (!is_source(v, t->width) || t->chunk_stride || t->scales ||
+    if (!is_source(v, t->width) || t->chunk_stride || t->scale ||
         keys_in_page(&kv->p->cache, kv->block) < length_of(kv->block))
         return false;
     if (uses_pairs(kv->p)) return v->row_stride % (int64_t)sizeof(float) == 0;
@@ -143,8 +141,8 @@ static source pack_kv_rows(const kv_loop *kv, kv_tensor t, matrix buffer) {
 /* Packing waits until a panel needs the block, since a mask may hide all of it. */
 static void pack_kv_block(kv_loop *kv) {
     if (kv->packed) return;
-    kv->k = pack_kv_rows(kv, k_of(kv->p, kv->scales), kv->k_buffer);
-    kv->v = pack_kv_rows(kv, v_of(kv->p, kv->scales), kv->v_buffer);
+    kv->k = pack_kv_rows(kv, k_of(kv->p), kv->k_buffer);
+    kv->v = pack_kv_rows(kv, v_of(kv->p), kv->v_buffer);
     if (uses_pairs(kv->p) && kv->summed)
         pair_rows(kv->pairs, kv->summed == SUMS_K ? kv->k : kv->v, length_of(kv->block),
                   kv->summed == SUMS_K ? kv->p->head_size : kv->p->v_head_size,

@@ -28,19 +28,18 @@ typedef struct {
 /* K or V. */
 typedef struct {
     const view *rows;
-    const view *scales; /* NULL unless it is 8-bit */
+    const cache_scale *scale; /* NULL unless it is 8-bit */
     int64_t chunk_stride;
     int width;
 } kv_tensor;
 
-/* `scales` is optional. */
-INLINE kv_tensor k_of(const attention_problem *p, const cache_scales *scales) {
-    return (kv_tensor){&p->k, is_8_bit(p->k.dtype) ? &scales->k.view : NULL,
+INLINE kv_tensor k_of(const attention_problem *p) {
+    return (kv_tensor){&p->k, is_8_bit(p->k.dtype) ? &p->cache.scales.k : NULL,
                        p->cache.k_chunk_stride, p->head_size};
 }
 
-INLINE kv_tensor v_of(const attention_problem *p, const cache_scales *scales) {
-    return (kv_tensor){&p->v, is_8_bit(p->v.dtype) ? &scales->v.view : NULL, 0, p->v_head_size};
+INLINE kv_tensor v_of(const attention_problem *p) {
+    return (kv_tensor){&p->v, is_8_bit(p->v.dtype) ? &p->cache.scales.v : NULL, 0, p->v_head_size};
 }
 
 /* Few CPUs convert e4m3, but all convert fp16. So gather_rows moves an e4m3's bits into an fp16,
@@ -100,7 +99,7 @@ static void gather_rows(source to, const kv_tensor *t, row_list from, int rows) 
 static void pack_cache_rows(matrix to, const kv_tensor *t, int head, key_place at, int rows) {
     const view *v = t->rows;
     const char *from = view_at(v, at.page, head, at.row, 0);
-    if (!t->chunk_stride && !t->scales) {
+    if (!t->chunk_stride && !t->scale) {
         pack_rows(to, v, from, rows, t->width, 1);
         return;
     }
@@ -109,7 +108,7 @@ static void pack_cache_rows(matrix to, const kv_tensor *t, int head, key_place a
     for (int row = 0; row < rows; row++) {
         _Alignas(vec) char gathered[sizeof(float) * AK_MAX_HEAD_SIZE];
         gather_rows((source){gathered, 0, dtype}, t, (row_list){&from, row * v->row_stride}, 1);
-        const float scale = t->scales ? view_float(t->scales, at.page, head, at.row + row, 0) : 1;
+        const float scale = t->scale ? scale_at(t->scale, at.page, head, at.row + row) : 1;
         load_row(row_of(to, row), &dense, gathered, t->width, scale * gathered_scale(v->dtype));
     }
 }

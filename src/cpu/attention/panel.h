@@ -11,7 +11,8 @@
 typedef struct {
     const attention_problem *p;
     const sequence *s;
-    prefetch_list *prefetches; /* of the KV loop that it is in */
+    const decode_problem *step; /* only if its tree or chunks hide keys */
+    prefetch_list *prefetches;  /* of the KV loop that it is in */
     int rows;
     int group;                      /* rows this far apart are one head's neighbouring queries */
     int lanes;                      /* whole vectors; those past the rows repeat the last */
@@ -24,6 +25,7 @@ static void place_panel(panel *n, const attention_problem *p, const sequence *s,
                         int group, int64_t first_row, int rows) {
     n->p = p;
     n->s = s;
+    n->step = NULL;
     n->prefetches = NULL;
     n->group = group;
     n->rows = min_int(rows, PANEL);
@@ -41,11 +43,24 @@ static void place_panel(panel *n, const attention_problem *p, const sequence *s,
     n->seen_by_all = keys_seen_by_all(s, n->query[0], query + 1);
 }
 
+/* Puts a placed panel under a decode step's tree or attention chunks, if it has any. */
+INLINE void narrow_to_step(panel *n, const decode_problem *d) {
+    const sequence *s = n->s;
+    const bool has_tree = s->q_length <= tree_capacity(d);
+    if (!has_tree && !d->chunk.value) return;
+    const int first = n->query[0], last = n->query[n->rows - 1];
+    n->step = d;
+    n->seen_by_any = keys_in_chunks(d, s, (range){first, last + 1}, n->seen_by_any);
+    n->seen_by_all = intersection(keys_seen_in_step(d, s, first), keys_seen_in_step(d, s, last));
+    if (has_tree) n->seen_by_all.end = min_int(n->seen_by_all.end, s->diagonal);
+}
+
 /* The panel of a row block that starts at its row `row`. */
 INLINE void place_in_block(panel *n, const attention_problem *p, const row_block *b, int row,
                            prefetch_list *prefetches) {
     place_panel(n, p, &b->s, b->kv_head * p->group, p->group, b->first_row + row, b->rows - row);
     n->prefetches = prefetches;
+    if (b->step) narrow_to_step(n, b->step);
 }
 
 /* Where a panel's row is in a tensor shaped like q or lse. */

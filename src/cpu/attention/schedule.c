@@ -20,16 +20,26 @@ schedule ak_reserve_schedule(const attention_problem *p, ak_call *call, int64_t 
     const size_t sequences = sequence_count(p);
     const size_t rows = size_product(total_rows(p, &p->queries), p->heads);
     schedule plan = {granule, (int)min_i64(most, round_up(longest, granule)),
-                     .most_tasks = rows / granule + sequences * p->kv_heads};
+                     .most_tasks = rows / granule + sequences * p->kv_heads,
+                     .sequences = (int)sequences};
     plan.first_block = ak_reserve(call, sizeof(int64_t) * sequences);
     plan.block_rows = ak_reserve(call, sizeof(int) * sequences);
     return plan;
 }
 
+static void find_scheduled(const attention_problem *p, const schedule *plan, int index,
+                           sequence *s) {
+    if (plan->listed)
+        *s = plan->listed[index];
+    else
+        find_sequence(p, p->samples, index, s);
+}
+
 /* The pairs that a row scores at most, and its reading and writing. */
-static int64_t row_cost(const sequence *s) {
-    return max_int((int)min_i64(length_of(s->keys), (int64_t)s->band.end - s->band.begin), 0) +
-           ROW_COST;
+static int64_t row_cost(const schedule *plan, const sequence *s) {
+    int64_t keys = min_i64(length_of(s->keys), (int64_t)s->band.end - s->band.begin);
+    if (plan->step && plan->step->chunk.value) keys = min_i64(keys, plan->step->chunk.value);
+    return max_i64(keys, 0) + ROW_COST;
 }
 
 static int64_t count_blocks(int64_t rows, int64_t block_rows) {
@@ -39,16 +49,16 @@ static int64_t count_blocks(int64_t rows, int64_t block_rows) {
 void ak_count_tasks(const attention_problem *p, schedule *plan, int threads) {
     sequence s;
     double pairs = 0;
-    for (int index = 0; index < sequence_count(p); index++) {
-        find_sequence(p, p->samples, index, &s);
-        pairs += ((double)s.q_length * p->group + ROW_COST) * (double)row_cost(&s);
+    for (int index = 0; index < plan->sequences; index++) {
+        find_scheduled(p, plan, index, &s);
+        pairs += ((double)s.q_length * p->group + ROW_COST) * (double)row_cost(plan, &s);
     }
     const double task_pairs = pairs * p->kv_heads / (TASKS_PER_THREAD * threads);
     int64_t blocks = 0;
-    for (int index = 0; index < sequence_count(p); index++) {
-        find_sequence(p, p->samples, index, &s);
+    for (int index = 0; index < plan->sequences; index++) {
+        find_scheduled(p, plan, index, &s);
         const int64_t rows = max_i64((int64_t)s.q_length * p->group, 1);
-        const int fitting = (int)fmin(task_pairs / (double)row_cost(&s), MOST_BLOCK_ROWS);
+        const int fitting = (int)fmin(task_pairs / (double)row_cost(plan, &s), MOST_BLOCK_ROWS);
         const int most =
             min_int(max_int(fitting / plan->granule, 1) * plan->granule, plan->most_rows);
         /* Row blocks are made equal, since even the shortest reads all the keys. */
@@ -72,10 +82,11 @@ static int spread_head(int index, int heads, int threads) {
 void ak_find_row_block(const attention_problem *p, const schedule *plan, int64_t task,
                        row_block *block) {
     const int64_t number = task / p->kv_heads;
-    const int index = last_at_most(plan->first_block, sequence_count(p), number);
-    find_sequence(p, p->samples, index, &block->s);
+    const int index = last_at_most(plan->first_block, plan->sequences, number);
+    find_scheduled(p, plan, index, &block->s);
     const int64_t rows = (int64_t)block->s.q_length * p->group, each = plan->block_rows[index];
     const int64_t last = plan->first_block[index] + count_blocks(rows, each) - 1;
+    block->step = plan->step;
     block->kv_head = spread_head((int)(task % p->kv_heads), p->kv_heads, plan->threads);
     block->first_row = (last - number) * each;
     block->rows = (int)min_i64(each, rows - block->first_row);

@@ -102,6 +102,18 @@ static void apply_band_mask(const panel *n, int lane, matrix tile, range keys) {
     }
 }
 
+/* A decode step's tree or attention chunks, and with them the band. */
+static void apply_step_mask(const panel *n, int lane, matrix tile, range keys) {
+    if (n->seen_by_all.begin <= keys.begin && keys.end <= n->seen_by_all.end) return;
+    for (int i = lane; i < lane + LANES; i++) {
+        const range seen = keys_seen_in_step(n->step, n->s, n->query[i]);
+        const uint64_t hidden = hidden_drafts(n->step, n->s, n->query[i]);
+        for (int key = keys.begin; key < keys.end; key++)
+            if (!contains(seen, key) || is_draft_hidden(hidden, key - n->s->diagonal))
+                row_of(tile, key - keys.begin)[i] = -INFINITY;
+    }
+}
+
 /* `cap_slopes`, if given, receives the softcap's derivative. */
 static void apply_score_mods(const panel *n, const kv_span *span, matrix tile,
                              const matrix *cap_slopes) {
@@ -112,6 +124,9 @@ static void apply_score_mods(const panel *n, const kv_span *span, matrix tile,
         if (has(&p->alibi)) apply_alibi(n, lane, tile, span->keys);
         if (span->masked && has(&p->mask)) apply_bias_or_mask(n, lane, tile, span->keys, &p->mask);
         if (span->masked && has_prepared_mask(p)) apply_prepared_mask(n, lane, tile, span->keys);
-        apply_band_mask(n, lane, tile, span->keys);
+        if (n->step)
+            apply_step_mask(n, lane, tile, span->keys);
+        else
+            apply_band_mask(n, lane, tile, span->keys);
     }
 }

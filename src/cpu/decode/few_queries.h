@@ -15,20 +15,12 @@
 /* Bundles whose rows are gathered together, or stay in the L1 cache for several passes. */
 #define BATCH_BUNDLES 4
 
-#define MOST_FEW_ROWS (PANEL / 2) /* for each KV head */
-
-INLINE bool has_few_queries(const attention_problem *p) {
-    const int64_t rows = (int64_t)p->queries.rows * p->group;
-    return p->samples && p->heads && rows > 0 && rows <= MOST_FEW_ROWS;
-}
-
 typedef struct {
     const decode_problem *d;
-    const view *q;
     kv_tensor k, v;
     split_plan plan;
     char *partials;
-    team workers;
+    size_t scratch_bytes; /* of a task */
 } few_job;
 
 typedef struct {
@@ -48,7 +40,9 @@ typedef struct {
 INLINE void take_few_scratch(few_task *t, arena *from) {
     const attention_problem *p = &t->job->d->attention;
     const split_plan *plan = &t->job->plan;
-    const int rows = plan->panel_heads * plan->head_rows;
+    const int most_heads = plan->panels[plan->queries.begin].heads;
+    const int most_head_rows = (plan->queries.end - 1) * p->group;
+    const int rows = min_int(most_heads * most_head_rows, PANEL);
     const bool chunked = has_chunked_gemv(p);
     t->q = take_rows(from, rows, QUERY_PITCH);
     t->scores = take_lanes(from, SPAN_KEYS, vectors_for(rows) * LANES);
@@ -56,13 +50,12 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     t->span_out = take_rows(from, rows, p->v_head_size);
     t->out = take_rows(from, rows, p->v_head_size);
     t->repeated_q = take_rows(from, chunked ? rows : 0, QUERY_PITCH);
-    t->terms = take_rows(from, chunked ? plan->head_rows : 0, SPAN_KEYS * chunk_size(p->k.dtype));
+    t->terms = take_rows(from, chunked ? most_head_rows : 0, SPAN_KEYS * chunk_size(p->k.dtype));
     const ak_dtype dtype = gathered_dtype(p->k.dtype);
     const int64_t stride = round_up(max_int(p->head_size, p->v_head_size), 16) * dtype_bytes(dtype);
     t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
     /* A key takes one row of a bundle, or in pieces up to four. */
-    const size_t bundles =
-        (size_t)plan->panel_heads * SPAN_KEYS / STREAMS * (chunked ? 4 : 1) + MOST_LEAD;
+    const size_t bundles = (size_t)most_heads * SPAN_KEYS / STREAMS * (chunked ? 4 : 1) + MOST_LEAD;
     t->k_bundles.bundles = take(from, bundles * sizeof(bundle));
     t->v_bundles.bundles = take(from, bundles * sizeof(bundle));
 }
@@ -70,10 +63,11 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
 /* Lanes go by KV head, then query, then the head within its group. */
 static void place_few_panel(few_task *t) {
     const attention_problem *p = &t->job->d->attention;
-    const int head_rows = t->job->plan.head_rows;
+    const int head_rows = t->place.sample.head_rows;
     panel *n = &t->n;
     place_panel(n, p, &t->place.sample.step.s, t->place.first_head * p->group, p->group, 0,
                 head_rows);
+    narrow_to_step(n, t->job->d);
     t->head_count = 0;
     for (int head = 0; head < t->place.heads; head++)
         if (runs_any(t->job->d, (t->place.first_head + head) * p->group, p->group))
@@ -121,7 +115,7 @@ static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bund
         *list = (bundle_list){list->bundles, .chunked = true};
         for (int64_t h = 0; h < head_count; h++)
             list_pieces(list, x, (row_list){starts, heads[h] * x->rows->head_stride}, count,
-                        row_of(t->repeated_q, (int64_t)heads[h] * t->job->plan.head_rows),
+                        row_of(t->repeated_q, (int64_t)heads[h] * t->place.sample.head_rows),
                         t->terms);
         return;
     }
@@ -132,7 +126,7 @@ static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bund
     for (int key = count; key < quarter * STREAMS; key++) starts[key] = starts[0];
     for (int64_t h = 0; h < head_count; h++) {
         const int64_t shift = heads[h] * x->rows->head_stride,
-                      lane = (int64_t)heads[h] * t->job->plan.head_rows;
+                      lane = (int64_t)heads[h] * t->place.sample.head_rows;
         bundle *to = list->bundles + (heads_inside ? h : h * quarter);
         for (int key = 0; key < quarter; key++) {
             UNROLL
@@ -175,7 +169,7 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
                    list->apart,
                    max_int(x->width, LANES),
                    dtype,
-                   t->job->plan.head_rows,
+                   t->place.sample.head_rows,
                    t->n.p->scale,
                    t->span_out.pitch};
     if (list->chunked) {
@@ -206,16 +200,19 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
 
 /* Applies the scales of an 8-bit cache, which the GEMVs leave out, to the scores or the weights. */
 static void scale_keys(const few_task *t, const kv_tensor *x) {
-    if (!x->scales) return;
+    static const float one = 1;
+    static const view absent = {.data = (char *)&one};
+    if (!x->scale) return;
+    const view *scales = has(&x->scale->view) ? &x->scale->view : &absent;
     const char *starts[SPAN_KEYS];
-    find_rows(t, x->scales, t->span, starts);
+    find_rows(t, scales, t->span, starts);
     const float factor = gathered_scale(x->rows->dtype);
-    const int rows = t->job->plan.head_rows, count = length_of(t->span);
+    const int rows = t->place.sample.head_rows, count = length_of(t->span);
     const matrix tile = t->scores;
     ivec lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (int head = 0, first = 0; head < t->place.heads; head++, first += rows) {
-        const int64_t shift = head * x->scales->head_stride;
+        const int64_t shift = head * scales->head_stride;
         for (int lane = first / LANES * LANES; lane < first + rows; lane += LANES) {
             const ivec own = (lanes >= first - lane) & (lanes < first + rows - lane);
             for (int key = 0; key < count; key++) {
@@ -232,11 +229,11 @@ static void scale_keys(const few_task *t, const kv_tensor *x) {
 static void load_query(const few_task *t, int row) {
     const attention_problem *p = t->n.p;
     float *query = row_of(t->q, row);
-    load_row(query, t->job->q, panel_row(&t->n, t->job->q, row), p->head_size, 1);
+    load_row(query, &p->q, panel_row(&t->n, &p->q, row), p->head_size, 1);
     if (has_chunked_gemv(p))
         repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
     if (has_paired_qk(p))
-        pair_query(rows_from(t->q, row), row % t->job->plan.head_rows, p->head_size);
+        pair_query(rows_from(t->q, row), row % t->place.sample.head_rows, p->head_size);
     else
         open_overlap(query, p->head_size);
 }

@@ -22,8 +22,8 @@ INLINE size_t partial_bytes(const attention_problem *p) {
 INLINE row_partial *find_partial(const few_job *job, const split_sample *s, int head, int query,
                                  int split) {
     const attention_problem *p = &job->d->attention;
-    const int64_t first = job->plan.first_partial[s->step.s.sample] * p->heads * p->queries.rows;
-    const int64_t row = (int64_t)head * p->queries.rows + query;
+    const int64_t first = job->plan.first_partial[s->step.s.sample] * p->heads;
+    const int64_t row = (int64_t)head * s->step.s.q_length + query;
     return (row_partial *)(job->partials + (first + row * s->splits + split) * partial_bytes(p));
 }
 
@@ -81,11 +81,11 @@ static void combine_task(const void *untyped_job, int64_t task, arena scratch) {
     (void)scratch;
     const few_job *job = untyped_job;
     const attention_problem *p = &job->d->attention;
-    const int query = (int)(task % p->queries.rows),
-              head = (int)(task / p->queries.rows % p->heads);
+    const int queries = job->plan.queries.end - 1;
+    const int query = (int)(task % queries), head = (int)(task / queries % p->heads);
     split_sample s;
-    ak_split_sample(job->d, &job->plan, job->plan.split_samples[task / p->queries.rows / p->heads],
-                    &s);
+    ak_split_sample(job->d, &job->plan, job->plan.split_samples[task / queries / p->heads], &s);
+    if (query >= s.step.s.q_length) return;
     row_partial *total = find_partial(job, &s, head, query, 0);
     for (int apart = job->plan.task_splits; apart < s.splits; apart *= 2)
         for (int split = 0; split + apart < s.splits; split += 2 * apart)
@@ -97,28 +97,24 @@ static void combine_task(const void *untyped_job, int64_t task, arena scratch) {
                      (matrix){total->out, 0});
 }
 
-static few_job plan_few_queries(const decode_problem *d, const cache_scales *scales, const view *q,
-                                ak_call *call) {
+static few_job plan_few_queries(const decode_problem *d, ak_call *call) {
     const attention_problem *p = &d->attention;
-    few_job job = {d, q, k_of(p, scales), v_of(p, scales),
-                   .plan = ak_reserve_splits(d, LANES, call)};
-    const size_t rows = size_product(job.plan.most_partials, (size_t)p->heads * p->queries.rows);
+    few_job job = {d, k_of(p), v_of(p), .plan = ak_reserve_splits(d, LANES, call)};
+    if (is_empty(job.plan.queries)) return job;
+    const size_t rows = size_product(job.plan.most_partials, p->heads);
     job.partials = ak_reserve(call, size_product(rows, partial_bytes(p)));
     arena per_task = {0};
     take_few_scratch(&(few_task){.job = &job}, &per_task);
-    job.workers = ak_reserve_team(call, per_task.next);
+    job.scratch_bytes = per_task.next;
     return job;
 }
 
-static void run_few_queries(few_job *job) {
+static void combine_splits(const few_job *job, const team *workers) {
     const attention_problem *p = &job->d->attention;
     const split_plan *plan = &job->plan;
-    ak_set_kernel("cpu_decode_" ISA);
-    ak_count_splits(job->d, &job->plan, job->workers.threads);
-    ak_run_tasks(&job->workers, few_queries_task, job, plan->tasks, plan->work);
+    if (!plan->split_count) return;
+    const int64_t rows = (int64_t)plan->split_count * p->heads * (plan->queries.end - 1);
     /* Partials come from other cores' caches, so a float takes as long as a vector's arithmetic. */
-    const int64_t rows = (int64_t)p->heads * p->queries.rows;
-    const int64_t partials = max_i64(plan->partials / plan->task_splits, plan->split_count);
-    ak_run_tasks(&job->workers, combine_task, job, plan->split_count * rows,
-                 (double)(partials * rows) * p->v_head_size * LANES);
+    const int64_t partials = max_i64(plan->partials / plan->task_splits * p->heads, rows);
+    ak_run_tasks(workers, combine_task, job, rows, (double)partials * p->v_head_size * LANES);
 }
