@@ -40,13 +40,24 @@ class Options(TypedDict, total=False):
     deterministic: bool
     k_scale: Tensor | None
     v_scale: Tensor | None
+    q_offsets: Tensor | None
+    k_offsets: Tensor | None
+    max_queries: int | None
+    lengths_include_new: bool
+    slots: Tensor | None
+    tree_mask: Tensor | None
+    attention_chunk: int
+    free_sms: int
+    out: Tensor | None
 
 
 _OPTIONS = OptionList(Options)
 # The operator takes an integer `lengths` as `length`, which stands before its other scalars.
 _SCHEMA = Schema(
     "decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, "
-    + _OPTIONS.declare(last_required="deterministic").replace("bool ", "SymInt? length, bool ", 1)
+    + _OPTIONS.declare(last_required="deterministic")
+    .replace("bool ", "SymInt? length, bool ", 1)
+    .replace("Tensor? out", "Tensor(e!)? out")
     + ") -> (Tensor, Tensor)"
 )
 # A schema cannot say that only some calls write an argument, so those have their own operator.
@@ -61,22 +72,25 @@ _c_decode = bind("decode", ["out", "lse"], _SCHEMA.names)
 
 
 def _allocate(args: Arguments) -> Values:
+    """An operator may not return an argument, so the caller's `out` leaves None in its place."""
     q = args.q
-    if q.dim() != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes")
-    samples, length, heads, _size = q.shape
-    out = q.new_empty(samples, length, heads, args.v_cache.shape[-1])
-    return out, q.new_empty(samples, heads, length, dtype=torch.float32)
+    if q.dim() < 3:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets")
+    *batch, length, heads, _size = q.shape
+    out = q.new_empty(*q.shape[:-1], args.v_cache.shape[-1]) if args.out is None else None
+    return out, q.new_empty(*batch, heads, length, dtype=torch.float32)
 
 
 def _is_by_slot(scale: Tensor | None) -> bool:
     return isinstance(scale, Tensor) and scale.dim() == 3
 
 
-def _note_append(
-    k: Tensor | None, k_cache: Tensor, v_cache: Tensor, *scales: Tensor | None
+def _note_writes(
+    out: Tensor | None, k: Tensor | None, k_cache: Tensor, v_cache: Tensor, *scales: Tensor | None
 ) -> None:
     """For autograd's check of what it has saved."""
+    if out is not None:
+        torch._C._increment_version((out,))
     if k is not None:
         torch._C._increment_version((k_cache, v_cache))
         for scale in scales:
@@ -85,17 +99,25 @@ def _note_append(
 
 
 def _launch(outputs: Values, args: Arguments) -> None:
+    written = args.out, args.k, args.k_cache, args.v_cache, args.k_scale, args.v_scale
     try:
         _c_decode(outputs, args)
-    except _C.FaultError:  # an earlier call's: this one has appended
-        _note_append(args.k, args.k_cache, args.v_cache, args.k_scale, args.v_scale)
+    except _C.FaultError:  # an earlier call's: this one has written
+        _note_writes(*written)
         raise
-    _note_append(args.k, args.k_cache, args.v_cache, args.k_scale, args.v_scale)
+    _note_writes(*written)
 
 
 def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
     """A cache is written in place, so the new tokens take its dtype, unless it has 8 bits."""
     return cast_qkv(dtype if args.k_cache.dtype.itemsize == 1 else args.k_cache.dtype, args)
+
+
+def _refuse_gradients(args: Values) -> None:
+    """A new result raises when it is differentiated, but the caller's `out` could not."""
+    for name, x in zip(_SCHEMA.names, args, strict=True):
+        if isinstance(x, Tensor) and x.requires_grad:
+            raise NotImplementedError(f"out is given, but {name} requires a gradient")
 
 
 _decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)
@@ -153,6 +175,15 @@ def decode(
     deterministic: bool = False,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    k_offsets: Tensor | None = None,
+    max_queries: int | None = None,
+    lengths_include_new: bool = False,
+    slots: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    attention_chunk: int = 0,
+    free_sms: int = 0,
+    out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Rotates q and k, appends k and v to the caches in place, and attends to the caches.
@@ -174,9 +205,19 @@ def decode(
         rotary_same_queries: every query turns as the first does.
         heads: integers. Only these query heads run, and the others get 0.
         deterministic: a sample's bits do not depend on the rest of the batch.
-        k_scale, v_scale: float32, for float8_e4m3fn or int8 caches, which only the CPU takes. A
-            value is stored * scale. (), (1) and (Hk) are fixed; (N, P, Hk) has a scale for each
-            slot, and the call writes those of the new tokens. int8 needs both; otherwise 1.
+        k_scale, v_scale: float32, for float8_e4m3fn or int8 caches. A value is stored * scale. (),
+            (1) and (Hk) are fixed; (N, P, Hk) has a scale for each slot, and the call writes those
+            of the new tokens. int8 needs both; otherwise 1.
+        q_offsets: (B + 1) integers that pack q, k, v and the results, which lose their B axis. A
+            sample with no rows is padding. k_offsets packs k and v differently.
+        max_queries: no packed sample has more. A tight one spares launches.
+        lengths_include_new: `lengths` holds n + Ln, and a sample of length 0 is padding.
+        slots: an integer s for each row of k, which goes to slot s % P of page s // P, or nowhere
+            if s is negative. Reading still follows the table.
+        tree_mask: an integer for each row of q. If bit j is 0, it does not see query j's key.
+        attention_chunk: c > 0 hides the keys j with j // c != p // c.
+        free_sms: a GPU leaves this many SMs to other streams, where its kernels allow.
+        out: is filled and returned in place of a new tensor. It may have any strides.
     """
     # Spelt out, in the schema's order: drop-ins pass many options, which a dict slows by a fifth.
     listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
@@ -184,24 +225,29 @@ def decode(
         q, k_cache, v_cache, k, v, listed, page_table, key_begin, rotary_cos, rotary_sin,
         rotary_start, alibi_slopes, sinks, heads, length, ring, rotary_size, rotary_base,
         rotary_interleaved, rotary_same_queries, causal, window_left, window_right, scale, softcap,
-        deterministic, k_scale, v_scale,
+        deterministic, k_scale, v_scale, q_offsets, k_offsets, max_queries, lengths_include_new,
+        slots, tree_mask, attention_chunk, free_sms, out,
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
         try:
             direct = _direct(*args)
         except _C.FaultError:
-            _note_append(k, k_cache, v_cache, k_scale, v_scale)
+            _note_writes(out, k, k_cache, v_cache, k_scale, v_scale)
             raise
         if direct is not None:
-            _note_append(k, k_cache, v_cache, k_scale, v_scale)
+            _note_writes(out, k, k_cache, v_cache, k_scale, v_scale)
             return direct
+    if out is not None and torch.is_grad_enabled():
+        _refuse_gradients(args)
     if k is not None and (_is_by_slot(k_scale) or _is_by_slot(v_scale)):
         # That operator claims to write both, so it gets a copy of a fixed one.
-        scales = [x.clone() if isinstance(x, Tensor) and x.dim() < 3 else x for x in args[-2:]]
-        out, lse = _decode_writing_scales(*args[:-2], *scales)
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
+        fixed = {name: x.clone() for name, x in scales.items() if x is not None and x.dim() < 3}
+        made, lse = _decode_writing_scales(*_SCHEMA.replace(args, fixed))
     else:
-        out, lse = _decode(*args)
-    return (out, lse) if return_lse else out
+        made, lse = _decode(*args)
+    result: Tensor = made if out is None else out
+    return (result, lse) if return_lse else result
 
 
 _OPTIONS.check_signature(decode)

@@ -198,15 +198,18 @@ bool begin_call(python_call *call, void *forward, void *backward, void *flags) {
     char *const structs[STRUCTS] = {[FORWARD] = forward, [BACKWARD] = backward, [FLAGS] = flags};
     const argument_list *list = call->arguments;
     if (call->direct && !are_direct(list->values, list->count)) return false;
+    PyObject *out = NULL;
     for (int i = 0; i < list->count; i++) {
         const slot to = list->slots[i];
-        if (read_field(call, to.field, list->values[i], structs[to.holder] + to.field->offset))
-            continue;
+        void *target = structs[to.holder] + to.field->offset;
+        if (target == call->result_rule.out) out = list->values[i];
+        if (read_field(call, to.field, list->values[i], target)) continue;
         if (call->direct) PyErr_Clear(); /* the operator may know such a tensor, or else raises */
         return false;
     }
     if (!find_context(call)) return false;
-    if (call->direct && !add_result(call)) return false;
+    if (call->direct && out) call->result = Py_NewRef(out);
+    if (call->direct && !out && !add_result(call)) return false;
     call->thread = PyEval_SaveThread();
     return true;
 }

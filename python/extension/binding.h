@@ -24,8 +24,8 @@ typedef struct {
     slot slots[MAX_VALUES];
 } argument_list;
 
-/* A direct call skips torch's dispatcher, and makes its own `out`: with q's dtype and shape, but
- * v's head size. q is its first argument. */
+/* A direct call skips torch's dispatcher, and unless it is given one, makes its own `out`: with q's
+ * dtype and shape, but v's head size. q is its first argument. */
 typedef struct {
     ak_tensor *out;
     const ak_tensor *q, *v;

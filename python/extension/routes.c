@@ -77,7 +77,7 @@ static PyObject *call_bound(PyObject *capsule, PyObject *const *values, Py_ssize
     return f->operation->run(&(python_call){.arguments = &list});
 }
 
-/* function(*inputs), or with keywords function(*inputs, options), returns a new out, or None if the
+/* function(*inputs), or with keywords function(*inputs, options), returns out, or None if the
  * call has to go through the operator. Deciding and allocating in Python would take as long as the
  * launch. */
 static PyObject *call_direct(PyObject *capsule, PyObject *const *values, Py_ssize_t count) {

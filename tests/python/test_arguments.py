@@ -67,7 +67,7 @@ def test_a_signature_must_match_its_options():
 @pytest.mark.parametrize("lengths", [torch.ones(1), 7], ids=["lengths", "length"])
 def test_decode_passes_each_argument_under_its_name(lengths):
     names = torch.ops.attnkit.decode.default._schema.arguments
-    given = {a.name: object() for a in names if not a.name.startswith("length")}
+    given = {a.name: object() for a in names if a.name not in ("length", "lengths")}
     with mock.patch.object(_decode, "_decode", return_value=(None, None)) as operator:
         attnkit.decode(**given, lengths=lengths, return_lse=True)
     passed = {a.name: x for a, x in zip(names, operator.call_args.args, strict=True)}
