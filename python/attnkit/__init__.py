@@ -3,7 +3,17 @@
 # First, so that the extension binds to the OpenMP runtime that torch brings.
 import torch  # noqa: F401
 
-from . import _C, distributed, flash_attn, ft_attention, jagged, natten, sll, transformers
+from . import (
+    _C,
+    distributed,
+    flash_attn,
+    flash_attn_3,
+    ft_attention,
+    jagged,
+    natten,
+    sll,
+    transformers,
+)
 from ._attention import attention, attention_backward
 from ._C import FaultError, last_kernel
 from ._decode import decode
@@ -24,6 +34,7 @@ __all__ = [
     "decode",
     "distributed",
     "flash_attn",
+    "flash_attn_3",
     "flash_attn_fwd",
     "flex_attention",
     "ft_attention",

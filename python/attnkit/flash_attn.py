@@ -1,12 +1,13 @@
 """Replaces the functions of flash-attn 2.8, whose signatures these are.
 
-The maximum lengths are only hints there, and attnkit needs none.
+The maximum lengths are only hints there, and attnkit needs none, except over pages.
 """
 
 from typing import Any
 
 from torch import Tensor
 
+from . import flash_attn_3
 from ._attention import attention
 from ._decode import decode
 from ._names import passes
@@ -108,7 +109,12 @@ def flash_attn_qkvpacked_func(
     )  # fmt: skip
 
 
-@passes(cu_seqlens_q="q_offsets", cu_seqlens_k="k_offsets")
+def _refuse_8_bits(name: str, cache: Tensor) -> None:
+    if cache.dtype.itemsize == 1:  # there is no way to give its scales
+        raise ValueError(f"{name} has dtype {cache.dtype}; 8-bit caches need attnkit.decode")
+
+
+@passes(cu_seqlens_q="q_offsets", cu_seqlens_k="k_offsets seqused_k")
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -127,9 +133,16 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q is (total_q, H, D); k and v are (total_k, Hk, D)."""
+    """q is (total_q, H, D); k and v are (total_k, Hk, D), or with block_table (pages, P, Hk, D)."""
     if block_table is not None:
-        raise NotImplementedError("block_table: for paged keys, use flash_attn_with_kvcache")
+        _refuse_8_bits("k", k)
+        results = flash_attn_3.flash_attn_varlen_func(
+            q, k, v, cu_seqlens_q, None, max_seqlen_q, seqused_k=cu_seqlens_k.diff(),
+            block_table=block_table, dropout_p=dropout_p, softmax_scale=softmax_scale,
+            causal=causal, window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+            deterministic=deterministic, return_attn_probs=return_attn_probs,
+        )  # fmt: skip
+        return (*results, None) if return_attn_probs else results
     return _attend(
         (q, k, v), (cu_seqlens_q, cu_seqlens_k),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
@@ -214,8 +227,7 @@ def flash_attn_with_kvcache(
     """q is (B, Lq, H, D); the caches are (B, L, Hk, D), or with block_table (pages, P, Hk, D)."""
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("give block_table or cache_batch_idx, not both")
-    if k_cache.dtype.itemsize == 1:  # there is no way to give its scales
-        raise ValueError(f"k_cache has dtype {k_cache.dtype}; 8-bit caches need attnkit.decode")
+    _refuse_8_bits("k_cache", k_cache)
     left, right = window_size
     return decode(  # type: ignore[call-overload, misc]
         q,

@@ -129,6 +129,3 @@ def test_flash_attn_options_not_offered(device):
     q, k, v = inputs(device)
     with pytest.raises(NotImplementedError, match="S_dmask"):
         flash_attn.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
-    offsets = torch.tensor([0, 19], device=device)
-    with pytest.raises(NotImplementedError, match="block_table"):
-        flash_attn.flash_attn_varlen_func(q[0], k, v, offsets, offsets, 19, 19, block_table=offsets)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit import flash_attn, ft_attention, jagged, natten, sll
+from attnkit import flash_attn, flash_attn_3, ft_attention, jagged, natten, sll
 from sll_cases import cases, draw
 
 
@@ -31,6 +31,13 @@ def calls():
         "max_seqlen_q": 5,
         "max_seqlen_k": 5,
     }
+    caches = {"k_cache": step["k_cache"], "v_cache": step["v_cache"]}
+    paged = {
+        "q": packed["q"],
+        "k": step["k_cache"],
+        "v": step["v_cache"],
+        "block_table": pair[:, None],
+    }
     weights = {"q_weights": rows, "k_weights": rows, "v_weights": rows}
     limited = {"offsets": offsets, "max_seq_len": 5}
     sdpa = dict(zip(long_names, randn(3, 2, 2, 4, 16), strict=True))
@@ -42,6 +49,9 @@ def calls():
                                       "lse": randn(2, 2, 4), "grad_lse": randn(2, 2, 4)}),
         (attnkit.decode, {**step, "lengths": pair, "page_table": pair, "key_begin": pair,
                           "rotary_start": pair, "sinks": randn(2), "heads": pair}),
+        (attnkit.decode, {**packed, **caches, "lengths": pair, "q_offsets": offsets,
+                          "k_offsets": offsets, "slots": torch.arange(8) + 3,
+                          "tree_mask": torch.arange(8), "out": randn(8, 2, 16)}),
         (attnkit.window_attention, {**grid, "window": 3}),
         (attnkit.window_attention, {**qkv, "window": 3, "grid": torch.full((2, 2), 2)}),
         (attnkit.packed_window_attention, {**qkv, "r": 1, "dims": torch.full((2, 4), 1)}),
@@ -63,6 +73,17 @@ def calls():
          {**step, "cache_seqlens": pair, "cache_batch_idx": pair, "cache_leftpad": pair}),
         (flash_attn.flash_attn_with_kvcache,
          {**step, "cache_seqlens": pair, "block_table": pair[:, None]}),
+        (flash_attn.flash_attn_varlen_func, {**paged, **varlen}),
+        (flash_attn_3.flash_attn_func, qkv),
+        (flash_attn_3.flash_attn_func, {**qkv, "attention_chunk": 2}),
+        (flash_attn_3.flash_attn_qkvpacked_func, {"qkv": randn(2, 4, 3, 2, 16)}),
+        (flash_attn_3.flash_attn_varlen_func, {**packed, **varlen, **slopes, "s_aux": randn(2)}),
+        (flash_attn_3.flash_attn_varlen_func,
+         {**paged, "cu_seqlens_q": offsets, "seqused_k": pair + 5, "out": randn(8, 2, 16)}),
+        (flash_attn_3.flash_attn_with_kvcache,
+         {**packed, **caches, "rotary_cos": randn(8, 2), "rotary_sin": randn(8, 2),
+          "cache_seqlens": pair, "cache_batch_idx": pair, "cache_leftpad": pair,
+          "cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "rotary_seqlens": pair}),
         (ft_attention.single_query_attention,
          {**{name: x[:, 0] for name, x in qkv.items()}, "k_cache": randn(2, 2, 4, 8, 4),
           "v_cache": randn(2, 2, 8, 16), "length_per_sample_": pair, "rotary_cos_": randn(2),
@@ -109,7 +130,7 @@ def tensors_of(function, arguments):
 
 
 def test_the_list_is_complete():
-    modules = attnkit, flash_attn, ft_attention, jagged, natten, sll
+    modules = attnkit, flash_attn, flash_attn_3, ft_attention, jagged, natten, sll
     public = {
         function
         for module in modules
@@ -118,6 +139,7 @@ def test_the_list_is_complete():
         or (function.__module__ == module.__name__ and not name.startswith("_"))
     }
     others = {attnkit.merge, attnkit.check_faults, sll.register}
+    others |= {flash_attn_3.flash_attn_combine, flash_attn_3.get_scheduler_metadata}
     assert public - others == {function for function, _ in CALLS}
 
 
