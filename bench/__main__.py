@@ -29,8 +29,9 @@ def parse_arguments() -> argparse.Namespace:
         "--groups",
         nargs="+",
         help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
-        "biases, options or call; on the CPU also encoders, grouped_decode, decode_layouts "
-        "or decode_8_bit",
+        "biases, options, call, paged_decode, chunks, mixed, shared_prefix, decode_e4m3 or "
+        "chunks_e4m3; paged_decode_dense and its like give decode no offsets; on the CPU also "
+        "encoders, grouped_decode, decode_layouts or decode_8_bit",
     )
     add(
         "--sweep",
@@ -46,8 +47,8 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         help="fa3 cudnn fa2 efficient sdpa flex flex_tma flex_64 flex_64tma compiled packed natten "
-        "fbgemm bucketed loop ort ort_unfused ggml ggml_unfused ggml_f16 ggml_f16_unfused; "
-        "default: all; with no names, attnkit alone",
+        "fbgemm bucketed loop gather ort ort_unfused ggml ggml_unfused ggml_f16 "
+        "ggml_f16_unfused; default: all; with no names, attnkit alone",
     )
     add(
         "--jobs",

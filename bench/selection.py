@@ -13,6 +13,7 @@ from . import (
     jagged_attention_rows,
     mask_rows,
     score_rows,
+    serving_rows,
     sll_rows,
     sweep,
     window_rows,
@@ -29,6 +30,7 @@ OPERATIONS = [
     window_rows,
     mask_rows,
     score_rows,
+    serving_rows,
 ]
 
 
