@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, masking_ut
 import attnkit
 import tiny_models as tiny
 from architectures import flatten
-from attnkit.transformers import _backend, _rule
+from attnkit.transformers import _backend, _masks, _rule
 from reference import assert_near
 
 attnkit.transformers.register()
@@ -194,6 +194,36 @@ def test_compiled_generation(device, name, backend):
     options = {"max_new_tokens": 3, "cache_implementation": "static", "disable_compile": True}
     options |= {"output_logits": True, "return_dict_in_generate": True, **batch("left", device)}
     assert_near(*(torch.stack(x.generate(**options).logits) for x in (ours, eager)))
+
+
+@compact
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_generation_at_batch_1_compiles_once(name):
+    """Even though the last step fills the cache, and so has no empty slots to hide."""
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    ours, eager = build(name, "cpu", AutoModelForCausalLM)
+    tokens = torch.randint(2, 50, (1, 7))
+    options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 5}
+    options["cache_implementation"] = "static"
+    expected = eager.generate(tokens, **options)
+    config = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    for _ in range(2):
+        assert torch.equal(ours.generate(tokens, **options, compile_config=config), expected)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(("ones", "options"), [(5, set()), (4, {"key_begin", "key_end"})])
+def test_a_static_caches_empty_slots_are_not_padding(ones, options):
+    """Unless the mask is too short for the queries."""
+    mask = _masks.make_mask(1, 2, 9, torch.tensor(3), attention_mask=torch.ones(1, ones))
+    assert set(mask.rule.options) == {"causal", "diagonal", *options}
 
 
 @compact

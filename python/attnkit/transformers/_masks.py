@@ -74,6 +74,13 @@ def _padding(keep: Tensor) -> tuple[Options, bool | Tensor]:
     return masked if holes else ranges if padded else {}, padded
 
 
+def _keeps_all(attention_mask: Tensor, first: int | Tensor, count: int) -> bool:
+    """Whether the host can tell that it has no zero, and covers `count` keys from `first`."""
+    if is_tracing(attention_mask):
+        return False
+    return bool(attention_mask.all()) and attention_mask.shape[-1] >= int(first) + count
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -89,6 +96,12 @@ def make_mask(
 ) -> Tensor | None:
     """Eager attention's mask, carrying its rule. As there, None hides nothing."""
     shape = batch_size, 1, q_length, kv_length
+    # A static cache's empty slots are not padding if causality hides them. Otherwise each step
+    # would take a dozen small kernels here, and the one that fills the cache another compilation.
+    is_causal = ("causal", True) in _terms(mask_function)
+    last_keys = (q_offset, q_length) if is_causal else (kv_offset, kv_length)
+    if attention_mask is not None and _keeps_all(attention_mask, *last_keys):
+        attention_mask = None
     keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if keep is not None:
         keep = keep[:, kv_offset : kv_offset + kv_length].bool()
