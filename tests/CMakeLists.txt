@@ -3,7 +3,9 @@ add_library(test_support STATIC
   attention/reference.c
   attention/fixture.c
   attention/values.c
+  decode/calls.c
   decode/fixture.c
+  decode/reference.c
   decode/storage.c
   jagged/fixture.c
   mask/fixture.c
@@ -45,6 +47,7 @@ add_executable(attnkit_tests
   decode/errors.c
   decode/random.c
   decode/runtime.c
+  decode/serving.c
   faults/runtime.c
   jagged/cases.c
   jagged/errors.c

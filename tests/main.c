@@ -14,6 +14,7 @@ static void add_tests(void) {
     add_attention_error_tests();
     add_attention_random_tests();
     add_decode_cases();
+    add_decode_serving_tests();
     add_decode_8_bit_tests();
     add_decode_runtime_tests();
     add_decode_error_tests();

@@ -12,6 +12,7 @@ void add_attention_far_tests(void);
 void add_attention_error_tests(void);
 void add_attention_random_tests(void);
 void add_decode_cases(void);
+void add_decode_serving_tests(void);
 void add_decode_8_bit_tests(void);
 void add_decode_runtime_tests(void);
 void add_decode_error_tests(void);

@@ -1,7 +1,6 @@
 /* Decoding against float64: each cache, option and size. */
 #include "decode/fixture.h"
 #include "suites.h"
-#include "support/scratch.h"
 
 #define DECODE_PRECISIONS (IN_FP32 | IN_FP16 | IN_BF16)
 
@@ -118,16 +117,7 @@ static const decode_case value_cases[] = {
 };
 /* clang-format on */
 
-static void run_case(const test *t) {
-    const decode_fixture made = new_decode_fixture(t->data, t);
-    FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
-}
-
-static test test_of(decode_case c) {
-    decode_case *kept = scratch(sizeof c);
-    *kept = c;
-    return (test){run_case, kept, .precisions = c.precisions ? c.precisions : DECODE_PRECISIONS};
-}
+static test test_of(decode_case c) { return decode_test(run_decode_case, c, DECODE_PRECISIONS); }
 
 void add_decode_cases(void) {
     static const int head_sizes[] = {1, 7, 40, 80, 100};

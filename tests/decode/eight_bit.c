@@ -3,13 +3,11 @@
 
 #include "decode/fixture.h"
 #include "suites.h"
-#include "support/scratch.h"
 
 /* More rows for a KV head than the few-query kernel takes. */
 enum { PREFILL_QUERIES = 17 };
 
 static const ak_dtype formats[] = {AK_E4M3, AK_I8};
-static const char *format_name(ak_dtype dtype) { return dtype == AK_I8 ? "int8" : "e4m3"; }
 
 /* ---- Cases against the reference ---- */
 
@@ -86,6 +84,7 @@ static const decode_case cases[] = {
     {"rows_7", .h = 7, .hk = 1, .lq = 1, UNEVEN},
     {"long_prompt", .h = 2, .hk = 1, .lq = 150, .lengths = LIST(0, 333), .slots = 512, .causal = true},
     {"v_head_size", GROUPED, SHORT, .d = 192, .dv = 40},
+    {"v_head_size_128", GROUPED, SHORT, .d = 192, .dv = 128, .precisions = IN_BF16},
     {"no_append", GROUPED, SHORT, .ln = NONE},
     {"only_append", .lq = NONE, .ln = 3, SHORT, .rotary = 8},
     {"no_samples", .b = NONE, .slots = 20},
@@ -109,26 +108,21 @@ static const decode_case cases[] = {
     {"varied_rows", GROUPED, SHORT, .causal = true, .edit = vary_rows},
     {"nan", FOUR, .d = 40, .edit = add_nans},
     {"infinity", FOUR, .d = 40, .edit = add_infinities},
+    {"nan_d48", FOUR, .d = 48, .edit = add_nans, .precisions = IN_BF16},
+    {"infinity_d48", FOUR, .d = 48, .edit = add_infinities, .precisions = IN_BF16},
     {"nan_in_unused_tokens", .lq = 3, .lengths = LIST(0, 5), .key_begin = LIST(1, 6), .slots = 8, .heads = LIST(0),
      .edit = spoil_unused_tokens},
     {"ties", .d = 126, .lq = 3, .lengths = LIST(0), .slots = 3, .edit = write_ties, .precisions = IN_FP32},
 };
 /* clang-format on */
 
-static void run_case(const test *t) {
-    const decode_fixture made = new_decode_fixture(t->data, t);
-    FOR_EACH_BACKEND(on) expect_decoded(&made, run_decode(&made, on));
-}
-
 static void add_paths(void (*run)(const test *), decode_case c, const char *name) {
-    static const char *const kinds[] = {"none", "scalar", "one", "head", "slot"};
     for (int prefill = 0; prefill < (c.lq ? 1 : 2); prefill++) {
-        decode_case *kept = scratch(sizeof c);
-        *kept = c;
-        if (prefill) kept->lq = PREFILL_QUERIES;
-        add_test((test){run, kept, ON_CPU, c.precisions ? c.precisions : IN_FP32 | IN_BF16},
-                 "decode/8_bit/%s%s_%s_%s_%s", name, prefill ? "_prefill" : "",
-                 format_name(c.cache), kinds[c.k_scales], kinds[c.v_scales]);
+        decode_case path = c;
+        if (prefill) path.lq = PREFILL_QUERIES;
+        add_test(decode_test(run, path, IN_FP32 | IN_BF16), "decode/%s%s_%s_%s_%s", name,
+                 prefill ? "_prefill" : "", format_name(c.cache), scale_kind_name(c.k_scales),
+                 scale_kind_name(c.v_scales));
     }
 }
 
@@ -162,6 +156,7 @@ static void read_every_code(const test *t) {
     const int samples = 256, queries = size_or(c->lq, 1), size = c->d;
     const array q = zeros(samples, 1, queries, size), scales = zeros(samples, 1, 1, 1);
     const array k = zeros(samples, 1, 1, size), v = zeros_like(k);
+    const ak_dtype dtype = dtype_of(t->precision);
     fill(q, 1);
     fill(scales, 0.5);
     FOR_EACH(k, b, h, r, i) {
@@ -175,8 +170,8 @@ static void read_every_code(const test *t) {
                 ? stage_input(&s, scales, AK_F32, "srh", DENSE)
                 : stage_input(&s, slice(scales, SAMPLES, 0, 1), AK_F32, "h", DENSE);
         const decode_calls calls = {{.size = sizeof calls.args,
-                                     .q = stage_input(&s, q, AK_F32, "srhc", DENSE),
-                                     .out = stage_output(&s, q, AK_F32, "srhc", DENSE),
+                                     .q = stage_input(&s, q, dtype, "srhc", DENSE),
+                                     .out = stage_output(&s, q, dtype, "srhc", DENSE),
                                      .lse = stage_output(&s, q, AK_F32, "shr", DENSE),
                                      .k_cache = stage_bytes(&s, k, c->cache),
                                      .v_cache = stage_bytes(&s, v, c->cache),
@@ -184,8 +179,11 @@ static void read_every_code(const test *t) {
                                      .k_scale = scale,
                                      .v_scale = scale},
                                     1};
-        if (!stage_run(&s, decode_steps, &calls)) continue;
-        EXPECT(strstr(ak_last_kernel(), queries == 1 ? "cpu_decode" : "cpu_forward") != NULL);
+        if (is_refused(&s, &calls) || !stage_run(&s, decode_steps, &calls)) continue;
+        if (on->device == AK_CPU)
+            EXPECT(strstr(ak_last_kernel(), queries == 1 ? "cpu_decode" : "cpu_forward") != NULL);
+        /* A GPU takes lse to base 2 and back. */
+        const double rounding = on->device == AK_CPU ? 0x1p-22 : 0x1p-21;
         const array out = stage_read(&s, calls.args.out, "srhc");
         const array lse = stage_read(&s, calls.args.lse, "shr");
         const array want = zeros_like(out);
@@ -194,7 +192,7 @@ static void read_every_code(const test *t) {
             const double key = decode(&(char){(char)b}, c->cache) / 2;
             const double value = decode(&(char){(char)(b + i)}, c->cache) / 2;
             *at(&want, b, h, r, i) = isnan(key) ? NAN : value;
-            if (i == 0 && !is_close(*at(&lse, b, h, r, 0), key, 0x1p-22 * fabs(key)))
+            if (i == 0 && !is_close(*at(&lse, b, h, r, 0), key, rounding * fabs(key)))
                 fail("key %#x gave %g, not %g", (unsigned)b, *at(&lse, b, h, r, 0), key);
         }
         expect_same_bits("out", out, want);
@@ -212,25 +210,26 @@ static void two_keys(decode_fixture *t) {
     fill(slice(t->old_v, ROWS, 1, 2), 8 * 0.5);
 }
 
-static void apply_both_scales(const test *t) {
-    const decode_fixture made = new_decode_fixture(t->data, t);
+static void double_v_scale(decode_fixture *t) {
+    two_keys(t);
+    scale_cache(&t->v_format, t->old_v, t->v, 2);
+}
+
+static void expect_both_scales(const decode_fixture *t, decode_results got) {
     const double tolerance = t->precision == FP32 ? 1e-3 : 2e-2;
-    const array v_scale = zeros(1, 1, 1, 1);
-    FOR_EACH_BACKEND(on) {
-        stage s = new_stage(on);
-        decode_calls calls = stage_decode(&s, &made);
-        calls.args.scale = (ak_optional_float)AK_SET(1);
-        for (int times = 1; times <= 2; times++) {
-            fill(v_scale, 0.5 * times);
-            stage_write(&s, calls.args.v_scale, "", v_scale);
-            if (!stage_run(&s, decode_steps, &calls)) break;
-            const decode_results got = read_decode(&s, &made, &calls);
-            FOR_EACH(got.out, b, h, r, i) {
-                EXPECT(is_close(*at(&got.out, b, h, r, i), 2.538 * times, tolerance));
-                EXPECT(is_close(*at(&got.lse, b, h, r, 0), 1.313, 1e-3));
-            }
-        }
+    FOR_EACH(got.out, b, h, r, i) {
+        EXPECT(is_close(*at(&got.out, b, h, r, i), 5.076 * *t->v_format.fixed.data, tolerance));
+        EXPECT(is_close(*at(&got.lse, b, h, r, 0), 1.313, 1e-3));
     }
+}
+
+static void apply_both_scales(const test *t) {
+    decode_case c = *(const decode_case *)t->data;
+    c.edit = two_keys;
+    decode_fixture fixtures[2] = {new_decode_fixture(&c, t)};
+    c.edit = double_v_scale;
+    fixtures[1] = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) replay_decode(fixtures, LENGTH(fixtures), on, false, expect_both_scales);
 }
 
 static const double constants[] = {0, 3, -1000};
@@ -259,37 +258,51 @@ static void write_constants(const test *t) {
 
 void add_decode_8_bit_tests(void) {
     static const int head_sizes[] = {1, 7, 12, 24, 33, 100, 256}, queries[] = {1, 6, 300};
-    char name[32];
-    for (int i = 0; i < LENGTH(cases); i++) add_formats(run_case, cases[i], cases[i].name);
+    char name[48];
+    for (int i = 0; i < LENGTH(cases); i++) {
+        (void)snprintf(name, sizeof name, "8_bit/%s", cases[i].name);
+        add_formats(run_decode_case, cases[i], name);
+    }
     for (int i = 0; i < LENGTH(head_sizes); i++) {
         const decode_case c = {"", .d = head_sizes[i], .lengths = LIST(36), .slots = 53};
-        (void)snprintf(name, sizeof name, "hard9_d%d", c.d);
-        add_formats(run_case, c, name);
+        (void)snprintf(name, sizeof name, "8_bit/hard9_d%d", c.d);
+        add_formats(run_decode_case, c, name);
     }
     for (layout order = DENSE; order < LAYOUTS; order++) {
         decode_case c = {"", GROUPED, SHORT, .d = 40, .page_size = 12, .precisions = IN_BF16};
         c.layout = c.cache_layout = order;
-        (void)snprintf(name, sizeof name, "layout_%s", layout_name(order));
-        add_formats(run_case, c, name);
+        (void)snprintf(name, sizeof name, "8_bit/layout_%s", layout_name(order));
+        add_formats(run_decode_case, c, name);
+        c.d = 48; /* whole vectors, which a GPU takes in some layouts */
+        (void)snprintf(name, sizeof name, "8_bit/layout_%s_d48", layout_name(order));
+        if (order <= BACKWARDS) add_formats(run_decode_case, c, name);
     }
     for (int i = 0; i < LENGTH(formats) * SCALE_KINDS * SCALE_KINDS; i++) {
         decode_case c = {"", GROUPED, SHORT, .d = 32, .precisions = IN_FP16};
         c.cache = formats[i / SCALE_KINDS / SCALE_KINDS];
         c.k_scales = i / SCALE_KINDS % SCALE_KINDS;
         c.v_scales = i % SCALE_KINDS;
-        if (c.cache == AK_E4M3 || (c.k_scales && c.v_scales)) add_paths(run_case, c, "scales");
+        if (c.cache == AK_E4M3 || (c.k_scales && c.v_scales))
+            add_paths(run_decode_case, c, "8_bit/scales");
     }
     for (int size = 5; size <= 128; size += 41) {
-        (void)snprintf(name, sizeof name, "every_code_d%d", size);
-        add_formats(read_every_code, (decode_case){.d = size, .precisions = IN_FP32}, name);
+        (void)snprintf(name, sizeof name, "8_bit/every_code_d%d", size);
+        add_formats(
+            read_every_code,
+            (decode_case){.d = size, .precisions = size % 16 ? IN_FP32 : IN_FP32 | IN_16_BITS},
+            name);
     }
     for (int i = 0; i < LENGTH(queries); i++) {
         decode_case c = {"", .h = 1, .lq = queries[i], .ln = NONE, .lengths = LIST(2), .slots = 2};
         c.cache = AK_E4M3;
         c.k_scales = c.v_scales = SCALAR;
-        c.edit = two_keys;
-        (void)snprintf(name, sizeof name, "hard41_queries_%d", c.lq);
-        add_paths(apply_both_scales, c, name);
+        c.scale = (ak_optional_float)AK_SET(1);
+        test t = decode_test(apply_both_scales, c, IN_BF16);
+        t.alone = true;
+        add_test(t, "decode/hard41_queries_%d", c.lq);
+        t.precisions = IN_FP32;
+        t.devices = ON_CPU;
+        add_test(t, "decode/hard41_queries_%d", c.lq);
     }
     const decode_case c = {"", .ln = 1, .lengths = LIST(0, 0, 0), .slots = 1,
                            .edit = constant_tokens};

@@ -1,11 +1,17 @@
-/* From the description of a decode case to its inputs, its calls and their verdict. The reference
- * rotates in float64, keeps its own copy of the cache, and attends to all tokens at once. */
+/* From the description of a decode case to its inputs, its calls and their verdict. */
 #pragma once
 
 #include "attention/fixture.h"
 #include "decode/storage.h"
 
 typedef enum { FROM_BASE, BY_POSITION, BY_TOKEN } rotary_source;
+
+/* Where new tokens go. Of STRAY_SLOTS, half name a spare page or none; a ring cannot have them. */
+typedef enum { BY_TABLE, TABLE_SLOTS, STRAY_SLOTS } write_kind;
+
+typedef enum { NO_TREE, DRAFT_TREE, RANDOM_BITS } tree_kind;
+
+enum { PADDING = -99 }; /* under include_new, the length of a sample that is passed as 0 */
 
 typedef struct decode_fixture decode_fixture;
 
@@ -16,10 +22,18 @@ typedef struct {
     int d, dv;    /* 64; d */
     int steps;    /* calls, each with the next tokens; 1. More need causality, and lq = ln. */
 
-    list lengths; /* or as many random ones as there are samples */
-    bool host_length;
+    /* A ragged batch has one step, and its lq and ln become the numbers of packed rows. */
+    list queries, new_keys; /* of each sample; the latter only for k_offsets */
+    int rows_before, rows_after, max_queries;
+
+    list lengths; /* before the call; or as many random ones as there are samples */
+    bool host_length, include_new;
     int slots; /* of a sample */
     int page_size;
+    int pages;                /* of the cache; just enough */
+    list shared, shared_with; /* a sample's first keys are in the pages of an earlier sample; 0 */
+    int common; /* or all begin with this many of sample 0's keys, which `lengths` leaves out */
+    write_kind writes;
     bool indexed; /* a page for each sample, in another order */
     bool ring, packed_k;
     list key_begin;
@@ -34,17 +48,23 @@ typedef struct {
     bool causal;
     ak_optional_int left, right;
     bool alibi, sinks;
+    tree_kind tree;
+    int64_t chunk;
+    ak_optional_float scale;
     float softcap;
     list heads;
     bool no_heads, deterministic;
+    int free_sms;
 
     bool wide;                       /* int64 for integers, and fp32 for tables, slopes and sinks */
     layout layout, cache_layout;     /* of the other tensors; of the caches */
     value_kind values;               /* not with rotation, which would blur them */
     void (*edit)(decode_fixture *t); /* changes the random inputs */
-    void (*mutate)(
-        decode_fixture *t); /* makes sample 1 faulty, once the others' results are known */
-    const char *fault;      /* words of the message */
+
+    const char *fault;                 /* if sample 1 is faulty: words of the message */
+    void (*mutate)(decode_fixture *t); /* makes it so, once the others' results are known */
+    bool bad_offsets;                  /* which spoil all later rows too */
+
     unsigned precisions;
 } decode_case;
 
@@ -54,10 +74,12 @@ struct decode_fixture {
     array q, k, v;      /* of all steps */
     array old_k, old_v; /* each sample's last tokens, from row 0 on */
     array lengths, page_table, key_begin, rotary_start, cos, sin, heads, slopes, sinks;
+    array q_offsets, k_offsets, token_slots;
+    array tree;                      /* each query's low and high 32 bits */
     array k_cache, v_cache;          /* NaN where unused */
     cache_format k_format, v_format; /* the arrays here hold values from before an 8-bit rounding */
     expectation out, lse, k_after;
-    array v_after;
+    array v_after, written; /* the latter marks the slots of new tokens */
 };
 
 typedef struct {
@@ -81,7 +103,24 @@ decode_calls stage_decode(stage *s, const decode_fixture *t);
 /* This also checks that nothing else was written. */
 decode_results read_decode(stage *s, const decode_fixture *t, const decode_calls *calls);
 
-/* Stage, call and read. The results are absent if the call failed. */
+/* Whether this is a call that the back end does not support. If so, it must refuse it. */
+bool is_refused(stage *s, const decode_calls *calls);
+
+/* Stage, call and read. The results are absent if the call failed or was refused. */
 decode_results run_decode(const decode_fixture *t, const backend *on);
 
+/* The first checks only out and lse. */
+void expect_attended(const decode_fixture *t, decode_results got);
 void expect_decoded(const decode_fixture *t, decode_results got);
+
+/* A GPU captures the first fixture's call in a graph, and replays it twice for each fixture, with
+ * the workspace as the last replay left it. So they may differ only in what their tensors hold. */
+typedef void decode_verdict(const decode_fixture *t, decode_results got);
+void replay_decode(const decode_fixture *fixtures, int count, const backend *on, bool green,
+                   decode_verdict *check);
+
+/* A test whose data is a copy of the case. It runs in `precisions`, unless the case has its own. */
+test decode_test(void (*run)(const test *), decode_case c, unsigned precisions);
+
+/* Checks such a test's case against the reference. */
+void run_decode_case(const test *t);

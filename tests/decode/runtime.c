@@ -2,7 +2,7 @@
  * the same bits. */
 #include <omp.h>
 
-#include "decode/fixture.h"
+#include "decode/places.h"
 #include "suites.h"
 #include "support/gpu.h"
 
@@ -75,58 +75,63 @@ static void rotate_at_far_position(const test *t) {
     }
 }
 
-/* One graph serves all lengths, with the workspace as the last replay left it. */
+/* One graph serves all lengths. */
 static void replay_as_lengths_grow(const test *t, bool green) {
     decode_case c = *(const decode_case *)t->data;
     decode_fixture fixtures[3];
+    c.pages = 2 * c.slots / c.page_size + 1;
     for (int i = 0; i < LENGTH(fixtures); i++) {
         c.lengths = (list)LIST(i * i * 450, 3 * i);
         fixtures[i] = new_decode_fixture(&c, t);
     }
-    FOR_EACH_BACKEND(on) {
-        stage s = new_stage(on);
-        if (green) s.context.stream = gpu_enter_green_context();
-        decode_calls calls = stage_decode(&s, &fixtures[0]);
-        begin_calls(on);
-        stage_workspace(&s, decode_steps, &calls);
-        gpu_begin_graph(s.context.stream);
-        EXPECT(decode_steps.run(&calls, &s.context) == AK_OK);
-        void *graph = gpu_end_graph(s.context.stream);
-        end_calls(true);
-        const ak_context captured = s.context;
-        for (int run = 0; run < 2 * LENGTH(fixtures); run++) {
-            const decode_fixture *now = &fixtures[run / 2];
-            s = new_stage(on);
-            if (green) gpu_enter_green_context();
-            calls = stage_decode(&s, now);
-            s.context = captured;
-            stage_send(&s);
-            begin_calls(on);
-            gpu_replay(graph, captured.stream);
-            end_calls(false);
-            stage_receive(&s);
-            expect_decoded(now, read_decode(&s, now, &calls));
-        }
-        gpu_free_graph(graph);
-        if (green) gpu_free_green_context();
-    }
+    FOR_EACH_BACKEND(on) replay_decode(fixtures, LENGTH(fixtures), on, green, expect_decoded);
 }
 
 static void replay(const test *t) { replay_as_lengths_grow(t, false); }
 static void replay_on_few_sms(const test *t) { replay_as_lengths_grow(t, true); }
 
+/* One graph serves all mixes of decodes, drafts and chunks, sharing pages or not. */
+static void replay_other_mixes(const test *t) {
+    static const struct {
+        list queries, lengths, shared;
+    } mixes[] = {
+        {LIST(1, 1, 1, 1, 0, 0), LIST(5, 0, 17, 3, 0, 0)},
+        {LIST(1, 4, 210, 0, 30, 1), LIST(900, 300, 400, 0, 90, 15)},
+        {LIST(1, 1, 8, 1, 1, 2), LIST(700, 650, 641, 900, 9, 640), LIST(0, 640, 640, 320, 0, 640)},
+        {LIST(0, 0, 0, 0, 0, 0), LIST(0, 0, 0, 0, 0, 0)},
+        {LIST(0, 256, 0, 0, 0, 0), LIST(0, 100, 0, 0, 0, 0)},
+    };
+    decode_fixture fixtures[LENGTH(mixes)];
+    for (int i = 0; i < LENGTH(mixes); i++) {
+        decode_case c = *(const decode_case *)t->data;
+        c.queries = mixes[i].queries;
+        c.lengths = mixes[i].lengths;
+        c.shared = mixes[i].shared;
+        c.rows_after = 256;
+        for (int b = 0; b < c.queries.count; b++) c.rows_after -= c.queries.values[b];
+        fixtures[i] = new_decode_fixture(&c, t);
+    }
+    FOR_EACH_BACKEND(on) replay_decode(fixtures, LENGTH(fixtures), on, false, expect_decoded);
+}
+
 static void lengthen_first_sample(decode_fixture *t) { t->lengths.data[0] = 4095; }
 
-static array sample_of(array a, int sample) { return slice(a, SAMPLES, sample, sample + 1); }
-
-/* With the least capacity that holds it, and a length that the host knows. */
-static decode_fixture alone(decode_fixture t, int sample) {
-    const int keys = (int)t.lengths.data[sample] + t.c.ln;
+/* With the least capacity that holds it, and a length and a number of queries that the host knows.
+ */
+static decode_fixture alone(const decode_fixture *batch, int sample) {
+    decode_fixture t = *batch;
+    const int keys = length_of(batch, sample) + new_keys_of(batch, sample);
     t.c.b = 1;
     t.c.host_length = true;
-    array *const by_sample[] = {&t.q,       &t.k,         &t.v,        &t.slopes,
-                                &t.lengths, &t.out.exact, &t.lse.exact};
-    for (int i = 0; i < LENGTH(by_sample); i++) *by_sample[i] = sample_of(*by_sample[i], sample);
+    array *const by_query[] = {&t.q, &t.k, &t.v, &t.tree, &t.out.exact, &t.lse.exact};
+    for (int i = 0; i < LENGTH(by_query); i++)
+        *by_query[i] = queries_of(batch, *by_query[i], sample);
+    t.slopes = sample_of(t.slopes, sample);
+    t.lengths = sample_of(t.lengths, sample);
+    if (t.q_offsets.data) {
+        t.c.max_queries = t.q.shape[ROWS];
+        t.q_offsets = listed((list)LIST(0, t.c.max_queries));
+    }
     if (t.c.page_size) {
         const int pages = (keys - 1) / t.c.page_size + 1;
         t.page_table = slice(sample_of(t.page_table, sample), ROWS, 0, pages);
@@ -145,9 +150,10 @@ static void decode_alone_and_in_batch(const test *t) {
         const decode_results together = run_decode(&batch, on);
         expect_decoded(&batch, together);
         for (int b = 0; b < batch.c.b; b++) {
-            const decode_fixture one = alone(batch, b);
-            expect_same_outputs(run_decode(&one, on), (decode_results){sample_of(together.out, b),
-                                                                       sample_of(together.lse, b)});
+            const decode_fixture one = alone(&batch, b);
+            expect_same_outputs(run_decode(&one, on),
+                                (decode_results){queries_of(&batch, together.out, b),
+                                                 queries_of(&batch, together.lse, b)});
         }
     }
 }
@@ -214,10 +220,7 @@ static void decode_on_few_sms(const test *t) {
 }
 
 static void vary_thread_count(const test *t) {
-    /* So long that a task takes 8, 4, 2 or 1 splits, by the thread count. */
-    const decode_case c = {
-        "", .h = 4, .hk = 2, .d = 16, .lengths = LIST(23000, 600), .slots = 23001};
-    const decode_fixture made = new_decode_fixture(&c, t);
+    const decode_fixture made = new_decode_fixture(t->data, t);
     const int usual = omp_get_max_threads();
     FOR_EACH_BACKEND(on) {
         omp_set_num_threads(1);
@@ -245,12 +248,38 @@ static const decode_case batches[] = {
     {"prefill", .lq = 70, .d = 32, .lengths = LIST(2500, 0, 200), .slots = 2600, .page_size = 100, .causal = true},
 };
 
+#define MIX .h = 4, .hk = 1, .queries = LIST(1, 4, 200, 16, 1, 40), .lengths = LIST(2500, 900, 300, 500, 0, 700), \
+    .slots = 2560, .page_size = 16, .causal = true
+static const decode_case ragged_batches[] = {
+    {"ragged_same_bits", MIX, .rotary = 64},
+    {"ragged_same_bits_8_bit", MIX, .cache = AK_E4M3, .k_scales = BY_SLOT, .v_scales = BY_HEAD},
+    {"tree_same_bits", MIX, .tree = DRAFT_TREE},
+    {"chunked_same_bits", MIX, .chunk = 450},
+    {"shared_same_bits", MIX, .shared = LIST(0, 896, 288, 496, 0, 688)},
+};
+
+#define SERVED .h = 4, .hk = 1, .slots = 1024, .page_size = 16, .pages = 128, .causal = true, .include_new = true
+static const decode_case ragged_replays[] = {
+    {"append", SERVED, .rotary = 64},
+    {"attend", SERVED, .ln = NONE, .max_queries = 256},
+    {"deterministic", SERVED, .deterministic = true},
+    {"8_bit", SERVED, .writes = TABLE_SLOTS, .cache = AK_I8, .k_scales = BY_SLOT, .v_scales = BY_SLOT},
+};
+
+static const decode_case threaded[] = {
+    /* So long that a task takes 8, 4, 2 or 1 splits, by the thread count. */
+    {"threads", .h = 4, .hk = 2, .d = 16, .lengths = LIST(23000, 600), .slots = 23001},
+    {"ragged_threads", .h = 8, .hk = 4, .d = 16, .queries = LIST(1, 300, 5, 0, 2), .lengths = LIST(5000, 90, 900, 0, 3),
+     .slots = 5008, .page_size = 16, .causal = true},
+};
+
 /* On Hopper the first two are planned in clusters, without a workspace and with one. */
 static const decode_case on_few_sms[] = {
     {"one_cluster", .h = 8, .hk = 2, .d = 128, .lengths = LIST(1000), .slots = 1024},
     {"clusters", .h = 8, .hk = 2, .d = 128, .lengths = LIST(4000, 90), .slots = 4096},
     {"many_pieces", .h = 3, .hk = 1, .d = 32, .lengths = LIST(20000), .slots = 20001},
     {"deterministic", .h = 8, .d = 32, .lengths = LIST(5000, 9, 2000), .slots = 5001, .deterministic = true},
+    {"ragged", MIX, .shared = LIST(0, 896, 288, 496, 0, 688)},
 };
 /* clang-format on */
 
@@ -277,6 +306,14 @@ void add_decode_runtime_tests(void) {
              "decode/hard29_green_graph");
     add_test((test){vary_cache_layout, NULL, ON_CPU, IN_FP32 | IN_BF16}, "decode/same_bits_layout");
     add_test((test){vary_ring_size, NULL, ON_CPU, IN_FP32 | IN_BF16}, "decode/same_bits_ring_size");
-    add_test((test){vary_thread_count, NULL, ON_CPU, IN_FP32 | IN_BF16, .alone = true},
-             "decode/threads");
+    for (int i = 0; i < LENGTH(threaded); i++)
+        add_test((test){vary_thread_count, &threaded[i], ON_CPU, IN_FP32 | IN_BF16, .alone = true},
+                 "decode/%s", threaded[i].name);
+    for (int i = 0; i < LENGTH(ragged_batches); i++)
+        add_test((test){decode_alone_and_in_batch, &ragged_batches[i], .precisions = IN_BF16},
+                 "decode/%s", ragged_batches[i].name);
+    for (int i = 0; i < LENGTH(ragged_replays); i++)
+        add_test(
+            (test){replay_other_mixes, &ragged_replays[i], .precisions = IN_BF16, .alone = true},
+            "decode/ragged_graph_%s", ragged_replays[i].name);
 }

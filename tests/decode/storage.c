@@ -1,5 +1,12 @@
 #include "decode/storage.h"
 
+const char *format_name(ak_dtype dtype) { return dtype == AK_I8 ? "int8" : "e4m3"; }
+
+const char *scale_kind_name(scale_kind kind) {
+    static const char *const names[SCALE_KINDS] = {"none", "scalar", "one", "head", "slot"};
+    return names[kind];
+}
+
 cache_format draw_format(ak_dtype dtype, scale_kind kind, int heads) {
     cache_format f = {dtype, kind};
     if (kind == NO_SCALE || kind == BY_SLOT) return f;

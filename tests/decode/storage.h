@@ -5,6 +5,9 @@
 
 typedef enum { NO_SCALE, SCALAR, ONE_ELEMENT, BY_HEAD, BY_SLOT, SCALE_KINDS } scale_kind;
 
+const char *format_name(ak_dtype dtype);
+const char *scale_kind_name(scale_kind kind);
+
 typedef struct {
     ak_dtype dtype; /* AK_ABSENT unless the cache is 8-bit */
     scale_kind kind;

@@ -31,11 +31,6 @@ ak_optional_float random_scale(void) {
 
 void add_random_tests(const char *name, void (*valid)(const test *), void (*fuzzed)(const test *),
                       unsigned precisions) {
-    add_random_tests_on(ANYWHERE, name, valid, fuzzed, precisions);
-}
-
-void add_random_tests_on(unsigned devices, const char *name, void (*valid)(const test *),
-                         void (*fuzzed)(const test *), unsigned precisions) {
     const seed_range seeds = random_seeds();
     for (long seed = seeds.first; seed < seeds.first + seeds.count; seed++) {
         char text[32];
@@ -43,10 +38,10 @@ void add_random_tests_on(unsigned devices, const char *name, void (*valid)(const
         seed_random(text);
         unsigned one = 0;
         while (!(one & precisions)) one = 1U << between(FP32, BF16);
-        add_test((test){valid, NULL, devices, one}, "%s/random_%ld", name, seed);
-        add_test((test){fuzzed, NULL, devices, one}, "%s/fuzz_%ld", name, seed);
+        add_test((test){valid, NULL, ANYWHERE, one}, "%s/random_%ld", name, seed);
+        add_test((test){fuzzed, NULL, ANYWHERE, one}, "%s/fuzz_%ld", name, seed);
         if (seed % 8 == 0)
-            add_test((test){valid, NULL, devices, one, .together = true}, "%s/together_%ld", name,
+            add_test((test){valid, NULL, ANYWHERE, one, .together = true}, "%s/together_%ld", name,
                      seed);
     }
 }

@@ -8,10 +8,6 @@
 void add_random_tests(const char *name, void (*valid)(const test *), void (*fuzzed)(const test *),
                       unsigned precisions);
 
-/* The same, for problems that only some devices take. */
-void add_random_tests_on(unsigned devices, const char *name, void (*valid)(const test *),
-                         void (*fuzzed)(const test *), unsigned precisions);
-
 bool one_in(int cases);
 int between(int low, int high); /* both included */
 #define ONE_OF(list) ((list)[between(0, LENGTH(list) - 1)])
