@@ -21,6 +21,7 @@ LATER_FIELDS = {
     "HAS_DETERMINISTIC": "ak_attention_args, deterministic",
     "HAS_PREPARED_MASK": "ak_attention_args, prepared_mask",
     "HAS_BIAS_BY_DISTANCE": "ak_attention_args, bias_by_distance",
+    "HAS_SERVING": "ak_decode_args, q_offsets",
 }
 
 CC = os.environ.get("CC", "cc")

@@ -318,6 +318,18 @@ static void draw_rotary(ak_decode_args *a, const sizes *s, int64_t capacity) {
     a->rotary_interleaved = with("interleaved", 2);
 }
 
+/* Without `positions`, none that a tree excludes. */
+static void draw_step_options(ak_decode_args *a, const sizes *s, bool positions) {
+    if (with("key_begin", 8)) a->key_begin = integers(s->samples);
+    a->causal = with("causal", 2);
+    if (positions) a->window_left = draw_window("window_left", 6);
+    if (with("softcap", 10)) a->softcap = 30;
+    if (positions && with("alibi", 12)) a->alibi_slopes = TENSOR(AK_F32, s->heads);
+    if (with("sinks", 10)) a->sinks = TENSOR(AK_F32, s->heads);
+    if (with("heads", 12)) a->heads = integers(between(1, s->heads));
+    a->deterministic = with("deterministic", 5);
+}
+
 static void decode(void) {
     const sizes s = start_attention("decode");
     const int64_t queries = noted("Lq", one_in(2) ? 1 : up_to_bits(one_in(2) ? 4 : 11));
@@ -336,16 +348,54 @@ static void decode(void) {
         a.length = (ak_optional_int)AK_SET(noted("length", between(0, capacity - queries)));
     else
         a.lengths = integers(s.samples);
-    if (with("key_begin", 8)) a.key_begin = integers(s.samples);
-    a.causal = with("causal", 2);
-    a.window_left = draw_window("window_left", 6);
-    if (with("softcap", 10)) a.softcap = 30;
-    if (with("alibi", 12)) a.alibi_slopes = TENSOR(AK_F32, s.heads);
-    if (with("sinks", 10)) a.sinks = TENSOR(AK_F32, s.heads);
-    if (with("heads", 12)) a.heads = integers(between(1, s.heads));
-    a.deterministic = with("deterministic", 5);
+    draw_step_options(&a, &s, true);
     CALL(ak_decode, &a);
 }
+
+#ifdef HAS_SERVING
+static void draw_8_bits(ak_decode_args *a, const sizes *s) {
+    a->k_cache.dtype = a->v_cache.dtype = with("int8", 2) ? AK_I8 : AK_E4M3;
+    const int64_t *shape = a->v_cache.shape;
+    a->k_scale = with("token_scales", 2) ? TENSOR(AK_F32, shape[0], shape[1], shape[2])
+                                         : TENSOR(AK_F32, one_in(2) ? 1 : s->kv_heads);
+    a->v_scale = like(a->k_scale);
+}
+
+/* An integer for each row of a side. */
+static ak_tensor token_integers(const sizes *s, int64_t length, int64_t total) {
+    return total ? integers(total) : TENSOR(ONE_OF(AK_I32, AK_I64), s->samples, length);
+}
+
+static void served_step(void) {
+    const sizes s = start_attention("served_step");
+    const int64_t queries = noted("Lq", one_in(4) ? 1 : up_to_bits(one_in(2) ? 4 : 12));
+    const int64_t capacity = noted("L", queries + up_to_bits(17) - 1);
+    const int64_t rows = one_in(5) ? 0 : noted("q_rows", queries * ONE_OF(1, 1, 4) + s.samples);
+    ak_decode_args a = {.size = sizeof a, .lengths = integers(s.samples)};
+    a.q = side(&s, queries, rows, s.heads, s.head_size);
+    a.out = side(&s, queries, rows, s.heads, s.v_head_size);
+    if (with("lse", 3))
+        a.lse = rows ? TENSOR(AK_F32, s.heads, rows) : TENSOR(AK_F32, s.samples, s.heads, queries);
+    if (rows) a.q_offsets = integers(s.samples + 1);
+    if (rows && with("max_queries", 2)) a.max_queries = (ak_optional_int)AK_SET(queries);
+    draw_cache(&a, &s, capacity);
+    const bool tree = !a.ring && with("tree", 6);
+    if (with("8_bit", 3)) draw_8_bits(&a, &s);
+    if (with("append", 2)) {
+        a.k = side(&s, queries, rows, s.kv_heads, s.head_size);
+        a.v = side(&s, queries, rows, s.kv_heads, s.v_head_size);
+        if (rows && with("k_offsets", 6)) a.k_offsets = integers(s.samples + 1);
+        if (with("slots", 2)) a.slots = token_integers(&s, queries, rows);
+        if (s.head_size >= 4 && !tree && one_in(2)) draw_rotary(&a, &s, capacity);
+    }
+    a.lengths_include_new = with("lengths_include_new", 2);
+    draw_step_options(&a, &s, !tree);
+    if (tree) a.tree_mask = token_integers(&s, queries, rows);
+    if (!tree && one_in(6)) a.attention_chunk = noted("attention_chunk", up_to_bits(13));
+    if (one_in(8)) a.free_sms = (int32_t)noted("free_sms", up_to_bits(8));
+    CALL(ak_decode, &a);
+}
+#endif
 
 /* ---- Merging ---- */
 
@@ -515,6 +565,12 @@ int main(int argc, char **argv) {
             printf("problem %" PRId64 ": ", seed);
             draw_attention(kind);
         }
+#ifdef HAS_SERVING
+        if (one_in(5)) {
+            printf("problem %" PRId64 ": ", seed);
+            served_step();
+        }
+#endif
     }
     return 0;
 }

@@ -120,9 +120,8 @@ static void divide_attention(const test *t) {
     }
 }
 
-static void divide_decode(const test *t) {
-    const batch *b = t->data;
-    decode_problem d = {problem_of(b, dense_side(1), dense_side(b->length)),
+static void expect_even_splits(const batch *b, side queries, double keys) {
+    decode_problem d = {problem_of(b, queries, dense_side(b->length)),
                         .lengths = lengths_of(b, false), .chosen_count = -1};
     for (int threads = 64; threads <= MOST_THREADS; threads *= 2) {
         for (int choice = 0; choice < 6; choice++) {
@@ -139,9 +138,31 @@ static void divide_decode(const test *t) {
                 give(&s, (double)found.heads * length_of(found.keys));
             }
             EXPECT(expect_even(&s, deterministic ? "deterministic decode" : "decode") ==
-                   (double)b->kv_heads * (b->short_count * b->short_length + b->length));
+                   b->kv_heads * keys);
         }
     }
+}
+
+static void divide_decode(const test *t) {
+    const batch *b = t->data;
+    expect_even_splits(b, dense_side(1), b->short_count * b->short_length + b->length);
+}
+
+/* Decodes and drafts of two among chunks, which are the forward's and get no task. */
+static void divide_ragged_step(const test *t) {
+    const batch *b = t->data;
+    const int samples = b->short_count + 1;
+    static const int queries[] = {1, 2, 500};
+    int32_t *offsets = scratch((samples + 1U) * sizeof *offsets);
+    double keys = 0;
+    for (int i = 0; i < samples; i++) {
+        const int kind = (b->short_count - i) % LENGTH(queries);
+        offsets[i + 1] = offsets[i] + queries[kind];
+        keys += kind == 2 ? 0 : i < b->short_count ? b->short_length : b->length;
+    }
+    side packed = dense_side(offsets[samples]);
+    packed.offsets = (integers){(const char *)offsets, sizeof *offsets, false};
+    expect_even_splits(b, packed, keys);
 }
 
 /* clang-format off */
@@ -173,4 +194,7 @@ void add_balance_tests(void) {
     for (int i = 0; i < LENGTH(decode_batches); i++)
         add_test((test){divide_decode, &decode_batches[i], ON_CPU, IN_FP32}, "balance/decode_%s",
                  decode_batches[i].name);
+    for (int i = 0; i < LENGTH(decode_batches); i++)
+        add_test((test){divide_ragged_step, &decode_batches[i], ON_CPU, IN_FP32},
+                 "balance/ragged_%s", decode_batches[i].name);
 }
