@@ -21,6 +21,10 @@ INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
     pair[1] = round ? _mm256_unpackhi_ps(a, b) : _mm256_permute2f128_ps(a, b, 0x31);
 }
 
+INLINE vec vec_quad_sums(vec a, vec b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
 INLINE ivec vec_load_i8(const void *at) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(at)); }
 
 /* One shuffle, where widening and then shifting would take two of the FMAs' ports. */

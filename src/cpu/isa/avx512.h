@@ -24,6 +24,10 @@ INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
     pair[1] = _mm512_permutex2var_ps(a, (__m512i)(low + 8), b);
 }
 
+INLINE vec vec_quad_sums(vec a, vec b) {
+    return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+}
+
 INLINE ivec vec_load_i8(const void *at) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(at)); }
 
 INLINE vec vec_load_bf16(const void *at) {

@@ -22,6 +22,8 @@ INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
     pair[1] = vzip2q_f32(a, b);
 }
 
+INLINE vec vec_quad_sums(vec a, vec b) { return vpaddq_f32(a, b); }
+
 INLINE ivec vec_load_i8(const void *at) {
     uint32_t bytes;
     memcpy(&bytes, at, sizeof bytes);

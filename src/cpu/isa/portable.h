@@ -32,6 +32,17 @@ INLINE void vec_zip(int round, vec a, vec b, vec pair[2]) {
     pair[1] = high;
 }
 
+/* Within each four lanes: a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]. */
+INLINE vec vec_quad_sums(vec a, vec b) {
+    vec even = a, odd = a;
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
+        even[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + i % 2 * 2];
+        odd[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + i % 2 * 2 + 1];
+    }
+    return even + odd;
+}
+
 /* The loads widen LANES consecutive elements, which need only the alignment of one. */
 INLINE ivec vec_load_i8(const void *at) {
     ivec x = {0};
