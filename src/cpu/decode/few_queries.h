@@ -56,7 +56,8 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     t->span_out = take_rows(from, rows, p->v_head_size);
     t->out = take_rows(from, rows, p->v_head_size);
     t->repeated_q = take_rows(from, chunked ? rows : 0, QUERY_PITCH);
-    t->terms = take_rows(from, chunked ? plan->head_rows : 0, SPAN_KEYS * chunk_size(p->k.dtype));
+    t->terms = take_rows(from, chunked ? piece_passes(plan->head_rows) : 0,
+                         SPAN_KEYS * chunk_size(p->k.dtype));
     const ak_dtype dtype = gathered_dtype(p->k.dtype);
     const int64_t stride = round_up(max_int(p->head_size, p->v_head_size), 16) * dtype_bytes(dtype);
     t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
