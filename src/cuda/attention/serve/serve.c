@@ -119,7 +119,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
                                                         size.partials * p->kv_heads),
                        .head_partials = (int)size.partials};
 
-    serve->schedule = (launch){only_kernel(JOB_SERVE_SCHEDULE), 1, threads, .pdl = true};
+    serve->schedule = (launch){only_kernel(JOB_SCHEDULE_STEP), 1, threads, .pdl = true};
     plan->main = (launch){k, min_i64(ctas, size.splits * p->kv_heads), 32 * shape.warps,
                           shape.smem_bytes, .pdl = true};
     const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads;
