@@ -75,7 +75,8 @@ INLINE decode_problem as_decode(const attention_problem *p) {
 INLINE bool is_ragged(const decode_problem *d) { return d->attention.queries.offsets.data; }
 
 INLINE fault step_offsets_fault(const decode_problem *d, int sample) {
-    if (!rows_of_sample(&d->attention.queries, sample).valid) return BAD_Q_OFFSETS;
+    const fault found = offsets_fault(&d->attention, sample);
+    if (found) return found;
     return rows_of_sample(&d->new_keys, sample).valid ? NO_FAULT : BAD_K_OFFSETS;
 }
 
@@ -95,6 +96,8 @@ INLINE step_tokens tokens_of(const decode_problem *d, int sample) {
     step_tokens t = dense_tokens(d, sample);
     t.queries = rows_of_sample(&d->attention.queries, sample).used;
     t.keys = rows_of_sample(&d->new_keys, sample).used;
+    if (d->attention.keys.offsets.data) /* in a call of attention */
+        t.length = length_of(rows_of_sample(&d->attention.keys, sample).used);
     t.padded = (is_ragged(d) && is_empty(t.queries) && is_empty(t.keys)) ||
                (d->lengths_include_new && t.length == 0);
     if (t.padded) {

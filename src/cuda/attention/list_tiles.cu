@@ -53,6 +53,11 @@ DEVICE bool leaves_rows(const attention_problem *p, const side *s, int sample, s
            (sample == p->samples - 1 && rows.end < s->rows);
 }
 
+DEVICE bool is_on_route(const tile_route *route, int sample, const sequence *s) {
+    if (route->tiled.data) return integer_at(&route->tiled, sample);
+    return is_empty(route->lengths) || contains(route->lengths, max_int(s->q_length, s->k_length));
+}
+
 // Lists the valid samples from `base` on after `slots` others, and returns the new total.
 template <bool ALIKE>
 DEVICE unsigned list_samples(const attention_problem *p, const tile_scheduler *scheduler, int base,
@@ -89,9 +94,8 @@ DEVICE unsigned list_samples(const attention_problem *p, const tile_scheduler *s
     for (int i = 0; i < HELD; i++) {
         const int sample = base + i * LIST_THREADS + threadIdx.x;
         if (sample - lane_id() >= valid) break;
-        const integers *tiled = &scheduler->route.tiled;
-        const bool listed = sample < valid && (!tiled->data || integer_at(tiled, sample));
-        const sequence s = listed ? lengths_of(queries[i].used, keys[i].used) : sequence{};
+        sequence s = lengths_of(queries[i].used, keys[i].used);
+        if (sample >= valid || !is_on_route(&scheduler->route, sample, &s)) s = {};
         const int by_length = length_class(streamed_rows(scheduler, &s));
         const int first_short = length_class(SHORT_LENGTH);
         const bool is_short = by_length >= first_short;
@@ -169,7 +173,7 @@ KERNEL(LIST_THREADS, 1)(const __grid_constant__ list_params params) {
     }
     if (scheduler->interleaved) interleave(scheduler, slots);
     const int valid = first_invalid;
-    const unsigned all = !idle_ctas && (has_padding_rows || valid < p->samples)
+    const unsigned all = !scheduler->route.leaves_rest && (has_padding_rows || valid < p->samples)
                              ? list_others(p, scheduler, valid, slots)
                              : slots;
     if (threadIdx.x == 0)

@@ -23,11 +23,13 @@ typedef struct __attribute__((aligned(16))) {
     range queries;       /* its rows, which spares short tiles a trip to the offsets */
 } tile_slot;
 
-/* Given if the kernel shares a ragged step with serve/serve.cu, which takes the other sequences
- * and the rows of none. */
+/* Which varlen sequences a kernel takes, if it shares the batch with another. Zeroed, it takes all.
+ */
 typedef struct {
-    integers tiled;       /* 0 for a sample that gets no tiles */
-    const int *idle_ctas; /* a persistent kernel's last CTAs, this many, leave their SMs at once */
+    range lengths;        /* of a sample's longer side, unless empty */
+    bool leaves_rest;     /* the other takes the padding and the invalid sequences */
+    integers tiled;       /* from serve/schedule.cu: 0 for a sample that serve.cu takes */
+    const int *idle_ctas; /* likewise: a persistent kernel's last CTAs, this many, leave at once */
 } tile_route;
 
 typedef struct {

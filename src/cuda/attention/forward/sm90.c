@@ -2,17 +2,24 @@
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/tma.h"
 #include "cuda/attention/score_mods.h"
+#include <stdlib.h>
 
 static sm90_forward_shape shape_of(const kernel *k) {
-    return sm90_forward_shape_for(k->head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD);
+    return sm90_forward_shape_for(k->head_size, k->score_mods, k->job != JOB_SM90_FORWARD);
 }
 
-/* A cache's pages must also divide into TMA boxes. */
+/* Pages that do not divide into TMA boxes are gathered. */
 static const kernel *find_variant(const attention_request *r) {
-    const kernel_job job =
-        has_prepared_mask(r->problem) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
-    const kernel *k = variant_for(job, r->problem, ak_sm90_forward_mods(r->problem));
-    return k && sm90_box_keys(r->problem, shape_of(k).block_keys) ? k : NULL;
+    const attention_problem *p = r->problem;
+    const kernel_job job = has_prepared_mask(p) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
+    const int score_mods = ak_sm90_forward_mods(p);
+    const kernel *k = variant_for(job, p, score_mods);
+    if (!k || (sm90_box_keys(p, shape_of(k).block_keys) &&
+               !(getenv("T_COPY") && has_page_ends(&p->cache))))
+        return k;
+    const bool fits =
+        ak_slot_strides(&p->k, &p->cache).unit && ak_slot_strides(&p->v, &p->cache).unit;
+    return fits ? variant_for(JOB_SM90_GATHER_FORWARD, p, score_mods) : NULL;
 }
 
 static double cost(const attention_request *r) {

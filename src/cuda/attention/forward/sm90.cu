@@ -21,22 +21,27 @@
 
 #include "cuda/lib/sm90_mma.cuh"
 
-constexpr sm90_forward_shape SHAPE =
-    sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS);
+constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(
+    max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS || GATHERS_KEYS);
 constexpr bool Q_IN_REGISTERS =
     SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCALED_SCORES;
 #include "cuda/attention/forward/load_cells.cuh"
+#include "cuda/attention/forward/load_pages.cuh"
 #include "cuda/attention/forward/stage_bias.cuh"
 
 enum {
     STEPS = QK_HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
-    PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32,
-    CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160,
+    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32
+                         : GATHERS_KEYS ? 40
+                                        : 24,
+    CONSUMER_REGISTERS = CONSUMERS == 3 ? 160
+                         : GATHERS_KEYS ? 232
+                                        : 240,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                        ? 8
-                    : V_HEAD_SIZE == 256 || SCALED_SCORES ? 16
-                                                          : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                                        ? 8
+                    : V_HEAD_SIZE == 256 || SCALED_SCORES || GATHERS_KEYS ? 16
+                                                                          : 28,
 };
 
 struct Consumer {

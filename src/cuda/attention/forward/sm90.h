@@ -9,6 +9,11 @@
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
 
+/* Whether K and V come by cp.async, a key at a time: see load_pages.cuh. */
+#ifndef GATHERS_KEYS
+#define GATHERS_KEYS 0
+#endif
+
 typedef struct {
     int consumers; /* warpgroups */
     int tile_rows, block_keys;
@@ -30,10 +35,12 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
-CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool masked) {
+/* `scattered` keys are those of a prepared mask's cells, or are gathered. */
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool scattered) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
-     * score mods need its registers, and a prepared mask's tile is a stripe. */
-    const bool heavy = score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked;
+     * score mods need its registers, as does gathering keys, and a prepared mask's tile is a
+     * stripe. */
+    const bool heavy = score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || scattered;
     const int consumers = head_size == 64 && !heavy ? 3 : 2;
     const int block_keys = head_size <= 128   ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
@@ -58,12 +65,19 @@ INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
     return keys < 8 || p->key_begin.data ? 0 : keys;
 }
 
+/* A cache's strides as multiples of `unit` bytes, so that one int locates a slot. */
+typedef struct {
+    int unit; /* 0 if they do not fit */
+    int page, row;
+} slot_strides;
+
 typedef struct {
     CUtensorMap q, k, v, out;
     attention_problem problem;
     tile_scheduler scheduler;
     float scale_log2;
-    int box_keys;      /* the rows of a box of k or v */
-    bias_rows bias_at; /* these two only for ONLY_BIAS */
+    int box_keys;                 /* the rows of a box of k or v */
+    slot_strides slot_strides[2]; /* of k and v, if they are gathered */
+    bias_rows bias_at;            /* these two only for ONLY_BIAS */
     CUtensorMap bias;
 } sm90_forward_params;

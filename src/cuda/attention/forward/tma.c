@@ -2,6 +2,16 @@
 
 #include "cuda/runtime/tensor_map.h"
 
+slot_strides ak_slot_strides(const view *v, const key_map *m) {
+    const int rows = run_length(m);
+    const int64_t page_stride = m->pages > 1 ? v->sample_stride : 0,
+                  row_stride = rows > 1 ? v->row_stride : 0;
+    const int64_t bits = page_stride | row_stride | 1 << 30, unit = bits & -bits;
+    const double extent = fabs((double)page_stride * m->pages) + fabs((double)row_stride * rows);
+    if (extent / (double)unit > INT32_MAX) return (slot_strides){0};
+    return (slot_strides){(int)unit, (int)(page_stride / unit), (int)(row_stride / unit)};
+}
+
 ak_status ak_plan_tma_forward(const attention_request *r, sm90_forward_shape shape, ak_call *call,
                               forward_plan *plan) {
     plan->main.threads = shape.threads;
@@ -20,6 +30,11 @@ ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape sh
                                   .scheduler = plan->scheduler,
                                   .scale_log2 = p->scale * LOG2_E,
                                   .box_keys = sm90_box_keys(p, shape.block_keys)};
+    if (plan->main.kernel->job == JOB_SM90_GATHER_FORWARD) {
+        params.box_keys = 1;
+        params.slot_strides[0] = ak_slot_strides(&p->k, &p->cache);
+        params.slot_strides[1] = ak_slot_strides(&p->v, &p->cache);
+    }
     TRY(ak_map_rows(&params.q, &p->q, p->head_size, shape.tile_rows));
     TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
     TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));

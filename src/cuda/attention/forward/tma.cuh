@@ -109,7 +109,7 @@ DEVICE void set_up(const Params *params) {
 
 // Pages and cells take more finding than one thread has time for, so K and V each get a warp.
 DEVICE bool has_kv_warps(const attention_problem *p) {
-    return PREPARED_MASKS || (!BACKWARDS && is_mapped(&p->cache));
+    return PREPARED_MASKS || GATHERS_KEYS || (!BACKWARDS && is_mapped(&p->cache));
 }
 
 // Returns the number of blocks.
@@ -208,47 +208,6 @@ DEVICE void produce(const Params *params) {
     }
     smem.tiles[tiles % TILE_STAGES].blocks = 0;
     mbarrier_arrive(producer_acquire(&smem.q_pipeline, tiles));
-}
-
-DEVICE row_run find_box(const Params *params, int which, const ForwardTile *t, int box) {
-    const attention_problem *p = &params->problem;
-    const int kv_head = (unsigned)t->head / p->group;
-    return box_run(which == K ? k_source(p, &t->seq, kv_head) : v_source(p, &t->seq, kv_head),
-                   t->first_key + box * params->box_keys, params->box_keys);
-}
-
-// A warp loads paged K or V, following the producer's tiles. A block is several boxes, none across
-// a page's end. Every instruction here delays a consumer, so the lanes find 32 boxes at once.
-DEVICE void load_pages(const Params *params, int which) {
-    pdl_wait();
-    for (unsigned tiles = 0, item = 0;; tiles++, item++) {
-        consumer_wait(&smem.q_pipeline, tiles);
-        const ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
-        if (elect_one()) lend_stage(which, item);
-        const unsigned end = item + uniform(t->blocks);
-        if (item == end) return;
-        row_run own = {};
-        NO_UNROLL
-        for (unsigned box = 0; item != end; item++) {
-            uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
-            if (elect_one()) mbarrier_arrive_expect_tx(full, block_bytes(which));
-            NO_UNROLL
-            for (int row = 0; row < BLOCK_KEYS; row += params->box_keys, box++) {
-                if (box % 32 == 0) own = find_box(params, which, t, box + lane_id());
-                const row_run run = {__shfl_sync(ALL_LANES, own.row, box),
-                                     __shfl_sync(ALL_LANES, own.fine, box),
-                                     __shfl_sync(ALL_LANES, own.coarse, box)};
-                if (elect_one()) {
-                    UNROLL
-                    for (int slab = 0; slab < slabs_for(columns_of(which)); slab++)
-                        tma_load(smem.kv[which][item % KV_STAGES][slab][row],
-                                 which == K ? &params->k : &params->v, run, 0, slab, full,
-                                 READ_AGAIN);
-                }
-            }
-        }
-        mbarrier_arrive(&smem.tile_wanted);
-    }
 }
 
 // ---- Consumers ----

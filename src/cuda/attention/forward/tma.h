@@ -10,3 +10,6 @@ ak_status ak_plan_tma_forward(const attention_request *r, sm90_forward_shape sha
 /* Only within ak_on_gpu. */
 ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape shape,
                                 const forward_plan *plan);
+
+/* For K or V of a cache that has page ends. */
+slot_strides ak_slot_strides(const view *v, const key_map *m);

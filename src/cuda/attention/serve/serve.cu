@@ -158,6 +158,7 @@ struct LaneKey {
 struct Walk {
     const Params *params;
     int sample, kv_head, end;
+    int k_start; // if the keys are varlen, as in a call of attention
     bool bad_page;
 };
 
@@ -165,6 +166,7 @@ DEVICE LaneKey locate(Walk *w, int first) {
     const key_map *map = &w->params->problem.attention.cache;
     const int key = first + lane_id() % TILE_KEYS;
     LaneKey own = {locate_key(map, w->sample, key, w->end)};
+    own.at.row += w->k_start;
     w->bad_page |= key < w->end && own.at.page < 0;
     return own;
 }
@@ -252,7 +254,12 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
 
 // Returns whether a page was out of range.
 DEVICE bool attend(const Params *params, const Task &t) {
-    Walk w = {params, t.split.sample, t.kv_head, t.split.keys.end, false};
+    Walk w = {params,
+              t.split.sample,
+              t.kv_head,
+              t.split.keys.end,
+              rows_of_sample(&params->problem.attention.keys, t.split.sample).used.begin,
+              false};
     const int warp = warp_id(), key = t.split.keys.begin + warp * TILE_KEYS;
     LaneKey own = locate(&w, key);
     const RowPlace row = place_row(params, t);
