@@ -2,6 +2,8 @@
  * every backward shares. */
 #include "cuda/attention/backward/plan.h"
 #include "cuda/attention/mask/mask.h"
+#include "cuda/attention/routing.h"
+#include "cuda/attention/short_plan.h"
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
@@ -61,7 +63,7 @@ static ak_status run(const ak_context *context, void *data) {
     TRY(launch_split_lse(context, plan));
     TRY(launch_prepare(context, plan));
     for (int i = 0; i < plan->pass_count; i++)
-        if (plan->passes[i].main.ctas) TRY(plan->row->backward.launch(context, plan, i));
+        if (plan->passes[i].main.ctas) TRY(plan->passes[i].row->backward.launch(context, plan, i));
     TRY(launch_sums(context, plan));
     return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
 }
@@ -75,14 +77,37 @@ static void match_forward_math(const attention_request *r, attention_problem *p)
     p->tf32_ties_to_even = forward.variant->job == JOB_SM90_SHORT_FORWARD;
 }
 
+/* The sinks' gradient needs prepare.cu on every row, and the fused kernel's sums take an m16 tile
+ * for each sample. */
+static bool may_take_long(kernel_choice choice, const attention_problem *p,
+                          const attention_gradients *grads) {
+    return choice.row && choice.variant->job == JOB_SM90_FUSED_BACKWARD && !has(&grads->sinks) &&
+           (int64_t)p->samples * WARP_ROWS <= 4L * p->queries.rows;
+}
+
+/* Both kernels then have a head split for each query head, and so share one sum. */
+static ak_status add_short_pass(kernel_choice choice, const gpu *device, ak_call *call,
+                                backward_plan *plan) {
+    planned_pass *pass = &plan->passes[plan->pass_count++];
+    tile_scheduler *own = &plan->schedulers[FIRST_PASS_SCHEDULER + 1];
+    *pass = (planned_pass){PASS_KV, {.kernel = choice.variant}, choice.row};
+    TRY(ak_plan_short(&plan->common.problem, device, call, &pass->main, own));
+    for (tile_scheduler *other = plan->schedulers; other < own; other++) other->route = long_route;
+    own->route = short_route;
+    return AK_OK;
+}
+
 static ak_status plan_backward(attention_request *r, ak_call *call, backward_plan *plan) {
     attention_problem *p = &plan->common.problem;
     attention_gradients *grads = &plan->common.grads;
     kernel_choice choice;
     TRY(ak_choose_backward(r, &choice));
     if (has(&p->mask)) ak_plan_mask(r, p, ak_choose_backward, &choice, call, &plan->inputs.mask);
-    plan->row = choice.row;
-    plan->passes[plan->pass_count++] = (planned_pass){PASS_KV, {.kernel = choice.variant}};
+    const kernel_choice for_short = choice, for_long = ak_choose_for_long(r, choice, true);
+    plan->only_long = may_take_long(for_long, p, grads);
+    if (plan->only_long) choice = for_long;
+    plan->passes[plan->pass_count++] =
+        (planned_pass){PASS_KV, {.kernel = choice.variant}, choice.row};
     plan->sums_bias = has(&grads->bias);
 
     ak_repack_gradients(&plan->inputs.repacked, p, grads, call);
@@ -90,6 +115,7 @@ static ak_status plan_backward(attention_request *r, ak_call *call, backward_pla
     if (!grads->out.data) grads->out.data = p->q.data; /* even an empty tensor map needs a base */
     TRY(ak_plan_lse_split(JOB_SPLIT_LSE, choice.variant, p, call, &plan->lse_split));
     TRY(choice.row->backward.plan(r, call, plan));
+    if (plan->only_long) TRY(add_short_pass(for_short, r->device, call, plan));
     return ak_plan_summed_gradients(r->device, call, plan);
 }
 

@@ -54,7 +54,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     const gpu *device = r->device;
     launch *l = &plan->passes[0].main;
     const int head_size = l->kernel->head_size;
-    const int most_heads = most_heads_per_split(p, head_size, device);
+    const int most_heads = plan->only_long ? 1 : most_heads_per_split(p, head_size, device);
     ak_plan_bias_sums(r, call, plan);
     ak_plan_head_splits(ak_count_head_splits(p, most_heads, device->sms), call, plan);
     TRY(ak_plan_prepare(device, true, call, plan));
@@ -69,6 +69,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
 
     plan->accum = reserve_dq_accum(p, head_size, call);
     plan->finishes_grad_q =
+        !plan->only_long &&
         finishes_grad_q(p, &plan->schedulers[FIRST_PASS_SCHEDULER], head_size, device);
     return AK_OK;
 }

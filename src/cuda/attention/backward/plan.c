@@ -88,7 +88,7 @@ const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_prob
 static ak_status add_pass(const kernel_job *jobs, backward_pass pass, backward_plan *plan) {
     const kernel *k =
         variant_for(jobs[pass], &plan->common.problem, plan->passes[0].main.kernel->score_mods);
-    plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}};
+    plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}, plan->passes[0].row};
     return k ? AK_OK : ak_no_kernel();
 }
 

@@ -11,6 +11,7 @@
 typedef struct {
     backward_pass pass;
     launch main;
+    const attention_kernel *row;
 } planned_pass;
 
 typedef struct {
@@ -29,7 +30,6 @@ enum { QUERY_SCHEDULER, KEY_SCHEDULER, FIRST_PASS_SCHEDULER };
 /* Before a row's `plan` runs, the inputs and split_lse.cu are planned, and the first pass has the
  * chosen variant. */
 struct backward_plan {
-    const attention_kernel *row;
     backward_params common;
     input_plan inputs;
     planned_lse_split lse_split;
@@ -39,6 +39,7 @@ struct backward_plan {
     int pass_count;
 
     /* Of the fused kernel. */
+    bool only_long; /* a second pass, of the short kernel, has the other sequences */
     dq_accum accum;
     bool finishes_grad_q;
 

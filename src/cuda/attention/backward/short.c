@@ -40,7 +40,7 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
     short_params params = {
         .views = {p->k, p->v, p->q, p->out, grads->out, grads->q, grads->k, grads->v},
         .problem = *p,
-        .scheduler = plan->schedulers[FIRST_PASS_SCHEDULER],
+        .scheduler = plan->schedulers[FIRST_PASS_SCHEDULER + index],
         .grad_lse = grads->lse,
         .bias_columns = grads->bias_columns,
         .bias_sums = plan->common.bias_sums};

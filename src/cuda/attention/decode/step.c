@@ -12,7 +12,6 @@
 #include "cuda/attention/table.h"
 #include "cuda/backend.h"
 #include "cuda/runtime/faults.h"
-#include <stdlib.h>
 
 #define APPEND_WARPS_PER_SM 48
 
@@ -81,19 +80,14 @@ static ak_status plan_append(const attention_request *r, step_plan *plan) {
     return AK_OK;
 }
 
-static integers member_of(const prefill_sample *samples, size_t offset) {
-    return (integers){(const char *)samples + offset, sizeof *samples, false};
-}
-
 /* Makes the step a problem of plain attention, whose lengths the append or the schedule writes. */
 static ak_status plan_prefill(const attention_request *r, ak_call *call, step_plan *plan) {
     attention_problem *p = &plan->prefill.problem;
     append_params *a = &plan->append_params;
     if (!a->samples) a->samples = ak_reserve(call, sizeof *a->samples * p->samples);
-    if (p->key_begin.data)
-        p->key_begin = member_of(a->samples, offsetof(prefill_sample, key_begin));
-    p->key_end = member_of(a->samples, offsetof(prefill_sample, key_end));
-    p->diagonal = member_of(a->samples, offsetof(prefill_sample, diagonal));
+    if (p->key_begin.data) p->key_begin = PREFILL_MEMBER(a->samples, key_begin);
+    p->key_end = PREFILL_MEMBER(a->samples, key_end);
+    p->diagonal = PREFILL_MEMBER(a->samples, diagonal);
     if (run_length(&p->cache) == 1)
         p->k.row_stride = p->v.row_stride = VECTOR_BYTES; /* not a broadcast */
 
@@ -101,19 +95,6 @@ static ak_status plan_prefill(const attention_request *r, ak_call *call, step_pl
     /* The true cause of a fault is recorded before, so the forward's record goes unread. */
     plan->prefill.scheduler.faults.word = ak_reserve(call, sizeof(uint64_t));
     return AK_OK;
-}
-
-/* Only a persistent forward can leave SMs to serve.cu, and only if no copy of out follows it. */
-static void share_step(const decode_problem *d, step_plan *plan) {
-    serve_plan *serve = &plan->decode.serve;
-    const serve_schedule *schedule = &serve->params.schedule;
-    forward_plan *prefill = &plan->prefill;
-    prefill->scheduler.route =
-        (tile_route){member_of(schedule->samples, offsetof(prefill_sample, tiled)),
-                     &schedule->header->idle_ctas};
-    serve->params.beside = prefill->row->family == SM90 && !d->free_sms && !getenv("T_SERIAL") &&
-                           prefill->problem.out.data == d->attention.out.data;
-    serve->schedule_params.tiled_ctas = serve->params.beside ? (int)prefill->main.ctas : 0;
 }
 
 static ak_status choose_kernels(attention_request *r, step_plan *plan) {
@@ -153,7 +134,7 @@ static ak_status plan_step(attention_request *r, ak_call *call, step_plan *plan)
             ak_reserve_rows(p->q.dtype, is_ragged(d) ? 1 : p->samples, p->heads, p->queries.rows,
                             p->head_size, call);
     if (plan->prefill.row) TRY(plan_prefill(r, call, plan));
-    if (r->routes) share_step(d, plan);
+    if (r->routes) ak_share_batch(&plan->decode, &plan->prefill);
     /* serve.cu checks the pages that it reads. */
     const bool only_reads = !d->new_keys.rows && !has(&a->rotated_q) && !plan->prefill.row;
     return (only_reads && is_scheduled(plan)) || !p->samples ? AK_OK : plan_append(r, plan);
@@ -163,15 +144,11 @@ static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
     fault_record *faults = &plan->append_params.faults;
     TRY(ak_open_fault_record(context, OP_DECODE, faults));
-    if (is_scheduled(plan)) {
-        serve_plan *serve = &plan->decode.serve;
-        serve->schedule_params.faults = *faults;
-        TRY(ak_launch(context, &serve->schedule, &serve->schedule_params));
-    }
+    plan->decode.scheduler.faults = *faults;
+    if (is_scheduled(plan)) TRY(ak_launch_schedule(context, &plan->decode));
     TRY(ak_launch(context, &plan->append, &plan->append_params));
     if (plan->prefill.row) TRY(ak_run_forward(context, &plan->prefill));
     if (!plan->decode.row) return AK_OK;
-    plan->decode.scheduler.faults = *faults;
     return plan->decode.row->forward.launch(context, &plan->decode);
 }
 

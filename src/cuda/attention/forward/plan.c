@@ -51,6 +51,7 @@ ak_status ak_run_forward(const ak_context *context, void *data) {
     forward_plan *plan = data;
     TRY(ak_prepare_inputs(context, &plan->inputs));
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->scheduler, 1));
+    if (plan->for_long) TRY(ak_run_forward(context, plan->for_long));
     TRY(plan->row->forward.launch(context, plan));
     if (plan->main.num_splits > 1) TRY(launch_combine(context, &plan->combine));
     return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);

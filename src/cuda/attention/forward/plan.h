@@ -14,6 +14,7 @@ struct forward_plan {
     launch main;
     input_plan inputs;
     tile_scheduler scheduler; /* has the call's fault record, even if it has no tiles */
+    forward_plan *for_long;   /* takes the long sequences, on this plan's inputs; optional */
     union {
         combine_params combine; /* if main.num_splits > 1 */
         decode_params decode;   /* of the decode kernel */
@@ -28,6 +29,7 @@ static inline void start_forward_plan(kernel_choice choice, const attention_prob
     plan->problem = *p;
     plan->main = (launch){.kernel = choice.variant};
     plan->scheduler = (tile_scheduler){0};
+    plan->for_long = NULL;
     clear_input_plan(&plan->inputs);
 }
 

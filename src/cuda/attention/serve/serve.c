@@ -1,5 +1,4 @@
-/* The table's row for serve.cu, which takes the steps that decode.cu cannot. Its launch leaves out
- * the schedule, since the append comes between. */
+/* The table's row for serve.cu, which takes the steps that decode.cu cannot. */
 #include "cuda/attention/decode/decode.h"
 #include "cuda/attention/forward/plan.h"
 #include <stdlib.h>
@@ -108,16 +107,17 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .splits = ak_reserve(call, sizeof(serve_split) * size.splits),
         .cohort_queries = ak_reserve(call, sizeof(query_place) * size.cohort_queries),
         .combined_queries = ak_reserve(call, sizeof(combined_query) * size.combined_queries)};
-    serve->params =
-        (serve_params){.problem = *d,
-                       .schedule = s->schedule,
-                       .kv_heads = divisor_of(p->kv_heads),
-                       .group = divisor_of(p->group),
-                       .k_in_vectors = is_k_in_vectors(p),
-                       .v_in_vectors = is_v_in_vectors(p),
-                       .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) *
-                                                        size.partials * p->kv_heads),
-                       .head_partials = (int)size.partials};
+    serve->params = (serve_params){
+        .problem = *d,
+        .schedule = s->schedule,
+        .kv_heads = divisor_of(p->kv_heads),
+        .group = divisor_of(p->group),
+        .k_in_vectors = is_k_in_vectors(p),
+        .v_in_vectors = is_v_in_vectors(p),
+        .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) * size.partials *
+                                         p->kv_heads),
+        .blanks = is_ragged(d) && !p->keys.offsets.data, /* which may have a length_limit */
+        .head_partials = (int)size.partials};
 
     serve->schedule = (launch){only_kernel(JOB_SCHEDULE_STEP), 1, threads, .pdl = true};
     plan->main = (launch){k, min_i64(ctas, size.splits * p->kv_heads), 32 * shape.warps,
@@ -128,6 +128,24 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
                  min_i64(divide_up(rows, SERVE_COMBINE_WARPS), 4L * sms), 32 * SERVE_COMBINE_WARPS,
                  .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
+}
+
+/* Only a persistent forward can leave SMs to serve.cu, and only if no copy of out follows it. */
+void ak_share_batch(forward_plan *served, forward_plan *tiled) {
+    serve_plan *serve = &served->serve;
+    serve_params *params = &serve->params;
+    tiled->scheduler.route = (tile_route){.leaves_rest = params->blanks,
+                                          .tiled = PREFILL_MEMBER(params->schedule.samples, tiled),
+                                          .idle_ctas = &params->schedule.header->idle_ctas};
+    params->beside = tiled->row->family == SM90 && !params->problem.free_sms &&
+                     !getenv("T_SERIAL") && tiled->problem.out.data == served->problem.out.data;
+    serve->schedule_params.tiled_ctas = params->beside ? (int)tiled->main.ctas : 0;
+}
+
+ak_status ak_launch_schedule(const ak_context *context, forward_plan *served) {
+    serve_plan *serve = &served->serve;
+    serve->schedule_params.faults = served->scheduler.faults;
+    return ak_launch(context, &serve->schedule, &serve->schedule_params);
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
@@ -141,8 +159,8 @@ static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
 const attention_kernel ak_serve_kernel = {
     .family = DECODE,
     .features = (DECODE_FEATURES & ~(FEATURE_MASK | FEATURE_BIAS | FEATURE_HEAD_SUBSET)) |
-                PREFILL_FEATURES | FEATURE_VARLEN_Q | FEATURE_TREE | FEATURE_ATTENTION_CHUNK |
-                FEATURE_8_BIT,
+                PREFILL_FEATURES | FEATURE_VARLEN_Q | FEATURE_VARLEN_K | FEATURE_TREE |
+                FEATURE_ATTENTION_CHUNK | FEATURE_8_BIT,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -14,3 +14,15 @@ extern const attention_kernel ak_serve_kernel;
 
 /* The most queries with which a ragged step's sample is sure to stay on serve.cu. */
 static inline int few_queries_of(const decode_problem *d) { return max_int(16, tree_capacity(d)); }
+
+/* One member of each of an array of prefill_sample, as integers. */
+#define PREFILL_MEMBER(samples, member)                                                            \
+    ((integers){(const char *)(samples) + offsetof(prefill_sample, member),                        \
+                sizeof(prefill_sample), false})
+
+/* Gives a planned tiled forward the samples that the schedule routes to it. */
+void ak_share_batch(forward_plan *served, forward_plan *tiled);
+
+/* Comes before the row's own launch, and before any append or tiled forward. Only within ak_on_gpu.
+ */
+ak_status ak_launch_schedule(const ak_context *context, forward_plan *served);
