@@ -170,9 +170,10 @@ int ak_count_kv_splits(const attention_problem *p, int tile_rows, int resident_c
 }
 
 double ak_sm90_forward_cost(const attention_problem *p, int sms) {
-    const int tile_rows = sm90_forward_shape_for(max_int(head_size_of(p), 64),
-                                                 score_mods_of(FORWARD, p), has_prepared_mask(p))
-                              .tile_rows;
+    const int tile_rows =
+        sm90_forward_shape_for(max_int(head_size_of(p), 64), score_mods_of(FORWARD, p),
+                               has_prepared_mask(p), BY_TMA)
+            .tile_rows;
     const int num_splits = ak_count_kv_splits(p, tile_rows, sms);
     /* A deterministic sample may be alone, and then it needs a kernel that has split-KV. */
     if (p->deterministic && num_splits > 1) return PREFERRED;

@@ -24,3 +24,7 @@ DEVICE uint32_t f16x2_of_i8x2(uint32_t codes, int half) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
     return pair;
 }
+
+template <ak_dtype FORMAT> DEVICE uint32_t widened(uint32_t codes, int half) {
+    return FORMAT == AK_I8 ? f16x2_of_i8x2(codes, half) : f16x2_of_e4m3x2(codes, half);
+}

@@ -172,10 +172,10 @@ KERNEL(32 * APPEND_WARPS, 5)(const __grid_constant__ append_params a) {
         if (a.samples) a.samples[rank.sample].key_end = -1;
     };
     if (rank.index == 0 && threadIdx.x == 0) {
-        if (a.samples && !a.schedule) a.samples[rank.sample] = prefill_sample_of(&step.s, true);
+        if (a.samples && !a.only_faults) a.samples[rank.sample] = prefill_sample_of(&step.s, true);
         if (found) fail(found);
     }
-    if (found || !tokens) return;
+    if (found || !tokens || !a.token_warps) return;
 
     const unsigned warp = rank.index * APPEND_WARPS + threadIdx.x / 32;
     const int token = warp / a.token_warps, in_token = warp % a.token_warps;

@@ -89,7 +89,7 @@ INLINE prefill_sample prefill_sample_of(const sequence *s, bool tiled) {
 
 typedef struct {
     decode_problem problem;
-    const schedule_header *schedule; /* if the step has one, which has also filled in `samples` */
+    const schedule_header *schedule; /* if the step has one */
     int ctas_per_sample;             /* unless it is ragged */
 
     /* A warp moves some heads of one token. A token's first warps take k and v, the others q. */
@@ -99,6 +99,7 @@ typedef struct {
     /* Outputs for the attention kernels. Each is optional. */
     view rotated_q;
     prefill_sample *samples;
+    bool only_faults; /* an earlier launch has filled in `samples` */
     fault_record faults;
 } append_params;
 

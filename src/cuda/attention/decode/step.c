@@ -128,6 +128,7 @@ static ak_status plan_step(attention_request *r, ak_call *call, step_plan *plan)
     if (is_scheduled(plan)) {
         a->schedule = plan->decode.serve.params.schedule.header;
         a->samples = plan->decode.serve.params.schedule.samples;
+        a->only_faults = true;
     }
     if (d->rotation.pairs && !fused && p->queries.rows)
         plan->prefill.problem.q = plan->decode.problem.q = a->rotated_q =
@@ -140,13 +141,29 @@ static ak_status plan_step(attention_request *r, ak_call *call, step_plan *plan)
     return (only_reads && is_scheduled(plan)) || !p->samples ? AK_OK : plan_append(r, plan);
 }
 
+/* Any CTA may find a token that int8 cannot hold, so the samples must be filled in before. */
+static ak_status launch_append(const ak_context *context, step_plan *plan) {
+    append_params *a = &plan->append_params;
+    if (plan->append.ctas && a->samples && !a->only_faults &&
+        a->problem.attention.k.dtype == AK_I8) {
+        append_params checks = *a;
+        launch first = plan->append;
+        checks.token_warps = 0;
+        checks.ctas_per_sample = 1;
+        first.ctas = a->problem.attention.samples;
+        TRY(ak_launch(context, &first, &checks));
+        a->only_faults = true;
+    }
+    return ak_launch(context, &plan->append, a);
+}
+
 static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
     fault_record *faults = &plan->append_params.faults;
     TRY(ak_open_fault_record(context, OP_DECODE, faults));
     plan->decode.scheduler.faults = *faults;
     if (is_scheduled(plan)) TRY(ak_launch_schedule(context, &plan->decode));
-    TRY(ak_launch(context, &plan->append, &plan->append_params));
+    TRY(launch_append(context, plan));
     if (plan->prefill.row) TRY(ak_run_forward(context, &plan->prefill));
     if (!plan->decode.row) return AK_OK;
     return plan->decode.row->forward.launch(context, &plan->decode);

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 
 static sm90_forward_shape shape_of(const kernel *k) {
-    return sm90_forward_shape_for(k->head_size, k->score_mods, k->job != JOB_SM90_FORWARD);
+    return sm90_forward_shape_for(k->head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD,
+                                  key_loads_of(k));
 }
 
 /* Pages that do not divide into TMA boxes are gathered. */
@@ -14,12 +15,14 @@ static const kernel *find_variant(const attention_request *r) {
     const kernel_job job = has_prepared_mask(p) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
     const int score_mods = ak_sm90_forward_mods(p);
     const kernel *k = variant_for(job, p, score_mods);
-    if (!k || (sm90_box_keys(p, shape_of(k).block_keys) &&
+    const bool widens = is_8_bit(p->k.dtype);
+    if (!k || (!widens && sm90_box_keys(p, shape_of(k).block_keys) &&
                !(getenv("T_COPY") && has_page_ends(&p->cache))))
         return k;
-    const bool fits =
-        ak_slot_strides(&p->k, &p->cache).unit && ak_slot_strides(&p->v, &p->cache).unit;
-    return fits ? variant_for(JOB_SM90_GATHER_FORWARD, p, score_mods) : NULL;
+    const bool fits = ak_slot_strides(&p->k, p).unit && ak_slot_strides(&p->v, p).unit;
+    return fits ? variant_for(widens ? JOB_SM90_8_BIT_FORWARD : JOB_SM90_GATHER_FORWARD, p,
+                              score_mods)
+                : NULL;
 }
 
 static double cost(const attention_request *r) {
@@ -40,7 +43,7 @@ const attention_kernel ak_sm90_forward = {
     .family = SM90,
     .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
                 FEATURE_PAGED | FEATURE_RING | FEATURE_DETERMINISTIC | FEATURE_ANY_CAPACITY |
-                PREFILL_FEATURES,
+                PREFILL_FEATURES | FEATURE_8_BIT,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -9,7 +9,8 @@
 // halves share few of those, it goes by halves: a block has one cell for each warpgroup.
 //
 // Roles. One producer thread loads Q, K and V by TMA, each into its own pipeline (tma.cuh). Two or
-// three consumer warpgroups own 64 queries each, and hold S, P and O in registers.
+// three consumer warpgroups own 64 queries each, and hold S, P and O in registers. Two more warps
+// load a cache's K and V, or for an 8-bit one a last warpgroup does (load_pages.cuh).
 //
 // Who waits for whom. The producer waits for a stage to be empty, and a consumer for it to be full.
 // For block j a consumer also waits for its turn in the ping-pong, and then:
@@ -21,10 +22,10 @@
 
 #include "cuda/lib/sm90_mma.cuh"
 
-constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(
-    max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS || GATHERS_KEYS);
-constexpr bool Q_IN_REGISTERS =
-    SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 && !SCALED_SCORES;
+constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE),
+                                                            SCORE_MODS, PREPARED_MASKS, KEY_LOADS);
+constexpr bool Q_IN_REGISTERS = SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 &&
+                                !SCALED_SCORES && KEY_LOADS != WIDENED;
 #include "cuda/attention/forward/load_cells.cuh"
 #include "cuda/attention/forward/load_pages.cuh"
 #include "cuda/attention/forward/stage_bias.cuh"
@@ -32,16 +33,16 @@ constexpr bool Q_IN_REGISTERS =
 enum {
     STEPS = QK_HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
-    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32
-                         : GATHERS_KEYS ? 40
-                                        : 24,
-    CONSUMER_REGISTERS = CONSUMERS == 3 ? 160
-                         : GATHERS_KEYS ? 232
-                                        : 240,
+    // The warpgroups share 512 registers for each of their 128 threads.
+    PRODUCER_REGISTERS = CONSUMERS == 3          ? 32
+                         : KEY_LOADS == GATHERED ? 40
+                                                 : 24,
+    WIDENER_REGISTERS = KEY_LOADS == WIDENED ? 56 : 0,
+    CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS / 8 * 8,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
-    EARLY_WEIGHTS = CONSUMERS == 3                                        ? 8
-                    : V_HEAD_SIZE == 256 || SCALED_SCORES || GATHERS_KEYS ? 16
-                                                                          : 28,
+    EARLY_WEIGHTS = CONSUMERS == 3                                               ? 8
+                    : V_HEAD_SIZE == 256 || SCALED_SCORES || KEY_LOADS != BY_TMA ? 16
+                                                                                 : 28,
 };
 
 struct Consumer {
@@ -82,8 +83,13 @@ template <int KEYS> DEVICE void issue_qk(Consumer *c) {
 template <int KEYS> DEVICE void issue_pv(Consumer *c) {
     consumer_wait(&smem.kv_pipeline[V], c->item - 1);
     wgmma_fence();
-    issue_weighted_rows<KEYS, V_HEAD_SIZE>(c->o, c->p, smem.kv[V][(c->item - 1) % KV_STAGES],
-                                           c->o_started, CELL * first_cell<KEYS>(c));
+    // With four warpgroups, ptxas takes no instruction that has 128 registers.
+    constexpr int WIDTH = KEY_LOADS == WIDENED ? min_int(V_HEAD_SIZE, 128) : V_HEAD_SIZE;
+    UNROLL
+    for (int column = 0; column < V_HEAD_SIZE; column += WIDTH)
+        issue_weighted_rows<KEYS, WIDTH>(
+            c->o + column / 2, c->p, smem.kv[V][(c->item - 1) % KV_STAGES] + column / SLAB_COLUMNS,
+            c->o_started, CELL * first_cell<KEYS>(c));
     wgmma_commit();
     c->o_started = true;
 }
@@ -415,9 +421,13 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         } else if (PREPARED_MASKS) {
             if (warp >= 2 && elect_one())
                 warp == 2 ? load_cells<K>(&params) : load_cells<V>(&params);
-        } else if (warp >= 2 && has_kv_warps(&params.problem)) {
+        } else if (warp >= 2 && KEY_LOADS != WIDENED && has_kv_warps(&params.problem)) {
             load_pages(&params, warp - 2);
         }
+    } else if (KEY_LOADS == WIDENED && warpgroup > CONSUMERS) {
+        if constexpr (KEY_LOADS == WIDENED) setmaxnreg_dec<WIDENER_REGISTERS>();
+        const int warp = uniform(threadIdx.x / 32 % 4);
+        load_pages(&params, warp / 2, warp % 2);
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();
         consume(&params, warpgroup - 1);

@@ -9,9 +9,10 @@
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
 
-/* Whether K and V come by cp.async, a key at a time: see load_pages.cuh. */
-#ifndef GATHERS_KEYS
-#define GATHERS_KEYS 0
+/* How a variant loads K and V: see gather_keys.cuh for the last two. */
+enum { BY_TMA, GATHERED, WIDENED };
+#ifndef KEY_LOADS
+#define KEY_LOADS BY_TMA
 #endif
 
 typedef struct {
@@ -35,12 +36,13 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
-/* `scattered` keys are those of a prepared mask's cells, or are gathered. */
-CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool scattered) {
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool masked,
+                                                    int key_loads) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
      * score mods need its registers, as does gathering keys, and a prepared mask's tile is a
      * stripe. */
-    const bool heavy = score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || scattered;
+    const bool heavy =
+        score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked || key_loads != BY_TMA;
     const int consumers = head_size == 64 && !heavy ? 3 : 2;
     const int block_keys = head_size <= 128   ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
@@ -53,6 +55,7 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
     sm90_forward_shape shape =
         pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
     if (stages_bias) shape.smem_bytes += shape.tile_rows * block_keys * 2 + 1024;
+    if (key_loads == WIDENED) shape.threads += 128;
     return shape;
 }
 

@@ -2,8 +2,9 @@
 
 #include "cuda/runtime/tensor_map.h"
 
-slot_strides ak_slot_strides(const view *v, const key_map *m) {
-    const int rows = run_length(m);
+slot_strides ak_slot_strides(const view *v, const attention_problem *p) {
+    const key_map *m = &p->cache;
+    const int rows = min_int(run_length(m), p->keys.rows);
     const int64_t page_stride = m->pages > 1 ? v->sample_stride : 0,
                   row_stride = rows > 1 ? v->row_stride : 0;
     const int64_t bits = page_stride | row_stride | 1 << 30, unit = bits & -bits;
@@ -30,14 +31,14 @@ ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape sh
                                   .scheduler = plan->scheduler,
                                   .scale_log2 = p->scale * LOG2_E,
                                   .box_keys = sm90_box_keys(p, shape.block_keys)};
-    if (plan->main.kernel->job == JOB_SM90_GATHER_FORWARD) {
-        params.box_keys = 1;
-        params.slot_strides[0] = ak_slot_strides(&p->k, &p->cache);
-        params.slot_strides[1] = ak_slot_strides(&p->v, &p->cache);
+    if (key_loads_of(plan->main.kernel) == BY_TMA) {
+        TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
+        TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));
+    } else {
+        params.slot_strides[0] = ak_slot_strides(&p->k, p);
+        params.slot_strides[1] = ak_slot_strides(&p->v, p);
     }
     TRY(ak_map_rows(&params.q, &p->q, p->head_size, shape.tile_rows));
-    TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
-    TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));
     TRY(ak_map_rows(&params.out, &p->out, p->v_head_size, WARP_ROWS));
     if (plan->inputs.bias_by_tma) {
         params.bias_at = plan->inputs.bias;

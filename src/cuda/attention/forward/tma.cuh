@@ -21,6 +21,7 @@ enum {
     Q_STAGES = SHAPE.q_stages,
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
+    KV_WRITERS = KEY_LOADS == WIDENED ? 2 : 1, // of a stage
     BLOCK_CELLS = BLOCK_KEYS / CELL,
     // Likewise for a block's cells. They are read after its K is freed, and written before its own
     // stage is acquired or, in a tile's first block, the stage lent before that.
@@ -71,7 +72,7 @@ template <> struct BiasStages<true> {
     row_run bias_runs[4 * CONSUMERS];
 };
 
-struct __align__(1024) Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
+struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
     KvBlock kv[2][KV_STAGES];
     ForwardTile tiles[TILE_STAGES];
@@ -93,14 +94,14 @@ DEVICE void set_up(const Params *params) {
     pdl_launch_dependents();
     if (threadIdx.x == 0) {
         init_pipeline(&smem.q_pipeline, 1, 128 * CONSUMERS);
-        mbarrier_init(&smem.tile_wanted, PREPARED_MASKS ? 2 : 2 * 32);
-        init_pipeline(&smem.kv_pipeline[K], 1, 4 * CONSUMERS);
-        init_pipeline(&smem.kv_pipeline[V], 1, 4 * CONSUMERS);
+        mbarrier_init(&smem.tile_wanted, PREPARED_MASKS ? 2 : 2 * 32 * KV_WRITERS);
+        init_pipeline(&smem.kv_pipeline[K], KV_WRITERS, 4 * CONSUMERS);
+        init_pipeline(&smem.kv_pipeline[V], KV_WRITERS, 4 * CONSUMERS);
         fence_mbarrier_init();
     } else if (threadIdx.x == 32) {
         prefetch_tensormap(&params->q);
-        prefetch_tensormap(&params->k);
-        prefetch_tensormap(&params->v);
+        if (KEY_LOADS == BY_TMA) prefetch_tensormap(&params->k);
+        if (KEY_LOADS == BY_TMA) prefetch_tensormap(&params->v);
         prefetch_tensormap(&params->out);
     }
 }
@@ -109,7 +110,7 @@ DEVICE void set_up(const Params *params) {
 
 // Pages and cells take more finding than one thread has time for, so K and V each get a warp.
 DEVICE bool has_kv_warps(const attention_problem *p) {
-    return PREPARED_MASKS || GATHERS_KEYS || (!BACKWARDS && is_mapped(&p->cache));
+    return PREPARED_MASKS || KEY_LOADS != BY_TMA || (!BACKWARDS && is_mapped(&p->cache));
 }
 
 // Returns the number of blocks.
@@ -155,7 +156,8 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const sequence split = own_split(found->seq), *s = &split;
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
-    if (has_page_ends(&p->cache)) keys.begin -= (unsigned)keys.begin % params->box_keys;
+    if (KEY_LOADS == BY_TMA && has_page_ends(&p->cache))
+        keys.begin -= (unsigned)keys.begin % params->box_keys;
     const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];

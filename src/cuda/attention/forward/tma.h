@@ -11,5 +11,11 @@ ak_status ak_plan_tma_forward(const attention_request *r, sm90_forward_shape sha
 ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape shape,
                                 const forward_plan *plan);
 
-/* For K or V of a cache that has page ends. */
-slot_strides ak_slot_strides(const view *v, const key_map *m);
+static inline int key_loads_of(const kernel *k) {
+    return k->job == JOB_SM90_8_BIT_FORWARD    ? WIDENED
+           : k->job == JOB_SM90_GATHER_FORWARD ? GATHERED
+                                               : BY_TMA;
+}
+
+/* For K or V of a cache. */
+slot_strides ak_slot_strides(const view *v, const attention_problem *p);

@@ -10,11 +10,6 @@
 #include "cuda/lib/sm80_mma.cuh"
 #include "cuda/ptx/widen.cuh"
 
-// The two low codes of a word, or the two high ones.
-DEVICE uint32_t widened(uint32_t codes, int half) {
-    return CACHE_FORMAT == AK_I8 ? f16x2_of_i8x2(codes, half) : f16x2_of_e4m3x2(codes, half);
-}
-
 // Where a column of q belongs in its row of shared memory.
 DEVICE int widened_column(int column) {
     return (column & ~14) | (column & 2) << 2 | (column & 12) >> 1;
@@ -36,8 +31,10 @@ DEVICE void multiply_codes(float (&s)[M_TILES][COUNT], Row *q, Row *keys) {
             const Fragment codes = right_along_columns(keys + 16 * n, step / 2);
             UNROLL
             for (int k = 0; k < 2; k++) {
-                const Fragment b = {{widened(codes.r[k], 0), widened(codes.r[k], 1),
-                                     widened(codes.r[k + 2], 0), widened(codes.r[k + 2], 1)}};
+                const Fragment b = {{widened<CACHE_FORMAT>(codes.r[k], 0),
+                                     widened<CACHE_FORMAT>(codes.r[k], 1),
+                                     widened<CACHE_FORMAT>(codes.r[k + 2], 0),
+                                     widened<CACHE_FORMAT>(codes.r[k + 2], 1)}};
                 UNROLL
                 for (int m = 0; m < M_TILES; m++) multiply_add(s[m] + 8 * n, a[m][k], b);
             }
@@ -62,7 +59,8 @@ DEVICE void add_weighted_codes(float (&o)[M_TILES][HEAD_SIZE / 2],
                 const uint32_t upper = __byte_perm(codes.r[2 * k], 0, 0x3120),
                                lower = __byte_perm(codes.r[2 * k + 1], 0, 0x3120);
                 const Fragment b = {
-                    {widened(upper, 0), widened(lower, 0), widened(upper, 1), widened(lower, 1)}};
+                    {widened<CACHE_FORMAT>(upper, 0), widened<CACHE_FORMAT>(lower, 0),
+                     widened<CACHE_FORMAT>(upper, 1), widened<CACHE_FORMAT>(lower, 1)}};
                 UNROLL
                 for (int m = 0; m < M_TILES; m++) multiply_add(o[m] + 8 * (step + k), a[m], b);
             }
