@@ -380,7 +380,7 @@ static void served_step(void) {
     if (rows && with("max_queries", 2)) a.max_queries = (ak_optional_int)AK_SET(queries);
     draw_cache(&a, &s, capacity);
     const bool tree = !a.ring && with("tree", 6);
-    if (with("8_bit", 3)) draw_8_bits(&a, &s);
+    if (a.k_cache.rank == 4 && with("8_bit", 3)) draw_8_bits(&a, &s);
     if (with("append", 2)) {
         a.k = side(&s, queries, rows, s.kv_heads, s.head_size);
         a.v = side(&s, queries, rows, s.kv_heads, s.v_head_size);

@@ -105,9 +105,10 @@ static array passed_lengths(const decode_fixture *t) {
     const decode_case *c = &t->c;
     const array lengths = zeros(c->b, 1, c->steps, 1);
     FOR_EACH(lengths, b, h, step, i) {
-        const int before = entry(t->lengths, b, 0), each = new_keys_of(t, b) / c->steps;
-        *at(&lengths, b, h, step, i) =
-            c->include_new && before == PADDING ? 0 : before + (step + c->include_new) * each;
+        const int before = entry(t->lengths, b, 0), counted_steps = step + c->include_new;
+        /* Only if they count, since a fault may have spoilt the offsets. */
+        const int added = counted_steps ? new_keys_of(t, b) / c->steps * counted_steps : 0;
+        *at(&lengths, b, h, step, i) = c->include_new && before == PADDING ? 0 : before + added;
     }
     return lengths;
 }
