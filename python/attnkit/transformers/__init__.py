@@ -29,3 +29,4 @@ def _register_once() -> None:
     _patches.label_mask_functions()
     _patches.prepare_own_masks()
     _patches.inspect_models()
+    _patches.admit_to_generate_batch()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
 from .._attention import Options, attention
-from . import _keywords, _prepared
+from . import _keywords, _paged, _prepared
 from ._packing import find_documents, separate
 from ._rule import Rule, dense, hide, rule_of
 
@@ -105,7 +105,8 @@ def _attend(
 
 def attend(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """The output, and None for the weights. A refusal names the layer."""
+    function = _paged.attend if "write_index" in kwargs else _attend
     try:
-        return _attend(module, *args, **kwargs), None
+        return function(module, *args, **kwargs), None
     except NotImplementedError as error:
         raise NotImplementedError(f"attnkit cannot run {type(module).__name__}: {error}") from None

@@ -4,10 +4,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel, masking_utils
+from transformers.generation import continuous_batching
 from transformers.utils import generic
 
 from . import _prepared
@@ -140,3 +142,32 @@ def inspect_models() -> None:
 
     PreTrainedModel.get_correct_attn_implementation = checked_choice
     PreTrainedModel.post_init = checked_finish
+
+
+def _replace_for_attnkit(
+    owner: Any, name: str, config_of: Callable[[Any], Any], result: object
+) -> None:
+    """Makes a function give `result`, if its first arguments select attnkit."""
+    function = getattr(owner, name, None)
+    if function is None:  # another release's
+        return
+
+    @functools.wraps(function)
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        is_ours = config_of(args)._attn_implementation == "attnkit"
+        return result if is_ours else function(*args, **kwargs)
+
+    setattr(owner, name, replaced)
+
+
+def admit_to_generate_batch() -> None:
+    """It knows back ends by name: it would replace attnkit, or deny it pages and CUDA graphs."""
+    manager, setup = (
+        continuous_batching.ContinuousBatchingManager,
+        continuous_batching.initialization,
+    )
+    _replace_for_attnkit(manager, "switch_to_cb_friendly_attn", lambda args: args[1].config, None)
+    for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+        _replace_for_attnkit(setup, name, itemgetter(0), None)
+    for module in (setup, continuous_batching.cache):  # these ask whether it needs a mask
+        _replace_for_attnkit(module, _ASKS_FOR_FLASH, itemgetter(0), True)
