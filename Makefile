@@ -10,7 +10,7 @@ SOURCES = $(shell find include src python tests bench examples tools \
 TIDY = xargs -P $(JOBS) -n 1 clang-tidy --quiet
 
 .PHONY: demo test install-venv kernel compile-commands format lint test-sanitized test-neon \
-        test-blackwell clean
+        test-engines test-blackwell clean
 
 # Needs a C compiler and CMake. GPU kernels take minutes, and are compiled only with nvcc and a GPU.
 demo:
@@ -22,6 +22,26 @@ test: install-venv
 	cmake --build build/test
 	cd build/test && ctest --output-on-failure
 	$(BIN)/python -m pytest --c-build=build/test
+
+# The real vLLM and generate_batch, on the CPU. Their venv borrows torch and attnkit from the main
+# one, and changes nothing in it. The oldest supported transformers has a folder of its own.
+ENGINES = build/engines
+ENGINE_TESTS = tests/python/engines
+ENGINE_PIP = $(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile
+ENGINE_PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(ENGINES)/bin/python -m pytest
+test-engines: install-venv $(ENGINES)/installed
+	$(ENGINE_PYTEST) $(ENGINE_TESTS)/test_vllm.py
+	$(ENGINE_PYTEST) $(ENGINE_TESTS)/test_smollm2_batch.py
+	PYTHONPATH=$(ENGINES)/oldest $(ENGINE_PYTEST) $(ENGINE_TESTS)/test_smollm2_batch.py \
+	  tests/python/test_generate_batch.py tests/python/test_transformers.py -k 'batch_1 or _batch.py'
+
+$(ENGINES)/installed: $(wildcard $(ENGINE_TESTS)/requirements*.txt) | $(BIN)/python
+	$(BIN)/python -m venv --clear $(ENGINES)
+	$(ENGINE_PIP) -r $(ENGINE_TESTS)/requirements.txt
+	$(ENGINE_PIP) -r $(ENGINE_TESTS)/requirements-oldest.txt --target $(ENGINES)/oldest
+	echo "import site; site.addsitedir('$$(cd $(BIN)/../lib/*/site-packages && pwd)')" \
+	  > "$$(echo $(ENGINES)/lib/*/site-packages)/main.pth"
+	touch $@
 
 $(BIN)/python:
 	python3 -m venv $(VENV)

@@ -26,6 +26,12 @@ def step(device, dtype=torch.float32):
     )
 
 
+def last_slots(table, counts=QUERIES):
+    """Those of each sample's last tokens."""
+    every = (table[:, :, None] * 8 + torch.arange(8, device=table.device)).flatten(1)
+    return torch.cat([row[n - m : n] for row, n, m in zip(every, LENGTHS, counts, strict=True)])
+
+
 def plain_paged(q, k_cache, v_cache, *, q_offsets, lengths, page_table, visible=None, **options):
     """In float64. `visible` takes the positions of a sample's queries and keys, as a grid."""
     out = q.new_zeros(*q.shape[:2], v_cache.shape[-1], dtype=torch.float64)

@@ -4,21 +4,15 @@ import pytest
 import torch
 
 import attnkit
-from paged import LENGTHS, QUERIES, offsets, plain_paged, step
+from paged import QUERIES, last_slots, offsets, plain_paged, step
 from reference import assert_near, inputs, plain
-
-
-def slots_of(table, counts):
-    """Those of each sample's last tokens."""
-    every = (table[:, :, None] * 8 + torch.arange(8, device=table.device)).flatten(1)
-    return torch.cat([row[n - m : n] for row, n, m in zip(every, LENGTHS, counts, strict=True)])
 
 
 @pytest.mark.parametrize("by_slot", [False, True])
 @pytest.mark.parametrize("counts", [QUERIES, [3, 0, 0, 5]], ids=["q_offsets", "k_offsets"])
 def test_a_step_appends_and_attends(device, counts, by_slot):
     q, *caches, where = step(device)
-    expected, slots = [x.clone() for x in caches], slots_of(where["page_table"], counts)
+    expected, slots = [x.clone() for x in caches], last_slots(where["page_table"], counts)
     new = [x.flatten(0, 1)[slots] for x in caches]
     for x in caches:
         x.flatten(0, 1)[slots] = torch.nan
