@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
+from inspect import signature
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,10 @@ def filled_cache(model: Any, kind: str, context: int, steps: int) -> Any:
 
 def step_seconds(model: Any, backend: str, cache: Any) -> float:
     model.set_attn_implementation(backend)
+    # transformers has renamed it since 5.17.
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     start = time.perf_counter()
-    model(torch.tensor([[1]]), past_key_values=cache)
+    model(torch.tensor([[1]]), **{keyword: cache})
     return time.perf_counter() - start
 
 
