@@ -10,12 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention
 GRID = 32  # a photograph's patches on each side
 
 
-def _text(name: str, length: int) -> dict[str, Tensor]:
+def text(name: str, length: int) -> dict[str, Tensor]:
     from transformers import AutoTokenizer
 
-    text = topics["types"] + topics["specialnames"]  # from the Python language reference
+    words = topics["types"] + topics["specialnames"]  # from the Python language reference
     tokenize = AutoTokenizer.from_pretrained(name)
-    return dict(tokenize(text, truncation=True, max_length=length, return_tensors="pt"))
+    return dict(tokenize(words, truncation=True, max_length=length, return_tensors="pt"))
 
 
 def _photograph(patch: int) -> dict[str, Tensor]:
@@ -46,5 +46,5 @@ def record(name: str, length: int) -> list[list[Tensor]]:
     model = AutoModel.from_pretrained(name, attn_implementation="record", dtype=torch.float32)
     patch = getattr(model.config, "patch_size", None)
     with torch.no_grad():
-        model(**(_photograph(patch) if patch else _text(name, length)))
+        model(**(_photograph(patch) if patch else text(name, length)))
     return layers

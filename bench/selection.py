@@ -16,6 +16,7 @@ from . import (
     serving_rows,
     sll_rows,
     sweep,
+    uneven_rows,
     window_rows,
 )
 from .row import Row
@@ -31,6 +32,7 @@ OPERATIONS = [
     mask_rows,
     score_rows,
     serving_rows,
+    uneven_rows,
 ]
 
 

@@ -258,6 +258,20 @@ static const attention_case cases[] = {
     {"self_uneven", .b = 40, .h = 1, .q_offsets = RANDOM_LENGTHS(330), .self = true, .d = 25,
      .limit = AK_SET(300), .precisions = IN_FP16 | IN_TF32},
 
+    /* A GPU gives some of these batches' sequences to a second kernel. */
+    {"routed_long", .b = 400, .h = 4, .hk = 2, .d = 8, .q_offsets = ONE_LONG(12, 2100),
+     .self = true, .limit = AK_SET(2100), .causal = true, .precisions = IN_BF16},
+    {"routed_long_limit", .b = 400, .h = 1, .d = 72, .q_offsets = ONE_LONG(3, 2100), .self = true,
+     .limit = AK_SET(2000), .sinks = true, .precisions = IN_FP16},
+    {"routed_decodes", .h = 8, .hk = 2, .q_offsets = LIST(2, 3, 3, 7, 8, 25, 165, 166), .lq = 170,
+     .k_offsets = LIST(5, 1800, 1900, 2700, 2700, 3400, 4100, 4101), .lk = 4110, .d = 128,
+     .causal = true, .sinks = true},
+    {"routed_decodes_options", .h = 6, .hk = 2, .q_offsets = LIST(0, 1, 71, 73),
+     .k_offsets = LIST(0, 900, 1400, 2500), .d = 40, .key_begin = LIST(70, 3, 0),
+     .limit = AK_SET(800), WINDOW(300, 5), .alibi = "sh", .softcap = 20},
+    {"routed_decodes_alone", .h = 4, .hk = 1, .q_offsets = LIST(0, 1, 2), .d = 256,
+     .k_offsets = LIST(0, 3000, 3100), .key_end = LIST(2990, 0), .out_scale = AK_SET(0.5F)},
+
     {"hard15_limit", PACKED(0, 2, 7), .limit = AK_SET(3)},
     {"limit", PACKED(3, 300, 301, 431, 431, 640), .lq = 650, .limit = AK_SET(130), .causal = true},
     {"limit_zero", PACKED(0, 5, 80), .limit = AK_SET(0), .sinks = true},

@@ -9,8 +9,10 @@
 static array integers_of(list l, int samples) {
     if (!l.random_up_to) return listed(l);
     const array a = zeros(samples + 1, 1, 1, 1);
-    for (int i = 0; i < samples; i++)
-        a.data[i + 1] = a.data[i] + floor(random_uniform() * (l.random_up_to + 1));
+    for (int i = 0; i < samples; i++) {
+        const double drawn = floor(random_uniform() * (l.random_up_to + 1));
+        a.data[i + 1] = a.data[i] + (l.outlier && i == samples / 2 ? l.outlier : drawn);
+    }
     return a;
 }
 

@@ -26,6 +26,7 @@ typedef struct {
     const char *name;
     struct {
         int b, lq, lk, h, hk, d;
+        int sparsity; /* of a varlen side: its greatest length over its mean; 2 by default */
         bool causal, varlen_q, varlen_k, deterministic, tf32, on_a100, on_b200;
         bool bias, shared_bias, table, mask, padding_mask, prepared_mask, alibi, softcap, dropout;
     } is;
@@ -49,8 +50,23 @@ static const attention_choice attention_choices[] = {
       .varlen_q = true, .varlen_k = true},
      "list_tiles sm90_forward",
      "list_tiles split_lse prepare_backward sm90_fused_backward"},
+    {"uneven_varlen", {512, 8192, 8192, 32, 8, 128, .sparsity = 128, .causal = true,
+      .varlen_q = true, .varlen_k = true},
+     "?",
+     "?"},
+    {"uneven_test", {400, 2100, 2100, 4, 2, 8, .sparsity = 186, .causal = true,
+      .varlen_q = true, .varlen_k = true},
+     "?",
+     "?"},
+    {"uneven_test2", {400, 2000, 2000, 1, 1, 72, .sparsity = 290,
+      .varlen_q = true, .varlen_k = true},
+     "?",
+     "?"},
+    {"varlen_decodes", {64, 2, 4096, 32, 8, 128, .causal = true,
+      .varlen_q = true, .varlen_k = true},
+     "?"},
     {"long_bias", {4, 2048, 2048, 16, 16, 64, .bias = true},
-     "list_tiles sm90_forward(mods)",
+     "list_tiles sm90_forward(bias)",
      "split_lse(mods) prepare_backward sm90_fused_backward(mods) sm90_convert_grad_q "
      "sm80_bias_gradient(mods)"},
     {"deterministic", {4, 4096, 4096, 16, 16, 128, .causal = true, .deterministic = true},
@@ -164,9 +180,9 @@ static const attention_choice attention_choices[] = {
 };
 /* clang-format on */
 
-/* A varlen side's samples have half of the greatest length on average. */
-static ak_tensor tokens(ak_dtype dtype, bool varlen, int b, int length, int h, int d) {
-    return varlen ? TENSOR(dtype, b * length / 2, h, d) : TENSOR(dtype, b, length, h, d);
+static ak_tensor tokens(const attention_choice *c, ak_dtype dtype, bool varlen, int length, int h) {
+    const int rows = c->is.b * length / (c->is.sparsity ? c->is.sparsity : 2);
+    return varlen ? TENSOR(dtype, rows, h, c->is.d) : TENSOR(dtype, c->is.b, length, h, c->is.d);
 }
 
 static void choose_attention(const test *t) {
@@ -174,8 +190,8 @@ static void choose_attention(const test *t) {
     const int b = c->is.b, lq = c->is.lq, lk = c->is.lk, h = c->is.h;
     const ak_dtype dtype = dtype_of(t->precision);
     ak_attention_args a = {.size = sizeof a,
-                           .q = tokens(dtype, c->is.varlen_q, b, lq, h, c->is.d),
-                           .k = tokens(dtype, c->is.varlen_k, b, lk, c->is.hk, c->is.d),
+                           .q = tokens(c, dtype, c->is.varlen_q, lq, h),
+                           .k = tokens(c, dtype, c->is.varlen_k, lk, c->is.hk),
                            .causal = c->is.causal,
                            .softcap = c->is.softcap ? 50 : 0,
                            .dropout = c->is.dropout ? 0.1F : 0,
@@ -207,43 +223,56 @@ typedef struct {
     const char *name;
     struct {
         int b, lq, slots;
-        bool paged, deterministic, alibi, softcap;
+        int page; /* 0 for a row for each sample */
+        bool ragged, e4m3, deterministic, alibi, softcap;
     } is;
     const char *kernels;
 } decode_choice;
 
 /* clang-format off */
 static const decode_choice decode_choices[] = {
-    {"batch", {64, 1, 8192, .paged = true}, "decode"},
+    {"batch", {64, 1, 8192, 256}, "decode"},
     {"one_sample", {1, 1, 2048}, "decode(clusters)"},
-    {"speculative", {32, 4, 8192, .paged = true}, "decode"},
+    {"speculative", {32, 4, 8192, 256}, "decode"},
     {"deterministic", {16, 1, 8192, .deterministic = true}, "decode_deterministic"},
-    {"prefill", {2, 2048, 8192, .paged = true}, "append list_tiles sm90_forward"},
+    {"prefill", {2, 2048, 8192, 256}, "append list_tiles sm90_forward"},
     {"prefill_alibi", {2, 2048, 8192, .alibi = true}, "append list_tiles sm90_forward(alibi)"},
-    {"prefill_paged_alibi", {2, 2048, 8192, .paged = true, .alibi = true},
+    {"prefill_paged_alibi", {2, 2048, 8192, 256, .alibi = true},
      "append list_tiles sm90_forward(mods)"},
-    {"prefill_paged_softcap", {2, 2048, 8192, .paged = true, .softcap = true},
+    {"prefill_paged_softcap", {2, 2048, 8192, 256, .softcap = true},
      "append list_tiles sm90_forward(softcap)"},
+    {"prefill_page_1", {2, 2048, 8192, 1}, "append list_tiles sm90_gather_forward"},
+    {"prefill_e4m3", {2, 2048, 8192, 16, .e4m3 = true}, "?"},
+    {"batch_e4m3", {64, 1, 8192, 16, .e4m3 = true}, "?"},
+    {"ragged_decodes", {64, 1, 8192, 16, .ragged = true}, "?"},
+    {"ragged_mixed", {64, 2048, 8192, 16, .ragged = true}, "?"},
 };
 /* clang-format on */
 
 static void choose_decode(const test *t) {
-    enum { H = 32, HK = 8, D = 128, PAGE = 256 };
+    enum { H = 32, HK = 8, D = 128 };
     const decode_choice *c = t->data;
-    const int b = c->is.b, pages = c->is.paged ? c->is.slots / PAGE : 1;
+    const int b = c->is.b, pages = c->is.page ? c->is.slots / c->is.page : 1;
+    const ak_dtype stored = c->is.e4m3 ? AK_E4M3 : AK_BF16;
     ak_decode_args a = {.size = sizeof a,
                         .q = TENSOR(AK_BF16, b, c->is.lq, H, D),
                         .k = TENSOR(AK_BF16, b, c->is.lq, HK, D),
-                        .k_cache = TENSOR(AK_BF16, b * pages, c->is.slots / pages, HK, D),
+                        .k_cache = TENSOR(stored, b * pages, c->is.slots / pages, HK, D),
                         .lengths = TENSOR(AK_I32, b),
                         .causal = true,
                         .softcap = c->is.softcap ? 50 : 0,
                         .deterministic = c->is.deterministic};
+    if (c->is.ragged) {
+        a.q = TENSOR(AK_BF16, b + c->is.lq - 1, H, D);
+        a.k = TENSOR(AK_BF16, b + c->is.lq - 1, HK, D);
+        a.q_offsets = TENSOR(AK_I32, b + 1);
+        a.max_queries = (ak_optional_int)AK_SET(c->is.lq);
+    }
     a.v = like(a.k);
     a.v_cache = like(a.k_cache);
     a.out = like(a.q);
     if (c->is.alibi) a.alibi_slopes = TENSOR(AK_F32, H);
-    if (c->is.paged) a.page_table = TENSOR(AK_I32, b, pages);
+    if (c->is.page) a.page_table = TENSOR(AK_I32, b, pages);
     begin(H100);
     expect_kernels(ak_decode(&a, &context), c->kernels);
     dry_run_on(NULL);

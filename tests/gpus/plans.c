@@ -129,6 +129,35 @@ static void plan_decoding(const test *t) {
     dry_run_on(NULL);
 }
 
+/* Ragged steps over pages of 1 and 16, with each kind of cache that the dtype allows. */
+static void plan_serving(const test *t) {
+    enum { B = 3, H = 8, HK = 2, PAGES = 512 };
+    const setting *s = t->data;
+    const ak_dtype dtype = dtype_of(t->precision), stored[] = {dtype, AK_E4M3, AK_I8};
+    dry_run_on(&cards[s->card]);
+    force(s->forced);
+    for (int size = 16; size <= AK_MAX_HEAD_SIZE && !has_failed(); size += 16)
+        for (int options = 0; options < 16 * (dtype == AK_F32 ? 1 : LENGTH(stored)); options++) {
+            const int64_t tokens = options & 1 ? 400 : B, page = options & 2 ? 16 : 1;
+            ak_decode_args a = {.size = sizeof a,
+                                .q = TENSOR(dtype, tokens, H, size),
+                                .k = TENSOR(dtype, tokens, HK, size),
+                                .k_cache = TENSOR(stored[options / 16], B * PAGES, page, HK, size),
+                                .q_offsets = TENSOR(AK_I32, B + 1),
+                                .lengths = TENSOR(AK_I32, B),
+                                .page_table = TENSOR(AK_I32, B, PAGES),
+                                .deterministic = options & 8};
+            a.v = like(a.k);
+            a.v_cache = like(a.k_cache);
+            a.out = like(a.q);
+            if (options & 4) a.alibi_slopes = TENSOR(AK_F32, H);
+            if (options >= 16) a.k_scale = a.v_scale = TENSOR(AK_F32, HK);
+            if (!launched(ak_decode(&a, &context), ""))
+                fail("at head size %d, with options %d", size, options);
+        }
+    dry_run_on(NULL);
+}
+
 static void plan_windows(const test *t) {
     const setting *s = t->data;
     dry_run_on(&cards[s->card]);
@@ -353,6 +382,7 @@ void add_plan_tests(void) {
         void (*plan)(const test *);
     } operations[] = {{"attention", plan_attention},
                       {"decode", plan_decoding},
+                      {"serving", plan_serving},
                       {"window", plan_windows},
                       {"jagged", plan_jagged}};
     for (int i = 0; i < LENGTH(operations); i++)

@@ -9,6 +9,7 @@ typedef struct {
     int count;
     int values[12];
     int random_up_to; /* for offsets: the longest sample */
+    int outlier;      /* but for the middle one, if it has this length */
 } list;
 
 #define LIST(...)                                                                                  \
@@ -17,6 +18,8 @@ typedef struct {
     }
 #define RANDOM_LENGTHS(longest)                                                                    \
     { .random_up_to = (longest) }
+#define ONE_LONG(others, length)                                                                   \
+    { .random_up_to = (others), .outlier = (length) }
 
 /* One for each sample. Absent if none are listed. */
 static inline array listed(list l) {
