@@ -196,9 +196,11 @@ def measure(row: Row, phase: str, peers: Sequence[str] | None = None) -> Result:
     grads = [torch.randn_like(out) if phase == "training" else None for _ in copies]
 
     timers: dict[str, Timer] = {}
+    kept = []  # a graph holds only the addresses of its steps' arguments
     for name, contender in _chosen(row, peers).items():
         try:
             steps = [_step(contender, *pair) for pair in zip(copies, grads, strict=True)]
+            kept.append(steps)
             values = [contender.arrange(x) for x in steps[0]()]  # also the only warm-up
             if row.eager or not on_gpu:
                 timers[name] = _wall_timer(steps * (EAGER_CALLS if row.eager else 1), on_gpu)

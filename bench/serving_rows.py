@@ -1,7 +1,8 @@
 """One layer of a server's step over shuffled pages, which already hold the new tokens.
 
-FlashAttention-3's schedule is made outside the timing, and so are its e4m3 queries. PyTorch has no
-kernel for small pages, so `gather` copies the keys out first, as transformers does.
+It is not the step's first layer: FlashAttention-3's schedule and attnkit's are made outside the
+timing, and so are the former's e4m3 queries. In the `_first` groups attnkit's is timed. PyTorch has
+no kernel for small pages, so `gather` copies the keys out first, as transformers does.
 """
 
 import contextlib
@@ -89,17 +90,17 @@ def _make_inputs(b: Batch, device: str, dtype: torch.dtype) -> list[Tensor]:
     return [q, *normal(2, *slots, b.head_size)]
 
 
-def _ours(b: Batch, ragged: bool) -> Contender:
+def _ours(b: Batch, form: str) -> Contender:
     def prepare(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Any]:
-        options = {"lengths": _integers(b.keys, q), "page_table": b.table.to(q.device)}
-        if not ragged:
+        options: dict[str, Any] = {"lengths": _integers(b.keys, q)}
+        options["page_table"] = b.table.to(q.device)
+        if form == "_dense":
             return q.unflatten(0, (len(b.keys), -1)), k, v, options
-        return (
-            q,
-            k,
-            v,
-            options | {"q_offsets": _offsets(b.queries, q), "max_queries": max(b.queries)},
-        )
+        options |= {"q_offsets": _offsets(b.queries, q), "max_queries": max(b.queries)}
+        if form != "_first":
+            options["schedule"] = attnkit.Schedule()
+            run(q, v, k, options)  # a first layer, with other caches
+        return q, k, v, options
 
     def run(q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
         out: Tensor = attnkit.decode(q, k, v, causal=True, window_left=b.left, **options)
@@ -204,9 +205,8 @@ def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
                 with contextlib.suppress(ModuleNotFoundError):
                     peers["fa3"] = _fa3(b)
             make_inputs, flops = partial(_make_inputs, b, device, dtype), {"forward": b.flops()}
-            row = Row(group, b.name, dtype, make_inputs, {OURS: _ours(b, True), **peers}, flops)
+            row = Row(group, b.name, dtype, make_inputs, {OURS: _ours(b, ""), **peers}, flops)
             row = replace(row, tolerance=E4M3_TOLERANCE if b.e4m3 and "fa3" in peers else 0.0)
             yield row
-            if len(set(b.queries)) == 1:
-                dense = {OURS: _ours(b, False), **peers}
-                yield replace(row, group=f"{group}_dense", contenders=dense)
+            for form in ["_first", "_dense"][: 1 + (len(set(b.queries)) == 1)]:
+                yield replace(row, group=group + form, contenders={OURS: _ours(b, form), **peers})

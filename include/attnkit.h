@@ -336,8 +336,8 @@ typedef struct {
 
     /* A ragged batch, such as a server's step of decodes, drafts and chunks. Offsets pack samples
      * as in ak_attention_args, so that each has its own Lq and Ln. A sample with no rows is
-     * padding: its length and pages may be anything. Rotary tables with three axes are (1, rows, R
-     * / 2). */
+     * padding: its length and pages may be anything. Rotary tables with three axes are
+     * (1, rows, R / 2). */
     ak_tensor q_offsets;         /* packs q, out and lse; and k and v, unless k_offsets does */
     ak_tensor k_offsets;         /* only with q_offsets */
     ak_optional_int max_queries; /* no sample has more; a tight one spares launches */
@@ -358,6 +358,12 @@ typedef struct {
     int64_t attention_chunk; /* c > 0 hides the keys j with j / c != p / c */
 
     int32_t free_sms; /* a GPU leaves this many SMs to other streams, where its kernels allow */
+
+    /* Lets a step's layers share one division of its work, which a GPU keeps in the workspace. Give
+     * them all the same word of host memory, set to 0 before the first, and a workspace that
+     * nothing else writes until the last. The offsets, lengths, page_table, key_begin and
+     * rotary_start must keep their values meanwhile. It changes no result. */
+    uint64_t *schedule_key;
 } ak_decode_args;
 
 AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);

@@ -22,12 +22,14 @@ from ._flex_attention import flex_attention
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
 from ._mask import PreparedMask
 from ._merge import merge
+from ._schedule import Schedule
 from ._window import packed_window_attention, window_attention
 
 __version__ = _C.version
 __all__ = [
     "FaultError",
     "PreparedMask",
+    "Schedule",
     "attention",
     "attention_backward",
     "check_faults",

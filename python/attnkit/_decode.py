@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from . import _C
 from ._operator import Operator, cast_qkv
+from ._schedule import Schedule
 from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
 
@@ -68,6 +69,8 @@ _WRITING_SCALES = Schema(
 )
 
 _direct = bind_direct("decode", _SCHEMA.names)
+_scheduled = bind_direct("decode", [*_SCHEMA.names, "workspace", "schedule_key"])
+_measure = bind_direct("decode_workspace", _SCHEMA.names)
 _c_decode = bind("decode", ["out", "lse"], _SCHEMA.names)
 
 
@@ -120,6 +123,13 @@ def _refuse_gradients(args: Values) -> None:
             raise NotImplementedError(f"out is given, but {name} requires a gradient")
 
 
+def _call_scheduled(schedule: Schedule, args: Values) -> Tensor | None:
+    k_cache = args[1]
+    if not (isinstance(k_cache, Tensor) and _C.is_direct(k_cache)):
+        return None
+    return _scheduled(*args, *schedule._arguments(k_cache, lambda: _measure(*args)))
+
+
 _decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)
 _decode_writing_scales = Operator(_WRITING_SCALES, _allocate, _launch, autocast=_autocast)
 
@@ -132,6 +142,7 @@ def decode(
     k: Tensor | None = None,
     v: Tensor | None = None,
     *,
+    schedule: Schedule | None = None,
     return_lse: Literal[False] = False,
     **options: Unpack[Options],
 ) -> Tensor: ...
@@ -143,6 +154,7 @@ def decode(
     k: Tensor | None = None,
     v: Tensor | None = None,
     *,
+    schedule: Schedule | None = None,
     return_lse: Literal[True],
     **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]: ...
@@ -184,6 +196,7 @@ def decode(
     attention_chunk: int = 0,
     free_sms: int = 0,
     out: Tensor | None = None,
+    schedule: Schedule | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Rotates q and k, appends k and v to the caches in place, and attends to the caches.
@@ -218,6 +231,7 @@ def decode(
         attention_chunk: c > 0 hides the keys j with j // c != p // c.
         free_sms: a GPU leaves this many SMs to other streams, where its kernels allow.
         out: is filled and returned in place of a new tensor. It may have any strides.
+        schedule: lets a step's layers share one division of its work.
     """
     # Spelt out, in the schema's order: drop-ins pass many options, which a dict slows by a fifth.
     listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
@@ -230,7 +244,7 @@ def decode(
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
         try:
-            direct = _direct(*args)
+            direct = _direct(*args) if schedule is None else _call_scheduled(schedule, args)
         except _C.FaultError:
             _note_writes(out, k, k_cache, v_cache, k_scale, v_scale)
             raise

@@ -61,7 +61,8 @@ class OptionList:
 
     def check_signature(self, function: Callable[..., object]) -> None:
         """For a function that spells its options out: they must be these, with these defaults."""
-        spelt = {n: x for n, x in (function.__kwdefaults__ or {}).items() if n != "return_lse"}
+        defaults = function.__kwdefaults__ or {}
+        spelt = {n: x for n, x in defaults.items() if n not in ("return_lse", "schedule")}
         listed = {name: _ZEROS.get(kind) for name, kind in self.types.items()}
         if differing := {name for name, _ in spelt.items() ^ listed.items()}:
             raise TypeError(f"{function.__name__} and its Options disagree on {sorted(differing)}")

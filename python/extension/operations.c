@@ -16,14 +16,18 @@
 
 typedef struct {
     bool top_left, shift, heads_first;
+    ak_tensor workspace;  /* these two are a Schedule's */
+    int64_t schedule_key; /* an address */
 } flag_set;
 
 #define FLAG(name) FIELD_OF(flag_set, name, INPUT)
 
 static const field attention_rows[] = {FLAG(top_left), FLAG(heads_first)};
+static const field decode_rows[] = {FLAG(workspace), FLAG(schedule_key)};
 static const field window_rows[] = {FLAG(shift), FLAG(heads_first)};
 static const field_table attention_flags = {.fields = attention_rows,
                                             .count = COUNT_OF(attention_rows)};
+static const field_table decode_flags = {.fields = decode_rows, .count = COUNT_OF(decode_rows)};
 static const field_table window_flags = {.fields = window_rows, .count = COUNT_OF(window_rows)};
 
 static void swap_with_next(int64_t *x) {
@@ -72,13 +76,40 @@ static PyObject *attention_backward(python_call *call) {
     RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
 
+static bool begin_decode(python_call *call, ak_decode_args *args, flag_set *flags) {
+    call->result_rule = (result_rule){&args->out, &args->q, &args->v_cache, .keeps_order = false};
+    const bool always_deterministic = wants_determinism();
+    if (!begin_call(call, args, NULL, flags)) return false;
+    args->deterministic |= always_deterministic;
+    return true;
+}
+
 static PyObject *decode(python_call *call) {
     ak_decode_args args = {.size = sizeof args};
-    call->result_rule = (result_rule){&args.out, &args.q, &args.v_cache, .keeps_order = false};
-    const bool always_deterministic = wants_determinism();
-    if (!begin_call(call, &args, NULL, NULL)) return NULL;
-    args.deterministic |= always_deterministic;
+    flag_set flags = {0};
+    if (!begin_decode(call, &args, &flags)) return NULL;
+    if (flags.schedule_key) {
+        args.schedule_key = (uint64_t *)flags.schedule_key; /* NOLINT(performance-no-int-to-ptr) */
+        call->context.workspace = flags.workspace.data;
+        call->context.workspace_bytes = (size_t)flags.workspace.shape[0];
+        const ak_status scheduled = ak_decode(&args, &call->context);
+        if (scheduled != AK_INVALID) return end_call(call, scheduled);
+        /* This layer may need more than the first. */
+        args.schedule_key = call->context.workspace = NULL;
+        call->context.workspace_bytes = 0;
+    }
     RETURN_WITH_WORKSPACE(call, ak_decode, args);
+}
+
+static PyObject *decode_workspace(python_call *call) {
+    ak_decode_args args = {.size = sizeof args};
+    size_t bytes;
+    if (!begin_decode(call, &args, NULL)) return NULL;
+    call->earlier_fault = 0; /* it is for the call itself to raise */
+    PyObject *out = end_call(call, ak_decode_workspace(&args, &call->context, &bytes));
+    if (!out) return NULL;
+    Py_DECREF(out);
+    return PyLong_FromSize_t(bytes);
 }
 
 /* ---- Preparing masks ---- */
@@ -179,7 +210,8 @@ static const operation operations[] = {
     {OPERATION(attention, &ak_attention_fields, NULL, &attention_flags), .has_direct_form = true},
     {OPERATION(attention_backward, &ak_attention_fields, &ak_attention_backward_fields,
                &attention_flags)},
-    {OPERATION(decode, &ak_decode_fields), .has_direct_form = true},
+    {OPERATION(decode, &ak_decode_fields, NULL, &decode_flags), .has_direct_form = true},
+    {OPERATION(decode_workspace, &ak_decode_fields), .has_direct_form = true},
     {OPERATION(prepare_mask, &ak_prepare_mask_fields)},
     {OPERATION(prepare_mask_storage, &ak_prepare_mask_fields)},
     {OPERATION(merge, &ak_merge_fields)},

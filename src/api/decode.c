@@ -60,7 +60,7 @@ static ak_status decode(const ak_decode_args *given_args, ak_call *call) {
     TRY(ak_check_context(call->context));
     TRY(ak_describe_decode(given_args, &args, &d));
     if (!call->measure) TRY(check_overlap(&args, &d));
-    if (call->context->device != AK_CPU) return ak_cuda_decode(&d, call);
+    if (call->context->device != AK_CPU) return ak_cuda_decode(&d, args.schedule_key, call);
     if (!call->measure) TRY(check_values(&d));
     return ak_cpu_decode(&d, call);
 }

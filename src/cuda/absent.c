@@ -37,8 +37,8 @@ ak_status ak_cuda_attention_backward(const attention_problem *p, const attention
     return refuse();
 }
 
-ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
-    (void)d, (void)call;
+ak_status ak_cuda_decode(const decode_problem *d, uint64_t *schedule_key, ak_call *call) {
+    (void)d, (void)schedule_key, (void)call;
     return refuse();
 }
 

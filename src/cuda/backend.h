@@ -15,7 +15,7 @@ ak_status ak_cuda_attention(const attention_problem *p, ak_call *call);
 ak_status ak_cuda_attention_backward(const attention_problem *p, const attention_gradients *grads,
                                      ak_call *call);
 
-ak_status ak_cuda_decode(const decode_problem *d, ak_call *call);
+ak_status ak_cuda_decode(const decode_problem *d, uint64_t *schedule_key, ak_call *call);
 
 ak_status ak_cuda_merge(const merge_problem *p, const ak_context *context);
 ak_status ak_cuda_merge_backward(const merge_backward_problem *b, const ak_context *context);

@@ -19,12 +19,24 @@ static ak_decode_args args_of_step(const decode_calls *calls, int step) {
     return args;
 }
 
+static ak_status call_earlier_layer(ak_decode_args args, earlier_layer kind,
+                                    const ak_context *context) {
+    if (kind == OTHER_SCALE) args.scale = (ak_optional_float)AK_SET(0.001F);
+    if (kind == OTHER_WINDOW) args.window_left = (ak_optional_int)AK_SET(3);
+    return ak_decode(&args, context);
+}
+
 static ak_status call_steps(const void *data, const ak_context *context) {
     const decode_calls *calls = data;
     ak_status status = AK_OK;
     for (int step = 0; step < calls->steps && status == AK_OK; step++) {
-        const ak_decode_args args = args_of_step(calls, step);
-        status = ak_decode(&args, context);
+        ak_decode_args args = args_of_step(calls, step);
+        uint64_t schedule_key = 0;
+        if (calls->earlier) {
+            args.schedule_key = &schedule_key;
+            status = call_earlier_layer(args, calls->earlier, context);
+        }
+        if (status == AK_OK) status = ak_decode(&args, context);
     }
     return status;
 }
@@ -144,7 +156,8 @@ decode_calls stage_decode(stage *s, const decode_fixture *t) {
                            .lengths_include_new = c->include_new,
                            .attention_chunk = c->chunk,
                            .free_sms = c->free_sms},
-                          c->steps};
+                          c->steps,
+                          c->earlier};
     ak_decode_args *args = &calls.args;
     stage_caches(s, t, &calls);
     stage_tokens(s, t, args);

@@ -13,6 +13,9 @@ typedef enum { NO_TREE, DRAFT_TREE, RANDOM_BITS } tree_kind;
 
 enum { PADDING = -99 }; /* under include_new, the length of a sample that is passed as 0 */
 
+/* A call before the case's own, with the same schedule_key. Its results are wrong for the case. */
+typedef enum { NO_LAYER, OTHER_SCALE, OTHER_WINDOW } earlier_layer;
+
 typedef struct decode_fixture decode_fixture;
 
 typedef struct {
@@ -55,6 +58,7 @@ typedef struct {
     list heads;
     bool no_heads, deterministic;
     int free_sms;
+    earlier_layer earlier;
 
     bool wide;                       /* int64 for integers, and fp32 for tables, slopes and sinks */
     layout layout, cache_layout;     /* of the other tensors; of the caches */
@@ -93,6 +97,7 @@ decode_fixture new_decode_fixture(const decode_case *c, const test *t);
 typedef struct {
     ak_decode_args args;
     int steps;
+    earlier_layer earlier;
     ak_tensor k_rows; /* k_cache with four axes */
 } decode_calls;
 

@@ -138,7 +138,9 @@ static decode_case draw_served(precision p) {
         if (one_in(8)) c.lengths.values[b] = PADDING;
     if (c.page_size && !c.ring && one_in(2)) share_pages(&c);
     c.free_sms = one_in(8) ? random_length(1, 200) : 0;
-    return one_in(4) ? in_8_bits(c) : c;
+    if (one_in(4)) c = in_8_bits(c);
+    c.earlier = one_in(2) ? OTHER_SCALE : NO_LAYER;
+    return c;
 }
 
 /* ---- The tests ---- */

@@ -78,6 +78,10 @@ static const decode_case ragged_cases[] = {
     {"heads", .h = 8, .hk = 4, SMALL, PAGED, .heads = LIST(7, 1, 6), .rows_after = 2},
     {"deterministic", GROUPED, MIX, PAGED, .deterministic = true, .sinks = true},
     {"free_sms", GROUPED, MIX, PAGED, .free_sms = 20},
+    {"second_layer", GROUPED, MIX, PAGED, .rotary = 64, .earlier = OTHER_SCALE},
+    {"second_layer_many_tasks", .b = 700, .h = 2, .d = 16, .queries = RANDOM_LENGTHS(2), .lengths = RANDOM_LENGTHS(19),
+     .slots = 24, .page_size = 4, .max_queries = 2, .ln = NONE, .earlier = OTHER_SCALE},
+    {"second_layer_other_window", GROUPED, MIX, PAGED, .earlier = OTHER_WINDOW},
     {"free_all_sms", GROUPED, SMALL, PAGED, .free_sms = 100000},
     {"rotary_base", GROUPED, MIX, PAGED, .rotary = 64, .rows_before = 3},
     {"rotary_interleaved", GROUPED, SMALL, PAGED, .rotary = 22, .interleaved = true},
@@ -160,6 +164,7 @@ static const decode_case chunked_cases[] = {
 static const decode_case shared_cases[] = {
     {"one_group", .h = 8, .hk = 2, .d = 128, ONE_GROUP, DECODES, PAGED, .max_queries = 1, IN_ALL},
     {"dense", GROUPED, ONE_GROUP, PAGED, .rotary = 64},
+    {"second_layer", GROUPED, ONE_GROUP, WITH_DRAFTS, PAGED, .max_queries = 16, .earlier = OTHER_SCALE},
     {"no_append", GROUPED, ONE_GROUP, WITH_DRAFTS, PAGED, .ln = NONE},
     {"groups", GROUPED, .queries = LIST(1, 1, 1, 2, 1, 0, 1, 1, 1), .lengths = LIST(400, 700, 330, 90, 650, 700, 320, 641, 300), PAGED,
      .shared = LIST(0, 0, 320, 0, 640, 640, 320, 640, 240), .shared_with = LIST(0, 0, 0, 0, 1, 1, 0, 1, 1), .causal = true},

@@ -52,19 +52,16 @@ static const attention_choice attention_choices[] = {
      "list_tiles split_lse prepare_backward sm90_fused_backward"},
     {"uneven_varlen", {512, 8192, 8192, 32, 8, 128, .sparsity = 128, .causal = true,
       .varlen_q = true, .varlen_k = true},
-     "?",
-     "?"},
-    {"uneven_test", {400, 2100, 2100, 4, 2, 8, .sparsity = 186, .causal = true,
+     "list_tiles list_tiles sm90_forward sm90_short_forward",
+     "list_tiles split_lse prepare_backward sm90_fused_backward"},
+    {"uneven_varlen_d8", {400, 2100, 2100, 4, 2, 8, .sparsity = 186, .causal = true,
       .varlen_q = true, .varlen_k = true},
-     "?",
-     "?"},
-    {"uneven_test2", {400, 2000, 2000, 1, 1, 72, .sparsity = 290,
-      .varlen_q = true, .varlen_k = true},
-     "?",
-     "?"},
+     "list_tiles list_tiles sm90_forward sm90_short_forward",
+     "list_tiles split_lse prepare_backward sm90_fused_backward sm90_convert_grad_q "
+     "sm90_short_backward sum_heads"},
     {"varlen_decodes", {64, 2, 4096, 32, 8, 128, .causal = true,
       .varlen_q = true, .varlen_k = true},
-     "?"},
+     "schedule_step list_tiles sm90_forward serve serve_combine_d128"},
     {"long_bias", {4, 2048, 2048, 16, 16, 64, .bias = true},
      "list_tiles sm90_forward(bias)",
      "split_lse(mods) prepare_backward sm90_fused_backward(mods) sm90_convert_grad_q "
@@ -129,17 +126,17 @@ static const attention_choice attention_choices[] = {
      "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
 
     {"long_shared_bias", {4, 2048, 2048, 16, 16, 64, .shared_bias = true},
-     "tile_bias list_tiles sm90_forward(bias)",
+     "list_tiles sm90_forward(bias)",
      "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
      "convert_grad_bias"},
     {"long_shared_bias_padded", {4, 2048, 2048, 16, 16, 128, .shared_bias = true,
       .padding_mask = true},
-     "trim_keys tile_bias list_tiles sm90_forward(bias)",
+     "trim_keys list_tiles sm90_forward(bias)",
      "trim_keys tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) "
      "convert_grad_bias"},
     {"long_shared_bias_deterministic", {4, 2048, 2048, 16, 16, 64, .shared_bias = true,
       .deterministic = true},
-     "tile_bias list_tiles sm90_forward(bias)",
+     "list_tiles sm90_forward(bias)",
      "tile_bias split_lse(mods) prepare_backward sm90_backward_kv(mods) sm90_backward_q(mods) "
      "sm80_bias_gradient(mods)"},
     {"by_distance", {16, 1024, 1024, 12, 12, 64, .table = true},
@@ -147,7 +144,7 @@ static const attention_choice attention_choices[] = {
      "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
      "convert_grad_bias"},
     {"by_distance_one_sample", {1, 4096, 4096, 12, 12, 64, .causal = true, .table = true},
-     "tile_bias list_tiles sm90_forward(bias)",
+     "tile_bias sm90_forward(bias)",
      "tile_bias split_lse(mods) prepare_backward sm90_fused_backward(bias) sm90_convert_grad_q "
      "convert_grad_bias"},
     {"long_alibi", {4, 4096, 4096, 16, 16, 128, .causal = true, .alibi = true},
@@ -166,7 +163,7 @@ static const attention_choice attention_choices[] = {
      "tile_bias sm90_short_forward(bias)",
      "tile_bias split_lse(mods) sm90_short_backward(bias) convert_grad_bias"},
     {"triangle", {384, 384, 384, 4, 4, 32, .shared_bias = true, .padding_mask = true},
-     "trim_keys tile_bias sm90_short_forward(bias)",
+     "trim_keys list_tiles sm90_forward(bias)",
      "trim_keys tile_bias split_lse(mods) sm90_short_backward(bias) convert_grad_bias"},
     {"short_alibi", {256, 128, 128, 12, 12, 64, .alibi = true},
      "sm90_short_forward(mods)",
@@ -242,10 +239,14 @@ static const decode_choice decode_choices[] = {
     {"prefill_paged_softcap", {2, 2048, 8192, 256, .softcap = true},
      "append list_tiles sm90_forward(softcap)"},
     {"prefill_page_1", {2, 2048, 8192, 1}, "append list_tiles sm90_gather_forward"},
-    {"prefill_e4m3", {2, 2048, 8192, 16, .e4m3 = true}, "?"},
-    {"batch_e4m3", {64, 1, 8192, 16, .e4m3 = true}, "?"},
-    {"ragged_decodes", {64, 1, 8192, 16, .ragged = true}, "?"},
-    {"ragged_mixed", {64, 2048, 8192, 16, .ragged = true}, "?"},
+    {"prefill_e4m3", {2, 2048, 8192, 16, .e4m3 = true},
+     "append_8_bit list_tiles sm90_8_bit_forward"},
+    {"batch_e4m3", {64, 1, 8192, 16, .e4m3 = true},
+     "schedule_step append_8_bit serve_e4m3 serve_combine_d128"},
+    {"ragged_decodes", {64, 1, 8192, 16, .ragged = true},
+     "schedule_step append serve serve_combine_d128"},
+    {"ragged_mixed", {64, 2048, 8192, 16, .ragged = true},
+     "schedule_step append list_tiles sm90_forward serve serve_combine_d128"},
 };
 /* clang-format on */
 
@@ -274,7 +275,16 @@ static void choose_decode(const test *t) {
     if (c->is.alibi) a.alibi_slopes = TENSOR(AK_F32, H);
     if (c->is.page) a.page_table = TENSOR(AK_I32, b, pages);
     begin(H100);
+    uint64_t schedule_key = 0;
+    a.schedule_key = &schedule_key;
     expect_kernels(ak_decode(&a, &context), c->kernels);
+
+    /* The next layer has other caches, and needs no schedule. */
+    const char *const schedule = "schedule_step ";
+    a.k_cache = like(a.k_cache);
+    a.v_cache = like(a.v_cache);
+    expect_kernels(ak_decode(&a, &context),
+                   c->kernels + (strstr(c->kernels, schedule) ? strlen(schedule) : 0));
     dry_run_on(NULL);
 }
 

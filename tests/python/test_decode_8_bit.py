@@ -172,6 +172,6 @@ def test_other_functions_refuse(dtype, function):
         function(inputs("cpu")[0], *new_caches(dtype))
 
 
-def test_a_gpu_refuses(gpu):
-    with pytest.raises(NotImplementedError, match="only the CPU"):
+def test_a_gpu_refuses_float32_queries(gpu):
+    with pytest.raises(NotImplementedError, match="needs 16-bit queries"):
         attnkit.decode(inputs(gpu)[0], *new_caches(E4M3, gpu))

@@ -26,6 +26,28 @@ def test_a_step_appends_and_attends(device, counts, by_slot):
     assert lse.shape == (4, len(q))
 
 
+def test_layers_and_steps_share_a_schedule(device):
+    """The third layer differs, and the second step has other lengths in the same tensor."""
+    q, k, v, where = step(device)
+    layers = [(k, v, {}), (v, k, {}), (k.clone(), v, {"window_left": 5}), (v.clone(), k, {})]
+    schedule = attnkit.Schedule()
+    for _ in range(2):
+        for *caches, options in layers:
+            out = attnkit.decode(q, *caches, **where, **options, schedule=schedule)
+            assert torch.equal(out, attnkit.decode(q, *caches, **where, **options))
+        where["lengths"].sub_(1).clamp_(min=0)
+
+
+def test_a_later_layer_may_need_more_workspace(device):
+    q, k, v, where = step(device)
+    schedule = attnkit.Schedule()
+    attnkit.decode(q[:0], v, k, schedule=schedule, **where | {"q_offsets": 0 * where["q_offsets"]})
+    out = attnkit.decode(q, k, v, **where, schedule=schedule)
+    assert torch.equal(out, attnkit.decode(q, k, v, **where))
+    with pytest.raises(ValueError, match="window_left"):
+        attnkit.decode(q, v, k, **where, window_left=-7, schedule=schedule)
+
+
 def test_attention_chunk(device):
     q, *caches, where = step(device)
     expected = plain_paged(q, *caches, **where, visible=lambda p, j: p // 7 == j // 7)

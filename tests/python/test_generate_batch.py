@@ -19,7 +19,9 @@ def prompts():
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_greedy_tokens(device, name):
     """transformers has no table of pages for a model with a window."""
-    called = assert_batch_matches_generate(*build(name, device, AutoModelForCausalLM), prompts())
+    changes = {"use_cuda_graph": False} if name == "gpt_oss" else {}  # its experts wait for the GPU
+    models = build(name, device, AutoModelForCausalLM)
+    called = assert_batch_matches_generate(*models, prompts(), **changes)
     assert called == ({"attention", "decode"} if name == "llama" else {"attention"})
 
 

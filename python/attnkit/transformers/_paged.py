@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._attention import attention
 from .._decode import decode
+from .._schedule import Schedule
 from . import _keywords
 from ._rule import rule_of
 
@@ -56,7 +57,11 @@ def _pages(layer: Any, k_offsets: Any, table: Tensor, k: Tensor, v: Tensor) -> d
     # Later layers share the first one's work. A graph's capture repeats a forward, and so that too.
     first, shared = getattr(k_offsets, "attnkit_pages", (layer.layer_idx, {}))
     if layer.layer_idx <= first:
-        shared = {"lengths": k_offsets.diff(), "page_table": table // stride}
+        shared = {
+            "lengths": k_offsets.diff(),
+            "page_table": table // stride,
+            "schedule": Schedule(),
+        }
         k_offsets.attnkit_pages = layer.layer_idx, shared
     return {"k_cache": k[::stride], "v_cache": v[::stride], **shared}
 

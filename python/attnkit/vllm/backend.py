@@ -1,6 +1,6 @@
 """The three classes that vLLM asks of a back end. A layer's whole step is one `decode`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
 
 from .._attention import attention
 from .._decode import decode
+from .._schedule import Schedule
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Step:
     lengths: Tensor
     page_table: Tensor
     slots: Tensor
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -64,7 +66,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         )
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
-        """A step holds nothing that is derived from the buffers."""
+        metadata.schedule = Schedule()
 
 
 class Layer(AttentionImpl):  # type: ignore[misc]
@@ -145,7 +147,7 @@ class Layer(AttentionImpl):  # type: ignore[misc]
         decode(
             q, k_cache, v_cache, k, v, lengths=step.lengths, lengths_include_new=True,
             page_table=step.page_table, slots=None if k is None else step.slots,
-            max_queries=step.max_queries, out=out, **options,
+            max_queries=step.max_queries, out=out, schedule=step.schedule, **options,
         )  # fmt: skip
         return output
 

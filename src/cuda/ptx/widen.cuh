@@ -6,7 +6,9 @@
 DEVICE uint32_t f16x2_of_e4m3x2(uint32_t codes, int half) {
     uint32_t pair;
 #if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)(codes >> 16 * half)));
+    uint16_t halves[2]; // taken apart in C, the high one would cost a shift
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
 #else
     // One bit lower, a code is an fp16 of 2^-8 its value. Only NaN's seven ones carry into the top
     // bit of the exponent.

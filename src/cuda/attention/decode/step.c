@@ -6,6 +6,8 @@
  *
  *     schedule -> append -> list_tiles -> tiled forward
  *                                         serve (beside it) -> combine
+ *
+ * A step's later layers can leave out the first, since the workspace still holds its result.
  */
 #include "cuda/attention/decode/decode.h"
 #include "cuda/attention/forward/plan.h"
@@ -19,6 +21,7 @@ typedef struct {
     launch append;
     append_params append_params;
     forward_plan prefill, decode; /* each has no row if it is not needed */
+    uint64_t *schedule_key;       /* the caller's; optional */
 } step_plan;
 
 static bool is_scheduled(const step_plan *plan) { return plan->decode.row == &ak_serve_kernel; }
@@ -157,32 +160,42 @@ static ak_status launch_append(const ak_context *context, step_plan *plan) {
     return ak_launch(context, &plan->append, a);
 }
 
+static ak_status launch_schedule(const ak_context *context, step_plan *plan) {
+    uint64_t none = 0, *kept = plan->schedule_key ? plan->schedule_key : &none;
+    const uint64_t key = is_scheduled(plan) ? ak_schedule_key(context, &plan->decode) : 0;
+    if (key && key == *kept)
+        plan->decode.serve.params.reuses = true;
+    else if (key)
+        TRY(ak_launch_schedule(context, &plan->decode));
+    *kept = key;
+    return AK_OK;
+}
+
 static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
     fault_record *faults = &plan->append_params.faults;
     TRY(ak_open_fault_record(context, OP_DECODE, faults));
     plan->decode.scheduler.faults = *faults;
-    if (is_scheduled(plan)) TRY(ak_launch_schedule(context, &plan->decode));
+    TRY(launch_schedule(context, plan));
     TRY(launch_append(context, plan));
     if (plan->prefill.row) TRY(ak_run_forward(context, &plan->prefill));
     if (!plan->decode.row) return AK_OK;
     return plan->decode.row->forward.launch(context, &plan->decode);
 }
 
-ak_status ak_cuda_decode(const decode_problem *d, ak_call *call) {
+ak_status ak_cuda_decode(const decode_problem *d, uint64_t *schedule_key, ak_call *call) {
     attention_request request;
     TRY(check_8_bit(&d->attention));
     TRY(ak_make_request(&d->attention, call->context, &request));
     gpu device = *request.device;
-    if (d->free_sms >= device.sms)
-        return FAIL(AK_INVALID, "free_sms is %d, but the GPU has only %d", d->free_sms, device.sms);
-    device.sms -= d->free_sms;
+    device.sms = max_int(device.sms - d->free_sms, 1);
     request.device = &device;
     request.step = d;
     request.features |= step_features(d);
     request.families.allowed |= DECODE; /* AK_KERNEL chooses only the kernel of a prefill */
 
     step_plan plan;
+    plan.schedule_key = schedule_key;
     TRY(plan_step(&request, call, &plan));
     if (!ak_may_run(call)) return call->status;
 

@@ -30,7 +30,7 @@ DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, un
     }
 }
 
-// `half` tells apart the two warps that widen each of K and V.
+// `half` tells apart the two warps that gather each of K and V.
 DEVICE void load_pages(const Params *params, int which, int half = 0) {
     pdl_wait();
     for (unsigned tiles = 0, item = 0;; tiles++, item++) {
@@ -42,7 +42,7 @@ DEVICE void load_pages(const Params *params, int which, int half = 0) {
         if (KEY_LOADS == WIDENED)
             widen_keys(params, which, half, t, item, end);
         else if (KEY_LOADS == GATHERED)
-            copy_keys(params, which, t, item, end);
+            copy_keys(params, which, half, t, item, end);
         else
             load_boxes(params, which, t, item, end);
         item = end;

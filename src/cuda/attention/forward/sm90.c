@@ -2,7 +2,6 @@
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/tma.h"
 #include "cuda/attention/score_mods.h"
-#include <stdlib.h>
 
 static sm90_forward_shape shape_of(const kernel *k) {
     return sm90_forward_shape_for(k->head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD,
@@ -16,9 +15,7 @@ static const kernel *find_variant(const attention_request *r) {
     const int score_mods = ak_sm90_forward_mods(p);
     const kernel *k = variant_for(job, p, score_mods);
     const bool widens = is_8_bit(p->k.dtype);
-    if (!k || (!widens && sm90_box_keys(p, shape_of(k).block_keys) &&
-               !(getenv("T_COPY") && has_page_ends(&p->cache))))
-        return k;
+    if (!k || (!widens && sm90_box_keys(p, shape_of(k).block_keys))) return k;
     const bool fits = ak_slot_strides(&p->k, p).unit && ak_slot_strides(&p->v, p).unit;
     return fits ? variant_for(widens ? JOB_SM90_8_BIT_FORWARD : JOB_SM90_GATHER_FORWARD, p,
                               score_mods)

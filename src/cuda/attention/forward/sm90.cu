@@ -10,7 +10,7 @@
 //
 // Roles. One producer thread loads Q, K and V by TMA, each into its own pipeline (tma.cuh). Two or
 // three consumer warpgroups own 64 queries each, and hold S, P and O in registers. Two more warps
-// load a cache's K and V, or for an 8-bit one a last warpgroup does (load_pages.cuh).
+// load a cache's K and V, or where TMA cannot, a last warpgroup does (load_pages.cuh).
 //
 // Who waits for whom. The producer waits for a stage to be empty, and a consumer for it to be full.
 // For block j a consumer also waits for its turn in the ping-pong, and then:
@@ -34,11 +34,11 @@ enum {
     STEPS = QK_HEAD_SIZE / 16,
     HALF_KEYS = BLOCK_KEYS / 32 * 16,
     // The warpgroups share 512 registers for each of their 128 threads.
-    PRODUCER_REGISTERS = CONSUMERS == 3          ? 32
-                         : KEY_LOADS == GATHERED ? 40
-                                                 : 24,
-    WIDENER_REGISTERS = KEY_LOADS == WIDENED ? 56 : 0,
-    CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS / 8 * 8,
+    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24,
+    GATHER_REGISTERS = KEY_LOADS == WIDENED    ? 56
+                       : KEY_LOADS == GATHERED ? 40
+                                               : 0,
+    CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - GATHER_REGISTERS) / CONSUMERS / 8 * 8,
     // Weights per thread computed while P V still reads the old P: as many as spare registers hold.
     EARLY_WEIGHTS = CONSUMERS == 3                                               ? 8
                     : V_HEAD_SIZE == 256 || SCALED_SCORES || KEY_LOADS != BY_TMA ? 16
@@ -84,7 +84,7 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
     consumer_wait(&smem.kv_pipeline[V], c->item - 1);
     wgmma_fence();
     // With four warpgroups, ptxas takes no instruction that has 128 registers.
-    constexpr int WIDTH = KEY_LOADS == WIDENED ? min_int(V_HEAD_SIZE, 128) : V_HEAD_SIZE;
+    constexpr int WIDTH = KEY_LOADS != BY_TMA ? min_int(V_HEAD_SIZE, 128) : V_HEAD_SIZE;
     UNROLL
     for (int column = 0; column < V_HEAD_SIZE; column += WIDTH)
         issue_weighted_rows<KEYS, WIDTH>(
@@ -162,6 +162,7 @@ template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
+    if (KEY_LOADS == WIDENED) apply_key_scales<KEYS / 2>(params, c->item, c->s);
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
@@ -189,7 +190,7 @@ template <int KEYS> DEVICE void pack_weights(const Params *params, Consumer *c, 
 }
 
 // In the units of s. The four threads of a row agree on it.
-DEVICE float2 &stored_row_max() { return smem.row_max[threadIdx.x - 128]; }
+DEVICE float2 &stored_row_max() { return smem.row_max[(threadIdx.x - 128) / ROW_MAX_SHARERS]; }
 
 DEVICE void set_row_max(const Params *params, Consumer *c, const float *row_max) {
     stored_row_max() = {row_max[0], row_max[1]};
@@ -298,12 +299,18 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
     issue_pv<KEYS>(c);
     const float row_max[] = {stored_row_max().x, stored_row_max().y};
     float norm[2] = {};
-    if (!is_split_kv()) finish_rows(coord_of(params, c), row_max, c->sum, norm);
+    attention_problem scaled;
+    const auto result_coord = [&] {
+        FragmentCoord at = coord_of(params, c);
+        if (KEY_LOADS == WIDENED) at.p = &(scaled = with_value_scale(*at.p, at.head));
+        return at;
+    };
+    if (!is_split_kv()) finish_rows(result_coord(), row_max, c->sum, norm);
     await_pv(c);
     consumer_wait(&smem.kv_pipeline[K], c->item);
     consumer_wait(&smem.kv_pipeline[V], c->item);
     if (is_split_kv())
-        store_partial(coord_of(params, c), row_max, c->sum, c->o);
+        store_partial(result_coord(), row_max, c->sum, c->o);
     else
         store_rows(params, c, norm);
     c->item++;
@@ -421,11 +428,11 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         } else if (PREPARED_MASKS) {
             if (warp >= 2 && elect_one())
                 warp == 2 ? load_cells<K>(&params) : load_cells<V>(&params);
-        } else if (warp >= 2 && KEY_LOADS != WIDENED && has_kv_warps(&params.problem)) {
+        } else if (warp >= 2 && KEY_LOADS == BY_TMA && has_kv_warps(&params.problem)) {
             load_pages(&params, warp - 2);
         }
-    } else if (KEY_LOADS == WIDENED && warpgroup > CONSUMERS) {
-        if constexpr (KEY_LOADS == WIDENED) setmaxnreg_dec<WIDENER_REGISTERS>();
+    } else if (KEY_LOADS != BY_TMA && warpgroup > CONSUMERS) {
+        if constexpr (KEY_LOADS != BY_TMA) setmaxnreg_dec<GATHER_REGISTERS>();
         const int warp = uniform(threadIdx.x / 32 % 4);
         load_pages(&params, warp / 2, warp % 2);
     } else {

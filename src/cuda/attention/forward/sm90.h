@@ -43,19 +43,20 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
      * stripe. */
     const bool heavy =
         score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked || key_loads != BY_TMA;
-    const int consumers = head_size == 64 && !heavy ? 3 : 2;
+    const int consumers = head_size <= 64 && !heavy ? 3 : 2;
     const int block_keys = head_size <= 128   ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
                            : heavy            ? 64
                                               : 80;
-    const int q_stages = head_size == 64 ? 2 : 1;
+    const int q_stages = head_size <= 64 ? 2 : 1;
     /* A block of the bias takes the place of a stage. */
     const bool stages_bias = score_mods == ONLY_BIAS;
-    const int kv_stages = (head_size == 64 ? 4 : head_size <= 128 ? 3 : 2) - stages_bias;
+    const int kv_stages = (head_size <= 64 ? 4 : head_size <= 128 ? 3 : 2) - stages_bias;
     sm90_forward_shape shape =
         pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
     if (stages_bias) shape.smem_bytes += shape.tile_rows * block_keys * 2 + 1024;
-    if (key_loads == WIDENED) shape.threads += 128;
+    if (key_loads != BY_TMA) shape.threads += 128;
+    if (key_loads == WIDENED && head_size <= 64) shape.smem_bytes += 1024; /* more key_scales */
     return shape;
 }
 

@@ -21,7 +21,8 @@ enum {
     Q_STAGES = SHAPE.q_stages,
     KV_STAGES = SHAPE.kv_stages,
     TILE_STAGES = 4, // more than Q_STAGES, so a description outlives its tile without a barrier
-    KV_WRITERS = KEY_LOADS == WIDENED ? 2 : 1, // of a stage
+    KV_WRITERS = KEY_LOADS == BY_TMA ? 1 : 2,       // of a stage
+    ROW_MAX_SHARERS = KEY_LOADS == WIDENED ? 4 : 1, // threads; that leaves room for key_scales
     BLOCK_CELLS = BLOCK_KEYS / CELL,
     // Likewise for a block's cells. They are read after its K is freed, and written before its own
     // stage is acquired or, in a tile's first block, the stage lent before that.
@@ -76,12 +77,14 @@ struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
     KvBlock kv[2][KV_STAGES];
     ForwardTile tiles[TILE_STAGES];
-    float2 row_max[128 * CONSUMERS]; // Hopper's consumers have no registers for theirs
+    // Hopper's consumers have no registers for theirs.
+    float2 row_max[128 * CONSUMERS / ROW_MAX_SHARERS];
     Pipeline<Q_STAGES> q_pipeline;
     Pipeline<KV_STAGES> kv_pipeline[2];
     uint64_t tile_wanted; // by the warps that load K and V, if they have their own
     MaskedTile masked_tiles[PREPARED_MASKS ? TILE_STAGES : 1];
     VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
+    float key_scales[KV_STAGES][KEY_LOADS == WIDENED ? BLOCK_KEYS : 1]; // of an 8-bit K
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");

@@ -37,17 +37,22 @@ DEVICE int match_page(int page) {
     return matching.followed[threadIdx.x] ? threadIdx.x : leader;
 }
 
-// A warp compares two tables, and returns how many of the first `keys` they share.
+// A warp compares two tables, and returns how many of the first `keys` they share. With the
+// entries' type known, its loads go out together.
+template <typename Entry>
 DEVICE int shared_keys(const key_map *m, int sample, int other, int keys) {
-    enum { AT_ONCE = 8 };
+    enum { AT_ONCE = 48 / sizeof(Entry) };
     const int entries = quotient(keys - 1, m->page_size) + 1;
+    const auto entry_of = [&](int owner, int entry) {
+        return *(const Entry *)(m->table.data + owner * m->table.stride + entry * m->entry_stride);
+    };
     NO_UNROLL
     for (int first = 0; first < entries; first += 32 * AT_ONCE) {
         int differs = INT32_MAX;
         UNROLL
         for (int i = AT_ONCE - 1; i >= 0; i--) {
             const int entry = min_int(first + 32 * i + lane_id(), entries - 1);
-            if (table_entry(m, sample, entry) != table_entry(m, other, entry)) differs = entry;
+            if (entry_of(sample, entry) != entry_of(other, entry)) differs = entry;
         }
         differs = __reduce_min_sync(ALL_LANES, differs);
         if (differs < entries) return differs * m->page_size.value;
@@ -83,8 +88,10 @@ DEVICE Cohort find_cohort(const key_map *m, range samples, int keys) {
     for (int member = threadIdx.x / 32; member < length_of(samples); member += blockDim.x / 32) {
         const int other = matching.leaders[member];
         if (other == NOBODY || other == member) continue;
-        const int common = shared_keys(m, samples.begin + member, samples.begin + other,
-                                       min_int(matching.limits[member], matching.limits[other]));
+        const int own = samples.begin + member, leading = samples.begin + other;
+        const int most = min_int(matching.limits[member], matching.limits[other]);
+        const int common = m->table.wide ? shared_keys<int64_t>(m, own, leading, most)
+                                         : shared_keys<int32_t>(m, own, leading, most);
         if (lane_id() == 0) atomicMin(&matching.prefixes[other], common);
     }
     __syncthreads();

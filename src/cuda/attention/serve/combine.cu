@@ -37,6 +37,7 @@ KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
         store_result(p, result, total, p->out.dtype);
     }
     pdl_wait();
+    if (blockIdx.x == 0 && threadIdx.x == 0) params.schedule.header->drawn = 0; // for a next layer
     if (!params.blanks) return;
     blank_rows(p, {0, header.rows.begin}, false, warp, warps);
     blank_rows(p, {header.rows.end, p->queries.rows}, header.valid < p->samples, warp, warps);

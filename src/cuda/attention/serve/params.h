@@ -92,6 +92,7 @@ typedef struct {
     divisor kv_heads, group;
     bool k_in_vectors, v_in_vectors;
     bool beside;     /* the kernel before is the tiled forward, and need not be awaited */
+    bool reuses;     /* an earlier call's schedule, which can be read without waiting */
     bool blanks;     /* combine.cu writes the rows of no valid sample */
     float *partials; /* `head_partials` for each key head */
     int head_partials;

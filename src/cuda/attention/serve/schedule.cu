@@ -1,10 +1,11 @@
 // Schedules a step from its lengths, which only the device knows: checks each sample, routes it to
 // the tiled forward or to serve.cu, and lists the latter's splits. One CTA does it all, with a
-// thread for each sample. The lists are in any order, which changes no result.
+// thread for each sample. The longest splits come first, so that the CTAs end together. Otherwise
+// the lists are in any order, which changes no result.
 #include "cuda/attention/serve/cohorts.cuh"
 
 typedef schedule_params Params;
-enum { TILED_ROWS = 128, MAX_JOB_SPLITS = 128 };
+enum { TILED_ROWS = 128, MAX_JOB_SPLITS = 128, SIZE_CLASSES = 32 };
 
 struct CohortPlan {
     int queries, first_query; // in cohort_queries
@@ -14,6 +15,7 @@ struct CohortPlan {
 struct Shared {
     int valid;
     int splits, partials, combined_queries, cohort_queries; // listed so far
+    int class_splits[SIZE_CLASSES];                         // of this turn, the longest first
     float warp_sums[32];
     CohortPlan cohorts[SCHEDULE_THREADS]; // by leader
 };
@@ -69,16 +71,41 @@ DEVICE int count_splits(const Params *params, Job job, float total) {
     return fmaxf(fminf(keys / size + 0.5F, MAX_JOB_SPLITS), 1);
 }
 
+// A job's splits, and their place among those of their size.
+struct Splits {
+    int count; // of each tile
+    int size_class, rank;
+};
+
+DEVICE Splits claim_splits(const Params *params, Job job, float total) {
+    if (!job.rows) return {};
+    const int count = count_splits(params, job, total);
+    const float size = __fdividef(length_of(job.keys) + 32, count); // four classes to an octave
+    const int size_class = clamp_int(4 * (13 - __log2f(size)), 0, SIZE_CLASSES - 1);
+    return {count, size_class,
+            atomicAdd(&smem.class_splits[size_class], row_tiles(params, job) * count)};
+}
+
+// Once all are claimed, the first warp turns each class's count into its start in the list.
+DEVICE void place_size_classes() {
+    const int own = smem.class_splits[lane_id()], end = smem.splits + warp_prefix_sum(own);
+    smem.class_splits[lane_id()] = end - own;
+    __syncwarp();
+    if (lane_id() == 31) smem.splits = end;
+}
+
 // Lists a job's splits, and returns its first row's partials. keys_of(first row, last row) gives a
 // tile's keys. Tiles that read the same keys are neighbours, so that they meet in the L2.
 template <typename KeysOf>
-DEVICE partial_run list_job(const Params *params, Job job, int count, bool is_part,
+DEVICE partial_run list_job(const Params *params, Job job, Splits claimed, bool is_part,
                             KeysOf keys_of) {
     enum { GRAIN = 32 };
+    const int count = claimed.count;
     partial_run partials = {0, is_part || count > 1 ? count : 0};
     if (partials.count) partials.first = atomicAdd(&smem.partials, job.rows * count);
     const int tiles = row_tiles(params, job);
-    serve_split *splits = params->schedule.splits + atomicAdd(&smem.splits, tiles * count);
+    serve_split *splits =
+        params->schedule.splits + smem.class_splits[claimed.size_class] + claimed.rank;
     NO_UNROLL
     for (int tile = 0; tile < tiles; tile++) {
         const int row = tile * params->tile_rows, rows = min_int(job.rows - row, params->tile_rows);
@@ -113,6 +140,8 @@ DEVICE void schedule_turn(const Params *params, int base, Workload *workload) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
     const int sample = base + threadIdx.x;
+    if (threadIdx.x < SIZE_CLASSES) smem.class_splits[threadIdx.x] = 0;
+    __syncwarp(); // other warps meet the first in cta_sum
     decode_step step = {};
     sequence *s = &step.s;
     s->invalid = true;
@@ -148,20 +177,23 @@ DEVICE void schedule_turn(const Params *params, int base, Workload *workload) {
 
     const float total = cta_sum(work_of(params, own) + work_of(params, shared));
     workload->served += total * p->kv_heads;
+    const Splits own_splits = claim_splits(params, own, total);
+    const Splits shared_splits = claim_splits(params, shared, total);
+    __syncthreads();
+    if (threadIdx.x < SIZE_CLASSES) place_size_classes();
+    __syncthreads();
     if (leads) {
         plan->first_query = atomicAdd(&smem.cohort_queries, plan->queries);
         shared.first_query = ~plan->first_query;
-        plan->partials = list_job(params, shared, count_splits(params, shared, total), true,
-                                  [&](int, int) { return shared.keys; });
+        plan->partials =
+            list_job(params, shared, shared_splits, true, [&](int, int) { return shared.keys; });
     }
     if (params->shares) __syncthreads();
     if (!own.rows) return;
 
-    const partial_run partials =
-        list_job(params, own, count_splits(params, own, total), joins, [&](int first, int last) {
-            return s->invalid ? range{}
-                              : keys_seen_by_queries(d, s, first / p->group, last / p->group);
-        });
+    const partial_run partials = list_job(params, own, own_splits, joins, [&](int first, int last) {
+        return s->invalid ? range{} : keys_seen_by_queries(d, s, first / p->group, last / p->group);
+    });
     if (!partials.count) return;
     const auto run_of = [&](partial_run first, int query) {
         return partial_run{first.first + query * p->group * first.count, first.count};

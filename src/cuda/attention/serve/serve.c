@@ -77,8 +77,8 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     const int ctas = sms * resident_ctas(d, r->device, shape.smem_bytes, shape.ctas_per_sm);
     const bool shares = may_share(d, shape.tile_rows);
     /* Spare warps help to compare tables. */
-    const int threads = (int)min_i64(
-        round_up((int64_t)p->samples * (shares ? TUNE("T_THREADS", 16) : 1), 32), SCHEDULE_THREADS);
+    const int threads =
+        clamp_int(round_up(p->samples * (shares ? 16L : 1), 32), 32, SCHEDULE_THREADS);
     const int few = r->routes ? few_queries_of(d) : p->queries.max_length;
     const bool by_batch = r->routes && !p->deterministic && p->samples <= threads;
     const int filling = max_int((int)(ctas * TUNE("T_FILL", 1)) / p->kv_heads, 1);
@@ -90,10 +90,10 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .few_queries = few,
         .middling_queries = by_batch ? max_int(few, MIDDLING_QUERIES) : few,
         .sms = sms,
-        .tile_cost = (float)TUNE("T_COST", 1.3),
+        .tile_cost = (float)TUNE("T_COST", is_8_bit(p->k.dtype) ? 3 : 1.5),
         .shares = shares,
         .filling_splits = filling,
-        .split_keys = {(int)TUNE("T_MIN", 128), (int)TUNE("T_MAX", 1024)},
+        .split_keys = {(int)TUNE("T_MIN", 128), (int)TUNE("T_MAX", 2048)},
         .most_splits = p->deterministic ? max_int(64 / p->kv_heads, 2)
                                         : (int)TUNE("T_WAVES", MOST_WAVES) * filling,
     };
@@ -125,8 +125,8 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads;
     serve->combine =
         (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
-                 min_i64(divide_up(rows, SERVE_COMBINE_WARPS), 4L * sms), 32 * SERVE_COMBINE_WARPS,
-                 .pdl = true};
+                 clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
+                 32 * SERVE_COMBINE_WARPS, .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }
 
@@ -146,6 +146,34 @@ ak_status ak_launch_schedule(const ak_context *context, forward_plan *served) {
     serve_plan *serve = &served->serve;
     serve->schedule_params.faults = served->scheduler.faults;
     return ak_launch(context, &serve->schedule, &serve->schedule_params);
+}
+
+#define LIST_WORDS(list) (intptr_t)(list).data, (list).stride, (list).wide
+#define SIDE_WORDS(s) LIST_WORDS((s).offsets), (s).rows, (s).limit, (s).max_length
+
+uint64_t ak_schedule_key(const ak_context *context, const forward_plan *served) {
+    const schedule_params *s = &served->serve.schedule_params;
+    const decode_problem *d = &s->problem;
+    const attention_problem *p = &d->attention;
+    const rotary *r = &d->rotation;
+    /* clang-format off */
+    const int64_t words[] = {
+        (intptr_t)context->stream, (intptr_t)s->schedule.header, (intptr_t)s->schedule.combined_queries,
+        (intptr_t)served->main.kernel, s->few_queries, s->middling_queries, s->sms, s->tiled_ctas, s->shares,
+        p->samples, p->heads, p->kv_heads, p->deterministic,
+        SIDE_WORDS(p->queries), SIDE_WORDS(p->keys), SIDE_WORDS(d->new_keys),
+        LIST_WORDS(d->lengths), d->length, d->lengths_include_new, LIST_WORDS(p->key_begin),
+        p->window_left, p->window_right, d->chunk.value,
+        LIST_WORDS(p->cache.table), p->cache.entry_stride, p->cache.page_size.value, p->cache.pages,
+        p->cache.ring.value,
+        r->pairs, r->same_queries, r->by_token, r->last_start, has(&r->cos), LIST_WORDS(r->start)};
+    /* clang-format on */
+    uint64_t key = 0;
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
+        key = (key ^ (uint64_t)words[i]) * 0x9e3779b97f4a7c15U;
+        key ^= key >> 32;
+    }
+    return key | 1; /* 0 stands for none */
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {

@@ -252,6 +252,12 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
 
 // ---- A task ----
 
+// Only the first call can wait.
+DEVICE void await_inputs(const Params *params) {
+    if (!params->beside) pdl_wait();
+    pdl_launch_dependents();
+}
+
 // Returns whether a page was out of range.
 DEVICE bool attend(const Params *params, const Task &t) {
     Walk w = {params,
@@ -263,6 +269,7 @@ DEVICE bool attend(const Params *params, const Task &t) {
     const int warp = warp_id(), key = t.split.keys.begin + warp * TILE_KEYS;
     LaneKey own = locate(&w, key);
     const RowPlace row = place_row(params, t);
+    await_inputs(params);
     if (key < w.end) {
         start_tile(w, smem.warps[warp].tiles, K, &own);
         start_tile(w, smem.warps[warp].tiles, V, &own);
@@ -297,8 +304,7 @@ DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
 
 KERNEL(32 * WARPS, SHAPE.ctas_per_sm)(const __grid_constant__ Params params) {
     schedule_header *header = params.schedule.header;
-    if (!params.beside) pdl_wait();
-    pdl_launch_dependents();
+    if (!params.reuses || params.beside) await_inputs(&params);
     // A CTA that may start late must not keep a task waiting for it.
     const unsigned dealt = params.beside ? 0 : gridDim.x;
     unsigned task = blockIdx.x;
@@ -320,6 +326,7 @@ KERNEL(32 * WARPS, SHAPE.ctas_per_sm)(const __grid_constant__ Params params) {
         __syncthreads();
         task = smem.task;
     }
+    await_inputs(&params);
     // The next kernel awaits only this one, which therefore must not end before the tiled forward.
     if (params.beside && blockIdx.x == gridDim.x - 1) pdl_wait();
 }

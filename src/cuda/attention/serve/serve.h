@@ -26,3 +26,7 @@ void ak_share_batch(forward_plan *served, forward_plan *tiled);
 /* Comes before the row's own launch, and before any append or tiled forward. Only within ak_on_gpu.
  */
 ak_status ak_launch_schedule(const ak_context *context, forward_plan *served);
+
+/* Two calls with the same key have the same schedule in the same place, if the tensors that it
+ * reads hold the same. */
+uint64_t ak_schedule_key(const ak_context *context, const forward_plan *served);
