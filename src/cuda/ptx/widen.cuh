@@ -30,3 +30,10 @@ DEVICE uint32_t f16x2_of_i8x2(uint32_t codes, int half) {
 template <ak_dtype FORMAT> DEVICE uint32_t widened(uint32_t codes, int half) {
     return FORMAT == AK_I8 ? f16x2_of_i8x2(codes, half) : f16x2_of_e4m3x2(codes, half);
 }
+
+// For the results of an fp16 kernel whose queries were bf16.
+DEVICE uint32_t bf16x2_of_floats(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}

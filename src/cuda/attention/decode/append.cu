@@ -138,11 +138,32 @@ DEVICE Rank find_ragged_rank(const append_params *a) {
     return {left.begin, blockIdx.x - first_cta(left.begin)};
 }
 
+// A thread's share of pages_are_valid. Tiny pages are many, so it has several loads on their way.
+DEVICE bool own_pages_are_valid(const key_map *m, int sample, range keys) {
+    enum { AT_ONCE = 8 };
+    if (!m->table.data || is_empty(keys)) return true;
+    const int run = run_length(m), last = (keys.end - 1) / run;
+    bool valid = true;
+    NO_UNROLL
+    for (int first = keys.begin / run; first <= last; first += AT_ONCE * blockDim.x) {
+        uint32_t low[AT_ONCE], high[AT_ONCE];
+        UNROLL
+        for (int i = 0, page = first + threadIdx.x; i < AT_ONCE; i++, page += blockDim.x) {
+            const int entry = quotient(modulo(min_int(page, last) * run, m->ring), m->page_size);
+            const char *at = m->table.data + sample * m->table.stride + entry * m->entry_stride;
+            low[i] = load_if<4>(at, page <= last);
+            high[i] = load_if<4>(at + 4, page <= last && m->table.wide);
+        }
+        UNROLL
+        for (int i = 0; i < AT_ONCE; i++) valid &= (low[i] < (unsigned)m->pages) & !high[i];
+    }
+    return valid;
+}
+
 // The checks that take the whole CTA.
 DEVICE fault check_places(const decode_problem *d, const decode_step *step) {
     const attention_problem *p = &d->attention;
-    if (!__syncthreads_and(
-            pages_are_valid(&p->cache, step->s.sample, step->at.used, threadIdx.x, blockDim.x)))
+    if (!__syncthreads_and(own_pages_are_valid(&p->cache, step->s.sample, step->at.used)))
         return BAD_PAGE;
     if (has(&d->slots) && !__syncthreads_and(slots_are_valid(d, step, threadIdx.x, blockDim.x)))
         return BAD_SLOT;

@@ -88,16 +88,18 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
             cp_async(landing_place(to, i), from,
                      at.page >= 0 && lane_vector(i) * VECTOR_ELEMENTS < c.columns);
     } else if (c.in_vectors) {
-        const int lane = lane_id() % 8;
+        const int lane = lane_id() % 8, row = lane_id() / 8;
         UNROLL
         for (int down = 0; down < TILE_KEYS; down += 4) {
-            const int row = down + lane_id() / 8;
-            const char *from = row_start(row);
+            const char *from = row_start(down + row) + VECTOR_BYTES * lane;
             UNROLL
-            for (int vector = 0; vector < VECTORS; vector += 8)
-                cp_async(row_byte(to + down / 8 * 8, row % 8, 16 * lane, 16 * vector),
-                         from + VECTOR_BYTES * (vector + lane),
-                         existing >> row & (vector + lane) * VECTOR_ELEMENTS < c.columns);
+            for (int vector = 0; vector < VECTORS; vector += 8) {
+                const bool in_head = (vector + lane) * VECTOR_ELEMENTS < c.columns;
+                // The rows further down differ in their swizzle by a constant.
+                cp_async(row_byte(to + down, row, 16 * lane, 16 * (vector + down % 8)),
+                         from + VECTOR_BYTES * vector,
+                         (in_head ? existing >> row : 0) & 1U << down);
+            }
         }
     } else {
         NO_UNROLL

@@ -2,7 +2,7 @@
 // runs only some 300 instructions in a block's time, so the lanes look up 32 boxes or keys at once.
 #pragma once
 
-#include "cuda/attention/forward/gather_keys.cuh"
+#include "cuda/attention/forward/widen_keys.cuh"
 
 // By TMA. A block is several boxes, none across a page's end, and each has its lane.
 DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, unsigned item,

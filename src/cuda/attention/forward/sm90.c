@@ -17,9 +17,10 @@ static const kernel *find_variant(const attention_request *r) {
     const bool widens = is_8_bit(p->k.dtype);
     if (!k || (!widens && sm90_box_keys(p, shape_of(k).block_keys))) return k;
     const bool fits = ak_slot_strides(&p->k, p).unit && ak_slot_strides(&p->v, p).unit;
-    return fits ? variant_for(widens ? JOB_SM90_8_BIT_FORWARD : JOB_SM90_GATHER_FORWARD, p,
-                              score_mods)
-                : NULL;
+    if (!fits) return NULL;
+    if (!widens) return variant_for(JOB_SM90_GATHER_FORWARD, p, score_mods);
+    const int math = p->cache.scales.v.per_token ? k->math : MATH_F16; /* see widen_keys.cuh */
+    return ak_find_kernel(JOB_SM90_8_BIT_FORWARD, math, p->head_size, p->v_head_size, score_mods);
 }
 
 static double cost(const attention_request *r) {

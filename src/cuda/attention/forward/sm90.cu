@@ -49,6 +49,7 @@ struct Consumer {
     float s[BLOCK_KEYS / 2], o[V_HEAD_SIZE / 2];
     uint32_t p[BLOCK_KEYS / 4], q[4 * STEPS];
     float terms[2];      // each row's first_try_term
+    float units[2];      // of narrowed queries
     float sum[2];        // of this thread's weights only
     BlockIterator block; // if BACKWARDS, with its keys negated
     Fetched<BLOCK_KEYS / 2> fetched;
@@ -162,7 +163,7 @@ template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
     wgmma_wait<PENDING>();
     pin<KEYS / 2>(c->s);
-    if (KEY_LOADS == WIDENED) apply_key_scales<KEYS / 2>(params, c->item, c->s);
+    if (KEY_LOADS == WIDENED) scale_products<KEYS / 2>(params, c->item, c->units, c->s);
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
@@ -291,8 +292,13 @@ DEVICE void store_rows(const Params *params, const Consumer *c, const float *nor
     enum { WARPS_PER_STAGE = 2 * CONSUMERS };
     const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_STAGE * WARP_ROWS;
     auto *buffer = smem.kv[warp / WARPS_PER_STAGE][c->item % KV_STAGES];
-    store_m_tile<V_HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
-                              warp * WARP_ROWS);
+    if (!narrows_queries(params))
+        return store_m_tile<V_HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
+                                         warp * WARP_ROWS);
+    UNROLL
+    for (int i = 0; i < V_HEAD_SIZE / 16; i++)
+        write_bf16_fragment(lane_fragment(buffer, row, i), c->o + 8 * i, norm);
+    send_m_tile<V_HEAD_SIZE>(buffer, row, &params->out, &tile_of(c)->out, warp * WARP_ROWS);
 }
 
 template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
@@ -348,6 +354,9 @@ DEVICE void consume_tile(const Params *params, Consumer *c, int blocks) {
         for (int i = 0; i < STEPS; i++)
             ldmatrix_x4(c->q + 4 * i, lane_fragment(smem.q[0], WARP_ROWS * consumer_warp(), i));
     }
+
+    c->units[0] = c->units[1] = 1;
+    if (narrows_queries(params)) narrow_queries(smem.q[c->tiles % Q_STAGES], c->units);
 
     c->by_halves = PREPARED_MASKS && BLOCK_CELLS == 2 && uniform(masked->by_halves);
     if (c->by_halves) return consume_by_halves(params, c);

@@ -9,7 +9,7 @@
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
 
-/* How a variant loads K and V: see gather_keys.cuh for the last two. */
+/* How a variant loads K and V: see gather_keys.cuh and widen_keys.cuh for the last two. */
 enum { BY_TMA, GATHERED, WIDENED };
 #ifndef KEY_LOADS
 #define KEY_LOADS BY_TMA

@@ -90,7 +90,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .few_queries = few,
         .middling_queries = by_batch ? max_int(few, MIDDLING_QUERIES) : few,
         .sms = sms,
-        .tile_cost = (float)TUNE("T_COST", is_8_bit(p->k.dtype) ? 3 : 1.5),
+        .tile_cost = (float)TUNE("T_COST", is_8_bit(p->k.dtype) ? 2 : 1.3),
         .shares = shares,
         .filling_splits = filling,
         .split_keys = {(int)TUNE("T_MIN", 128), (int)TUNE("T_MAX", 2048)},
@@ -120,13 +120,15 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .head_partials = (int)size.partials};
 
     serve->schedule = (launch){only_kernel(JOB_SCHEDULE_STEP), 1, threads, .pdl = true};
-    plan->main = (launch){k, min_i64(ctas, size.splits * p->kv_heads), 32 * shape.warps,
+    /* Neither launch may be empty: the first awaits the schedule for the second, which resets it.
+     */
+    plan->main = (launch){k, clamp_int(size.splits * p->kv_heads, 1, ctas), 32 * shape.warps,
                           shape.smem_bytes, .pdl = true};
     const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads;
-    serve->combine =
-        (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
-                 clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
-                 32 * SERVE_COMBINE_WARPS, .pdl = true};
+    serve->combine = (launch){
+        ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
+        clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, (int)TUNE("T_COMBINE", 4) * sms),
+        32 * SERVE_COMBINE_WARPS, .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }
 

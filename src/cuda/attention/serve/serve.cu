@@ -19,7 +19,12 @@ constexpr bool WIDENS = CACHE_FORMAT != AK_ABSENT;
 #include "cuda/attention/serve/widen.cuh"
 #include "cuda/lib/softmax.cuh"
 
-enum { SCORES = TILE_KEYS / 2 };
+enum {
+    SCORES = TILE_KEYS / 2,
+    ROUND_KEYS = WARPS * TILE_KEYS,
+    // Codes fill half of a row, so the other half takes the next tile's, if the swizzle allows.
+    STAGES = WIDENS && PITCH >= 256 ? 2 : 1,
+};
 
 struct RowPlan {
     range seen;      // keys
@@ -70,47 +75,69 @@ DEVICE RowPlace place_row(const Params *params, const Task &t) {
 }
 
 // Each warp brings some rows of q to shared memory, at any strides.
-DEVICE void load_queries(const Params *params, const Task &t, RowPlace own) {
-    enum { AT_ONCE = 4 };
+struct LoadingQueries {
+    uint32_t bits[TILE_ROWS / WARPS][LANE_COLUMNS];
+    float key_scale; // if WIDENS, and it is fixed
+};
+
+DEVICE LoadingQueries start_queries(const Params *params, const Task &t, RowPlace own) {
     const attention_problem *p = &params->problem.attention;
     const uint64_t start = (uint64_t)view_at(&p->q, own.at.sample, own.head, own.at.row, 0);
-    NO_UNROLL
-    for (int first = warp_id(); first < t.split.rows; first += AT_ONCE * WARPS) {
-        uint32_t bits[AT_ONCE][LANE_COLUMNS];
+    const cache_scale *scale = &p->cache.scales.k;
+    LoadingQueries q;
+    UNROLL
+    for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
+         i++, row += WARPS) {
+        const char *from = (const char *)__shfl_sync(ALL_LANES, start, row);
         UNROLL
-        for (int i = 0; i < AT_ONCE; i++) {
-            const char *from = (const char *)__shfl_sync(ALL_LANES, start, first + i * WARPS);
-            UNROLL
-            for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
-                bits[i][c] = load_if<ELEMENT_BYTES>(from + column * p->q.column_stride,
-                                                    column < p->head_size);
-        }
+        for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
+            q.bits[i][c] =
+                load_if<ELEMENT_BYTES>(from + column * p->q.column_stride, column < p->head_size);
+    }
+    if (WIDENS)
+        q.key_scale =
+            float_of_bits(load_if<4>(view_at(&scale->view, 0, t.kv_head, 0, 0),
+                                     has(&scale->view) && !scale->per_token, bits_of_float(1)));
+    return q;
+}
+
+DEVICE void finish_queries(const Params *params, const Task &t, LoadingQueries *q) {
+    UNROLL
+    for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
+         i++, row += WARPS) {
+        if constexpr (WIDENS)
+            smem.units[row] =
+                narrow_query(q->bits[i], params->problem.attention.q.dtype) * q->key_scale;
         UNROLL
-        for (int i = 0, row = first; i < AT_ONCE && row < t.split.rows; i++, row += WARPS) {
-            if constexpr (WIDENS) {
-                const cache_scale *scale = &p->cache.scales.k;
-                smem.units[row] = narrow_query(bits[i], p->q.dtype) *
-                                  (scale->per_token ? 1 : scale_at(scale, 0, t.kv_head, 0));
-            }
-            UNROLL
-            for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
-                copy_element(row_byte(smem.q, row,
-                                      (WIDENS ? widened_column(column) : column) * ELEMENT_BYTES,
-                                      0),
-                             (const char *)&bits[i][c], true);
-        }
+        for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
+            copy_element(row_byte(smem.q, row,
+                                  (WIDENS ? widened_column(column) : column) * ELEMENT_BYTES, 0),
+                         (const char *)&q->bits[i][c], true);
     }
 }
 
+// Starts the loads of plan_rows, and returns the sample's key_end.
+DEVICE int start_plan(const Params *params, const Task &t) {
+    const decode_problem *d = &params->problem;
+    const auto prefetch = [&](const integers *list) {
+        if (list->data) prefetch_to_l1(list->data + t.split.sample * list->stride);
+    };
+    prefetch(&d->lengths);
+    prefetch(&d->attention.queries.offsets);
+    const view *scale = &d->attention.cache.scales.v.view;
+    if (WIDENS && has(scale)) prefetch_to_l1(view_at(scale, 0, t.kv_head, 0, 0));
+    return __ldcg(&params->schedule.samples[t.split.sample].key_end);
+}
+
 // One warp plans the rows, with a lane for each. A cohort's rows see all of its prefix.
-DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own) {
+DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own, int key_end) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
     RowPlan row = {t.split.keys};
     decode_step step = {};
     bool invalid = false;
     if (t.split.first_query >= 0) {
-        invalid = __ldcg(&params->schedule.samples[t.split.sample].key_end) < 0;
+        invalid = key_end < 0;
         find_step(d, t.split.sample, &step);
         const int query = own.at.row - step.s.q_start;
         row = {intersection(keys_seen_in_step(d, &step.s, query), t.split.keys),
@@ -157,7 +184,7 @@ struct LaneKey {
 
 struct Walk {
     const Params *params;
-    int sample, kv_head, end;
+    int warp, sample, kv_head, end;
     int k_start; // if the keys are varlen, as in a call of attention
     bool bad_page;
 };
@@ -171,37 +198,51 @@ DEVICE LaneKey locate(Walk *w, int first) {
     return own;
 }
 
-DEVICE void start_tile(const Walk &w, Row (*tiles)[TILE_KEYS], int side, LaneKey *own) {
+DEVICE Row *tile_of(const Walk &w, int side, int stage) {
+    return (Row *)(smem.warps[w.warp].tiles[side][0] + stage * (PITCH / STAGES));
+}
+
+// Each tile is a group of copies, which is empty past the split's end.
+DEVICE void start_tile(const Walk &w, int side, int stage, int key, LaneKey *own) {
     const attention_problem *p = &w.params->problem.attention;
+    if (key >= w.end) return cp_async_commit();
     Cache c =
         cache_of(p, side, WIDENS || (side == K ? w.params->k_in_vectors : w.params->v_in_vectors));
     if (WIDENS) c.columns /= 2, c.chunk_stride = 0;
-    load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tiles[side], c, w.kv_head, own->at);
-    if (!WIDENS) return;
-    const cache_scale *scale = side == K ? &p->cache.scales.k : &p->cache.scales.v;
-    own->scales[side] =
-        __uint_as_float(load_if<4>(view_at(&scale->view, own->at.page, w.kv_head, own->at.row, 0),
-                                   scale->per_token && own->at.page >= 0));
+    load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), c, w.kv_head, own->at);
+    UNROLL
+    for (int of = K; of <= V && WIDENS && side == K; of++) {
+        const cache_scale *scale = of == K ? &p->cache.scales.k : &p->cache.scales.v;
+        if (scale->per_token)
+            own->scales[of] = float_of_bits(load_if<4>(
+                view_at(&scale->view, own->at.page, w.kv_head, own->at.row, 0), own->at.page >= 0));
+    }
+}
+
+DEVICE void await_oldest_tile() {
+    cp_async_wait<2 * STAGES - 1>();
+    __syncwarp();
 }
 
 // Leaves the warp's partials in shared memory. Its first tiles, at `key`, are already on their way.
-template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey own) {
-    enum { ROUND_KEYS = WARPS * TILE_KEYS };
+template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey *own) {
     const attention_problem *p = &w->params->problem.attention;
     const cache_scales *scales = &p->cache.scales;
-    const int warp = warp_id();
-    Row(*tiles)[TILE_KEYS] = smem.warps[warp].tiles;
+    const int warp = w->warp;
     float o[M_TILES][HEAD_SIZE / 2] = {}, s[M_TILES][SCORES];
     Softmax softmax[M_TILES];
     UNROLL
     for (int m = 0; m < M_TILES; m++) softmax[m] = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
     int value_exponent = 1;
     NO_UNROLL
-    for (; key < w->end; key += ROUND_KEYS) {
-        const bool more = key + ROUND_KEYS < w->end;
-        const LaneKey now = own;
-        if (more) own = locate(w, key + ROUND_KEYS);
-        await_older_tile();
+    for (int stage = 0; key < w->end; key += ROUND_KEYS, stage ^= STAGES - 1) {
+        const int next_key = key + STAGES * ROUND_KEYS;
+        const LaneKey now = own[0];
+        own[0] = own[STAGES - 1];
+        LaneKey *next = &own[STAGES - 1];
+        if (next_key < w->end) *next = locate(w, next_key);
+        Row *const tiles[] = {tile_of(*w, K, stage), tile_of(*w, V, stage)};
+        await_oldest_tile();
         if constexpr (WIDENS) {
             multiply_codes(s, smem.q, tiles[K]);
         } else {
@@ -209,10 +250,7 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
                 transpose_chunked_tile(tiles[K]);
             multiply_rows(s, smem.q, tiles[K]);
         }
-        if (more)
-            start_tile(*w, tiles, K, &own);
-        else
-            cp_async_commit(); // an empty group, so that the V tile is the older one
+        start_tile(*w, K, stage, next_key, next);
         if (WIDENS && scales->k.per_token) scale_keys(s, now.scales[K]);
         const bool plain = key >= smem.plain.begin && key + TILE_KEYS <= smem.plain.end;
         UNROLL
@@ -230,12 +268,12 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
             UNROLL
             for (int i = 0; i < M_TILES * SCORES; i++) s[i / SCORES][i % SCORES] *= HEADROOM;
         }
-        await_older_tile();
+        await_oldest_tile();
         if constexpr (WIDENS)
             add_weighted_codes(o, s, tiles[V]);
         else
             add_weighted_rows(o, s, tiles[V]);
-        if (more) start_tile(*w, tiles, V, &own);
+        start_tile(*w, V, stage, next_key, next);
     }
     const float unit = !WIDENS               ? 1
                        : scales->v.per_token ? power_with(value_exponent) / HEADROOM
@@ -260,22 +298,27 @@ DEVICE void await_inputs(const Params *params) {
 
 // Returns whether a page was out of range.
 DEVICE bool attend(const Params *params, const Task &t) {
+    const int warp = warp_id(), key = t.split.keys.begin + warp * TILE_KEYS;
     Walk w = {params,
+              warp,
               t.split.sample,
               t.kv_head,
               t.split.keys.end,
               rows_of_sample(&params->problem.attention.keys, t.split.sample).used.begin,
               false};
-    const int warp = warp_id(), key = t.split.keys.begin + warp * TILE_KEYS;
-    LaneKey own = locate(&w, key);
+    LaneKey own[STAGES];
+    UNROLL
+    for (int stage = 0; stage < STAGES; stage++) own[stage] = locate(&w, key + stage * ROUND_KEYS);
     const RowPlace row = place_row(params, t);
     await_inputs(params);
-    if (key < w.end) {
-        start_tile(w, smem.warps[warp].tiles, K, &own);
-        start_tile(w, smem.warps[warp].tiles, V, &own);
-    }
-    if (warp == WARPS - 1) plan_rows(params, t, row);
-    load_queries(params, t, row);
+    // Small loads go ahead of the tiles', or they would queue behind all of them.
+    LoadingQueries queries = start_queries(params, t, row);
+    const int key_end = warp == WARPS - 1 ? start_plan(params, t) : 0;
+    UNROLL
+    for (int i = 0; i < 2 * STAGES; i++)
+        start_tile(w, i % 2, i / 2, key + i / 2 * ROUND_KEYS, &own[i / 2]);
+    if (warp == WARPS - 1) plan_rows(params, t, row, key_end);
+    finish_queries(params, t, &queries);
     __syncthreads();
     if (TILE_ROWS > WARP_ROWS && t.split.rows > WARP_ROWS)
         mainloop<TILE_ROWS / WARP_ROWS>(&w, t.split.rows, key, own);
@@ -286,7 +329,7 @@ DEVICE bool attend(const Params *params, const Task &t) {
 
 // An invalid partial's sum is NaN, which spreads to the row's results.
 DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
-    NO_UNROLL
+#pragma unroll 2
     for (int row = warp_id(); row < t.split.rows; row += WARPS) {
         Partial partial = empty_partial();
         add_partials<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(

@@ -7,6 +7,7 @@
 // leaves the registers.
 #pragma once
 
+#include "cuda/lib/fp16_range.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 #include "cuda/ptx/widen.cuh"
 
@@ -70,16 +71,9 @@ DEVICE void add_weighted_codes(float (&o)[M_TILES][HEAD_SIZE / 2],
 
 // ---- Scales ----
 
-// The exponent field of a warp's largest |x|, within the range where its inverse is normal too.
 DEVICE int largest_exponent(float x) {
-    return clamp_int(__reduce_max_sync(ALL_LANES, bits_of_float(fabsf(x))) >> 23, 1, 253);
+    return exponent_of(__reduce_max_sync(ALL_LANES, bits_of_float(fabsf(x))));
 }
-
-DEVICE float power_with(int exponent) { return float_of_bits(exponent << 23); }
-DEVICE float inverse_power_with(int exponent) { return power_with(254 - exponent); }
-
-// What the largest query element and the largest weight are raised to, give or take a factor of 4.
-constexpr float HEADROOM = 0x1p13F;
 
 // Multiplies each score or weight by the factor of its key, which the lane of that number has.
 template <int M_TILES, int COUNT> DEVICE void scale_keys(float (&s)[M_TILES][COUNT], float own) {
