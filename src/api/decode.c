@@ -25,7 +25,7 @@ static ak_status check_sample(const decode_problem *d, int sample) {
         return ak_refuse_offsets(kind == BAD_Q_OFFSETS ? &p->queries : &d->new_keys, kind, sample);
     decode_step step;
     kind = find_step(d, sample, &step);
-    if (!kind && !pages_are_valid(&p->cache, sample, step.at.used, 0, 1)) kind = BAD_PAGE;
+    if (!kind && !pages_are_valid(&p->cache, sample, step.at.used)) kind = BAD_PAGE;
     if (!kind) return check_slots(d, &step);
     return FAIL(AK_INVALID, "sample %d has length %" PRId64 " %s %d new keys, but %s", sample,
                 dense_tokens(d, sample).length, d->lengths_include_new ? "with its" : "and",

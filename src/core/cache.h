@@ -34,12 +34,11 @@ INLINE int run_length(const key_map *m) {
     return m->page_size.value ? m->page_size.value : m->ring.value ? m->ring.value : AK_MAX_LENGTH;
 }
 
-/* Checks every `step`th page of the keys, from the `first`th on. */
-INLINE bool pages_are_valid(const key_map *m, int sample, range keys, int first, int step) {
+INLINE bool pages_are_valid(const key_map *m, int sample, range keys) {
     if (!m->table.data || is_empty(keys)) return true;
     const int run = run_length(m), last = (keys.end - 1) / run;
     bool valid = true;
-    for (int page = keys.begin / run + first; page <= last; page += step)
+    for (int page = keys.begin / run; page <= last; page++)
         valid &= place_key(m, sample, page * run).page >= 0;
     return valid;
 }
