@@ -7,6 +7,7 @@ no kernel for small pages, so `gather` copies the keys out first, as transformer
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice
@@ -92,18 +93,20 @@ def _make_inputs(b: Batch, device: str, dtype: torch.dtype) -> list[Tensor]:
 
 def _ours(b: Batch, form: str) -> Contender:
     def prepare(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Any]:
-        options: dict[str, Any] = {"lengths": _integers(b.keys, q)}
-        options["page_table"] = b.table.to(q.device)
+        options: dict[str, Any] = {"causal": True, "window_left": b.left}
+        options |= {"lengths": _integers(b.keys, q), "page_table": b.table.to(q.device)}
         if form == "_dense":
             return q.unflatten(0, (len(b.keys), -1)), k, v, options
         options |= {"q_offsets": _offsets(b.queries, q), "max_queries": max(b.queries)}
         if form != "_first":
             options["schedule"] = attnkit.Schedule()
-            run(q, v, k, options)  # a first layer, with other caches
+            attnkit.decode(q, v, k, **options)  # a first layer, with other caches
         return q, k, v, options
 
     def run(q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
-        out: Tensor = attnkit.decode(q, k, v, causal=True, window_left=b.left, **options)
+        # The schedule itself would take the same caches again for a new step.
+        second = options | {"schedule": copy(options.get("schedule"))}
+        out: Tensor = attnkit.decode(q, k, v, **second)
         return out.flatten(0, -3)
 
     return Contender(run, prepare=prepare)

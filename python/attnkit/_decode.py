@@ -1,5 +1,6 @@
 """Decoding with a KV cache."""
 
+from operator import itemgetter
 from typing import Literal, TypedDict, overload
 
 import torch
@@ -71,6 +72,8 @@ _WRITING_SCALES = Schema(
 _direct = bind_direct("decode", _SCHEMA.names)
 _scheduled = bind_direct("decode", [*_SCHEMA.names, "workspace", "schedule_key"])
 _measure = bind_direct("decode_workspace", _SCHEMA.names)
+_INDICES = "q_offsets", "k_offsets", "lengths", "page_table", "key_begin", "rotary_start"
+_indices = itemgetter(*map(_SCHEMA.names.index, _INDICES))
 _c_decode = bind("decode", ["out", "lse"], _SCHEMA.names)
 
 
@@ -127,7 +130,7 @@ def _call_scheduled(schedule: Schedule, args: Values) -> Tensor | None:
     k_cache = args[1]
     if not (isinstance(k_cache, Tensor) and _C.is_direct(k_cache)):
         return None
-    return _scheduled(*args, *schedule._arguments(k_cache, lambda: _measure(*args)))
+    return _scheduled(*args, *schedule._arguments(k_cache, _indices(args), lambda: _measure(*args)))
 
 
 _decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)

@@ -54,6 +54,11 @@ static void spoil_unused_tokens(decode_fixture *t) {
     }
 }
 
+static void spoil_first_sample(decode_fixture *t) {
+    fill(slice(t->k, SAMPLES, 0, 1), NAN);
+    fill(slice(t->v, SAMPLES, 0, 1), NAN);
+}
+
 /* Every midpoint of two codes, with the floats on either side, in both signs. */
 static void write_ties(decode_fixture *t) {
     const ak_dtype dtype = t->c.cache;
@@ -110,6 +115,8 @@ static const decode_case cases[] = {
     {"infinity", FOUR, .d = 40, .edit = add_infinities},
     {"nan_d48", FOUR, .d = 48, .edit = add_nans, .precisions = IN_BF16},
     {"infinity_d48", FOUR, .d = 48, .edit = add_infinities, .precisions = IN_BF16},
+    {"only_padding", .lq = 70, .lengths = LIST(0, 5), .key_begin = LIST(70, 6), .slots = 80, .causal = true,
+     .edit = spoil_first_sample},
     {"nan_in_unused_tokens", .lq = 3, .lengths = LIST(0, 5), .key_begin = LIST(1, 6), .slots = 8, .heads = LIST(0),
      .edit = spoil_unused_tokens},
     {"ties", .d = 126, .lq = 3, .lengths = LIST(0), .slots = 3, .edit = write_ties, .precisions = IN_FP32},

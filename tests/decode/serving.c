@@ -44,6 +44,8 @@ static const decode_case ragged_cases[] = {
     {"include_new", GROUPED, MIX, PAGED, .include_new = true, .rotary = 32},
     {"include_new_padded", GROUPED, .queries = LIST(1, 1, 70, 4, 70, 0), .lengths = LIST(PADDING, 300, PADDING, 0, 9, -3), PAGED,
      .include_new = true, .causal = true, .rotary = 64, .source = BY_POSITION},
+    {"include_new_padded_rotary", GROUPED, .queries = LIST(900, 1), .lengths = LIST(PADDING, 30), .slots = 32, .include_new = true,
+     .rotary = 32, .source = BY_POSITION},
     {"include_new_dense", GROUPED, .lq = 2, .lengths = LIST(300, PADDING, 0), PAGED, .include_new = true, .causal = true},
     {"include_new_dense_chunk", .lq = 70, .lengths = LIST(PADDING, 300, 0), PAGED, .include_new = true, .causal = true},
     {"k_offsets", GROUPED, OWN_KEYS, PAGED, .causal = true, .rows_before = 1, .rows_after = 2, .wide = true},

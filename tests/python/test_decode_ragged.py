@@ -38,6 +38,17 @@ def test_layers_and_steps_share_a_schedule(device):
         where["lengths"].sub_(1).clamp_(min=0)
 
 
+def test_a_schedule_tells_temporary_lengths_apart(device):
+    """The allocator would give each the address of the one before."""
+    q, k, v, where = step(device)
+    lengths, schedule, caches = where.pop("lengths"), attnkit.Schedule(), [k, v]
+    outs = [
+        attnkit.decode(q, x, v, **where, lengths=lengths // (1 + i), schedule=schedule)
+        for i, x in enumerate(caches)
+    ]
+    assert torch.equal(outs[1], attnkit.decode(q, v, v, **where, lengths=lengths // 2))
+
+
 def test_a_later_layer_may_need_more_workspace(device):
     q, k, v, where = step(device)
     schedule = attnkit.Schedule()

@@ -183,8 +183,8 @@ KERNEL(32 * APPEND_WARPS, 5)(const __grid_constant__ append_params a) {
     if (rank.index < 0) return;
     decode_step step;
     fault found = find_step(d, rank.sample, &step);
-    const int tokens =
-        max_int(length_of(step.tokens.keys), has(&a.rotated_q) ? step.s.q_length : 0);
+    const bool rotates = has(&a.rotated_q) && !step.tokens.padded; // padding has no positions
+    const int tokens = max_int(length_of(step.tokens.keys), rotates ? step.s.q_length : 0);
     if (rank.index > 0 && rank.index * APPEND_WARPS >= (int64_t)tokens * a.token_warps) return;
     if (!found) found = check_places(d, &step);
     if (!chosen_are_valid(d)) found = BAD_HEAD;

@@ -13,24 +13,25 @@ struct Gather {
     const key_map *map;
     const slot_strides *strides;
     const char *entries, *origin;
-    int last;    // key
-    int columns; // from the lane's first on, or 0 if the tile has no keys
+    int last;  // key
+    int bytes; // of a row, from the lane's first on, or 0 if the tile has no keys
 };
 
-template <int VECTOR_COLUMNS>
-DEVICE Gather start_gather(const Params *params, int which, const ForwardTile *t, int vector) {
+DEVICE Gather start_gather(const Params *params, int which, const ForwardTile *t) {
+    enum { ELEMENT_BYTES = KEY_LOADS == WIDENED ? 1 : 2 };
+    const int skipped = fresh_lane_id() % 8 * VECTOR_BYTES;
     const attention_problem *p = &params->problem;
     const key_map *m = &p->cache;
     const int sample = t->seq.sample, last = t->seq.keys.end - 1;
     char *origin = view_at(which == K ? &p->k : &p->v, m->table.data ? 0 : sample,
                            (unsigned)t->head / p->group, 0, 0);
-    const int columns = (which == K ? p->head_size : p->v_head_size) - VECTOR_COLUMNS * vector;
+    const int bytes = (which == K ? p->head_size : p->v_head_size) * ELEMENT_BYTES - skipped;
     return {m,
             &params->slot_strides[which],
             opaque_address((char *)m->table.data + sample * m->table.stride),
-            opaque_address(origin + VECTOR_BYTES * vector),
+            opaque_address(origin + skipped),
             last,
-            last < t->first_key ? 0 : columns};
+            last < t->first_key ? 0 : bytes};
 }
 
 // Starts to read the key's page, which is 0 without a table.
@@ -46,45 +47,50 @@ DEVICE int page_of(const Gather &g, key_place at) {
     return min((unsigned)at.page, g.map->pages - 1U);
 }
 
-// Starts to copy a run of keys. LANES neighbours copy each row of a slab, and have the
-// places of those that they copy. `to` is the lane's first vector.
-template <int LANES>
-DEVICE void gather_rows(const Gather &g, int which, key_place at, uint32_t to) {
-    enum { DOWN = 32 / LANES, ROWS = 32 / DOWN };
+// The key of a run that a lane looks up. Eight neighbours have those of the rows that they copy.
+DEVICE int key_of_lane(unsigned lane) { return lane % 8 * 4 + lane / 8; }
+DEVICE int lane_of_key(unsigned key) { return key % 4 * 8 + key / 4; }
+
+// Where a lane's first vector of a run lands.
+DEVICE uint32_t landing_offset(unsigned lane) {
+    return lane / 8 * SLAB_ROW_BYTES + (lane % 8 ^ lane / 8) * 16;
+}
+
+// Starts to copy a run of keys. cp.async is several times slower unless 128 bytes stay together.
+template <int SLABS> DEVICE void gather_run(const Gather &g, key_place at, uint32_t to) {
+    enum { ROWS = 8 };
     const int own = page_of(g, at) * g.strides->page + at.row * g.strides->row;
     int slots[ROWS];
     UNROLL
-    for (int i = 0; i < ROWS; i++) slots[i] = __shfl_sync(ALL_LANES, own, i, LANES);
+    for (int i = 0; i < ROWS; i++) slots[i] = __shfl_sync(ALL_LANES, own, i, 8);
     UNROLL
     for (int i = 0; i < ROWS; i++) {
         const char *from = g.origin + (int64_t)slots[i] * g.strides->unit;
-        char *row =
-            (char *)__cvta_shared_to_generic(to ^ DOWN * i % 8 * 16) + DOWN * i * SLAB_ROW_BYTES;
+        char *row = (char *)__cvta_shared_to_generic(to ^ i % 2 * 64) + 4 * i * SLAB_ROW_BYTES;
         UNROLL
-        for (int slab = 0; slab < slabs_for(columns_of(which)); slab++)
-            cp_async(row + slab * BLOCK_KEYS * SLAB_ROW_BYTES, from + slab * LANES * VECTOR_BYTES,
-                     slab * SLAB_COLUMNS < g.columns);
+        for (int slab = 0; slab < SLABS; slab++)
+            cp_async(row + slab * BLOCK_KEYS * SLAB_ROW_BYTES, from + slab * SLAB_ROW_BYTES,
+                     slab * SLAB_ROW_BYTES < g.bytes);
     }
 }
 
 // For a 16-bit cache.
 DEVICE void copy_keys(const Params *params, int which, int half, const ForwardTile *t,
                       unsigned item, unsigned end) {
-    const int vector = fresh_lane_id() % 8, down = fresh_lane_id() / 8;
-    const int first_row = 32 * RUNS * half;
-    const Gather g = start_gather<8>(params, which, t, vector);
-    int key = t->first_key + first_row + 4 * vector + down;
+    const int lane = fresh_lane_id(), first_row = 32 * RUNS * half;
+    const Gather g = start_gather(params, which, t);
+    int key = t->first_key + first_row + key_of_lane(lane);
     key_place next = look_up(g, key);
     NO_UNROLL
     for (; item != end; item++) {
         uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
-        uint32_t to = smem_address(smem.kv[which][item % KV_STAGES][0][first_row + down]) +
-                      (vector ^ down) * 16;
+        uint32_t to =
+            smem_address(smem.kv[which][item % KV_STAGES][0][first_row]) + landing_offset(lane);
         NO_UNROLL
         for (int run = 0; run < RUNS; run++, to += 32 * SLAB_ROW_BYTES) {
             const key_place at = next;
             next = look_up(g, key += run < RUNS - 1 ? 32 : 32 + 32 * RUNS);
-            gather_rows<8>(g, which, at, to);
+            gather_run<slabs_for(HEAD_SIZE)>(g, at, to);
         }
         cp_async_hold(full);
         __syncwarp();

@@ -1,5 +1,5 @@
-// How sm90.cu reads an 8-bit cache. A vector of codes lands where the first of its two vectors of
-// values belongs. The lane that copied it then widens it in place, so wgmma sees a 16-bit cache.
+// How sm90.cu reads an 8-bit cache. A key's codes land in the last slabs of its row. The warp that
+// copied them then widens them in place, so wgmma sees a 16-bit cache.
 //
 // Codes are exact in 16 bits, but their products with a scale are not. So the consumers scale the
 // scores and the output. Only V's scales for each slot go into the values, where they round no more
@@ -15,8 +15,10 @@
 
 // ---- The last warpgroup ----
 
+enum { SLABS = slabs_for(HEAD_SIZE), CODE_SLABS = (SLABS + 1) / 2 };
+
 template <ak_dtype FORMAT, bool SCALES>
-DEVICE void widen_vector(uint4 vector, uint32_t to, float scale) {
+DEVICE void widen_vector(uint4 vector, uint32_t to, int offset, float scale) {
     const uint32_t codes[] = {vector.x, vector.y, vector.z, vector.w};
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -30,26 +32,33 @@ DEVICE void widen_vector(uint4 vector, uint32_t to, float scale) {
                            ? two
                            : __byte_perm(bits_of_float(low), bits_of_float(high), 0x7632);
         }
-        *(uint4 *)__cvta_shared_to_generic(to ^ 16 * half) = {pairs[0], pairs[1], pairs[2],
-                                                              pairs[3]};
+        *(uint4 *)((char *)__cvta_shared_to_generic(to ^ 16 * half) +
+                   offset) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
 }
 
-// Widens what gather_rows copied. The lanes have the keys' scales as they had their places. Reads
-// of shared memory yield to wgmma, so several are kept on their way.
+// Widens the run that starts at `first`. Each lane has the scale of the key that it looked up.
+// Reads of shared memory yield to wgmma, so several are kept on their way.
 template <ak_dtype FORMAT, bool SCALES> DEVICE void widen_rows(uint32_t first, float own_scale) {
-    enum { SLABS = slabs_for(HEAD_SIZE), VECTORS = 4 * SLABS, IN_FLIGHT = 3 };
-    const auto address = [&](int i) {
-        return first + (i / SLABS * 8 + i % SLABS * BLOCK_KEYS) * SLAB_ROW_BYTES;
+    enum { VECTORS = 4 * SLABS, IN_FLIGHT = 3 };
+    // Four lanes take a row of a slab. Eight then meet in no bank, as they read or write.
+    const unsigned lane = fresh_lane_id(), row = lane / 8 ^ lane / 4 % 2 * 5;
+    const uint32_t codes = first + row * SLAB_ROW_BYTES + (lane % 4 ^ row) * 16;
+    const uint32_t values = first + row * SLAB_ROW_BYTES + (lane % 4 * 2 ^ row) * 16;
+    const auto offset = [](int i, int slab) {
+        return (i / SLABS * 8 + slab * BLOCK_KEYS) * SLAB_ROW_BYTES;
     };
     uint4 vectors[VECTORS];
     UNROLL
     for (int i = 0; i < VECTORS + IN_FLIGHT; i++) {
+        __syncwarp();
         if (const int old = i - IN_FLIGHT; old >= 0)
-            widen_vector<FORMAT, SCALES>(vectors[old], address(old),
-                                         SCALES ? __shfl_sync(ALL_LANES, own_scale, old / SLABS, 4)
-                                                : 1);
-        if (i < VECTORS) vectors[i] = *(const uint4 *)__cvta_shared_to_generic(address(i));
+            widen_vector<FORMAT, SCALES>(
+                vectors[old], values, offset(old, old % SLABS),
+                SCALES ? __shfl_sync(ALL_LANES, own_scale, lane_of_key(row) + old / SLABS * 2) : 1);
+        if (const int slab = i % SLABS; i < VECTORS)
+            vectors[i] = *(const uint4 *)((char *)__cvta_shared_to_generic(codes ^ slab % 2 * 64) +
+                                          offset(i, SLABS - CODE_SLABS + slab / 2));
     }
 }
 
@@ -63,16 +72,14 @@ DEVICE void widen_keys(const Params *params, int which, int half, const ForwardT
     enum { AHEAD = KV_STAGES > 2 };
     const attention_problem *p = &params->problem;
     const cache_scale *scale = which == K ? &p->cache.scales.k : &p->cache.scales.v;
-    const int vector = fresh_lane_id() % 4, down = fresh_lane_id() / 4,
-              first_row = 32 * RUNS * half;
-    const Gather g = start_gather<16>(params, which, t, vector);
+    const int first_row = 32 * RUNS * half;
+    const Gather g = start_gather(params, which, t);
     const char *scales = view_at(&scale->view, p->cache.table.data ? 0 : t->seq.sample,
                                  (unsigned)t->head / p->group, 0, 0);
     const auto run_start = [&](unsigned n, int run) {
-        return smem_address(smem.kv[which][n % KV_STAGES][0][first_row + 32 * run + down]) +
-               (2 * vector ^ down) * 16;
+        return smem_address(smem.kv[which][n % KV_STAGES][0][first_row + 32 * run]);
     };
-    int key = t->first_key + first_row + 8 * vector + down;
+    int key = t->first_key + first_row + key_of_lane(fresh_lane_id());
     key_place next[RUNS];
     float loading[RUNS] = {};
     UNROLL
@@ -88,11 +95,14 @@ DEVICE void widen_keys(const Params *params, int which, int half, const ForwardT
             UNROLL
             for (int run = 0; run < RUNS; run++) {
                 const key_place at = next[run];
-                gather_rows<4>(g, which, at, run_start(n, run));
-                loading[run] =
-                    float_of_bits(load_if<4>(scales + page_of(g, at) * scale->view.sample_stride +
-                                                 at.row * scale->view.row_stride,
-                                             has(&scale->view) && g.last >= 0, bits_of_float(1)));
+                gather_run<CODE_SLABS>(g, at,
+                                       run_start(n, run) +
+                                           (SLABS - CODE_SLABS) * BLOCK_KEYS * SLAB_ROW_BYTES +
+                                           landing_offset(fresh_lane_id()));
+                loading[run] = float_of_bits(
+                    load_if<4>(scales + page_of(g, at) * scale->view.sample_stride +
+                                   at.row * scale->view.row_stride,
+                               has(&scale->view) && g.last >= t->first_key, bits_of_float(1)));
                 next[run] = look_up(g, key + 32 * run);
             }
         }
@@ -106,8 +116,8 @@ DEVICE void widen_keys(const Params *params, int which, int half, const ForwardT
             const uint32_t first = run_start(n - AHEAD, run);
             const bool scales_here = which == V && scale->per_token;
             if (which == K)
-                smem.key_scales[(n - AHEAD) % KV_STAGES][first_row + 32 * run + 8 * vector + down] =
-                    own;
+                smem.key_scales[(n - AHEAD) % KV_STAGES]
+                               [first_row + 32 * run + key_of_lane(fresh_lane_id())] = own;
             p->k.dtype == AK_I8 ? widen_rows<AK_I8>(scales_here, first, own)
                                 : widen_rows<AK_E4M3>(scales_here, first, own);
         }

@@ -15,26 +15,27 @@ struct Matching {
     int leaders[2 * SCHEDULE_THREADS]; // a hash table
     int pages[SCHEDULE_THREADS], limits[SCHEDULE_THREADS];
     int prefixes[SCHEDULE_THREADS]; // of a leader: the keys that its cohort shares
-    bool followed[SCHEDULE_THREADS];
+    int firsts[SCHEDULE_THREADS];   // of a thread in the table: the first with its page, if several
 };
 __shared__ Matching matching;
 
-// The whole CTA calls this. Returns one of the threads that give the same page, the same for all of
-// them, or NOBODY if no other gives it. A negative page matches none.
+// The whole CTA calls this. Returns the first thread that gives the same page, or NOBODY if no
+// other gives it. A negative page matches none.
 DEVICE int match_page(int page) {
     const unsigned size = 2 * blockDim.x;
     matching.leaders[threadIdx.x] = matching.leaders[blockDim.x + threadIdx.x] = NOBODY;
     matching.pages[threadIdx.x] = page;
-    matching.followed[threadIdx.x] = false;
+    matching.firsts[threadIdx.x] = INT32_MAX;
     __syncthreads();
     int leader = NOBODY;
     for (unsigned at = __umulhi(page * 0x9e3779b1U, size); page >= 0; at = (at + 1) % size) {
         leader = atomicCAS(&matching.leaders[at], NOBODY, threadIdx.x);
         if (leader == NOBODY || matching.pages[leader] == page) break;
     }
-    if (leader != NOBODY) matching.followed[leader] = true;
+    if (leader != NOBODY) atomicMin(&matching.firsts[leader], min_int(leader, threadIdx.x));
     __syncthreads();
-    return matching.followed[threadIdx.x] ? threadIdx.x : leader;
+    const int first = matching.firsts[leader == NOBODY ? threadIdx.x : leader];
+    return first == INT32_MAX ? NOBODY : first;
 }
 
 // A warp compares two tables, and returns how many of the first `keys` they share. With the
