@@ -4,10 +4,18 @@
 
 #include "cuda/attention/forward/widen_keys.cuh"
 
+// Waits for an item's stage to be empty, and returns the barrier that its boxes complete.
+DEVICE uint64_t *acquire_landing(int which, unsigned item) {
+    uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
+    return KEY_LOADS == WIDENED ? &smem.codes_landed[which][item % KV_STAGES] : full;
+}
+
 // By TMA. A block is several boxes, none across a page's end, and each has its lane.
 DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, unsigned item,
                        unsigned end) {
     const attention_problem *p = &params->problem;
+    const int slabs = KEY_LOADS == WIDENED ? CODE_SLABS : slabs_for(columns_of(which));
+    const int first_slab = KEY_LOADS == WIDENED ? SLABS - CODE_SLABS : 0;
     const int lane_keys = params->box_keys * fresh_lane_id(),
               span = 32 * params->box_keys / BLOCK_KEYS * BLOCK_KEYS;
     NO_UNROLL
@@ -18,34 +26,53 @@ DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, un
                     params->box_keys);
         NO_UNROLL
         for (int first = 0; first < span && item != end; first += BLOCK_KEYS, item++) {
-            uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
-            if (elect_one()) mbarrier_arrive_expect_tx(full, block_bytes(which));
+            uint64_t *full = acquire_landing(which, item);
+            if (elect_one()) mbarrier_arrive_expect_tx(full, slabs * BLOCK_KEYS * SLAB_ROW_BYTES);
             const unsigned row = lane_keys - first;
             UNROLL
-            for (int slab = 0; slab < slabs_for(columns_of(which)) && row < BLOCK_KEYS; slab++)
-                tma_load(smem.kv[which][item % KV_STAGES][slab][row],
+            for (int slab = 0; slab < slabs && row < BLOCK_KEYS; slab++)
+                tma_load(smem.kv[which][item % KV_STAGES][first_slab + slab][row],
                          which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
             __syncwarp();
         }
     }
 }
 
-// `half` tells apart the two warps that gather each of K and V.
-DEVICE void load_pages(const Params *params, int which, int half = 0) {
+// Calls lend(item) and then load(tile, item, end) for each tile. See lend_stage for the former.
+template <typename Lend, typename Load> DEVICE void follow_tiles(Lend lend, Load load) {
     pdl_wait();
     for (unsigned tiles = 0, item = 0;; tiles++, item++) {
         consumer_wait(&smem.q_pipeline, tiles);
         const ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
-        if (elect_one()) lend_stage(which, item);
+        if (elect_one()) lend(item);
         const unsigned end = item + uniform(t->blocks);
         if (item == end) return;
-        if (KEY_LOADS == WIDENED)
-            widen_keys(params, which, half, t, item, end);
-        else if (KEY_LOADS == GATHERED)
-            copy_keys(params, which, half, t, item, end);
-        else
-            load_boxes(params, which, t, item, end);
+        load(t, item, end);
         item = end;
         mbarrier_arrive(&smem.tile_wanted);
     }
+}
+
+// For a warp of the first warpgroup.
+DEVICE void load_pages(const Params *params, int which) {
+    follow_tiles(
+        [&](unsigned item) {
+            if (item > 0) mbarrier_arrive(acquire_landing(which, item - 1));
+        },
+        [&](const ForwardTile *t, unsigned item, unsigned end) {
+            load_boxes(params, which, t, item, end);
+        });
+}
+
+// For a warp of the last one, which takes a `half` of each block.
+DEVICE void gather_pages(const Params *params, int which, int half) {
+    follow_tiles([&](unsigned item) { lend_stage(which, item); },
+                 [&](const ForwardTile *t, unsigned item, unsigned end) {
+                     if (KEY_LOADS == GATHERED)
+                         copy_keys(params, which, half, t, item, end);
+                     else if (has_boxes(params))
+                         widen_boxes(params, which, half, t, item, end);
+                     else
+                         widen_keys(params, which, half, t, item, end);
+                 });
 }

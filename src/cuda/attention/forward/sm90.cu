@@ -437,13 +437,13 @@ KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
         } else if (PREPARED_MASKS) {
             if (warp >= 2 && elect_one())
                 warp == 2 ? load_cells<K>(&params) : load_cells<V>(&params);
-        } else if (warp >= 2 && KEY_LOADS == BY_TMA && has_kv_warps(&params.problem)) {
+        } else if (warp >= 2 && has_boxes(&params) && has_kv_warps(&params.problem)) {
             load_pages(&params, warp - 2);
         }
     } else if (KEY_LOADS != BY_TMA && warpgroup > CONSUMERS) {
         if constexpr (KEY_LOADS != BY_TMA) setmaxnreg_dec<GATHER_REGISTERS>();
         const int warp = uniform(threadIdx.x / 32 % 4);
-        load_pages(&params, warp / 2, warp % 2);
+        gather_pages(&params, warp / 2, warp % 2);
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();
         consume(&params, warpgroup - 1);

@@ -64,6 +64,7 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
  * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
 INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
     if (has_prepared_mask(p)) return CELL;
+    if (p->cache.scales.k.per_token || p->cache.scales.v.per_token) return 0; /* found by key */
     if (!has_page_ends(&p->cache)) return block_keys;
     const int sizes = run_length(&p->cache) | block_keys, keys = sizes & -sizes;
     return keys < 8 || p->key_begin.data ? 0 : keys;
@@ -80,7 +81,7 @@ typedef struct {
     attention_problem problem;
     tile_scheduler scheduler;
     float scale_log2;
-    int box_keys;                 /* the rows of a box of k or v */
+    int box_keys;                 /* the rows of a box of k or v, or 0 */
     slot_strides slot_strides[2]; /* of k and v, if they are gathered */
     bias_rows bias_at;            /* these two only for ONLY_BIAS */
     CUtensorMap bias;

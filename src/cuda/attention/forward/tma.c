@@ -24,6 +24,14 @@ ak_status ak_plan_tma_forward(const attention_request *r, sm90_forward_shape sha
     return ak_plan_tiled_forward(r, t, 1, call, plan);
 }
 
+/* TMA takes two codes of an 8-bit cache for one element. */
+static ak_status map_keys(CUtensorMap *map, view keys, int columns, int box_keys) {
+    if (!is_8_bit(keys.dtype)) return ak_map_rows(map, &keys, columns, box_keys);
+    keys.dtype = AK_F16;
+    keys.column_stride = 2;
+    return ak_map_rows(map, &keys, columns / 2, box_keys);
+}
+
 ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape shape,
                                 const forward_plan *plan) {
     const attention_problem *p = &plan->problem;
@@ -31,9 +39,9 @@ ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape sh
                                   .scheduler = plan->scheduler,
                                   .scale_log2 = p->scale * LOG2_E,
                                   .box_keys = sm90_box_keys(p, shape.block_keys)};
-    if (key_loads_of(plan->main.kernel) == BY_TMA) {
-        TRY(ak_map_rows(&params.k, &p->k, p->head_size, params.box_keys));
-        TRY(ak_map_rows(&params.v, &p->v, p->v_head_size, params.box_keys));
+    if (params.box_keys) {
+        TRY(map_keys(&params.k, p->k, p->head_size, params.box_keys));
+        TRY(map_keys(&params.v, p->v, p->v_head_size, params.box_keys));
     } else {
         params.slot_strides[0] = ak_slot_strides(&p->k, p);
         params.slot_strides[1] = ak_slot_strides(&p->v, p);

@@ -13,6 +13,7 @@
 #include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_matrix.cuh"
+#include "cuda/ptx/long_wait.cuh"
 
 enum {
     CONSUMERS = SHAPE.consumers,
@@ -83,8 +84,13 @@ struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     Pipeline<KV_STAGES> kv_pipeline[2];
     uint64_t tile_wanted; // by the warps that load K and V, if they have their own
     MaskedTile masked_tiles[PREPARED_MASKS ? TILE_STAGES : 1];
-    VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
-    float key_scales[KV_STAGES][KEY_LOADS == WIDENED ? BLOCK_KEYS : 1]; // of an 8-bit K
+    union {
+        VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
+        struct { // for an 8-bit cache
+            float key_scales[KV_STAGES][KEY_LOADS == WIDENED ? BLOCK_KEYS : 1];
+            uint64_t codes_landed[2][KV_STAGES];
+        };
+    };
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= 227 * 1024);
 static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
@@ -92,19 +98,28 @@ static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
 extern __shared__ __align__(1024) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
+// Whether TMA loads K and V, or their codes. The bf16 variants get codes only with scales by slot.
+DEVICE bool has_boxes(const Params *params) {
+    return KEY_LOADS == BY_TMA || (KEY_LOADS == WIDENED && MATH == MATH_F16 && params->box_keys);
+}
+
 // For all threads, before they first synchronise.
 DEVICE void set_up(const Params *params) {
     pdl_launch_dependents();
     if (threadIdx.x == 0) {
         init_pipeline(&smem.q_pipeline, 1, 128 * CONSUMERS);
-        mbarrier_init(&smem.tile_wanted, PREPARED_MASKS ? 2 : 2 * 32 * KV_WRITERS);
+        const int loaders = 64 * has_boxes(params) + 128 * (KEY_LOADS != BY_TMA);
+        mbarrier_init(&smem.tile_wanted, PREPARED_MASKS ? 2 : loaders);
+        UNROLL
+        for (int i = 0; i < 2 * KV_STAGES && KEY_LOADS == WIDENED; i++)
+            mbarrier_init(&smem.codes_landed[i % 2][i / 2], 1);
         init_pipeline(&smem.kv_pipeline[K], KV_WRITERS, 4 * CONSUMERS);
         init_pipeline(&smem.kv_pipeline[V], KV_WRITERS, 4 * CONSUMERS);
         fence_mbarrier_init();
     } else if (threadIdx.x == 32) {
         prefetch_tensormap(&params->q);
-        if (KEY_LOADS == BY_TMA) prefetch_tensormap(&params->k);
-        if (KEY_LOADS == BY_TMA) prefetch_tensormap(&params->v);
+        if (has_boxes(params)) prefetch_tensormap(&params->k);
+        if (has_boxes(params)) prefetch_tensormap(&params->v);
         prefetch_tensormap(&params->out);
     }
 }
@@ -159,7 +174,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, un
     const sequence split = own_split(found->seq), *s = &split;
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
-    if (KEY_LOADS == BY_TMA && has_page_ends(&p->cache))
+    if (has_boxes(params) && has_page_ends(&p->cache))
         keys.begin -= (unsigned)keys.begin % params->box_keys;
     const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
 
@@ -204,7 +219,7 @@ DEVICE void produce(const Params *params) {
     while (!idle && find_tile(&params->problem, &params->scheduler,
                               next_tile_id(&params->scheduler, tiles), &found)) {
         item += load_tile(params, &found, tiles, item) + 1;
-        if (has_kv_warps(&params->problem)) mbarrier_wait_watched(&smem.tile_wanted, tiles % 2);
+        if (has_kv_warps(&params->problem)) mbarrier_wait_asleep(&smem.tile_wanted, tiles % 2);
         tiles++;
     }
     if (!has_kv_warps(&params->problem)) {

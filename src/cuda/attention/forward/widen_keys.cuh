@@ -1,5 +1,6 @@
-// How sm90.cu reads an 8-bit cache. A key's codes land in the last slabs of its row. The warp that
-// copied them then widens them in place, so wgmma sees a 16-bit cache.
+// How sm90.cu reads an 8-bit cache. A key's codes land in the last slabs of its row, and the last
+// warpgroup widens them in place, so wgmma sees a 16-bit cache. It also gathers them, unless the
+// pages suit TMA and the scales are fixed.
 //
 // Codes are exact in 16 bits, but their products with a scale are not. So the consumers scale the
 // scores and the output. Only V's scales for each slot go into the values, where they round no more
@@ -66,6 +67,32 @@ template <ak_dtype FORMAT> DEVICE void widen_rows(bool scales, uint32_t first, f
     scales ? widen_rows<FORMAT, true>(first, own_scale) : widen_rows<FORMAT, false>(first, 1);
 }
 
+// Ends a warp's work on a stage.
+DEVICE void publish_stage(int which, unsigned item) {
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_one()) mbarrier_arrive(&smem.kv_pipeline[which].full[item % KV_STAGES]);
+}
+
+DEVICE void widen_boxes(const Params *params, int which, int half, const ForwardTile *t,
+                        unsigned item, unsigned end) {
+    const attention_problem *p = &params->problem;
+    const float scale = scale_at(&p->cache.scales.k, 0, (unsigned)t->head / p->group, 0);
+    NO_UNROLL
+    for (; item != end; item++) {
+        const unsigned stage = item % KV_STAGES;
+        mbarrier_wait(&smem.codes_landed[which][stage], item / KV_STAGES % 2);
+        if (which == K && half == 0) smem.key_scales[stage][0] = scale;
+        NO_UNROLL
+        for (int run = RUNS * half; run < RUNS * (half + 1); run++) {
+            const uint32_t first = smem_address(smem.kv[which][stage][0][32 * run]);
+            p->k.dtype == AK_I8 ? widen_rows<AK_I8, false>(first, 1)
+                                : widen_rows<AK_E4M3, false>(first, 1);
+        }
+        publish_stage(which, item);
+    }
+}
+
 // With a third stage, a warp loads a block ahead of its widening.
 DEVICE void widen_keys(const Params *params, int which, int half, const ForwardTile *t,
                        unsigned item, unsigned end) {
@@ -121,9 +148,7 @@ DEVICE void widen_keys(const Params *params, int which, int half, const ForwardT
             p->k.dtype == AK_I8 ? widen_rows<AK_I8>(scales_here, first, own)
                                 : widen_rows<AK_E4M3>(scales_here, first, own);
         }
-        fence_proxy_async();
-        __syncwarp();
-        if (elect_one()) mbarrier_arrive(&smem.kv_pipeline[which].full[(n - AHEAD) % KV_STAGES]);
+        publish_stage(which, n - AHEAD);
     }
 }
 

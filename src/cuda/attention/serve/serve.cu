@@ -43,7 +43,7 @@ struct Shared {
     float2 stats[TILE_ROWS][WARPS]; // the row_max and sum of the warps' partials
     RowPlan rows[TILE_ROWS];
     float units[TILE_ROWS]; // if WIDENS: what a row's products must be multiplied by
-    range plain;            // the keys whose scores need no masking and no ALiBi
+    range plain;            // the keys whose scores need no masking, ALiBi or softcap
     int diagonal;
     bool invalid;
     unsigned task;
@@ -58,6 +58,9 @@ struct Task {
 };
 
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+
+// The part of a score's scale that is applied apart from a softcap.
+DEVICE float plain_scale(const attention_problem *p) { return p->softcap == 0 ? p->scale : 1; }
 
 // ---- The prologue ----
 
@@ -84,7 +87,7 @@ DEVICE LoadingQueries start_queries(const Params *params, const Task &t, RowPlac
     const attention_problem *p = &params->problem.attention;
     const uint64_t start = (uint64_t)view_at(&p->q, own.at.sample, own.head, own.at.row, 0);
     const cache_scale *scale = &p->cache.scales.k;
-    LoadingQueries q;
+    LoadingQueries q = {};
     UNROLL
     for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
          i++, row += WARPS) {
@@ -106,8 +109,8 @@ DEVICE void finish_queries(const Params *params, const Task &t, LoadingQueries *
     for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
          i++, row += WARPS) {
         if constexpr (WIDENS)
-            smem.units[row] =
-                narrow_query(q->bits[i], params->problem.attention.q.dtype) * q->key_scale;
+            smem.units[row] = narrow_query(q->bits[i], params->problem.attention.q.dtype) *
+                              q->key_scale * plain_scale(&params->problem.attention);
         UNROLL
         for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
             copy_element(row_byte(smem.q, row,
@@ -116,33 +119,19 @@ DEVICE void finish_queries(const Params *params, const Task &t, LoadingQueries *
     }
 }
 
-// Starts the loads of plan_rows, and returns the sample's key_end.
-DEVICE int start_plan(const Params *params, const Task &t) {
-    const decode_problem *d = &params->problem;
-    const auto prefetch = [&](const integers *list) {
-        if (list->data) prefetch_to_l1(list->data + t.split.sample * list->stride);
-    };
-    prefetch(&d->lengths);
-    prefetch(&d->attention.queries.offsets);
-    const view *scale = &d->attention.cache.scales.v.view;
-    if (WIDENS && has(scale)) prefetch_to_l1(view_at(scale, 0, t.kv_head, 0, 0));
-    return __ldcg(&params->schedule.samples[t.split.sample].key_end);
-}
-
 // One warp plans the rows, with a lane for each. A cohort's rows see all of its prefix.
-DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own, int key_end) {
+DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own, const sequence *s,
+                      int key_end) {
     const decode_problem *d = &params->problem;
     const attention_problem *p = &d->attention;
     RowPlan row = {t.split.keys};
-    decode_step step = {};
     bool invalid = false;
     if (t.split.first_query >= 0) {
         invalid = key_end < 0;
-        find_step(d, t.split.sample, &step);
-        const int query = own.at.row - step.s.q_start;
-        row = {intersection(keys_seen_in_step(d, &step.s, query), t.split.keys),
-               hidden_drafts(d, &step.s, query), step.s.diagonal + query,
-               alibi_slope(p, &step.s, own.head), result_of(p, own.at, own.head)};
+        const int query = own.at.row - s->q_start;
+        row = {intersection(keys_seen_in_step(d, s, query), t.split.keys),
+               hidden_drafts(d, s, query), s->diagonal + query, alibi_slope(p, s, own.head),
+               result_of(p, own.at, own.head)};
     }
     if (WIDENS && !(is_scale_valid(&p->cache.scales.k, t.kv_head) &&
                     is_scale_valid(&p->cache.scales.v, t.kv_head))) {
@@ -150,10 +139,10 @@ DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own, int key
         record_fault(&params->faults, BAD_SCALE, t.split.sample);
     }
     if (lane_id() < TILE_ROWS) smem.rows[lane_id()] = row;
-    const int end = row.hidden ? min_int(row.seen.end, step.s.diagonal) : row.seen.end;
+    const int end = row.hidden ? min_int(row.seen.end, s->diagonal) : row.seen.end;
     smem.plain = {__reduce_max_sync(ALL_LANES, row.seen.begin),
-                  has(&p->alibi) ? 0 : __reduce_min_sync(ALL_LANES, end)};
-    smem.diagonal = step.s.diagonal;
+                  has(&p->alibi) || p->softcap != 0 ? 0 : __reduce_min_sync(ALL_LANES, end)};
+    smem.diagonal = s->diagonal;
     smem.invalid = invalid;
 }
 
@@ -176,10 +165,37 @@ DEVICE void mask_scores(int first_row, int first_key, float *s) {
     }
 }
 
+// Moves a branch out of the mainloop's way, since each jump over code costs a miss.
+DEVICE bool is_rare(bool condition) { return __builtin_expect(condition, 0); }
+
+template <int M_TILES>
+DEVICE void finish_step_scores(const attention_problem *p, int key, float (&s)[M_TILES][SCORES]) {
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) {
+        UNROLL
+        for (int i = 0; i < SCORES; i++)
+            s[m][i] = __fmul_rn(s[m][i],
+                                WIDENS ? smem.units[WARP_ROWS * m + 8 * row_of(i) + lane_id() / 4]
+                                       : plain_scale(p));
+    }
+    const bool plain = key >= smem.plain.begin && key + TILE_KEYS <= smem.plain.end;
+    if (!is_rare(!plain)) return;
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) {
+        if (p->softcap != 0) scale_scores<SCORES>(p, s[m]);
+        mask_scores(WARP_ROWS * m, key, s[m]);
+    }
+}
+
 // A lane's key of a tile.
 struct LaneKey {
     key_place at;
     float scales[2]; // of K and V, if each slot has its own
+};
+
+// A lane's entry of the page table, on its way from memory a round before it is needed.
+struct TableEntry {
+    uint32_t low, high;
 };
 
 struct Walk {
@@ -187,15 +203,25 @@ struct Walk {
     int warp, sample, kv_head, end;
     int k_start; // if the keys are varlen, as in a call of attention
     bool bad_page;
+    TableEntry next;
 };
 
-DEVICE LaneKey locate(Walk *w, int first) {
-    const key_map *map = &w->params->problem.attention.cache;
+DEVICE TableEntry start_entry(const Walk &w, int first) {
+    const key_map *m = &w.params->problem.attention.cache;
     const int key = first + lane_id() % TILE_KEYS;
-    LaneKey own = {locate_key(map, w->sample, key, w->end)};
-    own.at.row += w->k_start;
-    w->bad_page |= key < w->end && own.at.page < 0;
-    return own;
+    const char *at = m->table.data + w.sample * m->table.stride +
+                     quotient(modulo(key, m->ring), m->page_size) * m->entry_stride;
+    const bool exists = key < w.end && m->table.data;
+    return {load_if<4>(at, exists, w.sample), load_if<4>(at + 4, exists && m->table.wide)};
+}
+
+DEVICE LaneKey locate(Walk *w, int first, TableEntry entry) {
+    const key_map *m = &w->params->problem.attention.cache;
+    const int key = first + lane_id() % TILE_KEYS;
+    const bool valid = !m->table.data || (entry.low < (unsigned)m->pages && !entry.high);
+    w->bad_page |= key < w->end && !valid;
+    return {{key < w->end && valid ? (int)entry.low : -1,
+             w->k_start + modulo(modulo(key, m->ring), m->page_size)}};
 }
 
 DEVICE Row *tile_of(const Walk &w, int side, int stage) {
@@ -213,7 +239,7 @@ DEVICE void start_tile(const Walk &w, int side, int stage, int key, LaneKey *own
     UNROLL
     for (int of = K; of <= V && WIDENS && side == K; of++) {
         const cache_scale *scale = of == K ? &p->cache.scales.k : &p->cache.scales.v;
-        if (scale->per_token)
+        if (is_rare(scale->per_token))
             own->scales[of] = float_of_bits(load_if<4>(
                 view_at(&scale->view, own->at.page, w.kv_head, own->at.row, 0), own->at.page >= 0));
     }
@@ -240,29 +266,23 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
         const LaneKey now = own[0];
         own[0] = own[STAGES - 1];
         LaneKey *next = &own[STAGES - 1];
-        if (next_key < w->end) *next = locate(w, next_key);
+        *next = locate(w, next_key, w->next);
+        w->next = start_entry(*w, next_key + ROUND_KEYS);
         Row *const tiles[] = {tile_of(*w, K, stage), tile_of(*w, V, stage)};
         await_oldest_tile();
         if constexpr (WIDENS) {
             multiply_codes(s, smem.q, tiles[K]);
         } else {
-            if (is_chunked_k(cache_of(p, K, w->params->k_in_vectors)))
+            if (is_rare(is_chunked_k(cache_of(p, K, w->params->k_in_vectors))))
                 transpose_chunked_tile(tiles[K]);
             multiply_rows(s, smem.q, tiles[K]);
         }
         start_tile(*w, K, stage, next_key, next);
-        if (WIDENS && scales->k.per_token) scale_keys(s, now.scales[K]);
-        const bool plain = key >= smem.plain.begin && key + TILE_KEYS <= smem.plain.end;
+        if (is_rare(WIDENS && scales->k.per_token)) scale_keys(s, now.scales[K]);
+        finish_step_scores(p, key, s);
         UNROLL
-        for (int m = 0; m < M_TILES; m++) {
-            UNROLL
-            for (int i = 0; i < SCORES && WIDENS; i++)
-                s[m][i] *= smem.units[WARP_ROWS * m + 8 * row_of(i) + lane_id() / 4];
-            scale_scores<SCORES>(p, s[m]);
-            if (!plain) mask_scores(WARP_ROWS * m, key, s[m]);
-            online_softmax<SCORES>(&softmax[m], LOG2_E, s[m], o[m]);
-        }
-        if (WIDENS && scales->v.per_token) {
+        for (int m = 0; m < M_TILES; m++) online_softmax<SCORES>(&softmax[m], LOG2_E, s[m], o[m]);
+        if (is_rare(WIDENS && scales->v.per_token)) {
             fold_value_scales(s, o, now.scales[V], &value_exponent);
         } else if (WIDENS) {
             UNROLL
@@ -306,18 +326,25 @@ DEVICE bool attend(const Params *params, const Task &t) {
               t.split.keys.end,
               rows_of_sample(&params->problem.attention.keys, t.split.sample).used.begin,
               false};
+    TableEntry entries[STAGES + 1];
+    UNROLL
+    for (int i = 0; i <= STAGES; i++) entries[i] = start_entry(w, key + i * ROUND_KEYS);
+    const RowPlace row = place_row(params, t);
+    const bool plans = warp == WARPS - 1;
+    decode_step step = {};
+    if (plans && t.split.first_query >= 0) find_step(&params->problem, t.split.sample, &step);
     LaneKey own[STAGES];
     UNROLL
-    for (int stage = 0; stage < STAGES; stage++) own[stage] = locate(&w, key + stage * ROUND_KEYS);
-    const RowPlace row = place_row(params, t);
+    for (int i = 0; i < STAGES; i++) own[i] = locate(&w, key + i * ROUND_KEYS, entries[i]);
+    w.next = entries[STAGES];
     await_inputs(params);
     // Small loads go ahead of the tiles', or they would queue behind all of them.
     LoadingQueries queries = start_queries(params, t, row);
-    const int key_end = warp == WARPS - 1 ? start_plan(params, t) : 0;
+    const int key_end = plans ? __ldcg(&params->schedule.samples[t.split.sample].key_end) : 0;
     UNROLL
     for (int i = 0; i < 2 * STAGES; i++)
         start_tile(w, i % 2, i / 2, key + i / 2 * ROUND_KEYS, &own[i / 2]);
-    if (warp == WARPS - 1) plan_rows(params, t, row, key_end);
+    if (plans) plan_rows(params, t, row, &step.s, key_end);
     finish_queries(params, t, &queries);
     __syncthreads();
     if (TILE_ROWS > WARP_ROWS && t.split.rows > WARP_ROWS)
