@@ -83,6 +83,7 @@ static const decode_case ragged_cases[] = {
     {"second_layer", GROUPED, MIX, PAGED, .rotary = 64, .earlier = OTHER_SCALE},
     {"second_layer_many_tasks", .b = 700, .h = 2, .d = 16, .queries = RANDOM_LENGTHS(2), .lengths = RANDOM_LENGTHS(19),
      .slots = 24, .page_size = 4, .max_queries = 2, .ln = NONE, .earlier = OTHER_SCALE},
+    {"second_layer_no_append", GROUPED, MIX, PAGED, .ln = NONE, .earlier = OTHER_SCALE},
     {"second_layer_other_window", GROUPED, MIX, PAGED, .earlier = OTHER_WINDOW},
     {"free_all_sms", GROUPED, SMALL, PAGED, .free_sms = 100000},
     {"rotary_base", GROUPED, MIX, PAGED, .rotary = 64, .rows_before = 3},

@@ -171,13 +171,20 @@ static ak_status launch_schedule(const ak_context *context, step_plan *plan) {
     return AK_OK;
 }
 
+/* Whether the append would only check the pages, as an earlier layer has. */
+static bool is_checked(const step_plan *plan) {
+    if (!is_scheduled(plan) || !plan->decode.serve.params.reuses) return false;
+    const decode_problem *d = &plan->decode.serve.params.problem;
+    return !d->new_keys.rows && !d->rotation.pairs && !is_8_bit(d->attention.k.dtype);
+}
+
 static ak_status run(const ak_context *context, void *data) {
     step_plan *plan = data;
     fault_record *faults = &plan->append_params.faults;
     TRY(ak_open_fault_record(context, OP_DECODE, faults));
     plan->decode.scheduler.faults = *faults;
     TRY(launch_schedule(context, plan));
-    TRY(launch_append(context, plan));
+    if (!is_checked(plan)) TRY(launch_append(context, plan));
     if (plan->prefill.row) TRY(ak_run_forward(context, &plan->prefill));
     if (!plan->decode.row) return AK_OK;
     return plan->decode.row->forward.launch(context, &plan->decode);

@@ -1,11 +1,9 @@
 /* The table's row for serve.cu, which takes the steps that decode.cu cannot. */
 #include "cuda/attention/decode/decode.h"
 #include "cuda/attention/forward/plan.h"
-#include <stdlib.h>
 
 #define MIDDLING_QUERIES 64
 #define MOST_WAVES 6 /* of tasks from splitting, which bounds the partials */
-#define TUNE(name, value) (getenv(name) ? atof(getenv(name)) : (value))
 
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
@@ -81,7 +79,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         clamp_int(round_up(p->samples * (shares ? 16L : 1), 32), 32, SCHEDULE_THREADS);
     const int few = r->routes ? few_queries_of(d) : p->queries.max_length;
     const bool by_batch = r->routes && !p->deterministic && p->samples <= threads;
-    const int filling = max_int((int)(ctas * TUNE("T_FILL", 1)) / p->kv_heads, 1);
+    const int filling = max_int(ctas / p->kv_heads, 1);
     serve_plan *serve = &plan->serve;
     schedule_params *s = &serve->schedule_params;
     *s = (schedule_params){
@@ -90,12 +88,11 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .few_queries = few,
         .middling_queries = by_batch ? max_int(few, MIDDLING_QUERIES) : few,
         .sms = sms,
-        .tile_cost = (float)TUNE("T_COST", is_8_bit(p->k.dtype) ? 2 : 1.3),
+        .tile_cost = is_8_bit(p->k.dtype) ? 2.2F : 1.5F,
         .shares = shares,
         .filling_splits = filling,
-        .split_keys = {(int)TUNE("T_MIN", 128), (int)TUNE("T_MAX", 2048)},
-        .most_splits = p->deterministic ? max_int(64 / p->kv_heads, 2)
-                                        : (int)TUNE("T_WAVES", MOST_WAVES) * filling,
+        .split_keys = {128, 2048},
+        .most_splits = p->deterministic ? max_int(64 / p->kv_heads, 2) : MOST_WAVES * filling,
     };
     const list_sizes size = bound_lists(s, threads);
     if (max_i64(size.splits, size.partials) > INT32_MAX / 2 / p->kv_heads ||
@@ -125,10 +122,10 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     plan->main = (launch){k, clamp_int(size.splits * p->kv_heads, 1, ctas), 32 * shape.warps,
                           shape.smem_bytes, .pdl = true};
     const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads;
-    serve->combine = (launch){
-        ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
-        clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, (int)TUNE("T_COMBINE", 4) * sms),
-        32 * SERVE_COMBINE_WARPS, .pdl = true};
+    serve->combine =
+        (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
+                 clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
+                 32 * SERVE_COMBINE_WARPS, .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }
 
@@ -140,7 +137,7 @@ void ak_share_batch(forward_plan *served, forward_plan *tiled) {
                                           .tiled = PREFILL_MEMBER(params->schedule.samples, tiled),
                                           .idle_ctas = &params->schedule.header->idle_ctas};
     params->beside = tiled->row->family == SM90 && !params->problem.free_sms &&
-                     !getenv("T_SERIAL") && tiled->problem.out.data == served->problem.out.data;
+                     tiled->problem.out.data == served->problem.out.data;
     serve->schedule_params.tiled_ctas = params->beside ? (int)tiled->main.ctas : 0;
 }
 
