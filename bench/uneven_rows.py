@@ -1,7 +1,7 @@
 """Causal varlen batches whose mean length says little about their sequences."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 
@@ -34,16 +34,15 @@ def _contenders(queries: tuple[int, ...], keys: tuple[int, ...]) -> dict[str, Co
         out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *layout, 0.0, True, False)[0]
         return out
 
-    functions = {OURS: attnkit.flash_attn.flash_attn_varlen_func}
+    def causal(function: Callable[..., Tensor]) -> Contender:
+        return Contender(lambda *qkv: function(*qkv, *layout, causal=True))
+
+    found = {OURS: causal(attnkit.flash_attn.flash_attn_varlen_func), "fa2": Contender(fa2)}
     with contextlib.suppress(ModuleNotFoundError):
         from flash_attn_interface import flash_attn_varlen_func
 
-        functions["fa3"] = flash_attn_varlen_func
-    found = {
-        name: Contender(partial(f, causal=True), prepare=lambda *qkv: (*qkv, *layout))
-        for name, f in functions.items()
-    }
-    return {**found, "fa2": Contender(fa2)}
+        found["fa3"] = causal(flash_attn_varlen_func)
+    return found
 
 
 def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:

@@ -103,6 +103,16 @@ static const decode_case ragged_cases[] = {
      .causal = true, INT8},
 };
 
+/* Each way in which the Hopper forward loads a cache, over several tiles and blocks. */
+#define CHUNK .h = 2, .hk = 1, .queries = LIST(140, 1), .lengths = LIST(300, 40), .slots = 448, .causal = true, \
+    .precisions = IN_16_BITS
+static const decode_case load_cases[] = {
+    {"gathered", CHUNK, .page_size = 1},
+    {"codes_in_boxes", CHUNK, .page_size = 16, E4M3},
+    {"codes_gathered", CHUNK, .page_size = 7, E4M3},
+    {"codes_scaled_by_slot", CHUNK, .page_size = 16, INT8},
+};
+
 static const decode_case slot_cases[] = {
     {"mix", GROUPED, MIX, PAGED, .writes = TABLE_SLOTS, .include_new = true, .wide = true, .rows_after = 9, IN_ALL},
     {"stray", GROUPED, SMALL, PAGED, .writes = STRAY_SLOTS, .rotary = 64},
@@ -308,6 +318,13 @@ static void add_table(const char *kind, const decode_case *cases, int count) {
 
 void add_decode_serving_tests(void) {
     add_table("ragged", ragged_cases, LENGTH(ragged_cases));
+    decode_case loading;
+    FOR_EACH_VARIANT(load_cases, loading, 6, i) {
+        loading.d = 64 << i / 2;
+        loading.alibi = i % 2;
+        add_test(test_of(loading), "decode/ragged_%s_d%d%s", loading.name, loading.d,
+                 loading.alibi ? "_alibi" : "");
+    }
     add_table("slots", slot_cases, LENGTH(slot_cases));
     add_table("tree", tree_cases, LENGTH(tree_cases));
     add_table("chunked", chunked_cases, LENGTH(chunked_cases));
