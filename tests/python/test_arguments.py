@@ -31,7 +31,7 @@ def test_every_member_has_a_row(operation):
     """A tensor without one would escape the overlap check."""
     expected = members(operation) | members(operation.removesuffix("_backward"))
     rows = {re.match(r"\w+", field)[0] for field in _C.fields(operation)}
-    flags = {"top_left", "shift", "heads_first"}
+    flags = {"top_left", "shift", "heads_first", "workspace"}
     assert rows - flags == {name for name in expected if not name.startswith("padding")} - {
         "size",
         "forward",

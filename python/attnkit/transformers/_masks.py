@@ -100,7 +100,11 @@ def make_mask(
     # would take a dozen small kernels here, and the one that fills the cache another compilation.
     is_causal = ("causal", True) in _terms(mask_function)
     last_keys = (q_offset, q_length) if is_causal else (kv_offset, kv_length)
-    if attention_mask is not None and _keeps_all(attention_mask, *last_keys):
+    if (
+        attention_mask is not None
+        and attention_mask.shape[-1] < kv_offset + kv_length
+        and _keeps_all(attention_mask, *last_keys)
+    ):
         attention_mask = None
     keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if keep is not None:
