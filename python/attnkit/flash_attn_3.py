@@ -295,7 +295,7 @@ def flash_attn_with_kvcache(
     options = _scores(softmax_scale, causal, window_size, softcap)
     is_local = bool(attention_chunk) or max(window_size) >= 0
     options |= _descales(k_cache, v_cache, k_descale, v_descale)
-    results = decode(  # type: ignore[call-overload]
+    results = decode(  # type: ignore[call-overload, misc]
         q,
         k_cache,
         v_cache,

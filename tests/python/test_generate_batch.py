@@ -13,7 +13,7 @@ from test_transformers import build
 
 def prompts():
     shared = torch.randint(2, 50, (40,)).tolist()
-    return [shared, [7, 8, 9], [5], shared[:35] + [3], torch.randint(2, 50, (17,)).tolist()]
+    return [shared, [7, 8, 9], [5], [*shared[:35], 3], torch.randint(2, 50, (17,)).tolist()]
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])

@@ -6,11 +6,11 @@ transformers writes the cache and gathers each request's keys.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._attention import attention
 from .._decode import decode
+from .._operator import untraced
 from .._schedule import Schedule
 from . import _keywords
 from ._rule import rule_of
@@ -66,7 +66,7 @@ def _pages(layer: Any, k_offsets: Any, table: Tensor, k: Tensor, v: Tensor) -> d
     return {"k_cache": k[::stride], "v_cache": v[::stride], **shared}
 
 
-@torch.compiler.disable  # as transformers' own update is: the cache is many views of one tensor
+@untraced  # as transformers' own update is: the cache is many views of one tensor
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -102,10 +102,10 @@ def attend(
         "softcap": softcap or 0.0,
         "sinks": s_aux,
     }
-    out: Tensor
     if table is None:
         out = attention(q, k, v, k_offsets=k_offsets, **options)
     else:
         options |= _pages(module, k_offsets, table, *caches)
         out = decode(q, k=k, v=v, lengths_include_new=True, max_queries=1, **options)
-    return out[None].contiguous()
+    result: Tensor = out[None].contiguous()
+    return result
