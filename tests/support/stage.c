@@ -292,7 +292,7 @@ ak_status stage_try(stage *s, operation op, const void *args) {
     s->faulted = ran && status != AK_OK;
     end_calls(ran);
     /* Measuring checks no overlap, so it may find a later reason to refuse. */
-    const bool refused_earlier = !ran && status == AK_INVALID;
+    const bool refused_earlier = !ran && status == AK_INVALID && measured == AK_UNSUPPORTED;
     if (measured != AK_OK && measured != status && !refused_earlier)
         fail("measuring the workspace failed");
     stage_receive(s);
