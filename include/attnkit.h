@@ -21,7 +21,8 @@ extern "C" {
 #define AK_API __attribute__((visibility("default")))
 
 #define AK_MAX_RANK 6
-#define AK_MAX_HEAD_SIZE 256
+#define AK_MAX_HEAD_SIZE 512
+#define AK_MAX_WINDOW_HEAD_SIZE 256
 #define AK_MAX_LENGTH 1000000000 /* rows of a sample, or of a packed tensor; also B and H */
 #define AK_MAX_PARTS 32          /* of one merge */
 
@@ -364,6 +365,19 @@ typedef struct {
      * nothing else writes until the last. The offsets, lengths, page_table, key_begin and
      * rotary_start must keep their values meanwhile. It changes no result. */
     uint64_t *schedule_key;
+
+    /* For latent attention (MLA): (B, Lq, H, Dv), packed as q is. A product is then q . k + qv . v,
+     * and the default scale 1 / sqrt(D + Dv). RoPE turns only q and k. In an 8-bit cache each term
+     * takes its own cache's scale. Where one row holds the latent and then the rotary columns,
+     * v_cache and k_cache are views of those two parts, as qv and q are of the query's. */
+    ak_tensor qv;
+
+    /* For top-k sparse attention: (B, Lq, K) integers. A query attends to just
+     * the slots that it lists, as often as it lists them. Slot s is row s % P of page s / P, and a
+     * negative one is skipped. L is K, so n says how many of each list's first entries count. It
+     * excludes page_table, new keys, q_offsets, heads, and all that goes by position: causal,
+     * windows, a ring, key_begin, ALiBi, tree_mask and attention_chunk. */
+    ak_tensor key_slots;
 } ak_decode_args;
 
 AK_API ak_status ak_decode(const ak_decode_args *args, const ak_context *context);
@@ -411,7 +425,8 @@ typedef enum {
 typedef struct {
     size_t size; /* sizeof(ak_window_attention_args) */
 
-    /* As in ak_attention_args, with Lq = Lk = N. The lse is optional. */
+    /* As in ak_attention_args, with Lq = Lk = N and head sizes of at most AK_MAX_WINDOW_HEAD_SIZE.
+     * The lse is optional. */
     ak_tensor q, k, v, out, lse;
 
     /* Either one size for all samples, or integers on the device: (B, 2) sizes, or (B, 4) for grids

@@ -127,7 +127,9 @@ TABLE(ak_decode_fields, deterministic,
     FIELD(slots, INPUT),
     FIELD(tree_mask, INPUT),
     FIELD(attention_chunk, INPUT),
-    FIELD(free_sms, INPUT));
+    FIELD(free_sms, INPUT),
+    FIELD(qv, INPUT),
+    FIELD(key_slots, INPUT));
 #undef ARGS
 
 #define ARGS ak_merge_args

@@ -8,14 +8,27 @@
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 
+static ak_status refuse_slot(const decode_problem *d, int sample, int64_t slot) {
+    return FAIL(AK_INVALID, "sample %d has slot %" PRId64 " in %d pages of %d, but %s", sample,
+                slot, d->attention.cache.pages, d->page_slots.value, ak_fault_rule(BAD_SLOT));
+}
+
 static ak_status check_slots(const decode_problem *d, const decode_step *step) {
     if (slots_are_valid(d, step, 0, 1)) return AK_OK;
     const int sample = step->s.sample;
     int64_t largest = 0;
     for (int row = step->tokens.keys.begin; row < step->tokens.keys.end; row++)
         largest = max_i64(largest, token_integer(&d->slots, sample, row));
-    return FAIL(AK_INVALID, "sample %d has slot %" PRId64 " in %d pages of %d, but %s", sample,
-                largest, d->attention.cache.pages, d->page_slots.value, ak_fault_rule(BAD_SLOT));
+    return refuse_slot(d, sample, largest);
+}
+
+static ak_status check_key_slots(const decode_problem *d, const sequence *s) {
+    for (int query = 0; query < s->q_length; query++)
+        for (int entry = 0; entry < s->k_length; entry++) {
+            const int64_t slot = listed_slot(d, s->sample, query, entry);
+            if (!is_slot_valid(d, slot)) return refuse_slot(d, s->sample, slot);
+        }
+    return AK_OK;
 }
 
 static ak_status check_sample(const decode_problem *d, int sample) {
@@ -26,7 +39,7 @@ static ak_status check_sample(const decode_problem *d, int sample) {
     decode_step step;
     kind = find_step(d, sample, &step);
     if (!kind && !pages_are_valid(&p->cache, sample, step.at.used)) kind = BAD_PAGE;
-    if (!kind) return check_slots(d, &step);
+    if (!kind) return has(&d->key_slots) ? check_key_slots(d, &step.s) : check_slots(d, &step);
     return FAIL(AK_INVALID, "sample %d has length %" PRId64 " %s %d new keys, but %s", sample,
                 dense_tokens(d, sample).length, d->lengths_include_new ? "with its" : "and",
                 length_of(step.tokens.keys), ak_fault_rule(kind));

@@ -37,12 +37,57 @@ static ak_status read_key_cache(const ak_decode_args *args, extents size, attent
     return ak_read_view((argument){whole.name, &chunk}, dtype, "srhc", size, &p->k);
 }
 
+/* For an argument that counts slots through the whole cache. */
+static ak_status read_page_slots(const ak_decode_args *args, argument a, decode_problem *d) {
+    const int64_t pages = args->v_cache.shape[0], page_slots = args->v_cache.shape[1];
+    if (pages * page_slots > INT32_MAX)
+        return FAIL(AK_UNSUPPORTED,
+                    "the cache has %" PRId64 " pages of %" PRId64
+                    " slots, but with `%s` it must have under 2^31 in all",
+                    pages, page_slots, a.name);
+    d->page_slots = divisor_of((int)page_slots);
+    return AK_OK;
+}
+
+/* The first option of the call that goes by the distance or the place of a key, or NULL. */
+static const char *positional_option(const ak_decode_args *args) {
+    if (args->window_left.set || args->window_right.set) return "a window";
+    if (args->attention_chunk) return "attention_chunk";
+    if (args->ring) return "a ring";
+    return given(ARGUMENT(args, alibi_slopes)) ? "alibi_slopes" : NULL;
+}
+
+static ak_status check_key_slots_options(const ak_decode_args *args) {
+    if (!given(ARGUMENT(args, key_slots))) return AK_OK;
+    const argument tensors[] = {ARGUMENT(args, page_table), ARGUMENT(args, k),
+                                ARGUMENT(args, v),          ARGUMENT(args, q_offsets),
+                                ARGUMENT(args, key_begin),  ARGUMENT(args, tree_mask),
+                                ARGUMENT(args, heads)};
+    const char *excluded = args->causal ? "causal" : positional_option(args);
+    for (int i = 0; i < COUNT_OF(tensors) && !excluded; i++)
+        if (given(tensors[i])) excluded = tensors[i].name;
+    if (!excluded) return AK_OK;
+    return FAIL(AK_INVALID, "key_slots excludes %s, since it alone says what a query sees",
+                excluded);
+}
+
+/* `capacity` receives K, the entries of a list. */
+static ak_status read_key_slots(const ak_decode_args *args, decode_problem *d, int *capacity) {
+    const argument a = ARGUMENT(args, key_slots);
+    extents size;
+    TRY(ak_read_extents(a, INTEGER_DTYPES, "src", &size));
+    size.samples = d->attention.samples;
+    size.rows = d->attention.queries.rows;
+    *capacity = (int)size.columns;
+    TRY(read_page_slots(args, a, d));
+    return ak_read_view(a, INTEGER_DTYPES, "src", size, &d->key_slots);
+}
+
 /* `capacity` receives L, a sample's slots. */
 static ak_status read_pages(const ak_decode_args *args, extents cache, attention_problem *p,
                             int *capacity) {
     const argument a = ARGUMENT(args, page_table);
     *capacity = (int)cache.rows;
-    p->cache.pages = (int)cache.samples;
     if (!given(a)) {
         if (cache.samples >= p->samples) return AK_OK;
         return FAIL(AK_INVALID, "v_cache has %" PRId64 " samples, fewer than q's %d", cache.samples,
@@ -94,7 +139,11 @@ static ak_status read_tensors(const ak_decode_args *args, decode_problem *d, int
     TRY(read_queries(args, q, p));
     TRY(ak_read_view(ARGUMENT(args, v_cache), cache_dtypes, "srhc", cache, &p->v));
     TRY(read_key_cache(args, cache, p));
-    return read_pages(args, cache, p, capacity);
+    if (given(ARGUMENT(args, qv)))
+        TRY(ak_read_query_rows(p, ARGUMENT(args, qv), p->v_head_size, &d->qv));
+    p->cache.pages = (int)cache.samples;
+    return given(ARGUMENT(args, key_slots)) ? read_key_slots(args, d, capacity)
+                                            : read_pages(args, cache, p, capacity);
 }
 
 /* An integer for each row of a side. */
@@ -105,13 +154,7 @@ static ak_status read_token_integers(argument a, const decode_problem *d, const 
 
 static ak_status read_slots(const ak_decode_args *args, decode_problem *d) {
     if (!given(ARGUMENT(args, slots))) return AK_OK;
-    const int64_t pages = args->v_cache.shape[0], page_slots = args->v_cache.shape[1];
-    if (pages * page_slots > INT32_MAX)
-        return FAIL(AK_UNSUPPORTED,
-                    "the cache has %" PRId64 " pages of %" PRId64
-                    " slots, but with `slots` it must have under 2^31 in all",
-                    pages, page_slots);
-    d->page_slots = divisor_of((int)page_slots);
+    TRY(read_page_slots(args, ARGUMENT(args, slots), d));
     return read_token_integers(ARGUMENT(args, slots), d, &d->new_keys, &d->slots);
 }
 
@@ -224,18 +267,11 @@ static ak_status read_chosen_heads(const ak_decode_args *args, decode_problem *d
     return ak_read_integers(ARGUMENT(args, heads), size.samples, false, &d->chosen);
 }
 
-/* The first option of the call that goes by a token's position, or NULL. */
-static const char *positional_option(const ak_decode_args *args, const decode_problem *d) {
-    if (args->window_left.set || args->window_right.set) return "a window";
-    if (args->attention_chunk) return "attention_chunk";
-    if (args->ring) return "a ring";
-    if (has(&d->attention.alibi)) return "alibi_slopes";
-    return d->rotation.pairs && !d->rotation.by_token ? "rotary embedding by position" : NULL;
-}
-
 static ak_status read_tree(const ak_decode_args *args, decode_problem *d) {
     if (!given(ARGUMENT(args, tree_mask))) return AK_OK;
-    const char *excluded = positional_option(args, d);
+    const char *excluded = positional_option(args);
+    if (!excluded && d->rotation.pairs && !d->rotation.by_token)
+        excluded = "rotary embedding by position";
     if (excluded)
         return FAIL(AK_INVALID, "tree_mask excludes %s, since a draft's position is not its depth",
                     excluded);
@@ -253,11 +289,13 @@ static ak_status read_chunk_and_sms(const ak_decode_args *args, decode_problem *
 
 /* The options that decode has in common with attention go through attention's checks. */
 static ak_status read_options(const ak_decode_args *args, attention_problem *p) {
+    const ak_optional_float latent_scale = AK_SET((float)(1 / sqrt(p->head_size + p->v_head_size)));
+    const bool latent = given(ARGUMENT(args, qv)) && !args->scale.set;
     const ak_attention_args options = {.key_begin = args->key_begin,
                                        .causal = args->causal,
                                        .window_left = args->window_left,
                                        .window_right = args->window_right,
-                                       .scale = args->scale,
+                                       .scale = latent ? latent_scale : args->scale,
                                        .softcap = args->softcap,
                                        .alibi_slopes = args->alibi_slopes,
                                        .sinks = args->sinks,
@@ -271,6 +309,7 @@ ak_status ak_describe_decode(const ak_decode_args *given_args, ak_decode_args *a
     int capacity;
     TRY(ak_read_args(&ak_decode_fields, args, given_args));
     *d = (decode_problem){0};
+    TRY(check_key_slots_options(args));
     TRY(read_tensors(args, d, &capacity));
     TRY(read_new_tokens(args, d));
     TRY(read_options(args, &d->attention));

@@ -17,6 +17,10 @@ static ak_status read_tensors(const ak_window_attention_args *args, attention_pr
                                      .scale = args->scale};
     ak_attention_args unused;
     TRY(ak_describe_attention(&dense, &unused, p));
+    if (max_int(p->head_size, p->v_head_size) > AK_MAX_WINDOW_HEAD_SIZE)
+        return FAIL(AK_UNSUPPORTED,
+                    "q and v have head sizes %d and %d, but window attention takes 1 to %d",
+                    p->head_size, p->v_head_size, AK_MAX_WINDOW_HEAD_SIZE);
     if (p->keys.rows != p->queries.rows)
         return FAIL(AK_INVALID, "k has %d tokens, but must have q's %d", p->keys.rows,
                     p->queries.rows);

@@ -11,11 +11,11 @@ typedef struct {
     attention_problem attention;
 
     view new_k, new_v;
-    side new_keys; /* has offsets exactly if the queries have */
-    view slots;    /* optional; a row for each new key. The cache then has under 2^31 slots. */
-    divisor page_slots;
-    integers lengths; /* of each sample before the step; optional */
-    int length;       /* if there are no lengths */
+    side new_keys;      /* has offsets exactly if the queries have */
+    view slots;         /* optional; a row for each new key. The cache then has under 2^31 slots. */
+    divisor page_slots; /* with slots or key_slots */
+    integers lengths;   /* of each sample before the step; optional */
+    int length;         /* if there are no lengths */
     bool lengths_include_new;
     rotary rotation;
     integers chosen;  /* the subset of the query heads to compute */
@@ -23,6 +23,11 @@ typedef struct {
     view tree;        /* optional; a row for each query */
     divisor chunk;    /* attention_chunk, or zeroed */
     int free_sms;
+    view qv; /* optional; shaped like out. A product is then q . k + qv . v. */
+
+    /* Optional; a row for each query and a column for each entry. The cache then has under 2^31
+     * slots. A sample's "keys" are the entries, so keys.rows is their number. */
+    view key_slots;
 } decode_problem;
 
 /* What a sample brings to the step. */
@@ -194,8 +199,7 @@ INLINE fault find_step(const decode_problem *d, int sample, decode_step *step) {
 
 /* An entry of `slots` or `tree`. */
 INLINE int64_t token_integer(const view *v, int sample, int row) {
-    const char *at = view_at(v, sample, 0, row, 0);
-    return v->dtype == AK_I64 ? *(const int64_t *)at : *(const int32_t *)at;
+    return integer_in(v, sample, 0, row, 0);
 }
 
 /* ---- What a query sees ---- */
@@ -222,13 +226,15 @@ INLINE bool is_draft_hidden(uint64_t hidden, int draft) {
     return (unsigned)draft < 64 && hidden >> draft & 1;
 }
 
-/* ---- Where new keys go ---- */
+/* ---- Slots ---- */
 
-/* Of a valid sample's new key. Its page is -1 if its slot says that it goes nowhere. */
-INLINE key_place place_new_key(const decode_problem *d, const decode_step *step, int token) {
-    const int sample = step->s.sample;
-    if (!has(&d->slots)) return place_key(&d->attention.cache, sample, step->at.cached + token);
-    const int64_t slot = token_integer(&d->slots, sample, step->tokens.keys.begin + token);
+/* A negative one is valid, and names nothing. */
+INLINE bool is_slot_valid(const decode_problem *d, int64_t slot) {
+    return slot < (int64_t)d->attention.cache.pages * d->page_slots.value;
+}
+
+/* Of a valid slot. Its page is -1 if it is negative. */
+INLINE key_place place_slot(const decode_problem *d, int64_t slot) {
     key_place at = {-1, 0};
     if (slot < 0) return at;
     at.page = quotient((int)slot, d->page_slots);
@@ -236,14 +242,33 @@ INLINE key_place place_new_key(const decode_problem *d, const decode_step *step,
     return at;
 }
 
+/* An entry of a query's list in key_slots. */
+INLINE int64_t listed_slot(const decode_problem *d, int sample, int query, int entry) {
+    return integer_in(&d->key_slots, sample, 0, query, entry);
+}
+
+/* Its page is -1 if the entry is negative, and so skipped, or is not valid. */
+INLINE key_place place_listed_key(const decode_problem *d, int sample, int query, int entry) {
+    const int64_t slot = listed_slot(d, sample, query, entry);
+    return place_slot(d, is_slot_valid(d, slot) ? slot : -1);
+}
+
+/* ---- Where new keys go ---- */
+
+/* Of a valid sample's new key. Its page is -1 if its slot says that it goes nowhere. */
+INLINE key_place place_new_key(const decode_problem *d, const decode_step *step, int token) {
+    const int sample = step->s.sample;
+    if (!has(&d->slots)) return place_key(&d->attention.cache, sample, step->at.cached + token);
+    return place_slot(d, token_integer(&d->slots, sample, step->tokens.keys.begin + token));
+}
+
 /* Checks the slot of every `stride`th new key, from the `first`th on. */
 INLINE bool slots_are_valid(const decode_problem *d, const decode_step *step, int first,
                             int stride) {
     if (!has(&d->slots)) return true;
-    const int64_t slots = (int64_t)d->attention.cache.pages * d->page_slots.value;
     bool valid = true;
     for (int row = step->tokens.keys.begin + first; row < step->tokens.keys.end; row += stride)
-        valid &= token_integer(&d->slots, step->s.sample, row) < slots;
+        valid &= is_slot_valid(d, token_integer(&d->slots, step->s.sample, row));
     return valid;
 }
 

@@ -133,8 +133,9 @@ typedef struct {
     /* Only a decode step knows of these, and adds them. */                                        \
     X(FEATURE_HEAD_SUBSET, "a subset of the heads", false)                                         \
     X(FEATURE_RAGGED_STEP, "q_offsets", false)                                                     \
-    X(FEATURE_SLOTS, "slots", false)                                                               \
-    X(FEATURE_NEW_IN_LENGTHS, "lengths_include_new", false)                                        \
+    X(FEATURE_SLOTS, "slots or lengths_include_new", false)                                        \
+    X(FEATURE_QV, "qv", false)                                                                     \
+    X(FEATURE_KEY_SLOTS, "key_slots", false)                                                       \
     X(FEATURE_TREE, "tree_mask", false)                                                            \
     X(FEATURE_ATTENTION_CHUNK, "attention_chunk", false)                                           \
     X(FEATURE_UNALIGNED_CACHE, "a cache in a layout that needs repacking", false)                  \
@@ -147,6 +148,8 @@ typedef struct {
 
 enum { FEATURE_LIST(FEATURE_INDEX) };
 enum { FEATURE_LIST(FEATURE_BIT) };
+/* An enum has room for 31 bits, and every kernel takes both of these or neither. */
+enum { FEATURE_NEW_IN_LENGTHS = FEATURE_SLOTS };
 typedef unsigned feature_set;
 
 INLINE feature_set features_of(const attention_problem *p) { return 0 FEATURE_LIST(ADD_FEATURE); }

@@ -21,6 +21,11 @@ INLINE float view_float(const view *v, int sample, int head, int row, int column
     return load_float(view_at(v, sample, head, row, column), v->dtype);
 }
 
+INLINE int64_t integer_in(const view *v, int sample, int head, int row, int column) {
+    const char *at = view_at(v, sample, head, row, column);
+    return v->dtype == AK_I64 ? *(const int64_t *)at : *(const int32_t *)at;
+}
+
 /* Whether no two of a matrix's elements share memory, so that a copy takes no more of it. */
 INLINE bool has_distinct_elements(const view *v, int rows, int columns) {
     const int64_t down = max_i64(v->row_stride, -v->row_stride);

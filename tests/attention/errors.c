@@ -57,7 +57,7 @@ static void refuse_bad_tensors(stage *s, const ak_attention_args *good,
     REFUSE(a.out.shape[3] = 4, "out has shape");
     REFUSE(a.lse.shape[2] = 4, "lse has shape");
     REFUSE(a.q.shape[3] = 0, "q has head size 0");
-    REFUSE_WITH(AK_UNSUPPORTED, a.v.shape[3] = 257, "v has head size 257");
+    REFUSE_WITH(AK_UNSUPPORTED, a.v.shape[3] = 513, "v has head size 513");
     REFUSE_WITH(AK_UNSUPPORTED, a.k.shape[1] = AK_MAX_LENGTH + 1, "an axis is limited");
 }
 

@@ -179,7 +179,7 @@ static void refuse_bad_arguments(const test *t) {
         REFUSE(forward, args.part_count = 0, AK_INVALID, "part_count is 0");
         REFUSE(forward, args.part_count = 33, AK_UNSUPPORTED, "part_count is 33");
         REFUSE(forward, args.parts = NULL, AK_INVALID, "parts is NULL");
-        REFUSE(forward, parts[0].out.shape[3] = 257, AK_UNSUPPORTED, "head size 257");
+        REFUSE(forward, parts[0].out.shape[3] = 513, AK_UNSUPPORTED, "head size 513");
         REFUSE(forward, parts[1].out.shape[1] = 2, AK_INVALID, "parts[1].out has shape");
         REFUSE(forward, parts[1].lse = (ak_tensor){0}, AK_INVALID, "parts[1].lse is required");
         REFUSE(forward, args.merged.lse.dtype = AK_F16, AK_INVALID, "merged.lse has dtype");

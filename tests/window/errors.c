@@ -36,6 +36,8 @@ static void refuse_bad_arguments(const test *t) {
         REFUSE(window_forward, args.grids.shape[0] = 1, AK_INVALID, "grids has shape (1, 4)");
         REFUSE(window_forward, args.grids.dtype = AK_F32, AK_INVALID, "grids has dtype");
         REFUSE(window_forward, args.k.shape[1] = args.v.shape[1] = 19, AK_INVALID, "k has 19");
+        REFUSE(window_forward, args.v.shape[3] = args.out.shape[3] = 257, AK_UNSUPPORTED,
+               "and 257, but window attention takes 1 to 256");
         REFUSE(window_forward, args.v.shape[1] = 19, AK_INVALID, "v has shape");
         REFUSE(window_forward, args.k.dtype = AK_BF16, AK_INVALID, "k has dtype");
         REFUSE(window_forward, args.out = args.v, AK_INVALID, "overlaps v");

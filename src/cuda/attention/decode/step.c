@@ -39,7 +39,8 @@ static feature_set step_features(const decode_problem *d) {
            (is_ragged(d) ? FEATURE_RAGGED_STEP : 0) | (has(&d->slots) ? FEATURE_SLOTS : 0) |
            (d->lengths_include_new ? FEATURE_NEW_IN_LENGTHS : 0) |
            (has(&d->tree) && p->queries.max_length <= tree_capacity(d) ? FEATURE_TREE : 0) |
-           (d->chunk.value ? FEATURE_ATTENTION_CHUNK : 0);
+           (d->chunk.value ? FEATURE_ATTENTION_CHUNK : 0) | (has(&d->qv) ? FEATURE_QV : 0) |
+           (has(&d->key_slots) ? FEATURE_KEY_SLOTS : 0);
 }
 
 static ak_status check_8_bit(const attention_problem *p) {
