@@ -70,8 +70,7 @@ ak_status ak_cpu_attention_backward(const attention_problem *p, const attention_
 ak_status ak_cpu_decode(const decode_problem *d, ak_call *call) {
     const cpu_kernels *kernels;
     const feature_set others =
-        (features_of(&d->attention) & ~(DECODE_FEATURES | FEATURE_8_BIT | FEATURE_VARLEN_Q)) |
-        (has(&d->qv) ? FEATURE_QV : 0) | (has(&d->key_slots) ? FEATURE_KEY_SLOTS : 0);
+        features_of(&d->attention) & ~(DECODE_FEATURES | FEATURE_8_BIT | FEATURE_VARLEN_Q);
     if (others) return FAIL(AK_UNSUPPORTED, "a CPU cannot decode with %s", feature_name(others));
     TRY(choose_kernels(&kernels));
     return kernels->decode(d, call);

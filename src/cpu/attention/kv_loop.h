@@ -25,6 +25,7 @@ typedef struct {
     matrix k_buffer, v_buffer;
     matrix pairs; /* of the summed rows, if uses_pairs: an even key and the next */
     prefetch_list *prefetches;
+    const key_place *listed; /* optional: where each key is, in place of the cache's map */
 
     const sequence *s;
     int kv_head;
@@ -51,6 +52,7 @@ INLINE void take_kv_loop(kv_loop *kv, arena *from, const attention_problem *p,
     kv->pairs = take_rows(from, uses_pairs(p) && summed ? KV_BLOCK / 2 : 0,
                           max_int(p->head_size, p->v_head_size));
     kv->prefetches = take(from, sizeof(prefetch_list));
+    kv->listed = NULL;
 }
 
 /* Without keys there is one empty block, so that every loop has a first and a last. */
@@ -64,14 +66,25 @@ INLINE void start_kv_loop(kv_loop *kv, const sequence *s, int kv_head, range key
     kv->last = false;
 }
 
+INLINE key_place place_in_loop(const kv_loop *kv, int key) {
+    return kv->listed ? kv->listed[key]
+                      : place_key(&kv->p->cache, kv->s->sample, kv->s->k_start + key);
+}
+
+/* How many of these keys, from the first on, are in neighbouring rows. */
+INLINE int neighbouring_keys(const kv_loop *kv, range keys) {
+    return kv->listed ? 1 : keys_in_page(&kv->p->cache, keys);
+}
+
 /* Where a key's row is in a tensor shaped like k. */
 INLINE char *key_row(const kv_loop *kv, const view *v, int key) {
-    return cache_row(&kv->p->cache, v, kv->s->sample, kv->kv_head, kv->s->k_start + key);
+    const key_place at = place_in_loop(kv, key);
+    return view_at(v, at.page, kv->kv_head, at.row, 0);
 }
 
 static void prefetch_keys(const kv_loop *kv, const view *v, range keys, int width) {
-    const int rows = keys_in_page(&kv->p->cache, keys);
-    queue_prefetch(kv->prefetches, v, key_row(kv, v, keys.begin), rows, width);
+    queue_prefetch(kv->prefetches, v, key_row(kv, v, keys.begin), neighbouring_keys(kv, keys),
+                   width);
 }
 
 INLINE range block_after(const kv_loop *kv) {
@@ -118,21 +131,20 @@ static bool next_kv_block(kv_loop *kv) {
 static bool reads_in_place(const kv_loop *kv, const kv_tensor *t) {
     const view *v = t->rows;
     if (!is_source(v, t->width) || t->chunk_stride || t->scale ||
-        keys_in_page(&kv->p->cache, kv->block) < length_of(kv->block))
+        neighbouring_keys(kv, kv->block) < length_of(kv->block))
         return false;
     if (uses_pairs(kv->p)) return v->row_stride % (int64_t)sizeof(float) == 0;
     return v->dtype == AK_F32 ? kv->readers <= PANEL : suits_dots(kv->readers, t->width);
 }
 
 static source pack_kv_rows(const kv_loop *kv, kv_tensor t, matrix buffer) {
-    const key_map *cache = &kv->p->cache;
     range left = kv->block;
     if (reads_in_place(kv, &t))
         return (source){key_row(kv, t.rows, left.begin), t.rows->row_stride, t.rows->dtype};
     for (int rows; !is_empty(left); left.begin += rows) {
-        rows = keys_in_page(cache, left);
+        rows = neighbouring_keys(kv, left);
         pack_cache_rows(rows_from(buffer, left.begin - kv->block.begin), &t, kv->kv_head,
-                        place_key(cache, kv->s->sample, kv->s->k_start + left.begin), rows);
+                        place_in_loop(kv, left.begin), rows);
     }
     return uses_pairs(kv->p) ? pair_columns(buffer, buffer, length_of(kv->block), t.width)
                              : source_of(buffer);

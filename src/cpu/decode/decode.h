@@ -1,10 +1,12 @@
 /* A decode step: appends the new tokens of all samples, and then attends. Each sample takes the
  * few-query kernel or the forward, by its own number of queries. The two kernels' tasks share one
- * queue, in which the forward's come first, since they are the longer. */
+ * queue, in which the forward's come first, since they are the longer. A step with key_slots is
+ * sparse.h's. */
 #pragma once
 
 #include "cpu/attention/forward.h"
 #include "cpu/decode/append.h"
+#include "cpu/decode/sparse.h"
 #include "cpu/decode/split_kv.h"
 
 typedef struct {
@@ -18,7 +20,7 @@ static void plan_step(step_job *job, const decode_problem *d, ak_call *call) {
     job->few = plan_few_queries(d, call);
     job->forward = (forward_job){0};
     if (are_few_queries(p, p->queries.max_length)) return;
-    job->forward = plan_forward(p, call);
+    job->forward = plan_forward(p, &d->qv, call);
     job->long_samples = ak_reserve(call, sizeof(sequence) * p->samples);
 }
 
@@ -82,6 +84,7 @@ static void clear_unowned_rows(const attention_problem *p) {
 }
 
 static ak_status decode(const decode_problem *d, ak_call *call) {
+    if (has(&d->key_slots)) return sparse_decode(d, call);
     const append_job append = plan_append(d, call);
     decode_problem rotated;
     if (has(&append.rotated_q)) {

@@ -5,7 +5,9 @@
  *
  * with GEMVs that read the cache in the order of bundles.h. The panel takes the rows of several KV
  * heads, which fills the softmax's lanes. Between the products it runs the forward's own code.
- * splits.h divides the keys and the heads among tasks. */
+ * splits.h divides the keys and the heads among tasks.
+ *
+ * qv adds scale * V QV^T to S. P V then finds the span's V in the L2 cache. */
 #pragma once
 
 #include "cpu/attention/forward.h"
@@ -23,18 +25,26 @@ typedef struct {
     size_t scratch_bytes; /* of a task */
 } few_job;
 
+/* One of a span's products. */
+typedef struct {
+    const kv_tensor *x;
+    matrix tile; /* the scores that it makes, or the weights that it takes */
+    matrix rows; /* the queries, or the sums */
+    bundle_list list;
+} few_product;
+
 typedef struct {
     softmax_state state[PANEL / LANES];
     const few_job *job;
     split_task place;
     panel n;
     int heads[PANEL], head_count; /* the panel's KV heads that are chosen to run */
-    matrix q, scores, dropout;
-    matrix span_out, out; /* over a span, which keeps the sums' chains short, and over the split */
+    few_product qk, qv, pv;       /* pv sums over one span, which keeps the chains short */
+    matrix dropout;
+    matrix out;               /* over the split */
     matrix repeated_q, terms; /* for chunked K */
     source buffer;            /* for rows of the cache that cannot be read in place */
-    bundle_list k_bundles, v_bundles;
-    range span; /* that k_bundles lists */
+    range span;               /* that qk lists */
 } few_task;
 
 INLINE void take_few_scratch(few_task *t, arena *from) {
@@ -44,10 +54,12 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     const int most_head_rows = (plan->queries.end - 1) * p->group;
     const int rows = min_int(most_heads * most_head_rows, PANEL);
     const bool chunked = has_chunked_gemv(p);
-    t->q = take_rows(from, rows, QUERY_PITCH);
-    t->scores = take_lanes(from, SPAN_KEYS, vectors_for(rows) * LANES);
+    t->qk.x = &t->job->k;
+    t->qv.x = t->pv.x = &t->job->v;
+    t->qk.rows = take_rows(from, rows, QUERY_PITCH);
+    t->qk.tile = take_lanes(from, SPAN_KEYS, vectors_for(rows) * LANES);
     t->dropout = take_tile(from, p->dropout_seed ? KV_BLOCK : 0);
-    t->span_out = take_rows(from, rows, p->v_head_size);
+    t->pv.rows = take_rows(from, rows, p->v_head_size);
     t->out = take_rows(from, rows, p->v_head_size);
     t->repeated_q = take_rows(from, chunked ? rows : 0, QUERY_PITCH);
     t->terms = take_rows(from, chunked ? piece_passes(most_head_rows) : 0,
@@ -57,8 +69,12 @@ INLINE void take_few_scratch(few_task *t, arena *from) {
     t->buffer = (source){take(from, stride * BATCH_BUNDLES * STREAMS), stride, dtype};
     /* A key takes one row of a bundle, or in pieces up to four. */
     const size_t bundles = (size_t)most_heads * SPAN_KEYS / STREAMS * (chunked ? 4 : 1) + MOST_LEAD;
-    t->k_bundles.bundles = take(from, bundles * sizeof(bundle));
-    t->v_bundles.bundles = take(from, bundles * sizeof(bundle));
+    t->qk.list.bundles = take(from, bundles * sizeof(bundle));
+    t->pv.list.bundles = take(from, bundles * sizeof(bundle));
+    if (!has(&t->job->d->qv)) return;
+    t->qv.rows = take_rows(from, rows, QUERY_PITCH);
+    t->qv.tile = take_lanes(from, SPAN_KEYS, vectors_for(rows) * LANES);
+    t->qv.list.bundles = take(from, bundles * sizeof(bundle));
 }
 
 /* Lanes go by KV head, then query, then the head within its group. */
@@ -106,7 +122,9 @@ static void find_rows(const few_task *t, const view *v, range keys, const char *
     }
 }
 
-static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bundle_list *list) {
+static void list_bundles(const few_task *t, few_product *product, range keys) {
+    const kv_tensor *x = product->x;
+    bundle_list *list = &product->list;
     const attention_problem *p = t->n.p;
     const char *starts[SPAN_KEYS];
     const int *heads = t->heads, head_count = t->head_count;
@@ -120,7 +138,7 @@ static void list_bundles(const few_task *t, const kv_tensor *x, range keys, bund
                         t->terms);
         return;
     }
-    const matrix tile = t->scores, rows = x == &t->job->k ? t->q : t->span_out;
+    const matrix tile = product->tile, rows = product->rows;
     *list = (bundle_list){list->bundles, head_count * quarter, quarter * tile.pitch, false};
     const bool heads_inside = t->job->plan.heads_inside;
     const int64_t step = heads_inside ? head_count : 1;
@@ -150,12 +168,13 @@ static bundle gather_bundle(source buffer, const kv_tensor *x, bundle b) {
     return b;
 }
 
-/* Q K^T or P V over the span. Its last bundles prefetch the first of `next`. */
-static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_list *list,
-                          const bundle_list *next) {
+/* A product's last bundles prefetch the first of the next. */
+static void multiply_span(const few_task *t, const few_product *product, const few_product *next) {
+    const kv_tensor *x = product->x;
+    const bundle_list *list = &product->list;
     const view *v = x->rows;
     const ak_dtype dtype = t->buffer.dtype;
-    const bool is_k = x == &t->job->k;
+    const bool makes_scores = product != &t->pv;
     const bool in_place =
         list->chunked || (v->column_stride == dtype_bytes(v->dtype) && x->width >= LANES &&
                           !x->chunk_stride && v->dtype == dtype);
@@ -163,7 +182,7 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
         list->chunked ? PIECE_KEYS * VECTOR_BYTES : x->width * dtype_bytes(v->dtype);
     const int lead = max_int(lead_for(row_bytes), in_place ? 1 : 2 * BATCH_BUNDLES);
     if (!list->count) return;
-    link_lists(list, next, lead);
+    link_lists(list, &next->list, lead);
     gemv_args m = {list->bundles,
                    list->bundles + lead,
                    list->count,
@@ -172,16 +191,16 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
                    dtype,
                    t->place.sample.head_rows,
                    t->n.p->scale,
-                   t->span_out.pitch};
+                   t->pv.rows.pitch};
     if (list->chunked) {
         m.count /= t->head_count;
         for (int h = 0; h < t->head_count; h++, m.bundles += m.count, m.later += m.count)
-            gemv_qk_chunked(&m, lanes_from(t->scores, t->heads[h] * m.rows), t->terms,
+            gemv_qk_chunked(&m, lanes_from(product->tile, t->heads[h] * m.rows), t->terms,
                             length_of(t->span));
         return;
     }
-    const bool paired = is_k && has_paired_qk(t->n.p);
-    const bool one_pass = !is_k || m.rows <= (paired ? MOST_PAIRED_ROWS : MOST_QK_ROWS);
+    const bool paired = makes_scores && has_paired_qk(x);
+    const bool one_pass = !makes_scores || m.rows <= (paired ? MOST_PAIRED_ROWS : MOST_QK_ROWS);
     const int batch = in_place && one_pass ? list->count : BATCH_BUNDLES;
     for (int first = 0; first < list->count; first += batch, m.later += batch) {
         bundle gathered[BATCH_BUNDLES];
@@ -192,7 +211,7 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
                 gather_bundle(source_from(t->buffer, i * STREAMS), x, list->bundles[first + i]);
         if (paired)
             gemv_qk_paired(&m);
-        else if (is_k)
+        else if (makes_scores)
             gemv_qk(&m);
         else
             gemv_pv(&m);
@@ -200,7 +219,8 @@ static void multiply_span(const few_task *t, const kv_tensor *x, const bundle_li
 }
 
 /* Applies the scales of an 8-bit cache, which the GEMVs leave out, to the scores or the weights. */
-static void scale_keys(const few_task *t, const kv_tensor *x) {
+static void scale_keys(const few_task *t, const few_product *product) {
+    const kv_tensor *x = product->x;
     static const float one = 1;
     static const view absent = {.data = (char *)&one};
     if (!x->scale) return;
@@ -209,7 +229,7 @@ static void scale_keys(const few_task *t, const kv_tensor *x) {
     find_rows(t, scales, t->span, starts);
     const float factor = gathered_scale(x->rows->dtype);
     const int rows = t->place.sample.head_rows, count = length_of(t->span);
-    const matrix tile = t->scores;
+    const matrix tile = product->tile;
     ivec lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (int head = 0, first = 0; head < t->place.heads; head++, first += rows) {
@@ -226,30 +246,48 @@ static void scale_keys(const few_task *t, const kv_tensor *x) {
     }
 }
 
-/* Lays a query out for each form of Q K^T that may read it. */
-static void load_query(const few_task *t, int row) {
-    const attention_problem *p = t->n.p;
-    float *query = row_of(t->q, row);
-    load_row(query, &p->q, panel_row(&t->n, &p->q, row), p->head_size, 1);
-    if (has_chunked_gemv(p))
-        repeat_chunks(row_of(t->repeated_q, row), query, p->head_size, p->k.dtype);
-    if (has_paired_qk(p))
-        pair_query(rows_from(t->q, row), row % t->place.sample.head_rows, p->head_size);
+/* Lays a query out for each form of the product that may read it. */
+static void load_query(const few_task *t, const few_product *product, const view *q, int row) {
+    const kv_tensor *x = product->x;
+    float *query = row_of(product->rows, row);
+    load_row(query, q, panel_row(&t->n, q, row), x->width, 1);
+    if (x->chunk_stride && has_chunked_gemv(t->n.p))
+        repeat_chunks(row_of(t->repeated_q, row), query, x->width, x->rows->dtype);
+    if (has_paired_qk(x))
+        pair_query(rows_from(product->rows, row), row % t->place.sample.head_rows, x->width);
     else
-        open_overlap(query, p->head_size);
+        open_overlap(query, x->width);
+}
+
+static void start_scores(const few_task *t, const few_product *product, const view *q) {
+    clear_rows(product->tile, min_int(SPAN_KEYS, length_of(t->place.keys)));
+    for (int row = 0; row < t->n.rows; row++) load_query(t, product, q, row);
 }
 
 static void start_few_task(few_task *t, int64_t task) {
-    const few_job *job = t->job;
-    ak_find_split_task(job->d, &job->plan, task, &t->place);
+    const decode_problem *d = t->job->d;
+    ak_find_split_task(d, &t->job->plan, task, &t->place);
     place_few_panel(t);
     t->span = span_from(t, t->place.keys.begin);
     if (is_empty(t->span)) return;
-    t->scores.pitch = t->n.lanes;
-    list_bundles(t, &job->k, t->span, &t->k_bundles);
-    clear_rows(t->scores, min_int(SPAN_KEYS, length_of(t->place.keys)));
-    clear_rows(t->span_out, t->n.rows);
-    for (int row = 0; row < t->n.rows; row++) load_query(t, row);
+    t->qk.tile.pitch = t->qv.tile.pitch = t->n.lanes;
+    t->pv.tile = t->qk.tile;
+    list_bundles(t, &t->qk, t->span);
+    clear_rows(t->pv.rows, t->n.rows);
+    start_scores(t, &t->qk, &d->attention.q);
+    if (has(&d->qv)) start_scores(t, &t->qv, &d->qv);
+}
+
+/* Leaves the span's scaled products in the tile that qk and pv share. */
+static void score_span(few_task *t) {
+    list_bundles(t, &t->pv, t->span);
+    multiply_span(t, &t->qk, &t->pv);
+    scale_keys(t, &t->qk);
+    if (!has(&t->job->d->qv)) return;
+    list_bundles(t, &t->qv, t->span);
+    multiply_span(t, &t->qv, &t->pv);
+    scale_keys(t, &t->qv);
+    add_rows(t->qk.tile, t->qv.tile, length_of(t->span), t->n.lanes);
 }
 
 /* Attends to t->span, and moves it on. */
@@ -259,16 +297,14 @@ static void step_few_queries(few_task *t) {
     const kv_span span = {.keys = t->span, .count = length_of(t->span), .masked = has(&n->p->mask)};
     const range next = span_from(t, t->span.end);
     float rescale[PANEL];
-    list_bundles(t, &job->v, t->span, &t->v_bundles);
-    multiply_span(t, &job->k, &t->k_bundles, &t->v_bundles);
-    scale_keys(t, &job->k);
-    products_to_weights(n, &span, t->scores, &t->dropout, t->state, rescale);
-    scale_keys(t, &job->v);
-    clear_rows(rows_from(t->scores, span.count), -span.count & (STREAMS - 1));
-    list_bundles(t, &job->k, next, &t->k_bundles);
-    multiply_span(t, &job->v, &t->v_bundles, &t->k_bundles);
+    score_span(t);
+    products_to_weights(n, &span, t->pv.tile, &t->dropout, t->state, rescale);
+    scale_keys(t, &t->pv);
+    clear_rows(rows_from(t->pv.tile, span.count), -span.count & (STREAMS - 1));
+    list_bundles(t, &t->qk, next);
+    multiply_span(t, &t->pv, &t->qk);
     for (int row = 0; row < n->rows; row++) {
-        float *out = row_of(t->out, row), *added = row_of(t->span_out, row);
+        float *out = row_of(t->out, row), *added = row_of(t->pv.rows, row);
         for (int i = 0; i < job->v.width; i += LANES) {
             vec_store(out + i,
                       vec_fma(vec_load(out + i), vec_of(rescale[row]), vec_load(added + i)));

@@ -6,15 +6,16 @@
  * repeated. Then only four lanes make a score. */
 #pragma once
 
+#include "cpu/attention/kv_source.h"
 #include "cpu/decode/gemv.h"
 
 #define CHUNK_ROWS (LANES / 4) /* the queries in a vector */
 #define MOST_PAIRED_ROWS (LANES == 4 ? 4 : 8)
 
 /* A row below LANES is read from a padded copy, and so is left to gemv.h. */
-INLINE bool has_paired_qk(const attention_problem *p) {
-    return BF16_DOTS && p->k.dtype == AK_BF16 && p->head_size % (VECTOR_BYTES / 2) == 0 &&
-           p->head_size >= LANES;
+INLINE bool has_paired_qk(const kv_tensor *x) {
+    return BF16_DOTS && x->rows->dtype == AK_BF16 && x->width % (VECTOR_BYTES / 2) == 0 &&
+           x->width >= LANES;
 }
 
 /* Moves the floats in q's first row, which is row `row` of a KV head, to their place as bf16.

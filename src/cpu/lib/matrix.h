@@ -57,6 +57,10 @@ INLINE void add_row(float *to, const float *from, int width) {
     for (int i = 0; i < width; i += LANES) vec_store(to + i, vec_load(to + i) + vec_load(from + i));
 }
 
+INLINE void add_rows(matrix to, matrix from, int rows, int width) {
+    for (int row = 0; row < rows; row++) add_row(row_of(to, row), row_of(from, row), width);
+}
+
 /* LANES columns of m from `column` on, each as a vector. Lanes past `rows` repeat the last row. */
 INLINE void load_columns(vec columns[LANES], matrix m, int rows, int column) {
     UNROLL
