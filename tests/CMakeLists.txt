@@ -39,15 +39,18 @@ add_executable(attnkit_tests
   attention/random.c
   attention/runtime.c
   attention/single_mods.c
+  attention/wide.c
   core/dropout.c
   core/element.c
   cpu/balance.c
   decode/cases.c
   decode/eight_bit.c
   decode/errors.c
+  decode/latent.c
   decode/random.c
   decode/runtime.c
   decode/serving.c
+  decode/wide.c
   faults/runtime.c
   jagged/cases.c
   jagged/errors.c

@@ -9,6 +9,7 @@ static void add_tests(void) {
     add_attention_single_mod_cases();
     add_attention_by_distance_cases();
     add_attention_cases();
+    add_attention_wide_cases();
     add_attention_numerics_tests();
     add_attention_far_tests();
     add_attention_error_tests();
@@ -16,6 +17,8 @@ static void add_tests(void) {
     add_decode_cases();
     add_decode_serving_tests();
     add_decode_8_bit_tests();
+    add_decode_wide_cases();
+    add_decode_latent_tests();
     add_decode_runtime_tests();
     add_decode_error_tests();
     add_decode_random_tests();

@@ -79,8 +79,8 @@ static attention_case draw_problem(void) {
     attention_case c = {.b = one_in(50) ? NONE : between(1, 2 * breadth - 1)};
     c.hk = between(1, (breadth + 1) / 2);
     c.h = c.hk * (one_in(2) ? 1 : between(2, breadth + 1));
-    c.d = random_head_size();
-    c.dv = one_in(5) ? random_head_size() : c.d;
+    c.d = random_head_size(AK_MAX_HEAD_SIZE);
+    c.dv = one_in(5) ? random_head_size(AK_MAX_HEAD_SIZE) : c.d;
 
     const bool packed_queries = one_in(2), packed_keys = packed_queries != one_in(6);
     if (packed_queries || packed_keys) c.limit = random_window(longest);

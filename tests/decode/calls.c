@@ -12,7 +12,7 @@ static void narrow(ak_tensor *t, int axis, int step, int steps) {
 static ak_decode_args args_of_step(const decode_calls *calls, int step) {
     ak_decode_args args = calls->args;
     if (calls->steps == 1) return args;
-    ak_tensor *const by_token[] = {&args.q, &args.k, &args.v, &args.out, &args.lengths};
+    ak_tensor *const by_token[] = {&args.q, &args.qv, &args.k, &args.v, &args.out, &args.lengths};
     for (int i = 0; i < LENGTH(by_token); i++) narrow(by_token[i], 1, step, calls->steps);
     narrow(&args.lse, 2, step, calls->steps);
     args.lengths.rank = 1;
@@ -58,29 +58,46 @@ static void repack(array rows, array chunks, bool to_chunks) {
     }
 }
 
-static ak_tensor stage_8_bits(stage *s, const cache_format *f, array values, layout order,
-                              ak_tensor *scale) {
-    const stored_rows stored = store_rows(f, values);
-    *scale = f->kind == BY_SLOT
-                 ? stage_input(s, stored.scales, AK_F32, "srh", order)
-                 : stage_input(s, f->fixed, AK_F32, f->kind == SCALAR ? "" : "h", order);
-    return stage_input(s, stored.codes, f->dtype, "srhc", order);
+/* Two tensors that are like keys and values. The case says whether they share their rows. */
+typedef struct {
+    ak_tensor k, v;
+} tensor_pair;
+
+static tensor_pair stage_pair(stage *s, const decode_case *c, array k, array v, ak_dtype dtype,
+                              const char *axes, layout order) {
+    if (!c->joined || !v.data) {
+        const ak_tensor first = stage_input(s, k, dtype, axes, order);
+        return (tensor_pair){first, stage_input(s, v, dtype, axes, order)};
+    }
+    const ak_tensor rows = stage_input(s, side_by_side(v, k), dtype, axes, order);
+    const int last = rows.rank - 1;
+    tensor_pair parts = {rows, rows};
+    parts.k.shape[last] = c->d;
+    parts.v.shape[last] = c->dv;
+    parts.k.data = (char *)rows.data + c->dv * rows.strides[last] * element_bytes(dtype);
+    return parts;
+}
+
+static ak_tensor stage_scale(stage *s, const cache_format *f, stored_rows stored, layout order) {
+    return f->kind == BY_SLOT
+               ? stage_input(s, stored.scales, AK_F32, "srh", order)
+               : stage_input(s, f->fixed, AK_F32, f->kind == SCALAR ? "" : "h", order);
 }
 
 static void stage_caches(stage *s, const decode_fixture *t, decode_calls *calls) {
-    const ak_dtype dtype = dtype_of(t->precision);
+    const ak_dtype dtype = t->c.cache ? t->c.cache : dtype_of(t->precision);
     const layout order = t->c.cache_layout;
-    if (t->c.cache) {
-        ak_decode_args *a = &calls->args;
-        a->k_cache = calls->k_rows = stage_8_bits(s, &t->k_format, t->k_cache, order, &a->k_scale);
-        a->v_cache = stage_8_bits(s, &t->v_format, t->v_cache, order, &a->v_scale);
+    if (!t->c.packed_k) {
+        const stored_rows k = store_rows(&t->k_format, t->k_cache);
+        const stored_rows v = store_rows(&t->v_format, t->v_cache);
+        const tensor_pair caches = stage_pair(s, &t->c, k.codes, v.codes, dtype, "srhc", order);
+        calls->args.k_cache = calls->k_rows = caches.k;
+        calls->args.v_cache = caches.v;
+        calls->args.k_scale = stage_scale(s, &t->k_format, k, order);
+        calls->args.v_scale = stage_scale(s, &t->v_format, v, order);
         return;
     }
     calls->args.v_cache = stage_input(s, t->v_cache, dtype, "srhc", order);
-    if (!t->c.packed_k) {
-        calls->args.k_cache = calls->k_rows = stage_input(s, t->k_cache, dtype, "srhc", order);
-        return;
-    }
     const int *shape = t->k_cache.shape, width = 16 / element_bytes(dtype), count = t->c.d / width;
     const array chunks = zeros(shape[SAMPLES], shape[HEADS], shape[ROWS] * count, width);
     repack(t->k_cache, chunks, true);
@@ -128,14 +145,37 @@ static array passed_lengths(const decode_fixture *t) {
 static void stage_tokens(stage *s, const decode_fixture *t, ak_decode_args *args) {
     const decode_case *c = &t->c;
     const ak_dtype dtype = dtype_of(t->precision);
-    args->q = stage_input(s, t->q, dtype, token_axes(t), c->layout);
-    if (c->ln) args->k = stage_input(s, t->k, dtype, token_axes(t), c->layout);
-    if (c->ln) args->v = stage_input(s, t->v, dtype, token_axes(t), c->layout);
+    const tensor_pair queries = stage_pair(s, c, t->q, t->qv, dtype, token_axes(t), c->layout);
+    args->q = queries.k;
+    args->qv = queries.v;
+    if (c->ln) {
+        const tensor_pair fresh = stage_pair(s, c, t->k, t->v, dtype, token_axes(t), c->layout);
+        args->k = fresh.k;
+        args->v = fresh.v;
+    }
     args->out = stage_output(s, t->out.exact, dtype, token_axes(t), c->layout);
     args->lse = stage_output(s, t->lse.exact, AK_F32, lse_axes(t), c->layout);
     if (!c->fault) return;
     stage_clear(s, args->out);
     stage_clear(s, args->lse);
+}
+
+static void stage_table(stage *s, const decode_fixture *t, ak_dtype integer, ak_decode_args *args) {
+    const decode_case *c = &t->c;
+    const array lengths = passed_lengths(t);
+    if (c->host_length)
+        args->length = (ak_optional_int)AK_SET(length_of(t, 0));
+    else
+        args->lengths = stage_input(s, lengths, integer, c->steps > 1 ? "sr" : "s", c->layout);
+    args->page_table = stage_input(s, t->page_table, integer, c->indexed ? "s" : "sr", c->layout);
+}
+
+static void stage_lists(stage *s, const decode_fixture *t, ak_dtype integer, ak_decode_args *args) {
+    if (t->c.host_length)
+        args->length = (ak_optional_int)AK_SET(counted_entries(t, 0));
+    else
+        args->lengths = stage_input(s, listed(t->c.counted), integer, "s", t->c.layout);
+    args->key_slots = stage_input(s, t->key_slots, integer, "src", t->c.layout);
 }
 
 decode_calls stage_decode(stage *s, const decode_fixture *t) {
@@ -165,13 +205,7 @@ decode_calls stage_decode(stage *s, const decode_fixture *t) {
     args->k_offsets = stage_input(s, t->k_offsets, integer, "s", c->layout);
     args->slots = stage_input(s, t->token_slots, integer, integer_axes(t), c->layout);
     args->tree_mask = stage_tree(s, t);
-
-    const array lengths = passed_lengths(t);
-    if (c->host_length)
-        args->length = (ak_optional_int)AK_SET(length_of(t, 0));
-    else
-        args->lengths = stage_input(s, lengths, integer, c->steps > 1 ? "sr" : "s", c->layout);
-    args->page_table = stage_input(s, t->page_table, integer, c->indexed ? "s" : "sr", c->layout);
+    (c->top_k ? stage_lists : stage_table)(s, t, integer, args);
     args->key_begin = stage_input(s, t->key_begin, integer, "s", c->layout);
     args->heads = stage_input(s, t->heads, integer, "s", c->layout);
     args->alibi_slopes = stage_input(s, t->slopes, of_options, "sh", c->layout);

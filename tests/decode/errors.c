@@ -36,9 +36,22 @@ static void pass_last_slot(decode_fixture *t) {
 
 static void widen_slot(decode_fixture *t) { *last_slot(t) += 0x1p32; }
 
+static double *last_entry(const decode_fixture *t) {
+    return at(&t->key_slots, 1, 0, t->c.lq - 1, counted_entries(t, 1) - 1);
+}
+
+static void list_past_cache(decode_fixture *t) {
+    *last_entry(t) = t->k_cache.shape[SAMPLES] * page_size(&t->c);
+}
+
+static void widen_entry(decode_fixture *t) { *last_entry(t) = 0x1p32 + page_size(&t->c); }
+static void count_past_list(decode_fixture *t) { t->c.counted.values[1] = t->c.top_k + 1; }
+static void negate_count(decode_fixture *t) { t->c.counted.values[1] = -1; }
+
 /* clang-format off */
 #define SHORT .lengths = LIST(3, 7, 15), .slots = 16
 #define PAGED .lengths = LIST(900, 1600, 5), .slots = 2048, .page_size = 16
+#define SPARSE LATENT_ROWS, SHORT, .page_size = 8, .ln = NONE, .top_k = 70, .counted = LIST(70, 66, 3)
 
 static const decode_case faults[] = {
     {"hard14_full", SHORT, .mutate = fill_up, .fault = "must fit"},
@@ -64,6 +77,13 @@ static const decode_case faults[] = {
      .mutate = start_too_late, .fault = "rotary position"},
     {"slot", PAGED, .writes = TABLE_SLOTS, .mutate = pass_last_slot, .fault = "slots"},
     {"full_with_new", SHORT, .include_new = true, .mutate = fill_up, .fault = "must fit"},
+    {"latent_full", LATENT_ROWS, SHORT, .mutate = fill_up, .fault = "must fit"},
+    {"latent_page", LATENT_ROWS, .lengths = LIST(9, 300, 5), .slots = 320, .page_size = 16, .ln = NONE,
+     .mutate = lose_last_page, .fault = "page_table"},
+    {"sparse_slot", SPARSE, .mutate = list_past_cache, .fault = "key_slots"},
+    {"sparse_wide_slot", SPARSE, .wide = true, .mutate = widen_entry, .fault = "key_slots"},
+    {"sparse_count", SPARSE, .mutate = count_past_list, .fault = "beyond key_slots"},
+    {"sparse_negative_count", SPARSE, .mutate = negate_count, .fault = "negative"},
 };
 
 /* Each runs with a decode, a draft and a long chunk as sample 1, among other such samples. */
@@ -214,6 +234,50 @@ static void refuse_ragged_arguments(const test *t) {
             "tree_mask excludes rotary");
         REFUSE(a->attention_chunk = -1, "attention_chunk is -1");
         REFUSE(a->free_sms = -2, "free_sms is -2");
+    }
+}
+
+static void refuse_latent_arguments(const test *t) {
+    const decode_case c = {"", LATENT_ROWS, SHORT};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls good = stage_decode(&s, &made);
+        REFUSE(a->qv.shape[3] = 64, "qv has shape (3, 1, 2, 64), but must have (3, 1, 2, 512)");
+        REFUSE(a->qv.dtype = AK_F16, "qv has dtype float16");
+        REFUSE(a->qv = a->out, "out is an output, but overlaps qv");
+        REFUSE(a->k_cache.data = (char *)a->k_cache.data - 2, "overlaps v_cache");
+        REFUSE_AS(AK_UNSUPPORTED, a->q.shape[3] = 576, "head size 576, but it must be 1 to 512");
+    }
+}
+
+static void refuse_sparse_arguments(const test *t) {
+    const decode_case c = {"", SPARSE};
+    const decode_fixture made = new_decode_fixture(&c, t);
+    const ak_optional_int one = AK_SET(1);
+    FOR_EACH_BACKEND(on) {
+        stage s = new_stage(on);
+        const decode_calls good = stage_decode(&s, &made);
+        REFUSE(a->key_slots.shape[0]--, "key_slots has shape (2, 1, 70)");
+        REFUSE(a->key_slots.rank--, "key_slots has shape (3, 1), but must have 3 axes");
+        REFUSE(a->key_slots.dtype = AK_F32, "key_slots has dtype");
+        REFUSE(a->key_slots.data = a->out.data, "out is an output, but overlaps key_slots");
+        REFUSE((a->lengths = (ak_tensor){0}, a->length = (ak_optional_int)AK_SET(71)),
+               "beyond key_slots");
+        REFUSE_AS(AK_UNSUPPORTED, a->k_cache.shape[0] = a->v_cache.shape[0] = 1 << 28,
+                  "with `key_slots` it must have under 2^31");
+        REFUSE(a->page_table = a->lengths, "key_slots excludes page_table");
+        REFUSE((a->k = a->q, a->v = a->qv), "key_slots excludes k,");
+        REFUSE(a->q_offsets = a->lengths, "key_slots excludes q_offsets");
+        REFUSE(a->key_begin = a->lengths, "key_slots excludes key_begin");
+        REFUSE(a->tree_mask = a->lengths, "key_slots excludes tree_mask");
+        REFUSE(a->heads = a->lengths, "key_slots excludes heads");
+        REFUSE(a->alibi_slopes = a->lse, "key_slots excludes alibi_slopes");
+        REFUSE(a->causal = true, "key_slots excludes causal");
+        REFUSE(a->window_left = one, "key_slots excludes a window");
+        REFUSE(a->window_right = one, "key_slots excludes a window");
+        REFUSE(a->ring = true, "key_slots excludes a ring");
+        REFUSE(a->attention_chunk = 8, "key_slots excludes attention_chunk");
     }
 }
 
@@ -385,6 +449,8 @@ void add_decode_error_tests(void) {
     add_test((test){choose_missing_head, .precisions = IN_BF16}, "decode/fault_head");
     add_test((test){refuse_arguments, .precisions = IN_BF16}, "decode/bad_arguments");
     add_ragged_error_tests();
+    add_test((test){refuse_latent_arguments, .precisions = IN_BF16}, "decode/latent/bad_arguments");
+    add_test((test){refuse_sparse_arguments, .precisions = IN_BF16}, "decode/sparse/bad_arguments");
     add_test((test){refuse_8_bit_arguments, NULL, ANYWHERE, IN_BF16}, "decode/8_bit/bad_arguments");
     add_test((test){share_scales, NULL, ANYWHERE, IN_BF16}, "decode/8_bit/shared_scales");
     add_test((test){refuse_8_bit_values, &e4m3, ON_CPU, IN_BF16}, "decode/8_bit/bad_values_e4m3");

@@ -56,6 +56,7 @@ static void draw_tokens(decode_fixture *t) {
     t->q = normal(zeros(samples, c->h, c->lq * c->steps, c->d), 1);
     t->k = normal(zeros(samples, c->hk, c->ln * c->steps, c->d), 1);
     t->v = normal(zeros(samples, c->hk, c->ln * c->steps, c->dv), 1);
+    if (c->latent) t->qv = normal(zeros(samples, c->h, c->lq * c->steps, c->dv), 1);
     t->old_k = zeros(c->b, c->hk, c->slots, c->d);
     t->old_v = zeros(c->b, c->hk, c->slots, c->dv);
     for (int b = 0; b < c->b; b++) {
@@ -124,7 +125,8 @@ static void shape_values(const decode_fixture *t) {
 }
 
 static void round_inputs(const decode_fixture *t) {
-    const array tokens[] = {t->q, t->k, t->v}, options[] = {t->cos, t->sin, t->slopes, t->sinks};
+    const array tokens[] = {t->q, t->k, t->v, t->qv};
+    const array options[] = {t->cos, t->sin, t->slopes, t->sinks};
     for (int i = 0; i < LENGTH(tokens); i++) round_array(tokens[i], t->precision);
     for (int i = 0; i < LENGTH(options); i++)
         round_array(options[i], t->c.wide ? FP32 : t->precision);
@@ -158,6 +160,7 @@ static void poison_unowned_rows(array a, array offsets) {
 static void poison_unused_tokens(const decode_fixture *t) {
     const array fresh[] = {t->k, t->v};
     poison_unowned_rows(t->q, t->q_offsets);
+    poison_unowned_rows(t->qv, t->q_offsets);
     for (int i = 0; i < LENGTH(fresh); i++) {
         poison_unowned_rows(fresh[i], key_offsets(t));
         for (int b = 0; b < t->c.b; b++)
@@ -242,6 +245,39 @@ static void draw_slots(decode_fixture *t) {
     }
 }
 
+/* Any list has repeats and scattered gaps. Some also lack a long run at either end, or all. */
+static void draw_list(const decode_fixture *t, int sample, array entries) {
+    const int count = counted_entries(t, sample), length = length_of(t, sample);
+    const int begin = one_in(4) ? between(0, count) : 0;
+    const int end = one_in(4) ? between(0, count) : count;
+    fill(entries, NO_PAGE);
+    for (int i = 0; i < count; i++) {
+        const bool skipped = i < begin || i >= end || !length || one_in(16);
+        *cell(&entries, 0, i) = !skipped    ? slot_number(t, sample, between(0, length - 1))
+                                : one_in(4) ? INT32_MIN
+                                            : -1;
+    }
+}
+
+/* The slots that no query lists are poisoned. */
+static void draw_key_slots(decode_fixture *t) {
+    const int slots = t->k_cache.shape[SAMPLES] * page_size(&t->c);
+    const array is_listed = zeros(1, 1, 1, slots);
+    t->key_slots = zeros(t->c.b, 1, t->c.lq, size_or(t->c.top_k, 0));
+    for (int b = 0; b < t->c.b; b++)
+        for (int query = 0; query < t->c.lq; query++)
+            draw_list(t, b, row_of(sample_of(t->key_slots, b), query));
+    FOR_EACH(t->key_slots, b, h, query, i) {
+        const double slot = *at(&t->key_slots, b, h, query, i);
+        if (slot >= 0 && slot < slots) is_listed.data[(int)slot] = true;
+    }
+    for (int slot = 0; slot < slots; slot++) {
+        if (is_listed.data[slot]) continue;
+        fill(slot_of(t->k_cache, slot), NAN);
+        fill(slot_of(t->v_cache, slot), NAN);
+    }
+}
+
 static void fill_cache(decode_fixture *t) {
     const decode_case *c = &t->c;
     const int strays = c->writes == STRAY_SLOTS ? t->k.shape[SAMPLES] * c->ln : 0;
@@ -259,6 +295,7 @@ static void fill_cache(decode_fixture *t) {
         }
     }
     if (c->writes) draw_slots(t);
+    if (c->top_k) draw_key_slots(t);
 }
 
 decode_fixture new_decode_fixture(const decode_case *c, const test *t) {

@@ -16,6 +16,9 @@ enum { PADDING = -99 }; /* under include_new, the length of a sample that is pas
 /* A call before the case's own, with the same schedule_key. Its results are wrong for the case. */
 typedef enum { NO_LAYER, OTHER_SCALE, OTHER_WINDOW } earlier_layer;
 
+/* DeepSeek's: one key head, with 512 latent columns and then 64 rotary ones. */
+#define LATENT_ROWS .hk = 1, .d = 64, .dv = 512, .latent = true, .joined = true
+
 typedef struct decode_fixture decode_fixture;
 
 typedef struct {
@@ -42,6 +45,13 @@ typedef struct {
     list key_begin;
     ak_dtype cache; /* if it is 8-bit */
     scale_kind k_scales, v_scales;
+
+    bool latent; /* gives qv */
+    bool joined; /* each of k, q and k_cache is in one row with v, qv or v_cache, and behind it */
+
+    /* With key_slots, each query lists this many of its sample's keys, and no table is passed. */
+    int top_k;
+    list counted; /* the entries that count, which are passed as the lengths; all */
 
     int rotary; /* R */
     rotary_source source;
@@ -75,10 +85,10 @@ typedef struct {
 struct decode_fixture {
     decode_case c; /* with its defaults filled in */
     precision precision;
-    array q, k, v;      /* of all steps */
+    array q, k, v, qv;  /* of all steps */
     array old_k, old_v; /* each sample's last tokens, from row 0 on */
     array lengths, page_table, key_begin, rotary_start, cos, sin, heads, slopes, sinks;
-    array q_offsets, k_offsets, token_slots;
+    array q_offsets, k_offsets, token_slots, key_slots;
     array tree;                      /* each query's low and high 32 bits */
     array k_cache, v_cache;          /* NaN where unused */
     cache_format k_format, v_format; /* the arrays here hold values from before an 8-bit rounding */

@@ -72,6 +72,10 @@ static inline int slot_number(const decode_fixture *t, int sample, int position)
     return (table->data ? (int)*at(table, sample, 0, slot / size, 0) : sample) * size + slot % size;
 }
 
+static inline int counted_entries(const decode_fixture *t, int sample) {
+    return t->c.counted.count ? t->c.counted.values[sample] : t->key_slots.shape[COLUMNS];
+}
+
 static inline array slot_of(array cache, int number) {
     return row_of(sample_of(cache, number / cache.shape[ROWS]), number % cache.shape[ROWS]);
 }

@@ -51,8 +51,8 @@ static decode_case draw_case(precision p, int steps, bool served) {
     c.h = c.hk * random_length(1, 17 / c.hk);
     c.lq = one_in(served ? 8 : 2) ? 1 : random_length(1, one_in(served ? 2 : 3) ? 140 / steps : 9);
     c.ln = steps > 1 || !one_in(4) ? c.lq : one_in(2) ? NONE : random_length(1, 40);
-    c.d = random_head_size();
-    c.dv = one_in(5) ? random_head_size() : c.d;
+    c.d = random_head_size(AK_MAX_HEAD_SIZE);
+    c.dv = one_in(5) ? random_head_size(AK_MAX_HEAD_SIZE) : c.d;
     c.causal = steps > 1 || one_in(2);
     c.left = random_window(700);
     c.right = random_window(9);
@@ -143,6 +143,59 @@ static decode_case draw_served(precision p) {
     return c;
 }
 
+/* ---- Latent and sparse attention ---- */
+
+/* Half have DeepSeek's rows. Huge scores need exact products, which qv's term would spoil. */
+static decode_case with_qv(decode_case c) {
+    c.latent = true;
+    if (c.values == HUGE_SCORES) c.values = NOISE;
+    c.joined = !c.packed_k && one_in(2);
+    if (one_in(2)) return c;
+    c.d = 64;
+    c.dv = 512;
+    c.rotary = (int)fmin(c.rotary, c.d);
+    c.packed_k = false;
+    c.joined = !one_in(4);
+    c.hk = 1;
+    return c;
+}
+
+/* Wide rows make the reference slow, so the cache and the scores are kept small. */
+static decode_case draw_latent(precision p) {
+    for (;;) {
+        const decode_case c = one_in(2) ? draw_served(p) : draw_case(p, 1, false);
+        const int slots = c.b * c.slots;
+        if (slots * c.hk <= 700 && slots * c.h * (c.lq + 8) <= 60000) return with_qv(c);
+    }
+}
+
+static decode_case draw_sparse(precision p) {
+    decode_case c = {.b = random_length(1, 4), .lq = random_length(1, 4), .ln = NONE};
+    c.hk = one_in(2) ? 1 : between(2, 3);
+    c.h = c.hk * random_length(1, 70 / (c.hk * c.lq));
+    c.d = random_head_size(AK_MAX_HEAD_SIZE);
+    c.dv = one_in(5) ? random_head_size(AK_MAX_HEAD_SIZE) : c.d;
+    c.page_size = one_in(2) ? 1 << between(0, 6) : random_length(1, 100);
+    c.slots = c.page_size * (1 + random_length(0, 300) / c.page_size);
+    c.top_k = random_length(1, 4000 / (c.b * c.lq * c.h + 3));
+    const bool counts = one_in(2);
+    for (int b = 0; b < c.b; b++) {
+        c.lengths.values[c.lengths.count++] = between(0, c.slots);
+        if (counts) c.counted.values[c.counted.count++] = between(0, c.top_k);
+    }
+    c.host_length = c.b == 1 && one_in(2);
+    c.packed_k = c.d * element_bytes(dtype_of(p)) % 16 == 0 && one_in(8);
+    c.sinks = one_in(4);
+    c.softcap = one_in(6) ? (float)random_length(1, 50) : 0;
+    c.deterministic = one_in(4);
+    c.wide = one_in(2);
+    c.layout = random_layout();
+    c.cache_layout = random_layout();
+    c.values = random_value_kind(c.d);
+    if (one_in(3)) c = in_8_bits(c);
+    return one_in(3) ? c : with_qv(c);
+}
+
 /* ---- The tests ---- */
 
 static decode_case draw_steps(precision p) {
@@ -185,7 +238,9 @@ static void fuzz_case(decode_case c, const test *t) {
                               TARGET(calls.args, q_offsets, OFFSETS),
                               TARGET(calls.args, k_offsets, OFFSETS),
                               TARGET(calls.args, slots, TIED),
-                              TARGET(calls.args, tree_mask, TIED)};
+                              TARGET(calls.args, tree_mask, TIED),
+                              TARGET(calls.args, qv, TIED),
+                              TARGET(calls.args, key_slots, 0)};
         fuzz_arguments(&s, decode_steps, &calls, all, LENGTH(all));
     }
 }
@@ -198,10 +253,16 @@ static void run_fuzzed_8_bit(const test *t) {
 }
 static void run_valid_served(const test *t) { check_case(draw_served(t->precision), t); }
 static void run_fuzzed_served(const test *t) { fuzz_case(draw_served(t->precision), t); }
+static void run_valid_latent(const test *t) { check_case(draw_latent(t->precision), t); }
+static void run_fuzzed_latent(const test *t) { fuzz_case(draw_latent(t->precision), t); }
+static void run_valid_sparse(const test *t) { check_case(draw_sparse(t->precision), t); }
+static void run_fuzzed_sparse(const test *t) { fuzz_case(draw_sparse(t->precision), t); }
 
 void add_decode_random_tests(void) {
     const unsigned precisions = IN_FP32 | IN_FP16 | IN_BF16;
     add_random_tests("decode", run_valid, run_fuzzed, precisions);
     add_random_tests("decode/8_bit", run_valid_8_bit, run_fuzzed_8_bit, precisions);
     add_random_tests("decode/serving", run_valid_served, run_fuzzed_served, precisions);
+    add_random_tests("decode/latent", run_valid_latent, run_fuzzed_latent, precisions);
+    add_random_tests("decode/sparse", run_valid_sparse, run_fuzzed_sparse, precisions);
 }

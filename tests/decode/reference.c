@@ -65,11 +65,18 @@ static void append_step(const decode_fixture *t, expectation k, int sample, int 
     }
 }
 
-static array gathered(const decode_fixture *t, const cache_format *f, array cache, int sample,
-                      interval keys) {
-    const array rows = zeros(1, t->c.hk, keys.end - keys.begin, cache.shape[COLUMNS]);
-    for (int key = keys.begin; key < keys.end; key++)
-        assign(row_of(rows, key - keys.begin), slot_of(cache, slot_number(t, sample, key)));
+/* Some of a sample's queries, and what they attend to. */
+typedef struct {
+    int sample;
+    interval rows; /* among the sample's */
+    array slots;   /* one row, with each key's */
+    array mask;
+} query_run;
+
+static array gathered(const cache_format *f, array cache, array slots) {
+    const array rows = zeros(1, cache.shape[HEADS], slots.shape[COLUMNS], cache.shape[COLUMNS]);
+    for (int key = 0; key < slots.shape[COLUMNS]; key++)
+        assign(row_of(rows, key), slot_of(cache, (int)slots.data[key]));
     return store_rows(f, rows).values;
 }
 
@@ -92,42 +99,78 @@ static array mask_of(const decode_fixture *t, int sample, interval queries, inte
     return mask;
 }
 
-static array queries_in_step(const decode_fixture *t, array a, int sample, int step) {
-    a = queries_of(t, a, sample);
-    const int count = a.shape[ROWS] / t->c.steps;
-    return slice(a, ROWS, step * count, (step + 1) * count);
+static array rows_of_run(const decode_fixture *t, array a, const query_run *run) {
+    return slice(queries_of(t, a, run->sample), ROWS, run->rows.begin, run->rows.end);
 }
 
-static void attend_step(const decode_fixture *t, expectation q, int sample, int step) {
+/* With qv, the values are also a part of the keys. */
+static void set_products(attention_inputs *in, const decode_fixture *t, const query_run *run,
+                         array q, array k_cache) {
+    in->q = rows_of_run(t, q, run);
+    in->k = gathered(&t->k_format, k_cache, run->slots);
+    if (!t->c.latent) return;
+    in->q = side_by_side(in->q, rows_of_run(t, t->qv, run));
+    in->k = side_by_side(in->k, in->v);
+}
+
+static void attend(const decode_fixture *t, expectation q, const query_run *run) {
     const decode_case *c = &t->c;
-    const size_t mark = scratch_mark();
-    const interval queries = query_positions(t, sample, step);
-    const interval keys = {first_seen(t, sample, step), queries.end};
+    const int depth = c->d + (c->latent ? c->dv : 0);
     attention_inputs in = {.samples = 1,
-                           .q = queries_in_step(t, q.exact, sample, step),
-                           .k = gathered(t, &t->k_format, t->k_after.exact, sample, keys),
-                           .v = gathered(t, &t->v_format, t->v_after, sample, keys),
+                           .v = gathered(&t->v_format, t->v_after, run->slots),
                            .causal = c->causal,
                            .window_left = c->left,
                            .window_right = c->right,
-                           .mask = mask_of(t, sample, queries, keys),
-                           .alibi_slopes = sample_of(t->slopes, sample),
+                           .mask = run->mask,
+                           .alibi_slopes = sample_of(t->slopes, run->sample),
                            .sinks = t->sinks,
-                           .scale = c->scale.set ? c->scale.value : 1 / sqrt(c->d),
+                           .scale = c->scale.set ? c->scale.value : 1 / sqrt(depth),
                            .softcap = c->softcap,
                            .out_scale = 1,
                            .fp32_scores = c->values != NOISE};
     attention_results terms;
+    set_products(&in, t, run, q.exact, t->k_after.exact);
     const attention_results exact = reference_attention(&in, FP64, &terms);
-    in.q = queries_in_step(t, q.plain, sample, step);
-    if (c->rotary && !c->cache) in.k = gathered(t, &t->k_format, t->k_after.plain, sample, keys);
+    if (c->rotary)
+        set_products(&in, t, run, q.plain, c->cache ? t->k_after.exact : t->k_after.plain);
     const attention_results plain = reference_attention(&in, t->precision, NULL);
     const array results[][2] = {{t->out.exact, exact.out}, {t->lse.exact, exact.lse},
                                 {t->out.plain, plain.out}, {t->lse.plain, plain.lse},
                                 {t->out.terms, terms.out}, {t->lse.terms, terms.lse}};
     for (int i = 0; i < LENGTH(results); i++)
-        assign(queries_in_step(t, results[i][0], sample, step), results[i][1]);
+        assign(rows_of_run(t, results[i][0], run), results[i][1]);
+}
+
+static void attend_by_table(const decode_fixture *t, expectation q, int sample, int step) {
+    const size_t mark = scratch_mark();
+    const interval queries = query_positions(t, sample, step);
+    const interval keys = {first_seen(t, sample, step), queries.end};
+    const int count = queries.end - queries.begin;
+    const query_run run = {sample,
+                           {step * count, (step + 1) * count},
+                           zeros(1, 1, 1, keys.end - keys.begin),
+                           mask_of(t, sample, queries, keys)};
+    for (int key = keys.begin; key < keys.end; key++)
+        run.slots.data[key - keys.begin] = slot_number(t, sample, key);
+    attend(t, q, &run);
     scratch_release(mark);
+}
+
+static void attend_by_list(const decode_fixture *t, expectation q, int sample, int query) {
+    const size_t mark = scratch_mark();
+    const array slots = zeros(1, 1, 1, counted_entries(t, sample));
+    int count = 0;
+    for (int i = 0; i < slots.shape[COLUMNS]; i++) {
+        const double slot = *at(&t->key_slots, sample, 0, query, i);
+        if (slot >= 0) slots.data[count++] = slot;
+    }
+    attend(t, q, &(query_run){sample, {query, query + 1}, slice(slots, COLUMNS, 0, count)});
+    scratch_release(mark);
+}
+
+static void attend_step(const decode_fixture *t, expectation q, int sample, int step) {
+    if (!t->c.top_k) attend_by_table(t, q, sample, step);
+    for (int query = 0; t->c.top_k && query < t->c.lq; query++) attend_by_list(t, q, sample, query);
 }
 
 static void overrule(const decode_fixture *t, int axis, interval part, double out, double lse) {

@@ -197,7 +197,7 @@ static merge_case draw_case(void) {
     c.b = between(0, 3);
     c.h = between(1, 4);
     c.rows = random_length(0, 130 / c.parts);
-    c.d = random_head_size();
+    c.d = random_head_size(AK_MAX_HEAD_SIZE);
     c.spread = random_length(1, 100);
     c.layout = random_layout();
     c.no_lse = one_in(4);
@@ -258,6 +258,8 @@ static const merge_case cases[] = {
     {"d7", 2, 2, 3, 50, 7, 2},
     {"d100", 2, 2, 3, 11, 100, 2},
     {"d129", 2, 2, 3, 11, 129, 2},
+    {"d257", 2, 2, 3, 11, 257, 2},
+    {"d512", 3, 0, 5, 19, 512, 2},
 };
 
 void add_merge_tests(void) {

@@ -60,6 +60,15 @@ array squared(array a) {
     return result;
 }
 
+array side_by_side(array a, array b) {
+    const int first = a.shape[COLUMNS], both = first + b.shape[COLUMNS];
+    const array result = zeros(a.shape[SAMPLES], a.shape[HEADS], a.shape[ROWS], both);
+    FOR_EACH(result, s, h, r, c) {
+        *at(&result, s, h, r, c) = c < first ? *at(&a, s, h, r, c) : *at(&b, s, h, r, c - first);
+    }
+    return result;
+}
+
 void accumulate(array sum, array term) {
     FOR_EACH(term, s, h, r, c) * at(&sum, s, h, r, c) += *at(&term, s, h, r, c);
 }

@@ -47,5 +47,8 @@ array product(array a, array b, precision p);
 
 array squared(array a);
 
+/* The columns of a, and then those of b. */
+array side_by_side(array a, array b);
+
 /* Adds `term` to `sum`, over the axes that `sum` broadcasts too. */
 void accumulate(array sum, array term);

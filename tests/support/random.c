@@ -11,8 +11,9 @@ int random_length(int low, int high) {
     return one_in(2) && by_tile >= low && by_tile <= high ? by_tile : by_octave;
 }
 
-int random_head_size(void) {
-    static const int usual[] = {32, 64, 64, 96, 128, 128, 192, 256};
+int random_head_size(int largest) {
+    static const int usual[] = {32, 64, 64, 96, 128, 128, 192, 256}, wide[] = {320, 384, 512, 512};
+    if (largest > 256 && one_in(8)) return one_in(2) ? ONE_OF(wide) : random_length(257, largest);
     return one_in(2) ? ONE_OF(usual) : one_in(2) ? 8 * between(1, 32) : random_length(1, 256);
 }
 

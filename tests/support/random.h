@@ -15,7 +15,8 @@ int between(int low, int high); /* both included */
 /* Half are next to a multiple of 16, where tiles end; among the rest, each octave is as likely. */
 int random_length(int low, int high);
 
-int random_head_size(void);
+/* A few are over 256, if the operation takes such. */
+int random_head_size(int largest);
 layout random_layout(void);
 ak_optional_int random_window(int length);
 ak_optional_float random_scale(void);

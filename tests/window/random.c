@@ -31,8 +31,8 @@ static window_case draw_case(void) {
         c.window[axis] = one_in(30) ? INT64_MAX : between(1, one_in(2) ? 9 : 35);
         c.dilation[axis] = one_in(30) ? INT64_MAX : one_in(5) ? between(1, 5) : 0;
     }
-    c.d = random_head_size();
-    c.dv = one_in(5) ? random_head_size() : c.d;
+    c.d = random_head_size(AK_MAX_WINDOW_HEAD_SIZE);
+    c.dv = one_in(5) ? random_head_size(AK_MAX_WINDOW_HEAD_SIZE) : c.d;
     c.tail = one_in(4) ? random_length(1, 70) : 0;
     c.scale = random_scale();
     c.layout = random_layout();
