@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from . import _C
-from ._operator import Operator, cast_qkv
+from ._operator import Operator, cast, cast_qkv
 from ._schedule import Schedule
 from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
@@ -51,6 +51,8 @@ class Options(TypedDict, total=False):
     attention_chunk: int
     free_sms: int
     out: Tensor | None
+    qv: Tensor | None
+    key_slots: Tensor | None
 
 
 _OPTIONS = OptionList(Options)
@@ -116,7 +118,8 @@ def _launch(outputs: Values, args: Arguments) -> None:
 
 def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
     """A cache is written in place, so the new tokens take its dtype, unless it has 8 bits."""
-    return cast_qkv(dtype if args.k_cache.dtype.itemsize == 1 else args.k_cache.dtype, args)
+    dtype = dtype if args.k_cache.dtype.itemsize == 1 else args.k_cache.dtype
+    return {**cast_qkv(dtype, args), "qv": cast(args.qv, dtype)}
 
 
 def _refuse_gradients(args: Values) -> None:
@@ -199,6 +202,8 @@ def decode(
     attention_chunk: int = 0,
     free_sms: int = 0,
     out: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_slots: Tensor | None = None,
     schedule: Schedule | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -234,6 +239,10 @@ def decode(
         attention_chunk: c > 0 hides the keys j with j // c != p // c.
         free_sms: a GPU leaves this many SMs to other streams, where its kernels allow.
         out: is filled and returned in place of a new tensor. It may have any strides.
+        qv: shaped like the result, for latent attention. A product is q . k + qv . v, and the
+            default scale (D + Dv) ** -0.5.
+        key_slots: (B, Lq, K) integers. A query attends to just the slots that it lists, and skips
+            negative ones. `lengths` then says how many of each list's first entries count.
         schedule: lets a step's layers share one division of its work.
     """
     # Spelt out, in the schema's order: drop-ins pass many options, which a dict slows by a fifth.
@@ -243,7 +252,7 @@ def decode(
         rotary_start, alibi_slopes, sinks, heads, length, ring, rotary_size, rotary_base,
         rotary_interleaved, rotary_same_queries, causal, window_left, window_right, scale, softcap,
         deterministic, k_scale, v_scale, q_offsets, k_offsets, max_queries, lengths_include_new,
-        slots, tree_mask, attention_chunk, free_sms, out,
+        slots, tree_mask, attention_chunk, free_sms, out, qv, key_slots,
     )  # fmt: skip
     if not (return_lse or is_dynamo_compiling()):
         try:

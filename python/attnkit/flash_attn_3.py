@@ -20,18 +20,18 @@ _MOST_PARTS = 32  # of one merge
 _VERSION_KEYWORDS = "fa_version", "ver"  # they choose among a fork's kernels
 # The arguments that attnkit does not offer, each with the value that asks for nothing.
 _NOT_OFFERED: dict[str, object] = {
-    **dict.fromkeys(["qv", "q_v", "output_scale", "cp_tot_seqused_k", "dynamic_causal"]),
+    **dict.fromkeys(["output_scale", "cp_tot_seqused_k", "dynamic_causal"]),
     **dict.fromkeys(["mask_mod", "score_mod", "aux_tensors", "aux_tensor_leading_dims"]),
     **dict.fromkeys(["block_sparse_tensors", "gather_kv_indices", "gather_kv_valid_length"]),
     **dict.fromkeys(["sfq", "sfk", "sfv", "rel_bias", "rel_bias_prep_cache"]),
-    **{"only_qv": False, "rel_bias_presheared": False, "cp_world_size": 1, "cp_rank": 0},
+    **{"rel_bias_presheared": False, "cp_world_size": 1, "cp_rank": 0},
 }
 
 
-def _check(q: Tensor, qv: Tensor | None, others: dict[str, Any]) -> None:
+def _check(q: Tensor, others: dict[str, Any]) -> None:
     if q.dtype == torch.float8_e4m3fn:
         raise NotImplementedError("q is float8_e4m3fn, which only a cache may be")
-    for name, value in {"qv": qv, **others}.items():
+    for name, value in others.items():
         if name in _VERSION_KEYWORDS:
             continue
         if name not in _NOT_OFFERED:
@@ -45,6 +45,19 @@ def _either(**synonyms: Tensor | None) -> Tensor | None:
     if first is not None and second is not None:
         raise ValueError(f"give {' or '.join(synonyms)}, not both")
     return second if first is None else first
+
+
+def _operands(
+    q: Tensor | None, k: Tensor | None, v: Tensor, qv: Tensor | None, only_qv: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """q, k and qv. Without q's term, the values are the keys, and q and k are not read."""
+    if only_qv:
+        if qv is None:
+            raise ValueError("only_qv needs qv")
+        return qv, v, None
+    if q is None or k is None:
+        raise ValueError("q and the keys may be None only with only_qv")
+    return q, k, qv
 
 
 def _scores(
@@ -103,14 +116,14 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """q is (B, Lq, H, D); k and v are (B, Lk, Hk, D). Chunks and e4m3 keys have no gradient."""
-    _check(q, qv, {})
+    """q is (B, Lq, H, D); k and v are (B, Lk, Hk, D). Chunks, qv and e4m3 have no gradient."""
+    _check(q, {})
     options = _scores(softmax_scale, causal, window_size, softcap)
     options |= {"deterministic": deterministic, "return_lse": return_attn_probs}
-    if not attention_chunk and k.dtype != torch.float8_e4m3fn:
+    if not attention_chunk and qv is None and k.dtype != torch.float8_e4m3fn:
         return attention(q, k, v, **options)
     options |= _descales(k, v, k_descale, v_descale)
-    return decode(q, k, v, attention_chunk=attention_chunk, free_sms=sm_margin, **options)
+    return decode(q, k, v, qv=qv, attention_chunk=attention_chunk, free_sms=sm_margin, **options)
 
 
 @passes(qkv="q k v")
@@ -170,12 +183,13 @@ def _packing(
     seqused_k="lengths",
     block_table="page_table",
     s_aux="sinks",
+    q_v="qv",
     k_descale="k_scale",
     v_descale="v_scale",
 )
 def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
+    q: Tensor | None,
+    k: Tensor | None,
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
@@ -207,10 +221,15 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     scheduler_metadata: Tensor | None = None,
     return_softmax_lse: bool = False,
+    q_v: Tensor | None = None,
+    only_qv: bool = False,
     **others: Any,
 ) -> Any:
     """q is (total_q, H, D); k and v are (total_k, Hk, D), or with a table (pages, P, Hk, D)."""
-    _check(q, qv, others)
+    q, k, qv = _operands(q, k, v, _either(qv=qv, q_v=q_v), only_qv)
+    _check(q, others)
+    if q_v is not None and softmax_scale is None:
+        softmax_scale = q.shape[-1] ** -0.5  # vLLM's default leaves Dv out
     table, return_lse = (
         _either(block_table=block_table, page_table=page_table),
         return_attn_probs or return_softmax_lse,
@@ -223,17 +242,22 @@ def flash_attn_varlen_func(
         if seqused_q is not None or dropout_p:
             name = "dropout_p" if dropout_p else "seqused_q"
             raise NotImplementedError(f"{name} is not offered with a table of pages")
-        options |= _descales(k, v, k_descale, v_descale) | {"return_lse": return_lse}
+        options |= _descales(k, v, v_descale if only_qv else k_descale, v_descale)
         return decode(
             q, k, v, q_offsets=cu_seqlens_q, max_queries=max_seqlen_q, lengths=seqused_k,
             page_table=table, attention_chunk=attention_chunk, free_sms=sm_margin,
-            deterministic=deterministic or num_splits == 1, out=out, **options,
+            deterministic=deterministic or num_splits == 1, out=out, qv=qv,
+            return_lse=return_lse, **options,
         )  # fmt: skip
     if cu_seqlens_k is None:
         raise ValueError("cu_seqlens_k is required without a table of pages")
-    if attention_chunk or k.dtype == torch.float8_e4m3fn:
-        name = "attention_chunk" if attention_chunk else "a float8_e4m3fn k"
-        raise NotImplementedError(f"{name} needs a table of pages")
+    for name, given in (
+        ("attention_chunk", attention_chunk),
+        ("qv", qv is not None),
+        ("a float8_e4m3fn k", k.dtype == torch.float8_e4m3fn),
+    ):
+        if given:
+            raise NotImplementedError(f"{name} needs a table of pages")
     options |= _packing(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     options |= {"dropout": dropout_p, "deterministic": deterministic}
     if not return_lse:
@@ -253,8 +277,8 @@ def flash_attn_varlen_func(
     v_descale="v_scale",
 )
 def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
+    q: Tensor | None,
+    k_cache: Tensor | None,
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
@@ -287,14 +311,18 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
     max_seqlen_k: int | None = None,
+    only_qv: bool = False,
     **others: Any,
 ) -> Any:
     """q is (B, Lq, H, D), or (total_q, H, D) with cu_seqlens_q; the caches are (B, L, Hk, D), or
     with page_table (pages, P, Hk, D). After lse come two Nones, in place of the splits' results."""
-    _check(q, qv, others)
+    q, k_cache, qv = _operands(q, k_cache, v_cache, qv, only_qv)
+    _check(q, others)
+    if only_qv and (k is not None or v is not None):
+        raise NotImplementedError("only_qv is not offered with new keys or values")
     options = _scores(softmax_scale, causal, window_size, softcap)
     is_local = bool(attention_chunk) or max(window_size) >= 0
-    options |= _descales(k_cache, v_cache, k_descale, v_descale)
+    options |= _descales(k_cache, v_cache, v_descale if only_qv else k_descale, v_descale)
     results = decode(  # type: ignore[call-overload, misc]
         q,
         k_cache,
@@ -318,6 +346,7 @@ def flash_attn_with_kvcache(
         deterministic=num_splits == 1,  # which is how engines ask for the same bits in any batch
         free_sms=sm_margin,
         out=out,
+        qv=qv,
         return_lse=return_softmax_lse,
         **options,
     )

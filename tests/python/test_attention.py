@@ -172,7 +172,7 @@ def test_dropout(device):
         (lambda q, k, v: (q[0, 0], k, v), ValueError, "must have 4 axes"),
         (lambda q, k, v: (q, k), ValueError, "kv has shape"),
         (lambda q, k, v: (q, None, v), ValueError, "k is required"),
-        (lambda q, k, v: (q, k, v.repeat(1, 1, 1, 5)), NotImplementedError, "head size 320"),
+        (lambda q, k, v: (q, k, v.repeat(1, 1, 1, 9)), NotImplementedError, "head size 576"),
     ],
 )
 def test_bad_tensors(device, change, error, message):

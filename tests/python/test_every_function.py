@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit import flash_attn, flash_attn_3, ft_attention, jagged, natten, sll
+from attnkit import flash_attn, flash_attn_3, flash_mla, ft_attention, jagged, natten, sll
 from sll_cases import cases, draw
 
 
@@ -41,6 +41,11 @@ def calls():
     weights = {"q_weights": rows, "k_weights": rows, "v_weights": rows}
     limited = {"offsets": offsets, "max_seq_len": 5}
     sdpa = dict(zip(long_names, randn(3, 2, 2, 4, 16), strict=True))
+    lists = pair.expand(2, 4, 2)
+    latent = {"q": qkv["q"], "k_cache": step["k_cache"], "head_dim_v": 8, "num_splits": None}
+    latent |= {"tile_scheduler_metadata": None}
+    table = {"block_table": pair[:, None], "cache_seqlens": pair}
+    e4m3 = {name: latent[name].to(torch.float8_e4m3fn) for name in ("q", "k_cache")}
     listed = [
         (attnkit.attention, {**qkv, **scores, "key_begin": pair, "key_end": pair + 2,
                              "diagonal": pair, "dropout": 0.1, "dropout_seed": integers(1)}),
@@ -52,6 +57,7 @@ def calls():
         (attnkit.decode, {**packed, **caches, "lengths": pair, "q_offsets": offsets,
                           "k_offsets": offsets, "slots": torch.arange(8) + 3,
                           "tree_mask": torch.arange(8), "out": randn(8, 2, 16)}),
+        (attnkit.decode, {"q": qkv["q"], **caches, "qv": qkv["v"], "key_slots": lists}),
         (attnkit.window_attention, {**grid, "window": 3}),
         (attnkit.window_attention, {**qkv, "window": 3, "grid": torch.full((2, 2), 2)}),
         (attnkit.packed_window_attention, {**qkv, "r": 1, "dims": torch.full((2, 4), 1)}),
@@ -84,6 +90,18 @@ def calls():
          {**packed, **caches, "rotary_cos": randn(8, 2), "rotary_sin": randn(8, 2),
           "cache_seqlens": pair, "cache_batch_idx": pair, "cache_leftpad": pair,
           "cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "rotary_seqlens": pair}),
+        (flash_attn_3.flash_attn_varlen_func,
+         {**paged, "cu_seqlens_q": offsets, "seqused_k": pair + 5, "q_v": packed["v"]}),
+        (flash_mla.flash_mla_with_kvcache, {**latent, **table}),
+        (flash_mla.flash_mla_with_kvcache,
+         {**latent, **dict.fromkeys(table), "indices": lists, "topk_length": pair,
+          "attn_sink": randn(2), "extra_k_cache": step["v_cache"],
+          "extra_indices_in_kvcache": lists, "extra_topk_length": pair}),
+        (flash_mla.flash_mla_with_kvcache_fp8,
+         {**latent, **table, **e4m3, "descale_q": torch.ones(1), "descale_k": torch.ones(1)}),
+        (flash_mla.flash_mla_sparse_fwd,
+         {"q": packed["q"], "kv": randn(5, 1, 16), "indices": pair.expand(8, 1, 2), "sm_scale": 0.2,
+          "d_v": 8, "attn_sink": randn(2), "topk_length": torch.arange(8) % 3}),
         (ft_attention.single_query_attention,
          {**{name: x[:, 0] for name, x in qkv.items()}, "k_cache": randn(2, 2, 4, 8, 4),
           "v_cache": randn(2, 2, 8, 16), "length_per_sample_": pair, "rotary_cos_": randn(2),
@@ -130,7 +148,7 @@ def tensors_of(function, arguments):
 
 
 def test_the_list_is_complete():
-    modules = attnkit, flash_attn, flash_attn_3, ft_attention, jagged, natten, sll
+    modules = attnkit, flash_attn, flash_attn_3, flash_mla, ft_attention, jagged, natten, sll
     public = {
         function
         for module in modules
@@ -140,6 +158,7 @@ def test_the_list_is_complete():
     }
     others = {attnkit.merge, attnkit.check_faults, sll.register}
     others |= {flash_attn_3.flash_attn_combine, flash_attn_3.get_scheduler_metadata}
+    others |= {flash_mla.get_mla_metadata, flash_mla.get_mla_metadata_dense_fp8}
     assert public - others == {function for function, _ in CALLS}
 
 

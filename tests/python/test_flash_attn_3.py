@@ -165,7 +165,7 @@ def test_what_is_not_offered_is_named(device):
         fa3.flash_attn_varlen_func, q=q, k=k.to(E4M3), v=v.to(E4M3), cu_seqlens_q=where["q_offsets"]
     )
     paged = partial(paged, seqused_k=where["lengths"], block_table=where["page_table"])
-    refused = {"q": q.to(E4M3), "qv": q, "q_v": q, "only_qv": True, "cp_world_size": 2}
+    refused = {"q": q.to(E4M3), "cp_world_size": 2}
     refused |= {"output_scale": q, "mask_mod": max, "dropout_p": 0.1, "seqused_q": where["lengths"]}
     for name, value in {**refused, "k_descale": torch.ones(4, 2, device=device)}.items():
         with pytest.raises(NotImplementedError, match=f"^{name} "):

@@ -432,6 +432,32 @@ def test_hard36_shared_kv_layers_slice_their_mask(device):
     assert_near(ours(**inputs).logits, eager(**inputs).logits)
 
 
+def test_gemma_4_with_its_own_head_sizes(device, monkeypatch):
+    sizes = set()
+
+    def spy(q, *others, **options):
+        sizes.add(q.shape[-1])
+        return attnkit.attention(q, *others, **options)
+
+    monkeypatch.setattr(_backend, "attention", spy)
+    config = transformers.Gemma4TextConfig(
+        **SMALL, intermediate_size=32, num_key_value_heads=2, sliding_window=4,
+        vocab_size_per_layer_input=50, hidden_size_per_layer_input=8, eos_token_id=None,
+    )  # fmt: skip
+    kind, inputs = transformers.Gemma4ForCausalLM, batch("left", device)
+    models = [tiny.randomise(tiny.build(kind, config, x)).to(device) for x in ("attnkit", "eager")]
+    # The layers do not scale their scores. Spread over 22, those would magnify any rounding.
+    for layer in [*models[0].model.layers, *models[1].model.layers]:
+        layer.self_attn.q_norm.weight.data *= 0.1
+    used = inputs["attention_mask"] > 0
+    assert_same_states_and_gradients([x.model.train() for x in models], inputs, used)
+    greedy = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    ours, eager = (x.eval().generate(**inputs, **greedy, do_sample=False) for x in models)
+    assert torch.equal(ours.sequences, eager.sequences)
+    assert_near(torch.stack(ours.logits), torch.stack(eager.logits))
+    assert sizes == {256, 512}
+
+
 def test_refusals_name_the_layer():
     ours, _ = build_tiny("gemma4_text", "cpu", global_head_dim=1024)
     with pytest.raises(NotImplementedError, match=r"Gemma4TextAttention.*head size 1024"):

@@ -69,6 +69,19 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         metadata.schedule = Schedule()
 
 
+def refuse_unoffered(
+    backend: type["Backend"], attn_type: str, kv_cache_dtype: str, others: dict[str, object]
+) -> None:
+    """vLLM asks a back end what it supports on a GPU, but not on the CPU."""
+    refused = [name for name, value in others.items() if value is not None]
+    if not backend.supports_attn_type(attn_type):
+        refused.append(f"attn_type {attn_type}")
+    if not backend.supports_kv_cache_dtype(kv_cache_dtype):
+        refused.append(f"kv_cache_dtype {kv_cache_dtype}")
+    if refused:
+        raise NotImplementedError(f"attnkit does not offer {', '.join(refused)}")
+
+
 class Layer(AttentionImpl):  # type: ignore[misc]
     def __init__(
         self,
@@ -85,14 +98,7 @@ class Layer(AttentionImpl):  # type: ignore[misc]
         sinks: Tensor | None = None,
         **others: object,
     ) -> None:
-        # vLLM asks the back end what it supports on a GPU, but not on the CPU.
-        refused = [name for name, value in others.items() if value is not None]
-        if not Backend.supports_attn_type(attn_type):
-            refused.append(f"attn_type {attn_type}")
-        if not Backend.supports_kv_cache_dtype(kv_cache_dtype):
-            refused.append(f"kv_cache_dtype {kv_cache_dtype}")
-        if refused:
-            raise NotImplementedError(f"attnkit does not offer {', '.join(refused)}")
+        refuse_unoffered(Backend, attn_type, kv_cache_dtype, others)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.attn_type = float(scale), kv_cache_dtype, attn_type
         self.kv_sharing_target_layer_name, self.sinks = kv_sharing_target_layer_name, sinks
@@ -170,7 +176,7 @@ class Backend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= 256
+        return head_size <= 512
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

@@ -7,6 +7,7 @@ from vllm_on_cpu import MODEL, MOST_TOKENS, NEW_TOKENS, PAGE, engine, greedy, ru
 import json
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import transformers
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from attnkit.vllm import latent
 from attnkit.vllm.backend import Backend
 from paged import last_slots, plain_paged, step
 from programs import ROOT, run
@@ -53,7 +55,23 @@ def test_windows_and_softcap(tmp_path):
         assert_transformers_agrees(tmp_path, greedy(llm, prompts))
 
 
-def test_the_plug_in_only_adds_a_name():
+def test_latent_attention(tmp_path):
+    config = transformers.DeepseekV3Config(
+        vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=2,
+        first_k_dense_replace=2, num_attention_heads=4, num_key_value_heads=4, q_lora_rank=32,
+        initializer_range=0.1,
+    )  # fmt: skip
+    transformers.DeepseekV3ForCausalLM(config).save_pretrained(tmp_path)
+    prompts = [{"prompt_token_ids": torch.randint(3, 256, (n,)).tolist()} for n in (100, 7, 30)]
+    with (
+        engine(str(tmp_path), "ATTNKIT_MLA", skip_tokenizer_init=True) as llm,
+        mock.patch.object(latent, "decode", wraps=latent.decode) as decode,
+    ):
+        assert_transformers_agrees(tmp_path, greedy(llm, prompts))
+    assert decode.call_args.kwargs["qv"].shape[1:] == (4, 512)
+
+
+def test_the_plug_in_only_adds_names():
     code = """
 import sys, torch
 from vllm.plugins import load_general_plugins
@@ -61,14 +79,15 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum as Names
 before = {x.name: x.value for x in Names}
 load_general_plugins()
 sys.modules["attnkit.vllm"].register()
-assert {x.name: x.value for x in Names} == {**before, "ATTNKIT": "attnkit.vllm.backend.Backend"}
+added = {"ATTNKIT": "attnkit.vllm.backend.Backend", "ATTNKIT_MLA": "attnkit.vllm.latent.Backend"}
+assert {x.name: x.value for x in Names} == before | added
 assert not any(x.is_overridden() for x in Names)
 assert "attnkit.vllm.backend" not in sys.modules
 """
     run(sys.executable, "-c", code)
 
 
-def build(q_offsets, lengths, page_table, slots, **changes):
+def build(q_offsets, lengths, page_table, slots, backend=Backend, **changes):
     batch = CommonAttentionMetadata(
         q_offsets,
         q_offsets,
@@ -81,7 +100,7 @@ def build(q_offsets, lengths, page_table, slots, **changes):
         slots,
         **changes,
     )
-    return Backend.get_builder_cls()(None, [], None, "cpu").build(0, batch)
+    return backend.get_builder_cls()(None, [], None, "cpu").build(0, batch)
 
 
 def layer(**options):
@@ -127,6 +146,34 @@ def test_a_layer(name):
     assert_near(out[:-3], plain_paged(q, k_cache, v_cache, **where, **meant))
 
 
+def latent_layer(**changes):
+    sizes = {"q_lora_rank": None, "qk_nope_head_dim": 8, "qk_head_dim": 24, "v_head_dim": 8}
+    given = {"sliding_window": None, "kv_cache_dtype": "auto", "attn_type": "decoder", **sizes}
+    given |= {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "kv_b_proj": None}
+    return latent.Layer(4, 64, 0.2, 1, **given | changes)
+
+
+@pytest.mark.parametrize("name", ["window", "both_sides", "fp8"])
+def test_a_latent_layer(name):
+    """On the CPU, vLLM gives such a model neither chunks of prompts nor an 8-bit cache."""
+    given, meant = LAYERS[name][0], {"causal": True, "scale": 0.2, **LAYERS[name][1]}
+    q, rows, _, where = step("cpu")
+    stored = rows = rows[:, :, 0]
+    slots, scale = last_slots(where["page_table"]), torch.tensor(0.5)
+    if name == "fp8":
+        stored = rows.to(torch.float8_e4m3fn)
+        rows, stored = stored.float() * scale, stored.view(torch.uint8)
+    new = torch.cat([rows.flatten(0, 1)[slots], torch.full((3, 64), torch.nan)])
+    cache, ours = stored.clone(), latent_layer(**given)
+    cache.flatten(0, 1)[slots] = 1
+    padded = torch.cat([slots, torch.tensor([-1])])
+    ours.do_kv_cache_update(new[:, :48], new[:, None, 48:], cache, padded, "", scale)
+    assert torch.equal(cache, stored)
+    metadata = build(**where, slots=slots, backend=latent.Backend, causal=meant["causal"])
+    out, _ = ours.forward_mqa(q, cache, metadata, SimpleNamespace(_k_scale=scale))
+    assert_near(out, plain_paged(q, rows[:, :, None], rows[:, :, None, :48], **where, **meant))
+
+
 def test_an_encoder_only_layer():
     q, *_, where = step("cpu")
     (k, v), out, bounds = torch.randn(2, len(q), 2, 64), torch.empty_like(q), [0, 1, 5, 26]
@@ -145,6 +192,9 @@ def test_refusals_name_their_cause():
     ]:
         with pytest.raises(NotImplementedError, match=name):
             layer(**{name: value})
+    for name, value in [("kv_cache_dtype", "fp8_ds_mla"), ("indexer", 1), ("qk_rope_head_dim", 0)]:
+        with pytest.raises(NotImplementedError, match=name):
+            latent_layer(**{name: value})
     where = step("cpu")[-1]
     for name in ("causal", "mm_req_doc_ranges", "rswa_prefix_lens"):
         with pytest.raises(NotImplementedError, match=name):
@@ -159,5 +209,9 @@ def test_what_vllm_asks_on_a_gpu():
         "attn_type": "decoder", "has_sliding_window": True, "use_non_causal": True,
     }  # fmt: skip
     assert Backend.validate_configuration(**asked) == []
-    for change in ({"head_size": 512}, {"use_mla": True}, {"use_dcp": True}, {"use_rswa": True}):
+    for change in ({"head_size": 576}, {"use_mla": True}, {"use_dcp": True}, {"use_rswa": True}):
         assert len(Backend.validate_configuration(**asked | change)) == 1
+    asked |= {"head_size": 576, "use_mla": True, "has_sink": False}
+    assert latent.Backend.validate_configuration(**asked) == []
+    for change in ({"use_sparse": True}, {"use_pcp": True}, {"kv_cache_dtype": "fp8_ds_mla"}):
+        assert len(latent.Backend.validate_configuration(**asked | change)) == 1

@@ -29,6 +29,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE, MOST_TOKENS, MOST_REQUESTS, NEW_TOKENS = 16, 48, 4, 8
+REPLACEMENTS = {"CPU_ATTN": "ATTNKIT", "CPU_MLA": "ATTNKIT_MLA", "AMX_MLA": "ATTNKIT_MLA"}
 STORY = (
     "The lighthouse keeper climbed the stairs each evening at six. He trimmed the wick, polished "
     "the lens and wrote the weather in a green book, as his father had done before him. "
@@ -41,13 +42,14 @@ ROUNDS = [
 
 
 @contextlib.contextmanager
-def engine(model=MODEL, **options):
+def engine(model=MODEL, backend="ATTNKIT", **options):
     """On the CPU vLLM ignores --attention-backend, so the plug-in's takes the place of its own."""
     load_general_plugins()
-    register_backend(AttentionBackendEnum.CPU_ATTN, AttentionBackendEnum.ATTNKIT.get_path())
+    for own, ours in REPLACEMENTS.items():
+        register_backend(AttentionBackendEnum[own], AttentionBackendEnum[ours].get_path())
     with mock.patch.object(torch.ops._C, "init_cpu_memory_env", create=True):
         llm = vllm.LLM(
-            model, attention_backend="ATTNKIT", dtype="float32", enforce_eager=True,
+            model, attention_backend=backend, dtype="float32", enforce_eager=True,
             compilation_config={"custom_ops": ["none"]}, kv_cache_memory_bytes=32 << 20,
             block_size=PAGE, max_model_len=128, max_num_seqs=MOST_REQUESTS,
             max_num_batched_tokens=MOST_TOKENS, enable_chunked_prefill=True,
