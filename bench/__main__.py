@@ -29,8 +29,9 @@ def parse_arguments() -> argparse.Namespace:
         "--groups",
         nargs="+",
         help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
-        "biases, options, call, uneven, paged_decode, chunks, mixed, shared_prefix, decode_e4m3 "
-        "or chunks_e4m3; paged_decode_first and its like also time the schedule, and "
+        "biases, options, call, uneven, paged_decode, chunks, mixed, shared_prefix, decode_e4m3, "
+        "chunks_e4m3, wide, wider, mla, mla_ragged or mla_e4m3; "
+        "paged_decode_first and its like also time the schedule, and "
         "paged_decode_dense gives decode no offsets; on the CPU also "
         "encoders, grouped_decode, decode_layouts or decode_8_bit",
     )
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         help="fa3 cudnn fa2 efficient sdpa flex flex_tma flex_64 flex_64tma compiled packed natten "
-        "fbgemm bucketed loop gather ort ort_unfused ggml ggml_unfused ggml_f16 "
+        "fbgemm bucketed loop gather unfused ort ort_unfused ggml ggml_unfused ggml_f16 "
         "ggml_f16_unfused; default: all; with no names, attnkit alone",
     )
     add(

@@ -23,9 +23,11 @@ class Shape(NamedTuple):
     kv_heads: int
     head_size: int
     causal: bool
+    v_head_size: int | None = None
 
     def __str__(self) -> str:
-        return "B{} N{} H{}/{} D{} ".format(*self) + ("causal" if self.causal else "full")
+        values = f"/{self.v_head_size}" if self.v_head_size else ""
+        return "B{} N{} H{}/{} D{}".format(*self) + values + (" causal" if self.causal else " full")
 
 
 GROUPS = {
@@ -45,10 +47,22 @@ GROUPS = {
             Shape(128, 197, 12, 12, 64, False),
             Shape(512, 64, 8, 8, 32, False),
         ],
+        "wide": [Shape(1, 4096, 32, 32, 192, True, 128), Shape(2, 8192, 8, 8, 256, True)],
+        "wider": [
+            Shape(1, 16384, 1, 1, 512, False),  # an image VAE
+            Shape(8, 6240, 1, 1, 384, False),  # a video VAE
+            Shape(2, 4096, 16, 16, 512, True),  # Gemma 4's global layers
+        ],
     },
     "cpu": {
         "causal": [Shape(1, n, 16, 16, d, True) for n in (512, 2048) for d in (64, 128)],
         "full": [Shape(1, 2048, 16, 16, d, False) for d in (64, 128)],
+        "wide": [Shape(1, 1024, 8, 8, 192, True, 128), Shape(1, 1024, 8, 8, 256, True)],
+        "wider": [
+            Shape(1, 4096, 1, 1, 512, False),
+            Shape(2, 1560, 1, 1, 384, False),
+            Shape(1, 1024, 4, 4, 512, True),
+        ],
     },
 }
 TINY = Shape(1, 16, 1, 1, 64, False)
@@ -70,6 +84,15 @@ def _sdpa(shape: Shape, backend: SDPBackend | None = None) -> Contender:
     return Contender(run if backend is None else forced, lambda x: x.transpose(1, 2))
 
 
+def unfused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> Tensor:
+    """Two products and a softmax, in the inputs' dtype."""
+    scores = (q * scale) @ k.mT
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill_(hidden, -torch.inf)
+    return scores.softmax(-1) @ v
+
+
 def contenders(shape: Shape, device: str, dtype: torch.dtype, eager: bool) -> dict[str, Contender]:
     found = {OURS: Contender(partial(attnkit.attention, causal=shape.causal))}
     if device == "cuda" and dtype != torch.float32:
@@ -77,6 +100,9 @@ def contenders(shape: Shape, device: str, dtype: torch.dtype, eager: bool) -> di
             from flash_attn_interface import flash_attn_func
 
             found["fa3"] = Contender(partial(flash_attn_func, causal=shape.causal))
+    if shape.head_size > 256:
+        run = partial(unfused, scale=shape.head_size**-0.5, causal=shape.causal)
+        found["unfused"] = Contender(run, lambda x: x.transpose(1, 2))
     if device == "cpu" or eager:
         return found | {"sdpa": _sdpa(shape)}
     names = ["efficient"] if dtype == torch.float32 else list(BACKENDS)
@@ -84,17 +110,21 @@ def contenders(shape: Shape, device: str, dtype: torch.dtype, eager: bool) -> di
 
 
 def row(group: str, shape: Shape, device: str, dtype: torch.dtype, eager: bool = False) -> Row:
-    samples, length, heads, kv_heads, size, causal = shape
+    samples, length, heads, kv_heads, size, causal, v_size = shape
+    v_size = v_size or size
     normal = partial(torch.randn, device=device, dtype=dtype)
 
     def make_inputs() -> list[Tensor]:
-        counts = heads, kv_heads, kv_heads
+        sizes = (heads, size), (kv_heads, size), (kv_heads, v_size)
         if device == "cpu":  # the layout that suits the peer
-            return [normal(samples, count, length, size).transpose(1, 2) for count in counts]
-        return [normal(samples, length, count, size) for count in counts]
+            return [normal(samples, h, length, d).transpose(1, 2) for h, d in sizes]
+        return [normal(samples, length, h, d) for h, d in sizes]
 
-    flops = 4 * samples * heads * length**2 * size / (2 if causal else 1)
-    passes = {"forward": flops, "training": 3.5 * flops}
+    pairs = samples * heads * length**2 / (2 if causal else 1)
+    passes = {
+        "forward": 2 * pairs * (size + v_size),
+        "training": 2 * pairs * (4 * size + 3 * v_size),
+    }
     peers = contenders(shape, device, dtype, eager)
     return Row(group, str(shape), dtype, make_inputs, peers, passes, eager)
 

@@ -83,7 +83,7 @@ def rows(device: str, _dtype: torch.dtype) -> Iterator[Row]:
         found = attention_rows.contenders(shape, device, torch.float32, eager=False)
         if find_spec("onnxruntime") and find_spec("onnx"):
             found |= {"ort": _ort(flash=True), "ort_unfused": _ort(flash=False)}
-        samples, length, heads, _kv_heads, size, _causal = shape
+        samples, length, heads, _kv_heads, size, *_ = shape
         name = f"B{samples} N{length} H{heads} D{size}"
         flops = {"forward": 4 * samples * heads * length**2 * size}
         yield Row("encoders", name, torch.float32, partial(_make_inputs, shape), found, flops)

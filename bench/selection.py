@@ -11,6 +11,7 @@ from . import (
     decode_rows,
     encoder_rows,
     jagged_attention_rows,
+    latent_rows,
     mask_rows,
     score_rows,
     serving_rows,
@@ -32,6 +33,7 @@ OPERATIONS = [
     mask_rows,
     score_rows,
     serving_rows,
+    latent_rows,
     uneven_rows,
 ]
 
