@@ -243,11 +243,11 @@ def flash_attn_varlen_func(
             name = "dropout_p" if dropout_p else "seqused_q"
             raise NotImplementedError(f"{name} is not offered with a table of pages")
         options |= _descales(k, v, v_descale if only_qv else k_descale, v_descale)
+        options["return_lse"] = return_lse
         return decode(
             q, k, v, q_offsets=cu_seqlens_q, max_queries=max_seqlen_q, lengths=seqused_k,
             page_table=table, attention_chunk=attention_chunk, free_sms=sm_margin,
-            deterministic=deterministic or num_splits == 1, out=out, qv=qv,
-            return_lse=return_lse, **options,
+            deterministic=deterministic or num_splits == 1, out=out, qv=qv, **options,
         )  # fmt: skip
     if cu_seqlens_k is None:
         raise ValueError("cu_seqlens_k is required without a table of pages")

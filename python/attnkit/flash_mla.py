@@ -119,7 +119,8 @@ def flash_mla_with_kvcache(
     `indices` (B, Lq, topk) lists each query's slots, in place of block_table and cache_seqlens.
     """
     _check_format("k_cache", k_cache, q, is_fp8_kvcache)
-    options = {"scale": softmax_scale, "causal": causal, "deterministic": enable_batch_invariant}
+    options: dict[str, Any] = {"scale": softmax_scale, "causal": causal}
+    options["deterministic"] = enable_batch_invariant
     extra = extra_k_cache, extra_indices_in_kvcache, extra_topk_length
     has_extra = any(x is not None for x in extra)
     if indices is not None:

@@ -124,7 +124,7 @@ class Backend(backend.Backend):
         return "ATTNKIT_MLA"
 
     @staticmethod
-    def get_impl_cls() -> type[Layer]:  # type: ignore[override]
+    def get_impl_cls() -> type[Layer]:
         return Layer
 
     @staticmethod
