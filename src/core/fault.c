@@ -10,8 +10,8 @@ const char *ak_fault_rule(fault kind) {
         [BAD_K_OFFSETS] = ("k_offsets" OFFSETS_RULE),
         [BAD_KEY_RANGE] = "0 <= key_begin <= key_end <= the sample's keys must hold",
         [BAD_DIAGONAL] = "diagonal must be within 10^9 of 0",
-        [BAD_LENGTH] = "a length must be neither negative nor beyond key_slots, and new keys must "
-                       "fit in the cache",
+        [BAD_LENGTH] = ("a length must be neither negative nor beyond key_slots, and new keys "
+                        "must fit in the cache"),
         [BAD_PAGE] = "each entry of page_table that is in use must name a page of the cache",
         [BAD_SLOT] =
             "each entry of slots or key_slots must be negative or name a slot of the cache",
