@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         help="such as dense, short, jagged, sll, decode, window, natten, masks, mask_tensors, "
         "biases, options, call, uneven, paged_decode, chunks, mixed, shared_prefix, decode_e4m3, "
-        "chunks_e4m3, wide, wider, mla, mla_ragged or mla_e4m3; "
+        "chunks_e4m3, wide, wider, mla or mla_e4m3; "
         "paged_decode_first and its like also time the schedule, and "
         "paged_decode_dense gives decode no offsets; on the CPU also "
         "encoders, grouped_decode, decode_layouts or decode_8_bit",

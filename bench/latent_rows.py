@@ -1,11 +1,13 @@
 """DeepSeek's latent attention: one query for each sample, over shuffled pages of 64 rows.
 
 PyTorch gets each sample's rows in one piece, with the heads as its queries. No peer here takes an
-e4m3 cache, so in `mla_e4m3` they get it widened. `mla_ragged` gives attnkit offsets, as vLLM does.
+e4m3 cache, so in `mla_e4m3` they get it widened. As in serving_rows.py, the schedules are made
+outside the timing, except attnkit's in `mla_first`.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -54,16 +56,20 @@ def _lengths(table: Tensor) -> Tensor:
     return table.new_full((len(table),), table.shape[1] * PAGE)
 
 
-def _ours(ragged: bool) -> Contender:
+def _ours(first: bool) -> Contender:
+    def run(q: Tensor, k: Tensor, v: Tensor, qv: Tensor, options: Any) -> Tensor:
+        # The schedule itself would take the same caches again for a new step.
+        second = options | {"schedule": copy(options.get("schedule"))}
+        out: Tensor = attnkit.decode(q, k, v, qv=qv, **second)
+        return out
+
     def prepare(q: Tensor, cache: Tensor, table: Tensor) -> Sequence[Any]:
         options: dict[str, Any] = {"page_table": table, "lengths": _lengths(table), "scale": SCALE}
-        if ragged:
-            options |= {"q_offsets": torch.arange(len(q) + 1).to(table), "max_queries": 1}
-        return *_as_views(q[:, 0] if ragged else q, cache), options
-
-    def run(q: Tensor, k: Tensor, v: Tensor, qv: Tensor, options: Any) -> Tensor:
-        out: Tensor = attnkit.decode(q, k, v, qv=qv, **options)
-        return out[:, None] if ragged else out
+        if not first:
+            options["schedule"] = attnkit.Schedule()
+            *views, qv = _as_views(q, cache.clone())
+            attnkit.decode(*views, qv=qv, **options)  # a first layer, with another cache
+        return *_as_views(q, cache), options
 
     return Contender(run, prepare=prepare)
 
@@ -92,12 +98,12 @@ def _gathered(q: Tensor, cache: Tensor, table: Tensor) -> Sequence[Any]:
 
 def rows(device: str, dtype: torch.dtype) -> Iterator[Row]:
     shrink = CPU_SHRINK if device == "cpu" else 1
-    for group in ("mla", "mla_ragged", "mla_e4m3"):
+    for group in ("mla", "mla_first", "mla_e4m3"):
         stored = E4M3 if group == "mla_e4m3" else dtype
         batches = [(64, 4096)] if stored == E4M3 else [(64, 4096), (1, 32768)]
         for heads, (samples, length) in product((128, 16), batches):
             shape = Shape(heads, samples, length // shrink)
-            found = {OURS: _ours(group == "mla_ragged")}
+            found = {OURS: _ours(group == "mla_first")}
             for name, run in ("sdpa", scaled_dot_product_attention), ("unfused", unfused):
                 found[name] = Contender(partial(run, scale=SCALE), prepare=_gathered)
             if device == "cuda":

@@ -9,7 +9,7 @@ set(faults "warning|\\(C75[0-9][0-9]\\)")
 # registers on two architectures, where a few values from outside the loop do not fit. So do the
 # jagged kernels, those that split lse, float32's serving and the warps that widen 8-bit caches,
 # within their own limits.
-if(NOT SCORE_MODS AND IMAGE MATCHES "/(sm80_|serve_f32|sm90_8_bit_|jagged_|window_split_|split_)[^/]*$")
+if(NOT SCORE_MODS AND IMAGE MATCHES "/(sm80_|serve_(f32|e4m3_f16_d64|int8_f16_d64)|sm90_8_bit_|jagged_|window_split_|split_)[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
 elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/emulator_[^/]*$")
   string(APPEND faults "|[1-9][0-9]* bytes spill")

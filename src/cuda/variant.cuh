@@ -20,6 +20,11 @@ constexpr ak_dtype Q_DTYPE = math_dtype(MATH), KV_DTYPE = Q_DTYPE, O_DTYPE = Q_D
 
 constexpr bool SCALED_SCORES = has_scaled_scores(SCORE_MODS);
 
+// Whether its head size is that of one slice of a wide head: see slices.h and serve/serve.cu.
+#ifndef SLICED
+#define SLICED 0
+#endif
+
 // Whether it reads a table by distance in a grid. The Hopper kernels have no registers for that.
 #ifndef BIAS_GRIDS
 #define BIAS_GRIDS 0

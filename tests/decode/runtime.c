@@ -280,6 +280,16 @@ static const decode_case on_few_sms[] = {
     {"many_pieces", .h = 3, .hk = 1, .d = 32, .lengths = LIST(20000), .slots = 20001},
     {"deterministic", .h = 8, .d = 32, .lengths = LIST(5000, 9, 2000), .slots = 5001, .deterministic = true},
     {"ragged", MIX, .shared = LIST(0, 896, 288, 496, 0, 688)},
+    {"sliced", .h = 2, .d = 512, .lq = 300, .lengths = LIST(100), .slots = 400, .causal = true},
+};
+
+/* A sample has from one fixed split to several. In the full batch, one CTA takes them all. */
+#define LONG_CHUNKS .hk = 1, .d = 16, .page_size = 16, .causal = true
+static const decode_case chunk_batches[] = {
+    {"few", LONG_CHUNKS, .h = 2, .lq = 40, .lengths = LIST(5000, 0, 2100), .slots = 5056},
+    {"full", LONG_CHUNKS, .h = 40, .lq = 17, .lengths = LIST(3100, 0, 5, 60, 2040, 9, 9, 300), .slots = 3120},
+    {"ragged", LONG_CHUNKS, .h = 2, .queries = LIST(40, 30, 40, 70), .lengths = LIST(16500, 2000, 900, 100),
+     .slots = 16544},
 };
 /* clang-format on */
 
@@ -299,6 +309,9 @@ void add_decode_runtime_tests(void) {
     for (int i = 0; i < LENGTH(batches); i++)
         add_test((test){decode_alone_and_in_batch, &batches[i], .precisions = IN_FP32 | IN_BF16},
                  "decode/hard21_%s", batches[i].name);
+    for (int i = 0; i < LENGTH(chunk_batches); i++)
+        add_test((test){decode_alone_and_in_batch, &chunk_batches[i], ON_GPU, IN_FP32 | IN_BF16},
+                 "decode/hard21_chunks_%s", chunk_batches[i].name);
     for (int i = 0; i < LENGTH(on_few_sms); i++)
         add_test((test){decode_on_few_sms, &on_few_sms[i], ON_GPU, IN_BF16, .alone = true},
                  "decode/hard29_green_%s", on_few_sms[i].name);

@@ -78,7 +78,7 @@ static const char *family_for(const setting *s, precision p, int size, option o,
         return "sm100_";
     if (s->card != H100 || *s->forced || p == FP32) return "sm80_";
     if (half && (o == MASK || o == PREPARED_MASK))
-        return forward || size <= 128 ? "sm90_masked_" : "sm80_";
+        return size <= (forward ? 256 : 128) ? "sm90_masked_" : "sm80_";
     return half ? "sm90_" : ""; /* either family may be the quicker */
 }
 
@@ -162,7 +162,7 @@ static void plan_windows(const test *t) {
     const setting *s = t->data;
     dry_run_on(&cards[s->card]);
     force(s->forced);
-    for (int size = 1; size <= AK_MAX_HEAD_SIZE && !has_failed(); size++)
+    for (int size = 1; size <= AK_MAX_WINDOW_HEAD_SIZE && !has_failed(); size++)
         for (int width = 3; width < 64; width += 14) {
             const ak_attention_args like_it = problem(t->precision, 4096, 4096, size, CAUSAL);
             const ak_window_attention_args a = {.size = sizeof a,

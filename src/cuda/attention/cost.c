@@ -18,10 +18,6 @@ typedef struct {
 /* The kernels that the model knows. */
 typedef enum { FORWARD, BACKWARD, SHORT_FORWARD, SHORT_BACKWARD } design;
 
-static int head_size_of(const attention_problem *p) {
-    return max_int(p->head_size, p->v_head_size);
-}
-
 /* Of the variant that would run. */
 static int score_mods_of(design d, const attention_problem *p) {
     static const kernel_job jobs[] = {[FORWARD] = JOB_SM90_FORWARD,
@@ -54,7 +50,7 @@ static unit_costs unit_costs_of(design d, const attention_problem *p) {
     /* TMA is slow with rows that end within a 32-byte sector. */
     static const double slowest_loads[] = {
         [FORWARD] = 1.3, [SHORT_FORWARD] = 0.51, [SHORT_BACKWARD] = 0.9};
-    const int size = head_size_of(p);
+    const int size = widest_head(p);
     unit_costs found = fitted[d][(size > 64) + (size > 128)];
     if ((size > 128 && size <= 192) || (d == FORWARD && size > 64 && size <= 96))
         found.block *= 0.8;
@@ -149,6 +145,10 @@ bool ak_may_split_kv(const attention_problem *p) {
            p->queries.rows <= AK_MAX_LENGTH / MAX_SPLITS;
 }
 
+bool ak_always_splits_kv(const attention_problem *p) {
+    return ak_may_split_kv(p) && p->window_left == NO_WINDOW;
+}
+
 int ak_count_kv_splits(const attention_problem *p, int tile_rows, int resident_ctas) {
     enum { MOST_WAVES = 4 }; /* which bounds the workspace */
     /* A deterministic sample keeps its splits in a full batch, where long ones cost little. */
@@ -169,9 +169,15 @@ int ak_count_kv_splits(const attention_problem *p, int tile_rows, int resident_c
     return best;
 }
 
+int ak_most_fixed_splits(const attention_problem *p, int tile_rows, int resident_ctas) {
+    if (!ak_always_splits_kv(p)) return 1;
+    const int64_t tiles = divide_up(p->queries.rows, tile_rows) * p->heads;
+    return clamp_int(resident_ctas / max_i64(tiles, 1), 1, MAX_SPLITS);
+}
+
 double ak_sm90_forward_cost(const attention_problem *p, int sms) {
     const int tile_rows =
-        sm90_forward_shape_for(max_int(head_size_of(p), 64), score_mods_of(FORWARD, p),
+        sm90_forward_shape_for(max_int(widest_head(p), 64), score_mods_of(FORWARD, p),
                                has_prepared_mask(p), BY_TMA)
             .tile_rows;
     const int num_splits = ak_count_kv_splits(p, tile_rows, sms);
@@ -197,7 +203,7 @@ double ak_short_forward_cost(const attention_problem *p, int sms) {
 /* ---- The backward ---- */
 
 static double backward_cost(const attention_problem *p, int head_splits, int sms) {
-    const int slabs = head_size_of(p) > 64 ? 2 : 1;
+    const int slabs = widest_head(p) > 64 ? 2 : 1;
     const int heads_per_split = max_int(p->group / head_splits, 1);
     const workload head = workload_of(p, &p->keys, FUSED_TILE_KEYS, fused_block_rows(64 * slabs));
     const workload w = {head.tiles / heads_per_split, head.mean * heads_per_split,
@@ -238,7 +244,7 @@ double ak_short_backward_cost(const attention_problem *p, int sms) {
     const workload queries = workload_of(p, &p->queries, SHORT_ROWS, SHORT_ROWS);
     const unit_costs unit = unit_costs_of(SHORT_BACKWARD, p);
     const double blocks = keys.tiles * keys.mean + 0.75 * queries.tiles * (queries.mean - 1);
-    const double sum = p->group > 1 ? keys.tiles * head_size_of(p) / 400 : 0;
+    const double sum = p->group > 1 ? keys.tiles * widest_head(p) / 400 : 0;
     return hypot((fmax(keys.tiles, queries.tiles) * unit.tile + blocks * unit.block + sum) / sms,
                  1.35 * unit.block * (keys.longest + queries.longest));
 }

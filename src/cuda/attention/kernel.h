@@ -8,6 +8,7 @@
 #include "core/call.h"
 #include "core/decode.h"
 #include "cuda/attention/family.h"
+#include "cuda/slices.h"
 
 typedef struct {
     const attention_problem *problem;
@@ -72,6 +73,14 @@ static inline const kernel *variant_for(kernel_job job, const attention_problem 
                                         int score_mods) {
     return ak_find_kernel(job, math_for(p->q.dtype, p->allow_tf32), p->head_size, p->v_head_size,
                           score_mods);
+}
+
+/* The same for a job that takes a wide head in slices. */
+static inline const kernel *slice_variant_for(kernel_job job, const attention_problem *p,
+                                              int score_mods) {
+    if (!is_sliced(p)) return variant_for(job, p, score_mods);
+    const int columns = (widest_head(p) + 1) / 2;
+    return ak_find_kernel(job, math_for(p->q.dtype, false), columns, columns, score_mods);
 }
 
 /* Whether each query has a mask of its own, whose hidden blocks only the sm80 kernels skip. A

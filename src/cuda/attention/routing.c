@@ -1,5 +1,6 @@
 #include "cuda/attention/routing.h"
 
+#include "cuda/attention/decode/decode.h"
 #include "cuda/attention/serve/serve.h"
 #include "cuda/attention/table.h"
 
@@ -11,8 +12,12 @@ static bool may_route(const attention_request *r) {
 
 bool ak_may_hold_decodes(const attention_request *r) {
     const attention_problem *p = r->problem;
-    return may_route(r) && !(r->features & ~ak_serve_kernel.features) &&
-           p->keys.rows >= 4L * p->queries.rows && p->keys.rows >= 512L * p->samples;
+    if (r->features & ~ak_serve_kernel.features) return false;
+    /* decode.cu takes no slices. */
+    if (is_sliced(p) && !is_varlen(p))
+        return r->families.allowed & DECODE && p->samples && p->heads && p->queries.rows &&
+               is_like_decode(p) && ak_has_few_queries(r);
+    return may_route(r) && p->keys.rows >= 4L * p->queries.rows && p->keys.rows >= 512L * p->samples;
 }
 
 /* A batch of only the longest sequence that the problem can have. */

@@ -6,7 +6,8 @@
 #include "cuda/attention/kernel.h"
 #include "cuda/attention/tile_scheduler.h"
 
-/* Whether the sequences of a forward may have few queries over many keys, as serve.cu's do. */
+/* Whether the sequences of a forward may have few queries over many keys, and need
+ * serve.cu for them. */
 bool ak_may_hold_decodes(const attention_request *r);
 
 /* The Hopper kernel for the long sequences of a batch that `chosen` takes, or one with no row. */

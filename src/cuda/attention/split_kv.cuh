@@ -1,29 +1,40 @@
-// Split-KV, for a kernel with too few tiles of queries for the SMs. Each row of the grid takes one
-// split of the keys and leaves partial results, which a later kernel combines.
+// Split-KV, for a kernel with too few tiles of queries for the SMs. Row y of the grid takes split y
+// of the keys and leaves partial results, which a later kernel combines. With fixed splits, a
+// sample may have fewer than the grid has rows, or more, and row y then takes every gridDim.y-th.
 #pragma once
 
-#include "core/sequence.h"
+#include "cuda/attention/tile_scheduler.h"
 #include "cuda/ptx/common.cuh"
 
-DEVICE bool is_split_kv() { return gridDim.y > 1; }
-
-// This CTA's split.
-DEVICE range own_keys(const sequence *s) {
+DEVICE range keys_of_split(const sequence *s, unsigned split, unsigned count) {
     enum { GRAIN = 64 };
     const range seen = keys_seen_by_any(s, 0, s->q_length);
-    if (!is_split_kv() || is_empty(seen)) return s->keys;
-    const int size = ((unsigned)(seen.end - seen.begin - 1) / (GRAIN * gridDim.y) + 1) * GRAIN;
-    const int begin = min_int(seen.begin + blockIdx.y * size, seen.end);
+    if (count == 1 || is_empty(seen)) return s->keys;
+    const int size = ((unsigned)(seen.end - seen.begin - 1) / (GRAIN * count) + 1) * GRAIN;
+    const int begin = min_int(seen.begin + split * size, seen.end);
     return {begin, min_int(begin + size, seen.end)};
 }
 
-// A forward's partials follow each other along the rows of out and lse, for forward/combine.cu. The
-// result locates this split's keys and partials. Its queries are still found by the whole sequence.
-DEVICE sequence own_split(sequence s) {
-    s.keys = own_keys(&s);
-    s.q_start += blockIdx.y * s.q_length;
+// ---- Forward ----
+
+DEVICE bool is_split_kv(const attention_problem *p) { return has(&p->row_max); }
+
+DEVICE unsigned count_splits(const tile_scheduler *scheduler, const sequence *s) {
+    return scheduler->fixed_splits ? fixed_splits_of(s->keys.end, scheduler->fixed_splits)
+                                   : gridDim.y;
+}
+
+// Partials follow each other along the rows of out and lse, for forward/combine.cu. The result
+// locates a split's keys and partials. Its queries are still found by the whole sequence.
+DEVICE sequence split_of(const tile_scheduler *scheduler, sequence s, unsigned split) {
+    s.keys = keys_of_split(&s, split, count_splits(scheduler, &s));
+    s.q_start += split * s.q_length;
     return s;
 }
 
-// A backward's partials are neighbouring heads of grad_q, for backward/sum_heads.cu.
+// ---- Backward ----
+
+DEVICE range own_keys(const sequence *s) { return keys_of_split(s, blockIdx.y, gridDim.y); }
+
+// Partials are neighbouring heads of grad_q, for backward/sum_heads.cu.
 DEVICE int head_of_split(int head) { return head * gridDim.y + blockIdx.y; }

@@ -25,7 +25,7 @@ DEVICE void finish_rows(FragmentCoord at, const float *row_max, const float *sum
 // In place of finish_rows and the output's store. Rounding a partial to 16 bits, or adding a huge
 // maximum to its log-sum, would show in the result. So neither is done.
 DEVICE void store_partial(FragmentCoord at, const float *row_max, const float *sum,
-                          const float *o) {
+                          const float *o, int first_column = 0) {
     const attention_problem *p = at.p;
     const int lane = fresh_lane_id() % 4;
     UNROLL
@@ -39,10 +39,10 @@ DEVICE void store_partial(FragmentCoord at, const float *row_max, const float *s
         };
         if (lane == 0) *start_of(&p->lse) = row.lse, *start_of(&p->row_max) = row_max[r];
         const float norm = row.norm * p->value_scale;
-        float *out = start_of(&p->out) + 2 * lane;
+        float *out = start_of(&p->out) + first_column + 2 * lane;
         UNROLL
         for (int i = 2 * r; i < V_HEAD_SIZE / 2; i += 4)
-            if (column_of(i) + 2 * lane < p->v_head_size)
+            if (first_column + column_of(i) + 2 * lane < p->v_head_size)
                 *(float2 *)(out + column_of(i)) = {o[i] * norm, o[i + 1] * norm};
     }
 }

@@ -213,6 +213,16 @@ DEVICE void multiply_rows(float (&s)[M_TILES][COUNT], Row *own, Row *block,
     }
 }
 
+// Adds the same for another slice of the columns.
+template <bool TRANSPOSED = false, int M_TILES, int COUNT>
+DEVICE void add_slice_product(float (&s)[M_TILES][COUNT], Row *own, Row *block, int columns) {
+    float product[M_TILES][COUNT];
+    multiply_rows<TRANSPOSED>(product, own, block, columns);
+    UNROLL
+    for (int i = 0; i < M_TILES * COUNT; i++)
+        s[i / COUNT][i % COUNT] += product[i / COUNT][i % COUNT];
+}
+
 // sum += weights block.
 template <int M_TILES, int SIZE, int COUNT>
 DEVICE void add_weighted_rows(float (&sum)[M_TILES][SIZE], const float (&weights)[M_TILES][COUNT],

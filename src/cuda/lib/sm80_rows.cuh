@@ -4,6 +4,7 @@
 #include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/sm80_rows.h"
 #include "cuda/ptx/common.cuh"
+#include "cuda/slices.h"
 
 enum {
     ELEMENT_BYTES = dtype_bytes(math_dtype(MATH)),
@@ -33,6 +34,16 @@ struct Rows {
 
 DEVICE Rows rows_at(const view *v, int sample, int head, int first, int count, int columns) {
     return {view_at(v, sample, head, first, 0), v->row_stride, count, columns};
+}
+
+// The widest variants with score mods also take wide heads, in slices.
+constexpr bool TAKES_SLICES = SCORE_MODS == ALL_MODS && HEAD_SIZE == WIDEST_SLICE;
+
+// Whose outputs this CTA makes.
+DEVICE int own_slice() { return TAKES_SLICES ? blockIdx.z : 0; }
+
+DEVICE Rows from_column(Rows rows, int column) {
+    return {rows.first + column * ELEMENT_BYTES, rows.stride, rows.count, rows.columns - column};
 }
 
 // Waits for the whole CTA's loads so far, and for its reads of shared memory.
@@ -78,10 +89,10 @@ DEVICE void load_row(Row *to, int row, const char *from, int columns) {
                  (vector + lane) * VECTOR_ELEMENTS < columns);
 }
 
-// The same for the first ROWS of `keys`. A
-// kernel that is never given a mapped source spares the registers for following it.
+// The same for the first ROWS of `keys`, from `column` on. A kernel that is never given a mapped
+// source spares the registers for following it.
 template <int THREADS, bool MAY_BE_MAPPED = false, int ROWS>
-DEVICE void load_kv_rows(Row (&to)[ROWS], KvSource from, range keys) {
+DEVICE void load_kv_rows(Row (&to)[ROWS], KvSource from, range keys, int column = 0) {
     const sequence *seq = from.seq;
     if (MAY_BE_MAPPED && is_mapped(from.map)) {
         UNROLL
@@ -89,13 +100,15 @@ DEVICE void load_kv_rows(Row (&to)[ROWS], KvSource from, range keys) {
             const int row = down + threadIdx.x / ROW_LANES;
             const key_place at = locate_key(from.map, seq->sample, keys.begin + row, keys.end);
             if (row < ROWS)
-                load_row(to, row, view_at(from.tensor, at.page, from.kv_head, at.row, 0),
-                         at.page >= 0 ? from.columns : 0);
+                load_row(to, row,
+                         view_at(from.tensor, at.page, from.kv_head, at.row, 0) +
+                             column * ELEMENT_BYTES,
+                         at.page >= 0 ? from.columns - column : 0);
         }
     } else {
-        load_rows<THREADS>(to,
-                           rows_at(from.tensor, seq->sample, from.kv_head,
-                                   seq->k_start + keys.begin, keys.end - keys.begin, from.columns));
+        const Rows rows = rows_at(from.tensor, seq->sample, from.kv_head, seq->k_start + keys.begin,
+                                  keys.end - keys.begin, from.columns);
+        load_rows<THREADS>(to, from_column(rows, column));
     }
 }
 

@@ -22,6 +22,18 @@ DEVICE void st_async(uint32_t to, float x, float y, uint32_t bar) {
                  : "memory");
 }
 
+// The same for four.
+DEVICE void st_async(uint32_t to, const float *x, uint32_t bar) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+                 "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(bar)
+                 : "memory");
+}
+
+DEVICE void mbarrier_arrive_remote(uint32_t bar) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(bar) : "memory");
+}
+
 // Waits for the first phase of `bar`, and then sees what other CTAs stored by st_async.
 DEVICE void mbarrier_wait_cluster(uint64_t *bar) {
     asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"

@@ -101,6 +101,11 @@ DEVICE void add_vector_if(float *to, const float *x, int condition) {
 
 enum { SLAB_ELEMENTS = MATH == MATH_TF32 ? SLAB_COLUMNS / 2 : SLAB_COLUMNS };
 
+DEVICE int slice_column() { return SLICED ? blockIdx.z * V_HEAD_SIZE : 0; }
+
+// A CTA counts slabs from the start of its slice.
+DEVICE int column_of_slab(int slab) { return slice_column() + slab * SLAB_ELEMENTS; }
+
 // Even a hint that changes nothing slows the loads of short sequences.
 enum Reuse { READ_AGAIN, READ_ONCE, NO_HINT };
 
@@ -120,28 +125,28 @@ DEVICE void tma_load(void *to, const CUtensorMap *map, row_run run, int row, int
     if (reuse == NO_HINT) {
         asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(to)),
-                     "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
+                     "l"(map), "r"(column_of_slab(slab)), "r"(run.row + row), "r"(run.fine),
                      "r"(run.coarse), "r"(smem_address(bar))
                      : "memory");
         return;
     }
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(smem_address(to)),
-                 "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
+                 "l"(map), "r"(column_of_slab(slab)), "r"(run.row + row), "r"(run.fine),
                  "r"(run.coarse), "r"(smem_address(bar)), "l"(l2_policy(reuse))
                  : "memory");
 }
 
 DEVICE void tma_prefetch(const CUtensorMap *map, row_run run, int slab) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
-                 "r"(slab * SLAB_ELEMENTS), "r"(run.row), "r"(run.fine), "r"(run.coarse)
+                 "r"(column_of_slab(slab)), "r"(run.row), "r"(run.fine), "r"(run.coarse)
                  : "memory");
 }
 
 DEVICE void tma_store(const void *from, const CUtensorMap *map, row_run run, int row, int slab) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
                  " [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(smem_address(from)),
-                 "l"(map), "r"(slab * SLAB_ELEMENTS), "r"(run.row + row), "r"(run.fine),
+                 "l"(map), "r"(column_of_slab(slab)), "r"(run.row + row), "r"(run.fine),
                  "r"(run.coarse), "l"(l2_policy(READ_ONCE))
                  : "memory");
 }

@@ -175,7 +175,7 @@ ak_status ak_too_many_ctas(void) {
 static CUlaunchConfig config_of(const ak_context *context, const launch *l) {
     return (CUlaunchConfig){.gridDimX = (unsigned)l->ctas,
                             .gridDimY = (unsigned)max_int(l->num_splits, 1),
-                            .gridDimZ = 1,
+                            .gridDimZ = (unsigned)max_int(l->slices, 1),
                             .blockDimX = (unsigned)l->threads,
                             .blockDimY = 1,
                             .blockDimZ = 1,
@@ -193,10 +193,11 @@ ak_status ak_launch(const ak_context *context, const launch *l, const void *para
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                 .value.programmaticStreamSerializationAllowed = 1};
+    const unsigned depth = config.gridDimZ;
     if (l->cluster > 1)
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                .value.clusterDim = {(unsigned)l->cluster, 1, 1}};
+                                .value.clusterDim = {(unsigned)l->cluster / depth, 1, depth}};
     return DRIVER(cuLaunchKernelEx, &config, l->kernel->state->handle, (void *[]){(void *)params},
                   NULL);
 }

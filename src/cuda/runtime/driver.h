@@ -64,6 +64,7 @@ typedef struct {
     bool pdl;       /* may start before the previous kernel ends, and so must call pdl_wait */
     int cluster;    /* CTAs in each, if more than 1; sm90 on */
     int num_splits; /* of split-KV, if more than 1: the grid's rows, each of which has `ctas` */
+    int slices;     /* if more than 1: the grid's layers, across which any cluster then lies */
 } launch;
 
 #define MAX_CTAS INT32_MAX

@@ -45,12 +45,18 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     // Keys before those in use are loaded too, but their columns are discarded below.
     const int q_row = seq.q_start + at.query, queries = seq.q_length - at.query;
     const int k_row = seq.k_start + at.key, keys = seen.end - at.key, kv_head = at.head / p->group;
-    __syncthreads();
-    load_rows<THREADS>(smem.q, rows_at(&p->q, at.sample, at.head, q_row, queries, p->head_size));
-    load_rows<THREADS>(smem.grad_out, rows_at(&params->grads.out, at.sample, at.head, q_row,
-                                              queries, p->v_head_size));
-    load_rows<THREADS>(smem.k, rows_at(&p->k, at.sample, kv_head, k_row, keys, p->head_size));
-    load_rows<THREADS>(smem.v, rows_at(&p->v, at.sample, kv_head, k_row, keys, p->v_head_size));
+    const auto load = [&](int column) {
+        const auto some = [&](auto &to, const view *v, int head, int row, int count, int columns) {
+            load_rows<THREADS>(to,
+                               from_column(rows_at(v, at.sample, head, row, count, columns), column));
+        };
+        __syncthreads();
+        some(smem.q, &p->q, at.head, q_row, queries, p->head_size);
+        some(smem.grad_out, &params->grads.out, at.head, q_row, queries, p->v_head_size);
+        some(smem.k, &p->k, kv_head, k_row, keys, p->head_size);
+        some(smem.v, &p->v, kv_head, k_row, keys, p->v_head_size);
+    };
+    load(0);
     const int warp_row = threadIdx.x / 32 * WARP_ROWS;
     const RowStats stats = load_row_stats(params, &seq, at.head, at.query + warp_row);
     await_loads();
@@ -59,6 +65,12 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     float s[1][SCORES], dp[1][SCORES];
     multiply_rows(s, smem.q + warp_row, smem.k);
     multiply_rows(dp, smem.grad_out + warp_row, smem.v);
+    if (TAKES_SLICES && is_sliced(p)) {
+        load(HEAD_SIZE);
+        await_loads();
+        add_slice_product(s, smem.q + warp_row, smem.k, p->head_size - HEAD_SIZE);
+        add_slice_product(dp, smem.grad_out + warp_row, smem.v, p->v_head_size - HEAD_SIZE);
+    }
     const FragmentCoord coord = fragment_coord(p, &seq, at.head, at.query + warp_row, at.key);
     softmax_backward<SCORES, false, SCORE_GRADIENTS, false>(coord, 0, stats, s[0], dp[0], true,
                                                             true, true);

@@ -65,7 +65,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     tiling t = ak_tiling_for(p, device, FUSED_TILE_KEYS);
     t.assignment = PERSISTENT_DYNAMIC;
     t.streamed_bytes += 4L * head_size; /* the sums */
-    TRY(ak_plan_pass(0, t, 1, call, plan));
+    TRY(ak_plan_pass(0, t, t.sms, call, plan));
 
     plan->accum = reserve_dq_accum(p, head_size, call);
     plan->finishes_grad_q =

@@ -14,7 +14,11 @@
 #include "cuda/attention/backward/softmax_backward.cuh"
 #include "cuda/attention/backward/tile.cuh"
 
+CONSTEXPR bool uses_ds(backward_pass pass) { return pass != PASS_V; }
+CONSTEXPR bool makes_dv(backward_pass pass) { return pass == PASS_KV || pass == PASS_V; }
+CONSTEXPR Wanted wanted_by(backward_pass pass) {
+    return uses_ds(pass) ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
+}
+
 constexpr bool OVER_KEYS = PASS != PASS_Q; // keys are resident
-constexpr bool USES_DS = PASS != PASS_V;
-constexpr bool MAKES_DV = PASS == PASS_KV || PASS == PASS_V;
-constexpr Wanted PASS_WANTS = USES_DS ? PRODUCT_GRADIENTS : WEIGHTS_ONLY;
+constexpr bool USES_DS = uses_ds(PASS), MAKES_DV = makes_dv(PASS);

@@ -60,12 +60,12 @@ ak_status ak_plan_prepare(const gpu *device, bool clears_keys, ak_call *call, ba
     return AK_OK;
 }
 
-ak_status ak_plan_pass(int index, tiling t, int ctas_per_sm, ak_call *call, backward_plan *plan) {
+ak_status ak_plan_pass(int index, tiling t, int resident, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     tile_scheduler *scheduler = &plan->schedulers[FIRST_PASS_SCHEDULER + index];
     launch *l = &plan->passes[index].main;
     if (plan->passes[index].pass == PASS_Q)
-        l->num_splits = ak_count_kv_splits(p, t.tile_rows, ctas_per_sm * t.sms);
+        l->num_splits = ak_count_kv_splits(p, t.tile_rows, resident);
     else
         t.key_heads = p->heads / plan->common.heads_per_split;
     if (l->num_splits > 1) {
@@ -79,15 +79,15 @@ ak_status ak_plan_pass(int index, tiling t, int ctas_per_sm, ak_call *call, back
     return AK_OK;
 }
 
-const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p) {
-    const bool score_mods = has_score_mods(p) || has_prepared_mask(p);
-    const kernel *k = variant_for(jobs[PASS_KV], p, score_mods);
-    return k ? k : variant_for(jobs[PASS_K], p, score_mods);
+const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p, bool general) {
+    const bool score_mods = general || has_score_mods(p) || has_prepared_mask(p);
+    const kernel *k = jobs[PASS_KV] == JOBS ? NULL : slice_variant_for(jobs[PASS_KV], p, score_mods);
+    return k || jobs[PASS_K] == JOBS ? k : slice_variant_for(jobs[PASS_K], p, score_mods);
 }
 
 static ak_status add_pass(const kernel_job *jobs, backward_pass pass, backward_plan *plan) {
     const kernel *k =
-        variant_for(jobs[pass], &plan->common.problem, plan->passes[0].main.kernel->score_mods);
+        slice_variant_for(jobs[pass], &plan->common.problem, plan->passes[0].main.kernel->score_mods);
     plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}, plan->passes[0].row};
     return k ? AK_OK : ak_no_kernel();
 }

@@ -9,7 +9,7 @@ static const kernel_job jobs[] = {[PASS_Q] = JOB_SM80_BACKWARD_Q,
                                   [PASS_V] = JOB_SM80_BACKWARD_V};
 
 static const kernel *find_variant(const attention_request *r) {
-    return ak_first_pass_variant(jobs, r->problem);
+    return ak_first_pass_variant(jobs, r->problem, is_sliced(r->problem));
 }
 
 /* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
@@ -19,6 +19,7 @@ static double cost(const attention_request *r) {
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {
+    const attention_problem *p = &plan->common.problem;
     TRY(ak_add_passes(jobs, r->device, call, plan));
     for (int i = 0; i < plan->pass_count; i++) {
         launch *l = &plan->passes[i].main;
@@ -27,8 +28,10 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
             sm80_backward_shape(plan->passes[i].pass, k->math, k->head_size, k->score_mods);
         l->threads = 32 * shape.warps;
         l->smem_bytes = shape.smem_bytes;
-        const tiling t = ak_tiling_for(&plan->common.problem, r->device, shape.tile_rows);
-        TRY(ak_plan_pass(i, t, 2, call, plan));
+        const backward_pass pass = plan->passes[i].pass;
+        l->slices = slices_for(pass == PASS_KV ? widest_head(p) : pass == PASS_V ? p->v_head_size : p->head_size);
+        const tiling t = ak_tiling_for(p, r->device, shape.tile_rows);
+        TRY(ak_plan_pass(i, t, 2 * t.sms / l->slices, call, plan));
     }
     return AK_OK;
 }

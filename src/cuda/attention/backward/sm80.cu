@@ -7,6 +7,8 @@
 //
 // Wide float32 rows leave room for only two m16 tiles, so a pair of warps shares each (PAIRED). One
 // computes S and the other dP; they trade, and each accumulates half of the gradient's columns.
+//
+// Of a sliced head, a step loads the resident rows' other slice, and keeps it for the next step.
 #include "cuda/attention/backward/pass.cuh"
 #include "cuda/attention/backward/tf32_ties.cuh"
 #include "cuda/attention/sm80_shape.h"
@@ -91,18 +93,23 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
         return rows_at(v, seq.sample, head, (keys ? seq.k_start : seq.q_start) + row, end - row,
                        columns);
     };
-    const auto load_pair = [&](auto &first, auto &second, bool both, bool keys, Step at, int end) {
-        const int head = keys ? work.kv_head : at.head;
-        load_rows<THREADS>(first,
-                           rows_of(keys ? &p->k : &p->q, keys, head, at.row, end, p->head_size));
-        if (both)
-            load_rows<THREADS>(second, rows_of(keys ? &p->v : &grads->out, keys, head, at.row, end,
-                                               p->v_head_size));
+    const auto load_pair = [&](auto &first, auto &second, bool both, bool keys, Step at, int end,
+                               int column) {
+        const auto load = [&](auto &to, const view *v, int columns) {
+            const Rows rows = rows_of(v, keys, keys ? work.kv_head : at.head, at.row, end, columns);
+            load_rows<THREADS>(to, from_column(rows, column));
+        };
+        load(first, keys ? &p->k : &p->q, p->head_size);
+        if (both) load(second, keys ? &p->v : &grads->out, p->v_head_size);
     };
-    const auto load_block = [&](int stage, Step at) {
+    const auto load_resident = [&](int column) {
+        load_pair(smem.resident[0], smem.resident[USES_DS], USES_DS, OVER_KEYS,
+                  {work.resident.begin, work.first_head}, work.resident.end, column);
+    };
+    const auto load_block = [&](int stage, Step at, int column) {
         if (at.row >= work.streamed.end) return;
         load_pair(smem.streamed[stage][0], smem.streamed[stage][1], true, !OVER_KEYS, at,
-                  work.streamed.end);
+                  work.streamed.end, column);
         if (OVER_KEYS && threadIdx.x < sizeof smem.stats[0] / sizeof(uint4))
             cp_async((uint4 *)smem.stats[stage] + threadIdx.x,
                      (const uint4 *)(stats_of(&params, &seq, at.head) + at.row / WARP_ROWS) +
@@ -131,10 +138,12 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     float dq_or_dk[M_TILES][SUMS] = {}, dv[M_TILES][SUMS] = {};
     RowStats row_stats[M_TILES];
     Step step = skip_masked({work.streamed.begin, work.first_head});
+    const int own_column = own_slice() * HEAD_SIZE;
+    const int to_other_slice = TAKES_SLICES && is_sliced(p) ? HEAD_SIZE : 0;
+    int column = 0; // of the resident rows
     if (step.row < work.streamed.end) {
-        load_pair(smem.resident[0], smem.resident[USES_DS], USES_DS, OVER_KEYS,
-                  {work.resident.begin, work.first_head}, work.resident.end);
-        load_block(0, step);
+        load_resident(column);
+        load_block(0, step, column);
         UNROLL
         for (int m = 0; m < M_TILES * !OVER_KEYS; m++)
             row_stats[m] =
@@ -146,20 +155,35 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
     for (int stage = 0; step.row < work.streamed.end; stage ^= STAGES - 1) {
         const Step next = skip_masked(after(step));
         await_loads();
-        if (STAGES == 2) load_block(stage ^ 1, next);
+        if (STAGES == 2) load_block(stage ^ 1, next, column ^ to_other_slice);
         round_as_forward<THREADS>(p, smem.resident[0], smem.streamed[stage][0]);
 
         float s[M_TILES][SCORES], dp[M_TILES][SCORES];
-        const auto multiply = [&](auto &product, int which) {
-            multiply_rows<OVER_KEYS>(product, smem.resident[which] + warp_row,
-                                     smem.streamed[stage][which],
-                                     which ? p->v_head_size : p->head_size);
+        const auto multiply = [&](auto &product, int which, bool adds) {
+            Row *own = smem.resident[which] + warp_row, *block = smem.streamed[stage][which];
+            const int columns = (which ? p->v_head_size : p->head_size) - column;
+            if (adds)
+                add_slice_product<OVER_KEYS>(product, own, block, columns);
+            else
+                multiply_rows<OVER_KEYS>(product, own, block, columns);
         };
-        multiply(s, half_of_pair());
-        if (PAIRED)
-            trade(s[0], dp[0]);
-        else if (USES_DS)
-            multiply(dp, USES_DS);
+        multiply(s, half_of_pair(), false);
+        if (USES_DS && !PAIRED) multiply(dp, USES_DS, false);
+        if (to_other_slice) {
+            __syncthreads();
+            column ^= to_other_slice;
+            load_resident(column);
+            load_block(stage, step, column);
+            await_loads();
+            multiply(s, half_of_pair(), true);
+            if (USES_DS && !PAIRED) multiply(dp, USES_DS, true);
+            if (column != own_column) {
+                __syncthreads();
+                load_block(stage, step, own_column);
+                await_loads();
+            }
+        }
+        if (PAIRED) trade(s[0], dp[0]);
         const range unmasked =
             unmasked_rows<OVER_KEYS>(&seq, first_row, first_row + M_TILES * WARP_ROWS);
         UNROLL
@@ -168,15 +192,15 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
                        mask_end = unmasked.end < step.row + BLOCK_ROWS;
             const int row = first_row + WARP_ROWS * m;
             if (OVER_KEYS)
-                softmax_backward<SCORES, true, PASS_WANTS>(
+                softmax_backward<SCORES, true, wanted_by(PASS)>(
                     fragment_coord<true>(p, &seq, step.head, step.row, row), params.scale_log2,
                     &smem.stats[stage][0], s[m], dp[m], mask_start, mask_end, smem.split_rows);
             else
-                softmax_backward<SCORES, false, PASS_WANTS>(
+                softmax_backward<SCORES, false, wanted_by(PASS)>(
                     fragment_coord(p, &seq, step.head, row, step.row), params.scale_log2,
                     row_stats[m], s[m], dp[m], mask_start, mask_end, smem.split_rows);
         }
-        const int skipped = 32 * half_of_pair();
+        const int skipped = own_column + 32 * half_of_pair();
         if (MAKES_DV)
             add_weighted_rows(dv, s, warp_columns(smem.streamed[stage][1]),
                               p->v_head_size - skipped);
@@ -186,7 +210,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
 
         if (STAGES == 1) {
             __syncthreads();
-            load_block(0, next);
+            load_block(0, next, column);
         }
         step = next;
     }
@@ -199,9 +223,9 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             Row *rows = smem.resident[0] + warp_row + WARP_ROWS * m;
             write_sum<SUMS>(sum, factors, warp_columns(rows));
             if (PAIRED) __syncthreads();
-            if (half_of_pair() == 0)
-                store_m_tile(rows, rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
-                                           work.resident.end, columns));
+            const Rows out = rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
+                                           work.resident.end, columns);
+            if (half_of_pair() == 0) store_m_tile(rows, from_column(out, own_column));
             if (PAIRED) __syncthreads();
         };
         if (USES_DS)

@@ -5,19 +5,27 @@
 #include "cuda/attention/cost.h"
 #include "cuda/runtime/tensor_map.h"
 
-static const kernel_job jobs[] = {[PASS_Q] = JOB_SM90_BACKWARD_Q,
-                                  [PASS_KV] = JOB_SM90_BACKWARD_KV,
-                                  [PASS_K] = JOB_SM90_BACKWARD_K,
-                                  [PASS_V] = JOB_SM90_BACKWARD_V};
+static const kernel_job *jobs_for(const attention_problem *p) {
+    static const kernel_job whole[] = {[PASS_Q] = JOB_SM90_BACKWARD_Q, [PASS_KV] = JOB_SM90_BACKWARD_KV, [PASS_K] = JOBS, [PASS_V] = JOBS};
+    static const kernel_job sliced[] = {[PASS_Q] = JOB_SM90_SLICED_BACKWARD_Q, [PASS_KV] = JOBS,
+                                        [PASS_K] = JOB_SM90_SLICED_BACKWARD_K,
+                                        [PASS_V] = JOB_SM90_SLICED_BACKWARD_V};
+    return is_sliced(p) ? sliced : whole;
+}
+
+static sm90_pass_shape shape_of(const planned_pass *pass, const attention_problem *p) {
+    const kernel *k = pass->main.kernel;
+    return sm90_pass_shape_for(pass->pass, k->head_size, k->v_head_size, k->score_mods, is_sliced(p));
+}
 
 static const kernel *find_variant(const attention_request *r) {
-    return ak_first_pass_variant(jobs, r->problem);
+    return ak_first_pass_variant(jobs_for(r->problem), r->problem, false);
 }
 
 /* Wide heads have no short backward, so tiny sequences go to sm80, whose tiles are half as long. */
 static bool is_tiny_and_wide(const attention_problem *p) {
     const int64_t rows = max_i64(all_rows(p, &p->queries), all_rows(p, &p->keys));
-    return max_int(p->head_size, p->v_head_size) > 128 && rows <= 64L * p->samples &&
+    return widest_head(p) > 128 && !is_sliced(p) && rows <= 64L * p->samples &&
            !(p->deterministic && is_varlen(p));
 }
 
@@ -28,15 +36,17 @@ static double cost(const attention_request *r) {
 }
 
 static ak_status plan_kernel(const attention_request *r, ak_call *call, backward_plan *plan) {
-    TRY(ak_add_passes(jobs, r->device, call, plan));
-    tiling t = ak_tiling_for(&plan->common.problem, r->device, SM90_PASS_ROWS);
-    t.assignment = PERSISTENT;
+    const attention_problem *p = &plan->common.problem;
+    TRY(ak_add_passes(jobs_for(p), r->device, call, plan));
     for (int i = 0; i < plan->pass_count; i++) {
+        tiling t = ak_tiling_for(p, r->device, shape_of(&plan->passes[i], p).tile_rows);
+        t.assignment = is_sliced(p) ? CTA_PER_TILE : PERSISTENT;
         launch *l = &plan->passes[i].main;
         l->threads = SM90_PASS_THREADS;
         l->smem_bytes = SM90_PASS_SMEM_BYTES;
         l->pdl = true;
-        TRY(ak_plan_pass(i, t, 1, call, plan));
+        l->cluster = l->slices = slices_for(widest_head(p));
+        TRY(ak_plan_pass(i, t, t.sms / l->slices, call, plan));
     }
     return AK_OK;
 }
@@ -46,15 +56,14 @@ static ak_status launch_kernel(const ak_context *context, const backward_plan *p
     const attention_gradients *grads = &plan->common.grads;
     const planned_pass *pass = &plan->passes[index];
     sm90_pass_params params = {.common = params_with_scheduler(plan, FIRST_PASS_SCHEDULER + index)};
-    const kernel *k = pass->main.kernel;
-    const int block_rows = sm90_pass_shape_for(pass->pass, k->head_size, k->score_mods).block_rows;
+    const sm90_pass_shape shape = shape_of(pass, p);
     const view *const inputs[2][2] = {{&p->q, &grads->out}, {&p->k, &p->v}};
     const bool over_keys = pass->pass != PASS_Q;
     const view *const outputs[2] = {over_keys ? &grads->k : &grads->q, &grads->v};
     for (int i = 0; i < 2; i++) {
         const int columns = i ? p->v_head_size : p->head_size;
-        TRY(ak_map_rows(&params.resident[i], inputs[over_keys][i], columns, SM90_PASS_ROWS));
-        TRY(ak_map_rows(&params.streamed[i], inputs[!over_keys][i], columns, block_rows));
+        TRY(ak_map_rows(&params.resident[i], inputs[over_keys][i], columns, shape.tile_rows));
+        TRY(ak_map_rows(&params.streamed[i], inputs[!over_keys][i], columns, shape.block_rows));
         if (over_keys || i == 0) TRY(ak_map_rows(&params.grad[i], outputs[i], columns, WARP_ROWS));
     }
     return ak_launch(context, &pass->main, &params);

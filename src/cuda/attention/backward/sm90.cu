@@ -12,7 +12,12 @@
 //     dQ or dK += dS streamed[0]        dV += P streamed[1]              for the step before
 //     dP = resident[1] streamed[1]^T    S = resident[0] streamed[0]^T    for this one
 //
-// In the epilogue each consumer warp stores its own rows by TMA. No CTA waits for another.
+// A warpgroup has no registers for both dK and dV of a head over 128. The tile then has 64 rows, and
+// the warpgroups have *roles*: the first does the work of PASS_V, and hands its S to the second,
+// which does that of PASS_K.
+//
+// In the epilogue each consumer warp stores its own rows by TMA. Only the two CTAs of a sliced head
+// wait for each other.
 #include "cuda/attention/backward/sm90.h"
 
 #include "cuda/attention/backward/pass.cuh"
@@ -20,16 +25,19 @@
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/attention/tile_scheduler.cuh"
 #include "cuda/lib/sm90_mma.cuh"
+#include "cuda/lib/sm90_slices.cuh"
 
 typedef sm90_pass_params Params;
-constexpr sm90_pass_shape SHAPE = sm90_pass_shape_for(PASS, HEAD_SIZE, SCORE_MODS);
+constexpr sm90_pass_shape SHAPE = sm90_pass_shape_for(PASS, QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, SLICED);
 enum {
-    TILE_ROWS = SM90_PASS_ROWS,
+    TILE_ROWS = SHAPE.tile_rows,
+    BY_ROLES = SHAPE.by_roles,
     BLOCK_ROWS = SHAPE.block_rows,
     RESIDENT_STAGES = SHAPE.resident_stages,
     STREAMED_STAGES = SHAPE.streamed_stages,
     SCORES = BLOCK_ROWS / 2,
     CONSUMER_WARPS = 8,
+    PRODUCER_REGISTERS = PASS == PASS_KV && QK_HEAD_SIZE > V_HEAD_SIZE ? 24 : 40,
 };
 
 // The producer's description of a resident tile, for the consumers.
@@ -41,14 +49,28 @@ struct PassTile {
     row_run grad[2];
 };
 
-struct Shared {
-    Matrix<TILE_ROWS, HEAD_SIZE> resident[RESIDENT_STAGES][1 + USES_DS];
-    Matrix<BLOCK_ROWS, HEAD_SIZE> streamed[2][STREAMED_STAGES];
+// Of Q, K and their gradients if `which` is 0, or else of V, dO and dV.
+CONSTEXPR int columns_of(int which) { return which ? V_HEAD_SIZE : QK_HEAD_SIZE; }
+
+// Those two matrices, side by side.
+template <int ROWS, bool BOTH> using Pair = Matrix<ROWS, QK_HEAD_SIZE + BOTH * V_HEAD_SIZE>;
+
+template <int WHICH, int SLABS, int ROWS>
+DEVICE auto &part(char (&pair)[SLABS][ROWS][SLAB_ROW_BYTES]) {
+    return *(Matrix<ROWS, columns_of(WHICH)> *)pair[WHICH * slabs_for(QK_HEAD_SIZE)];
+}
+
+struct Shared : Inboxes<SLICED *(1 + USES_DS) * SCORES> {
+    Pair<TILE_ROWS, USES_DS> resident[RESIDENT_STAGES];
+    Pair<BLOCK_ROWS, true> streamed[STREAMED_STAGES];
+    float4 handed[BY_ROLES ? SCORES / 4 : 1][BY_ROLES ? 128 : 1];
     // Statistics of streamed queries arrive with streamed[0].
     m_tile_stats stats[STREAMED_STAGES][OVER_KEYS ? BLOCK_ROWS / WARP_ROWS : 1];
     PassTile tiles[RESIDENT_STAGES];
     Pipeline<RESIDENT_STAGES> resident_pipeline;
     Pipeline<STREAMED_STAGES> streamed_pipeline[2];
+    Pipeline<1> handed_pipeline;
+    TradeBarriers trades;
 };
 static_assert(sizeof(Shared) <= SM90_PASS_SMEM_BYTES);
 
@@ -84,31 +106,33 @@ DEVICE void load_resident(const Params *params, const tile *found, const tile_wo
     if (SCORE_MODS && is_empty(work->streamed)) forget_keys(&smem.tiles[n % RESIDENT_STAGES].seq);
     mbarrier_arrive_expect_tx(full, sizeof smem.resident[0]);
     const range used = is_empty(work->streamed) ? range{} : work->resident;
-    UNROLL
-    for (int which = 0; which < 1 + USES_DS; which++) {
+    const auto load = [&](auto &to, int which) {
         const row_run rows = run_of(input(params, OVER_KEYS, which), s, OVER_KEYS,
                                     OVER_KEYS ? work->kv_head : work->first_head, used);
-        load_matrix(smem.resident[n % RESIDENT_STAGES][which], &params->resident[which], rows, 0,
-                    full, READ_ONCE);
-    }
+        load_matrix(to, &params->resident[which], rows, 0, full, READ_ONCE);
+    };
+    load(part<0>(smem.resident[n % RESIDENT_STAGES]), 0);
+    if constexpr (USES_DS) load(part<1>(smem.resident[n % RESIDENT_STAGES]), 1);
 }
 
+template <int WHICH>
+DEVICE void load_block(const Params *params, const sequence *s, int head, range rows, unsigned n) {
+    auto &to = part<WHICH>(smem.streamed[n % STREAMED_STAGES]);
+    const int stats_bytes = OVER_KEYS && WHICH == 0 ? sizeof smem.stats[0] : 0;
+    const row_run run = run_of(input(params, !OVER_KEYS, WHICH), s, !OVER_KEYS, head, rows);
+    uint64_t *full = producer_acquire(&smem.streamed_pipeline[WHICH], n);
+    mbarrier_arrive_expect_tx(full, sizeof to + stats_bytes);
+    load_matrix(to, &params->streamed[WHICH], run, 0, full, READ_AGAIN);
+    if (stats_bytes)
+        bulk_load(smem.stats[n % STREAMED_STAGES],
+                  stats_of(&params->common, s, head) + rows.begin / WARP_ROWS, stats_bytes, full);
+}
+
+// In the order of their use.
 DEVICE void load_streamed(const Params *params, const sequence *s, int head, range rows,
                           unsigned n) {
-    UNROLL
-    for (int i = 0; i < 2; i++) {
-        const int which = USES_DS ? 1 - i : i; // in the order of their use
-        const int stats_bytes = OVER_KEYS && which == 0 ? sizeof smem.stats[0] : 0;
-        const row_run run = run_of(input(params, !OVER_KEYS, which), s, !OVER_KEYS, head, rows);
-        uint64_t *full = producer_acquire(&smem.streamed_pipeline[which], n);
-        mbarrier_arrive_expect_tx(full, sizeof smem.streamed[0][0] + stats_bytes);
-        load_matrix(smem.streamed[which][n % STREAMED_STAGES], &params->streamed[which], run, 0,
-                    full, READ_AGAIN);
-        if (stats_bytes)
-            bulk_load(smem.stats[n % STREAMED_STAGES],
-                      stats_of(&params->common, s, head) + rows.begin / WARP_ROWS, stats_bytes,
-                      full);
-    }
+    load_block<USES_DS>(params, s, head, rows, n);
+    load_block<!USES_DS>(params, s, head, rows, n);
 }
 
 DEVICE void run_producer(const Params *params) {
@@ -145,7 +169,7 @@ DEVICE void run_producer(const Params *params) {
 // ---- Consumers ----
 
 struct Consumer {
-    float dq_or_dk[HEAD_SIZE / 2], dv[HEAD_SIZE / 2];
+    float dq_or_dk[QK_HEAD_SIZE / 2], dv[V_HEAD_SIZE / 2];
     float s[SCORES], dp[SCORES];
     uint32_t p[SCORES / 2], ds[SCORES / 2];
     RowStats row_stats;
@@ -157,74 +181,126 @@ struct Consumer {
 };
 
 DEVICE int consumer_warp() { return threadIdx.x / 32 - 4; }
+
+// In the tile.
+DEVICE int warp_row() { return WARP_ROWS * consumer_warp() % TILE_ROWS; }
+DEVICE int warpgroup_row(const Consumer *c) { return BY_ROLES ? 0 : 64 * c->warpgroup; }
+
 DEVICE const PassTile *tile_of(const Consumer *c) {
     return &smem.tiles[c->tiles % RESIDENT_STAGES];
 }
 
-// Issues S if `which` is 0, or dP if it is 1.
-DEVICE void issue_scores(Consumer *c, int which, float *d) {
-    consumer_wait(&smem.streamed_pipeline[which], c->position);
-    issue_row_products<BLOCK_ROWS, HEAD_SIZE>(
-        d,
-        operand<ALONG_COLUMNS>(smem.resident[c->tiles % RESIDENT_STAGES][which], 64 * c->warpgroup),
-        operand<ALONG_COLUMNS>(smem.streamed[which][c->position % STREAMED_STAGES]));
+// Issues S if WHICH is 0, or dP if it is 1.
+template <int WHICH> DEVICE void issue_scores(Consumer *c) {
+    consumer_wait(&smem.streamed_pipeline[WHICH], c->position);
+    issue_row_products<BLOCK_ROWS, columns_of(WHICH)>(
+        WHICH ? c->dp : c->s,
+        operand<ALONG_COLUMNS>(part<WHICH>(smem.resident[c->tiles % RESIDENT_STAGES]),
+                               warpgroup_row(c)),
+        operand<ALONG_COLUMNS>(part<WHICH>(smem.streamed[c->position % STREAMED_STAGES])));
+}
+
+// dP was issued first, and travels while S is computed.
+DEVICE void add_other_slice(Consumer *c) {
+    const int warp = consumer_warp();
+    await_twin(&smem.trades, warp, c->position);
+    if (USES_DS) {
+        wgmma_wait<1>();
+        pin<SCORES>(c->dp);
+        consumer_release(&smem.streamed_pipeline[1], c->position);
+        send_products<SCORES>(&smem, &smem.trades, warp, 1, c->dp);
+    }
+    wgmma_wait<0>();
+    pin<SCORES>(c->s);
+    send_products<SCORES>(&smem, &smem.trades, warp, 0, c->s);
+    if (USES_DS)
+        add_twin_products<SCORES>(&smem, &smem.trades, warp, c->position, {c->s, c->dp});
+    else
+        add_twin_products<SCORES>(&smem, &smem.trades, warp, c->position, {c->s});
+}
+
+CONSTEXPR bool is_handed_s(backward_pass role) { return BY_ROLES && role == PASS_K; }
+
+template <int COUNT = SCORES> DEVICE void hand_over_s(Consumer *c) {
+    uint64_t *full = producer_acquire(&smem.handed_pipeline, c->position);
+    UNROLL
+    for (int i = 0; i < COUNT / 4; i++)
+        store_shared_if(true, &smem.handed[i][threadIdx.x % 128], c->s + 4 * i);
+    mbarrier_arrive(full);
+}
+
+template <int COUNT = SCORES> DEVICE void take_over_s(Consumer *c) {
+    consumer_wait(&smem.streamed_pipeline[0], c->position);
+    consumer_wait(&smem.handed_pipeline, c->position);
+    UNROLL
+    for (int i = 0; i < COUNT / 4; i++) {
+        const float4 x = load_shared(&smem.handed[i][threadIdx.x % 128]);
+        c->s[4 * i] = x.x, c->s[4 * i + 1] = x.y, c->s[4 * i + 2] = x.z, c->s[4 * i + 3] = x.w;
+    }
+    consumer_release_by_lane(&smem.handed_pipeline, c->position);
 }
 
 // Issues the gradients' GEMMs for the step before c->position.
-DEVICE void issue_gradients(Consumer *c, bool accumulate) {
+template <backward_pass ROLE> DEVICE void issue_gradients(Consumer *c, bool accumulate) {
     const unsigned stage = (c->position - 1) % STREAMED_STAGES;
-    if (!USES_DS) consumer_wait(&smem.streamed_pipeline[1], c->position - 1);
+    if (!uses_ds(ROLE)) consumer_wait(&smem.streamed_pipeline[1], c->position - 1);
     wgmma_fence();
-    if (USES_DS)
-        issue_weighted_rows<BLOCK_ROWS, HEAD_SIZE>(c->dq_or_dk, c->ds, smem.streamed[0][stage],
+    if (uses_ds(ROLE))
+        issue_weighted_rows<BLOCK_ROWS, QK_HEAD_SIZE>(c->dq_or_dk, c->ds, part<0>(smem.streamed[stage]),
                                                    accumulate);
-    if (MAKES_DV)
-        issue_weighted_rows<BLOCK_ROWS, HEAD_SIZE>(c->dv, c->p, smem.streamed[1][stage],
+    if (makes_dv(ROLE))
+        issue_weighted_rows<BLOCK_ROWS, V_HEAD_SIZE>(c->dv, c->p, part<1>(smem.streamed[stage]),
                                                    accumulate);
     wgmma_commit();
 }
 
-template <int PENDING> DEVICE void await_gradients(Consumer *c) {
+template <backward_pass ROLE, int PENDING> DEVICE void await_gradients(Consumer *c) {
     wgmma_wait<PENDING>();
-    if (USES_DS) pin<HEAD_SIZE / 2>(c->dq_or_dk);
-    if (MAKES_DV) pin<HEAD_SIZE / 2>(c->dv);
-    if (USES_DS) consumer_release_by_lane(&smem.streamed_pipeline[0], c->position - 1);
-    if (MAKES_DV) consumer_release(&smem.streamed_pipeline[1], c->position - 1);
+    if (uses_ds(ROLE)) pin<QK_HEAD_SIZE / 2>(c->dq_or_dk);
+    if (makes_dv(ROLE)) pin<V_HEAD_SIZE / 2>(c->dv);
+    if (uses_ds(ROLE)) consumer_release_by_lane(&smem.streamed_pipeline[0], c->position - 1);
+    if (makes_dv(ROLE)) consumer_release(&smem.streamed_pipeline[1], c->position - 1);
 }
 
 // Awaits S and dP, turns them into the A operands c->p and c->ds, and moves on to the next step.
-DEVICE void softmax_backward_step(const Params *params, Consumer *c) {
-    wgmma_wait<0>();
-    pin<SCORES>(c->s);
-    if (USES_DS) pin<SCORES>(c->dp);
-    if (!MAKES_DV) consumer_release(&smem.streamed_pipeline[1], c->position);
+template <backward_pass ROLE> DEVICE void softmax_backward_step(const Params *params, Consumer *c) {
+    if (SLICED) {
+        add_other_slice(c);
+    } else {
+        if constexpr (is_handed_s(ROLE)) take_over_s(c);
+        wgmma_wait<0>();
+        pin<SCORES>(c->s);
+        if (uses_ds(ROLE)) pin<SCORES>(c->dp);
+        if (!makes_dv(ROLE)) consumer_release(&smem.streamed_pipeline[1], c->position);
+        if constexpr (BY_ROLES && ROLE == PASS_V) hand_over_s(c);
+    }
 
     const PassTile *t = tile_of(c);
-    const int warp_row = t->first_row + WARP_ROWS * consumer_warp();
+    const int own_row = t->first_row + warp_row();
     const int head = t->first_head + c->head_in_split;
     const bool mask_start = c->row < c->unmasked.begin,
                mask_end = c->unmasked.end < c->row + BLOCK_ROWS;
     with_known_split_rows(
         &params->common.problem, c->split_rows, [&](const attention_problem *p, bool split_rows) {
             if (OVER_KEYS)
-                softmax_backward<SCORES, true, PASS_WANTS>(
-                    fragment_coord<true>(p, &t->seq, head, c->row, warp_row),
+                softmax_backward<SCORES, true, wanted_by(ROLE)>(
+                    fragment_coord<true>(p, &t->seq, head, c->row, own_row),
                     params->common.scale_log2, &smem.stats[c->position % STREAMED_STAGES][0], c->s,
                     c->dp, mask_start, mask_end, split_rows);
             else
-                softmax_backward<SCORES, false, PASS_WANTS>(
-                    fragment_coord(p, &t->seq, head, warp_row, c->row), params->common.scale_log2,
+                softmax_backward<SCORES, false, wanted_by(ROLE)>(
+                    fragment_coord(p, &t->seq, head, own_row, c->row), params->common.scale_log2,
                     c->row_stats, c->s, c->dp, mask_start, mask_end, split_rows);
         });
-    if (USES_DS) {
+    if (uses_ds(ROLE)) {
         pack_operand<SCORES>(c->ds, c->dp);
         pin<SCORES / 2>(c->ds);
     }
-    if (MAKES_DV) {
+    if (makes_dv(ROLE)) {
         pack_operand<SCORES>(c->p, c->s);
         pin<SCORES / 2>(c->p);
     }
-    if (!USES_DS) consumer_release_by_lane(&smem.streamed_pipeline[0], c->position);
+    if (!uses_ds(ROLE)) consumer_release_by_lane(&smem.streamed_pipeline[0], c->position);
     c->position++;
     if (!OVER_KEYS || ++c->head_in_split == params->common.heads_per_split) {
         c->head_in_split = 0;
@@ -233,60 +309,61 @@ DEVICE void softmax_backward_step(const Params *params, Consumer *c) {
 }
 
 // Each warp stores its gradients through its own resident rows, which no wgmma reads any more.
-DEVICE void epilogue(const Params *params, const Consumer *c) {
+template <backward_pass ROLE> DEVICE void epilogue(const Params *params, const Consumer *c) {
     const attention_problem *p = &params->common.problem;
     const PassTile *t = tile_of(c);
-    const int row = WARP_ROWS * uniform(consumer_warp());
-    const auto store = [&](const float *sum, float factor, int which) {
-        const float factors[] = {factor, factor};
-        store_m_tile<HEAD_SIZE>(sum, factors,
-                                smem.resident[c->tiles % RESIDENT_STAGES][which * USES_DS], row,
-                                &params->grad[which], &t->grad[which], row);
-    };
-    if (USES_DS) store(c->dq_or_dk, t->seq.invalid ? NAN : p->product_scale, 0);
-    if (MAKES_DV) store(c->dv, p->value_scale, 1);
+    const int row = uniform(warp_row());
+    auto &resident = smem.resident[c->tiles % RESIDENT_STAGES];
+    const float scale = t->seq.invalid ? NAN : p->product_scale;
+    const float factors[2][2] = {{scale, scale}, {p->value_scale, p->value_scale}};
+    if (uses_ds(ROLE))
+        store_m_tile<QK_HEAD_SIZE>(c->dq_or_dk, factors[0], part<BY_ROLES>(resident), row,
+                                   &params->grad[0], &t->grad[0], row);
+    if (makes_dv(ROLE))
+        store_m_tile<V_HEAD_SIZE>(c->dv, factors[1], part<uses_ds(ROLE)>(resident), row, &params->grad[1],
+                                  &t->grad[1], row);
     bulk_wait_read();
     consumer_release_by_lane(&smem.resident_pipeline, c->tiles);
 }
 
-DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
+template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     const PassTile *t = tile_of(c);
-    const int row = t->first_row + 64 * c->warpgroup;
+    const int row = t->first_row + warpgroup_row(c);
     const range unmasked = unmasked_rows<OVER_KEYS>(&t->seq, row, row + 64);
     c->unmasked = {uniform(unmasked.begin), uniform(unmasked.end)};
     c->row = uniform(t->first_streamed);
     c->head_in_split = 0;
     if (!OVER_KEYS)
         c->row_stats = load_row_stats(&params->common, &t->seq, t->first_head,
-                                      t->first_row + WARP_ROWS * consumer_warp());
+                                      t->first_row + warp_row());
 
     ping_pong_wait(c->warpgroup);
-    if (USES_DS) issue_scores(c, 1, c->dp);
-    issue_scores(c, 0, c->s);
+    if (uses_ds(ROLE)) issue_scores<USES_DS>(c);
+    if (!is_handed_s(ROLE)) issue_scores<0>(c);
     ping_pong_signal_other(c->warpgroup);
-    softmax_backward_step(params, c);
+    softmax_backward_step<ROLE>(params, c);
 
     // Mainloop.
     NO_UNROLL
     for (int step = 1; step < steps; step++) {
         ping_pong_wait(c->warpgroup);
-        issue_gradients(c, step > 1);
-        if (USES_DS) {
+        issue_gradients<ROLE>(c, step > 1);
+        if (uses_ds(ROLE)) {
             // S takes the registers of P and dS.
-            issue_scores(c, 1, c->dp);
-            await_gradients<1>(c);
+            issue_scores<USES_DS>(c);
+            await_gradients<ROLE, 1>(c);
         }
-        issue_scores(c, 0, c->s);
+        if (!is_handed_s(ROLE)) issue_scores<0>(c);
         ping_pong_signal_other(c->warpgroup);
-        if (!USES_DS) await_gradients<1>(c);
-        softmax_backward_step(params, c);
+        if (!uses_ds(ROLE)) await_gradients<ROLE, 1>(c);
+        softmax_backward_step<ROLE>(params, c);
     }
-    issue_gradients(c, steps > 1);
-    await_gradients<0>(c);
-    epilogue(params, c);
+    issue_gradients<ROLE>(c, steps > 1);
+    await_gradients<ROLE, 0>(c);
+    epilogue<ROLE>(params, c);
 }
 
-DEVICE void run_consumer(const Params *params, int warpgroup) {
+template <backward_pass ROLE> DEVICE void run_consumer(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
     c->position = 0;
     c->warpgroup = warpgroup;
@@ -296,8 +373,9 @@ DEVICE void run_consumer(const Params *params, int warpgroup) {
         consumer_wait(&smem.resident_pipeline, c->tiles);
         const int steps = uniform(tile_of(c)->steps);
         if (steps == 0) break;
-        consume_tile(params, c, steps);
+        consume_tile<ROLE>(params, c, steps);
     }
+    await_twin(&smem.trades, consumer_warp(), c->position);
 }
 
 KERNEL(SM90_PASS_THREADS, 1)(const __grid_constant__ Params params) {
@@ -305,17 +383,24 @@ KERNEL(SM90_PASS_THREADS, 1)(const __grid_constant__ Params params) {
         init_pipeline(&smem.resident_pipeline, 1, 32 * CONSUMER_WARPS);
         init_pipeline(&smem.streamed_pipeline[0], 1, 32 * CONSUMER_WARPS);
         init_pipeline(&smem.streamed_pipeline[1], 1, CONSUMER_WARPS);
+        if (BY_ROLES) init_pipeline(&smem.handed_pipeline, 128, 128);
+        init_trades(&smem.trades);
         fence_mbarrier_init();
     }
-    __syncthreads();
+    sync_slices();
     pdl_launch_and_wait();
 
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
-        setmaxnreg_dec<40>();
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
         if (uniform(threadIdx.x / 32) == 0 && elect_one()) run_producer(&params);
     } else {
-        setmaxnreg_inc<232>();
-        run_consumer(&params, warpgroup - 1);
+        setmaxnreg_inc<(504 - PRODUCER_REGISTERS) / 2>();
+        if constexpr (!BY_ROLES)
+            run_consumer<PASS>(&params, warpgroup - 1);
+        else if (warpgroup == 1)
+            run_consumer<PASS_V>(&params, 0);
+        else
+            run_consumer<PASS_K>(&params, 1);
     }
 }

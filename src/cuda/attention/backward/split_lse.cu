@@ -28,20 +28,37 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
     const range seen = keys_seen_by_any(&seq, query, query + TILE_ROWS);
     const range unmasked = keys_seen_by_all(&seq, query, query + TILE_ROWS);
     if (is_empty(seen)) return tile;
-    const auto load_keys = [&](int stage, int key) {
-        load_rows<THREADS>(smem.k[stage], rows_at(&p->k, sample, first.head / p->group,
-                                                  seq.k_start + key, seen.end - key, p->head_size));
+    const int width = HEAD_SIZE == WIDEST_SLICE ? params->slice_columns : HEAD_SIZE;
+    const int to_other_slice = HEAD_SIZE == WIDEST_SLICE && p->head_size > width ? width : 0;
+    const auto load = [&](auto &to, const view *v, int head, int row, int count, int column) {
+        const int end = min_int(p->head_size, column + width);
+        load_rows<THREADS>(to, from_column(rows_at(v, sample, head, row, count, end), column));
     };
-    load_rows<THREADS>(smem.q,
-                       rows_at(&p->q, sample, first.head, first.row, tile.rows, p->head_size));
-    load_keys(0, seen.begin);
+    const auto load_queries = [&](int column) {
+        load(smem.q, &p->q, first.head, first.row, tile.rows, column);
+    };
+    const auto load_keys = [&](int stage, int key, int column) {
+        load(smem.k[stage], &p->k, first.head / p->group, seq.k_start + key, seen.end - key, column);
+    };
+    load_queries(0);
+    load_keys(0, seen.begin, 0);
     NO_UNROLL
-    for (int key = seen.begin, stage = 0; key < seen.end; key += BLOCK_KEYS, stage ^= 1) {
+    for (int key = seen.begin, stage = 0, column = 0; key < seen.end;
+         key += BLOCK_KEYS, stage ^= 1) {
         await_loads();
-        if (key + BLOCK_KEYS < seen.end) load_keys(stage ^ 1, key + BLOCK_KEYS);
+        if (key + BLOCK_KEYS < seen.end)
+            load_keys(stage ^ 1, key + BLOCK_KEYS, column ^ to_other_slice);
         round_as_forward<THREADS>(p, smem.q, smem.k[stage]);
         float s[1][SCORES];
-        multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size);
+        multiply_rows(s, smem.q + warp_row, smem.k[stage], p->head_size - column);
+        if (to_other_slice) {
+            __syncthreads();
+            column ^= to_other_slice;
+            load_queries(column);
+            load_keys(stage, key, column);
+            await_loads();
+            add_slice_product(s, smem.q + warp_row, smem.k[stage], p->head_size - column);
+        }
         const FragmentCoord at = fragment_coord(p, &seq, first.head, query + warp_row, key);
         finish_scores<SCORES>(at, s[0], BlockIterator{unmasked, key}, fetch_mod<SCORES>(at));
         online_softmax<SCORES, 0>(&tile.softmax, unit * LOG2_E, s[0], nullptr);

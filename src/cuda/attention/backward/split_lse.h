@@ -33,6 +33,7 @@ typedef struct {
     attention_problem problem;
     lse_source source;
     const tile_list *list; /* of a varlen problem */
+    int slice_columns;     /* the backward kernel's head size */
 } split_lse_params;
 
 typedef struct {

@@ -39,7 +39,7 @@ static int entries_by_distance(const backward_params *common) {
 static ak_status plan_bias(const gpu *device, ak_call *call, backward_plan *plan) {
     const attention_problem *p = &plan->common.problem;
     const attention_gradients *grads = &plan->common.grads;
-    const kernel *k = variant_for(JOB_SM80_BIAS_GRADIENT, p, true);
+    const kernel *k = slice_variant_for(JOB_SM80_BIAS_GRADIENT, p, true);
     if (!k) return ak_no_kernel();
     const sm80_shape shape = sm80_bias_shape(k->math, k->head_size);
     bias_gradient_params *b = &plan->bias_params;

@@ -174,7 +174,7 @@ DEVICE fault check_places(const decode_problem *d, const decode_step *step) {
     return QUANTISES && !__syncthreads_and(valid) ? BAD_SCALE : NO_FAULT;
 }
 
-KERNEL(32 * APPEND_WARPS, 5)(const __grid_constant__ append_params a) {
+KERNEL(32 * APPEND_WARPS, HEAD_SIZE <= 256 ? 5 : 2)(const __grid_constant__ append_params a) {
     const decode_problem *d = &a.problem;
     pdl_launch_and_wait();
     const Rank rank =

@@ -31,14 +31,14 @@ static int64_t count_row_tiles(const attention_problem *p) {
 }
 
 /* A tiled forward takes as long for 128 queries of a head as the decode kernel does for 16, and
- * has more trouble to divide the keys. In a deterministic step it cannot divide them at all, so
- * the decode kernel takes what it would at least halve the time of, were the sample alone. */
+ * has more trouble to divide the keys. */
 bool ak_has_few_queries(const attention_request *r) {
     const attention_problem *p = r->problem;
     const int64_t row_tiles = count_row_tiles(p);
     if (row_tiles <= p->group) return true;
     if (p->queries.rows > 64) return false;
-    if (p->deterministic) return r->step && p->kv_heads <= r->device->sms / row_tiles / 2;
+    /* Whatever the batch, and so only where that costs a full one little. */
+    if (p->deterministic) return r->step && p->queries.rows <= 32 && !ak_always_splits_kv(p);
     return (int64_t)p->samples * p->kv_heads <= r->device->sms / row_tiles &&
            (row_tiles <= 2 || !ak_may_split_kv(p));
 }

@@ -8,6 +8,7 @@
 #include "core/score.h"
 #include "cuda/attention/decode/params.h"
 #include "cuda/lib/fragment.cuh"
+#include "cuda/ptx/global_memory.cuh"
 
 enum { LANE_COLUMNS = HEAD_SIZE / 32, PARTIAL_FLOATS = partial_floats(HEAD_SIZE) };
 
@@ -94,10 +95,15 @@ DEVICE void store_warp_partials(const float *row_max, const float *sum, const fl
 
 // ---- In the workspace ----
 
+// By four neighbouring lanes. The statistics fill a whole sector, or reading them would first fetch
+// the rest from DRAM.
+DEVICE void store_partial_stats(float *to, float row_max, float sum) {
+    ((float2 *)(to + HEAD_SIZE))[lane_id() % 4] = {row_max, sum};
+}
+
 DEVICE void store_partial(float *to, const Partial &partial) {
     ((Columns *)to)[lane_id()] = partial.o;
-    // The statistics fill a whole sector, or reading them would first fetch the rest from DRAM.
-    if (lane_id() < 4) ((float2 *)(to + HEAD_SIZE))[lane_id()] = {partial.row_max, partial.sum};
+    if (lane_id() < 4) store_partial_stats(to, partial.row_max, partial.sum);
 }
 
 DEVICE void add_stored_partials(Partial *total, const float *from, int count) {
@@ -121,14 +127,32 @@ DEVICE RowResult result_of(const attention_problem *p, int sample, int head, int
             has(&p->lse) ? (float *)view_at(&p->lse, sample, head, row, 0) : NULL, sink};
 }
 
-DEVICE void store_result(const attention_problem *p, RowResult to, const Partial &total,
-                         ak_dtype dtype) {
-    const row_result result = finish_row(total.row_max, total.sum, to.sink);
-    const float norm = result.norm * p->out_scale;
-    char *out = to.out + lane_id() * LANE_COLUMNS * p->out.column_stride;
+// Stores the lse if `stores`, and returns what turns the row's o into its output.
+DEVICE float finish_result(const attention_problem *p, RowResult to, float row_max, float sum,
+                           bool stores) {
+    const row_result result = finish_row(row_max, sum, to.sink);
+    if (to.lse && stores) *to.lse = result.lse;
+    return result.norm * p->out_scale;
+}
+
+// Stores o times `norm` as the columns of `row` from `first` on.
+DEVICE void store_columns(const attention_problem *p, char *row, int first, const Columns &o,
+                          float norm, ak_dtype dtype) {
+    const int column = first + lane_id() * LANE_COLUMNS;
+    char *out = row + column * p->out.column_stride;
     UNROLL
-    for (int c = 0; c < LANE_COLUMNS; c++, out += p->out.column_stride)
-        if (lane_id() * LANE_COLUMNS + c < p->v_head_size)
-            store_float(out, dtype, total.o.x[c] * norm);
-    if (to.lse && lane_id() == 0) *to.lse = result.lse;
+    for (int c = 0; c < LANE_COLUMNS; c++, out += p->out.column_stride) {
+        const float x = o.x[c] * norm;
+        if (dtype == AK_F32)
+            store_if<4>(out, bits_of_float(x), column + c < p->v_head_size);
+        else
+            store_if<2>(out, dtype == AK_F16 ? f16_of_float(x) : bf16_of_float(x),
+                        column + c < p->v_head_size);
+    }
+}
+
+DEVICE void store_result(const attention_problem *p, RowResult to, const Partial &total,
+                         ak_dtype dtype, int first_column = 0) {
+    const float norm = finish_result(p, to, total.row_max, total.sum, lane_id() == 0);
+    store_columns(p, to.out, first_column, total.o, norm, dtype);
 }

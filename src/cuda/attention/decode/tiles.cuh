@@ -13,6 +13,7 @@ struct Cache {
     int64_t chunk_stride; // between a key's vectors in chunked K, or else 0
     int columns;
     bool in_vectors; // if not, rows move element by element
+    int64_t offset;  // of a slice, in its row
 };
 
 DEVICE Cache cache_of(const attention_problem *p, int side, bool in_vectors) {
@@ -77,7 +78,7 @@ DEVICE void transpose_chunked_tile(Row *tile) {
 // page, and columns past the head, become 0. A row has VECTORS of them.
 template <int VECTORS = ROW_VECTORS>
 DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
-    const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0);
+    const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0) + c.offset;
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
     const unsigned existing = __ballot_sync(ALL_LANES, at.page >= 0);
     __syncwarp();

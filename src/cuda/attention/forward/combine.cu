@@ -2,6 +2,7 @@
 // once.
 #include "cuda/attention/forward/combine.h"
 
+#include "cuda/attention/tile_scheduler.h"
 #include "cuda/ptx/common.cuh"
 
 KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
@@ -10,6 +11,9 @@ KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
     const int head = take_digit(&sample, params.heads), row = take_digit(&sample, params.rows);
     pdl_launch_and_wait();
     if (sample >= params.samples) return;
+    const int count = params.key_end.data
+                          ? fixed_splits_of(integer_at(&params.key_end, sample), params.count)
+                          : params.count;
 
     const float4 *outs = (const float4 *)view_at(&params.partials.out, sample, head, row, column);
     const float *log_sums = (const float *)view_at(&params.partials.lse, sample, head, row, 0);
@@ -19,7 +23,7 @@ KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
     float log_sum[MAX_SPLITS], row_max[MAX_SPLITS], top = LOWEST_MAX;
     UNROLL
     for (int i = 0; i < MAX_SPLITS; i++) {
-        const bool exists = i < params.count;
+        const bool exists = i < count;
         out[i] = exists ? __ldcg(outs + i * out_step) : float4{};
         log_sum[i] = exists ? __ldcg(log_sums + i * params.rows) : -INFINITY;
         row_max[i] = exists ? __ldcg(maxima + i * params.rows) : LOWEST_MAX;

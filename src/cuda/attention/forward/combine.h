@@ -12,5 +12,6 @@ typedef struct {
     view row_max; /* of the partials, whose lse is a log_sum: see lse_terms */
     float unit;
     int count;
+    integers key_end; /* with fixed splits, of which `count` is the most */
     int samples, heads, rows, columns;
 } combine_params;

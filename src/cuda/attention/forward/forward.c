@@ -17,34 +17,34 @@ static ak_status plan_for_long(const attention_request *r, kernel_choice choice,
 }
 
 typedef struct {
-    forward_plan tiled, served;
+    forward_plan tiled, served; /* the former has no row if the queries are all few */
 } routed_plan;
 
 static ak_status run_routed(const ak_context *context, void *data) {
     routed_plan *plan = data;
     TRY(ak_open_fault_record(context, OP_ATTENTION, &plan->served.scheduler.faults));
     TRY(ak_launch_schedule(context, &plan->served));
-    TRY(ak_run_forward(context, &plan->tiled));
+    if (plan->tiled.row) TRY(ak_run_forward(context, &plan->tiled));
     return ak_serve_kernel.forward.launch(context, &plan->served);
 }
 
-/* As a ragged step whose cache is the varlen keys. */
+/* As a step whose cache is the keys. A varlen one is ragged. */
 static ak_status attend_with_decodes(attention_request *r, ak_call *call) {
     const decode_problem step = as_decode(r->problem);
-    kernel_choice tiled;
+    kernel_choice tiled = {0};
     r->families.allowed &= SM90 | SM80;
-    TRY(ak_choose_forward(r, &tiled));
+    if (is_ragged(&step)) TRY(ak_choose_forward(r, &tiled));
     r->step = &step;
-    r->routes = true;
+    r->routes = tiled.row;
     const kernel_choice served = {&ak_serve_kernel, ak_serve_kernel.variant(r)};
     if (!served.variant) return ak_no_kernel();
 
     routed_plan plan;
     start_forward_plan(tiled, r->problem, &plan.tiled);
     start_forward_plan(served, r->problem, &plan.served);
-    TRY(tiled.row->forward.plan(r, call, &plan.tiled));
+    if (tiled.row) TRY(tiled.row->forward.plan(r, call, &plan.tiled));
     TRY(served.row->forward.plan(r, call, &plan.served));
-    ak_share_batch(&plan.served, &plan.tiled);
+    if (tiled.row) ak_share_batch(&plan.served, &plan.tiled);
     if (!ak_may_run(call)) return call->status;
     ak_set_kernel(served.variant->name);
     return ak_on_gpu(call->context, run_routed, &plan);

@@ -90,7 +90,7 @@ DEVICE void copy_keys(const Params *params, int which, int half, const ForwardTi
         for (int run = 0; run < RUNS; run++, to += 32 * SLAB_ROW_BYTES) {
             const key_place at = next;
             next = look_up(g, key += run < RUNS - 1 ? 32 : 32 + 32 * RUNS);
-            gather_run<slabs_for(HEAD_SIZE)>(g, at, to);
+            gather_run<slabs_for(QK_HEAD_SIZE)>(g, at, to);
         }
         cp_async_hold(full);
         __syncwarp();

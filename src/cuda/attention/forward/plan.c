@@ -3,10 +3,10 @@
 #include "cuda/attention/cost.h"
 
 /* Points the results at split-KV partials in the workspace, which combine.cu reads. */
-static void reserve_partials(ak_call *call, forward_plan *plan) {
+static void reserve_partials(int num_splits, ak_call *call, forward_plan *plan) {
     attention_problem *p = &plan->problem;
     const partial_result combined = {p->out, p->lse};
-    const int rows = plan->main.num_splits * p->queries.rows;
+    const int rows = num_splits * p->queries.rows;
     p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
     p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
     p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
@@ -15,7 +15,7 @@ static void reserve_partials(ak_call *call, forward_plan *plan) {
                          .combined = combined,
                          .row_max = p->row_max,
                          .unit = has_scaled_scores(plan->main.kernel->score_mods) ? 1 : p->scale,
-                         .count = plan->main.num_splits,
+                         .count = num_splits,
                          .samples = p->samples,
                          .heads = p->heads,
                          .rows = p->queries.rows,
@@ -32,17 +32,31 @@ static ak_status launch_combine(const ak_context *context, const combine_params 
     return ak_launch(context, &l, combine);
 }
 
-ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int ctas_per_sm,
+/* In a full batch, a persistent CTA takes all of a tile's splits, so that none starts for nothing. */
+static int count_grid_rows(const attention_problem *p, int tile_rows, int resident, int most) {
+    const int64_t tiles = divide_up(p->queries.rows, tile_rows) * p->heads * p->samples;
+    return clamp_int(4L * resident / max_i64(tiles, 1), 1, most);
+}
+
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident,
                                 ak_call *call, forward_plan *plan) {
     const attention_problem *p = &plan->problem;
-    /* num_splits would follow the keys' rows, which in a cache are its capacity. */
-    if (!(r->features & FEATURE_ANY_CAPACITY))
-        plan->main.num_splits = ak_count_kv_splits(p, t.tile_rows, ctas_per_sm * r->device->sms);
-    if (plan->main.num_splits > 1) {
-        reserve_partials(call, plan);
-        t.assignment = CTA_PER_TILE;
-    }
+    const bool fixed = r->features & FEATURE_ANY_CAPACITY;
+    int num_splits = fixed ? ak_most_fixed_splits(p, t.tile_rows, resident)
+                           : ak_count_kv_splits(p, t.tile_rows, resident);
+    const bool splits = num_splits > 1;
+    /* The capacity only rules out counts that no sample reaches, and so changes no bit. */
+    if (fixed) num_splits = fixed_splits_of(p->keys.rows, num_splits);
+    plan->main.num_splits = fixed && t.assignment == PERSISTENT
+                                ? count_grid_rows(p, t.tile_rows, resident, num_splits)
+                                : num_splits;
+    if (splits) reserve_partials(num_splits, call, plan);
+    if (plan->main.num_splits > 1) t.assignment = CTA_PER_TILE;
     TRY(ak_plan_tiles(p, &t, call, &plan->scheduler));
+    if (fixed && splits) {
+        plan->scheduler.fixed_splits = num_splits;
+        plan->combine.key_end = p->key_end;
+    }
     plan->main.ctas = ctas_for(&plan->scheduler, &t);
     return AK_OK;
 }
@@ -53,6 +67,6 @@ ak_status ak_run_forward(const ak_context *context, void *data) {
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->scheduler, 1));
     if (plan->for_long) TRY(ak_run_forward(context, plan->for_long));
     TRY(plan->row->forward.launch(context, plan));
-    if (plan->main.num_splits > 1) TRY(launch_combine(context, &plan->combine));
+    if (has(&plan->problem.row_max)) TRY(launch_combine(context, &plan->combine));
     return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
 }

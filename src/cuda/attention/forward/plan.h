@@ -16,7 +16,7 @@ struct forward_plan {
     tile_scheduler scheduler; /* has the call's fault record, even if it has no tiles */
     forward_plan *for_long;   /* takes the long sequences, on this plan's inputs; optional */
     union {
-        combine_params combine; /* if main.num_splits > 1 */
+        combine_params combine; /* under split-KV */
         decode_params decode;   /* of the decode kernel */
         serve_plan serve;
     };
@@ -34,8 +34,8 @@ static inline void start_forward_plan(kernel_choice choice, const attention_prob
 }
 
 /* Plans a kernel that keeps a tile of queries and streams the keys past it, with split-KV if the
- * tiles are too few. An SM holds `ctas_per_sm` of its CTAs at once. */
-ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int ctas_per_sm,
+ * tiles are too few. The GPU holds `resident` of them at once. */
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident,
                                 ak_call *call, forward_plan *plan);
 
 /* Runs all of a planned forward. `data` is the plan. Only within ak_on_gpu. */

@@ -185,7 +185,7 @@ DEVICE void softmax_m_tile(const Params *params, Consumer *c, int m_tile, int j,
 DEVICE void epilogue(const Params *params, Consumer *c) {
     float norm[M_TILES][2] = {};
     UNROLL
-    for (int m_tile = 0; m_tile < M_TILES && !is_split_kv(); m_tile++)
+    for (int m_tile = 0; m_tile < M_TILES && !is_split_kv(&params->problem); m_tile++)
         finish_rows(coord_of(params, c, m_tile, 0), c->row_max[m_tile], c->sum[m_tile],
                     norm[m_tile]);
     consumer_wait(&smem.kv_pipeline[K], c->item);
@@ -198,7 +198,7 @@ DEVICE void epilogue(const Params *params, Consumer *c) {
         const int row = c->row + WARP_ROWS * m_tile;
         float o[HEAD_SIZE / 2];
         load_m_tile<HEAD_SIZE>(o, m_tile_address(c, m_tile) + O_COLUMN);
-        if (is_split_kv())
+        if (is_split_kv(&params->problem))
             store_partial(coord_of(params, c, m_tile, 0), c->row_max[m_tile], c->sum[m_tile], o);
         else
             store_m_tile<HEAD_SIZE>(o, norm[m_tile], smem.kv[c->subtile][c->item % KV_STAGES],

@@ -3,11 +3,10 @@
 #include "cuda/attention/forward/plan.h"
 #include "cuda/attention/sm80_shape.h"
 
-/* The variants without score mods have no registers to spare for following pages or cells. */
+/* The variants without score mods have no registers to spare for following pages, cells or slices. */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
-    return variant_for(JOB_SM80_FORWARD, p,
-                       has_score_mods(p) || has_prepared_mask(p) || is_mapped(&p->cache));
+    return slice_variant_for(JOB_SM80_FORWARD, p, is_sliced(p) || has_score_mods(p) || has_prepared_mask(p) || is_mapped(&p->cache));
 }
 
 /* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
@@ -21,9 +20,10 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     const sm80_shape shape = sm80_forward_shape(k->math, k->head_size, k->score_mods);
     plan->main.threads = 32 * shape.warps;
     plan->main.smem_bytes = shape.smem_bytes;
+    plan->main.slices = slices_for(plan->problem.v_head_size);
     ak_plan_inputs(&plan->inputs, &plan->problem, WRITTEN, call);
     const tiling t = ak_tiling_for(&plan->problem, r->device, shape.tile_rows);
-    return ak_plan_tiled_forward(r, t, 2, call, plan);
+    return ak_plan_tiled_forward(r, t, 2 * r->device->sms / plan->main.slices, call, plan);
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {

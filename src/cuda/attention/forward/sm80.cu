@@ -6,6 +6,9 @@
 // they see in blocks of BLOCK_KEYS. A warp owns one or two m16 tiles of the queries, and all warps
 // both load and compute. K and V have one buffer each, so there are two CTA-wide waits for each
 // block: V loads under Q K^T, and the next K under the softmax and P V.
+//
+// Of a sliced head, Q and K are in shared memory one slice at a time. A block starts with the slice
+// that the one before ended with.
 #include "cuda/attention/sm80_shape.h"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/lib/block_iterator.cuh"
@@ -36,8 +39,9 @@ DEVICE void describe_tile(const sm80_forward_params *params) {
     tile t;
     smem.queries = {};
     if (!find_tile(&params->problem, &params->scheduler, blockIdx.x, &t)) return;
+    if (blockIdx.y >= count_splits(&params->scheduler, &t.seq)) return;
     smem.q_start = t.seq.q_start;
-    t.seq = own_split(t.seq);
+    t.seq = split_of(&params->scheduler, t.seq, blockIdx.y);
     smem.t = t;
     smem.queries = tile_rows(&params->scheduler, &t);
     smem.seen = keys_seen_by_any(&t.seq, smem.queries.begin, smem.queries.end);
@@ -57,11 +61,18 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     const auto next_block = [&](int key) {
         return skip_hidden_blocks<BLOCK_KEYS>(p, seq, t.head, queries, key, seen.end);
     };
-    const auto load_k = [&](int key) {
-        load_kv_rows<THREADS, SCORE_MODS>(smem.k, k_source(p, seq, smem.kv_head), {key, seen.end});
-    };
     const auto query_rows = [&](const view *v, int start, int query, int columns) {
         return rows_at(v, seq->sample, t.head, start + query, queries.end - query, columns);
+    };
+    const int out_column = own_slice() * HEAD_SIZE;
+    int column = 0; // of Q and K
+    const auto load_q = [&] {
+        const Rows rows = query_rows(&p->q, smem.q_start, queries.begin, p->head_size);
+        load_rows<THREADS>(smem.q, from_column(rows, column));
+    };
+    const auto load_k = [&](int key) {
+        load_kv_rows<THREADS, SCORE_MODS>(smem.k, k_source(p, seq, smem.kv_head), {key, seen.end},
+                                          column);
     };
 
     float o[M_TILES][HEAD_SIZE / 2] = {};
@@ -71,7 +82,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
 
     int key = next_block(seen.begin);
     if (key < seen.end) {
-        load_rows<THREADS>(smem.q, query_rows(&p->q, smem.q_start, queries.begin, p->head_size));
+        load_q();
         load_k(key);
     }
     NO_UNROLL // the mainloop
@@ -81,8 +92,16 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
         float s[M_TILES][SCORES];
         await_loads();
-        load_kv_rows<THREADS, SCORE_MODS>(smem.v, v_source(p, seq, smem.kv_head), {key, seen.end});
-        if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size);
+        load_kv_rows<THREADS, SCORE_MODS>(smem.v, v_source(p, seq, smem.kv_head), {key, seen.end}, out_column);
+        if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size - column);
+        if (TAKES_SLICES && p->head_size > HEAD_SIZE) {
+            __syncthreads();
+            column ^= HEAD_SIZE;
+            load_q();
+            load_k(key);
+            await_loads();
+            if (busy) add_slice_product(s, smem.q + own, smem.k, p->head_size - column);
+        }
         await_loads();
         const int next_key = next_block(key + BLOCK_KEYS);
         if (next_key < seen.end) load_k(next_key);
@@ -97,7 +116,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
                                        o[m]);
                 drop_weights<SCORES>(at, s[m]);
             }
-            add_weighted_rows(o, s, smem.v, p->v_head_size);
+            add_weighted_rows(o, s, smem.v, p->v_head_size - out_column);
         }
         key = next_key;
     }
@@ -106,13 +125,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     for (int m = 0; m < M_TILES; m++) {
         const int query = first_query + WARP_ROWS * m;
         const FragmentCoord at = fragment_coord(p, seq, t.head, query, 0);
-        if (is_split_kv()) {
-            store_partial(at, rows[m].row_max, rows[m].sum, o[m]);
+        if (is_split_kv(p)) {
+            store_partial(at, rows[m].row_max, rows[m].sum, o[m], out_column);
             continue;
         }
         float norm[2];
         finish_rows(at, rows[m].row_max, rows[m].sum, norm);
         store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
-                  query_rows(&p->out, seq->q_start, query, p->v_head_size));
+                  from_column(query_rows(&p->out, seq->q_start, query, p->v_head_size), out_column));
     }
 }

@@ -4,13 +4,21 @@
 #include "cuda/attention/score_mods.h"
 
 static sm90_forward_shape shape_of(const kernel *k) {
+    if (k->job == JOB_SM90_SLICED_FORWARD) return sm90_sliced_forward_shape(k->head_size);
     return sm90_forward_shape_for(k->head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD,
                                   key_loads_of(k));
+}
+
+static const kernel *find_sliced_variant(const attention_problem *p) {
+    if (has_prepared_mask(p) || is_8_bit(p->k.dtype)) return NULL;
+    const kernel *k = slice_variant_for(JOB_SM90_SLICED_FORWARD, p, has_score_mods(p));
+    return k && sm90_box_keys(p, shape_of(k).block_keys) ? k : NULL;
 }
 
 /* Pages that do not divide into TMA boxes are gathered. */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
+    if (is_sliced(p)) return find_sliced_variant(p);
     const kernel_job job = has_prepared_mask(p) ? JOB_SM90_MASKED_FORWARD : JOB_SM90_FORWARD;
     const int score_mods = ak_sm90_forward_mods(p);
     const kernel *k = variant_for(job, p, score_mods);

@@ -22,8 +22,10 @@
 
 #include "cuda/lib/sm90_mma.cuh"
 
-constexpr sm90_forward_shape SHAPE = sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE),
-                                                            SCORE_MODS, PREPARED_MASKS, KEY_LOADS);
+constexpr sm90_forward_shape SHAPE =
+    SLICED ? sm90_sliced_forward_shape(V_HEAD_SIZE)
+           : sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS,
+                                    KEY_LOADS);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 &&
                                 !SCALED_SCORES && KEY_LOADS != WIDENED;
 #include "cuda/attention/forward/load_cells.cuh"
@@ -57,6 +59,7 @@ struct Consumer {
     uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
+    unsigned trades;                    // with the other slice
     int warpgroup;
     bool o_started, by_halves;
 };
@@ -158,6 +161,13 @@ DEVICE void finish_biased_scores(const Params *params, Consumer *c) {
                          masks_end(c->block, KEYS));
 }
 
+template <int KEYS> DEVICE void add_other_slice(Consumer *c) {
+    const int warp = consumer_warp();
+    await_twin(&smem.trades, warp, c->trades);
+    send_products<KEYS / 2>(&smem, &smem.trades, warp, 0, c->s);
+    add_twin_products<KEYS / 2>(&smem, &smem.trades, warp, c->trades++, {c->s});
+}
+
 // Leaves the block's finished scores in s.
 template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
@@ -167,6 +177,7 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
+    if (SLICED) add_other_slice<KEYS>(c);
     if (SCORE_MODS == ONLY_BIAS) {
         finish_biased_scores<KEYS, MASKING>(params, c);
     } else if (MASKING == UNMASKED) {
@@ -311,12 +322,12 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
         if (KEY_LOADS == WIDENED) at.p = &(scaled = with_value_scale(*at.p, at.head));
         return at;
     };
-    if (!is_split_kv()) finish_rows(result_coord(), row_max, c->sum, norm);
+    if (!is_split_kv(&params->problem)) finish_rows(result_coord(), row_max, c->sum, norm);
     await_pv(c);
     consumer_wait(&smem.kv_pipeline[K], c->item);
     consumer_wait(&smem.kv_pipeline[V], c->item);
-    if (is_split_kv())
-        store_partial(result_coord(), row_max, c->sum, c->o);
+    if (is_split_kv(&params->problem))
+        store_partial(result_coord(), row_max, c->sum, c->o, slice_column());
     else
         store_rows(params, c, norm);
     c->item++;
@@ -408,7 +419,7 @@ DEVICE void sit_out_tile(Consumer *c, int blocks) {
 
 DEVICE void consume(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
-    c->tiles = c->item = c->bias_blocks = 0;
+    c->tiles = c->item = c->bias_blocks = c->trades = 0;
     if (SCORE_MODS == ONLY_BIAS) set_up_bias();
     c->warpgroup = warpgroup;
     if (warpgroup == CONSUMERS - 1) ping_pong_signal<CONSUMERS>(warpgroup);
@@ -421,12 +432,13 @@ DEVICE void consume(const Params *params, int warpgroup) {
         else
             sit_out_tile(c, blocks);
     }
+    await_twin(&smem.trades, consumer_warp(), c->trades);
     bulk_wait_read();
 }
 
 KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
     set_up(&params);
-    __syncthreads();
+    sync_slices();
 
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {

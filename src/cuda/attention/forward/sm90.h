@@ -60,6 +60,13 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
     return shape;
 }
 
+/* Each thread's products for a block also need room in the other CTA. */
+CONSTEXPR sm90_forward_shape sm90_sliced_forward_shape(int slice_columns) {
+    sm90_forward_shape shape = pipeline_shape(slice_columns, 2, 64, slice_columns <= 192 ? 80 : 64, 1, 2);
+    shape.smem_bytes += shape.tile_rows * shape.block_keys * (int)sizeof(float);
+    return shape;
+}
+
 /* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
  * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
 INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {

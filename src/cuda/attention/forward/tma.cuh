@@ -13,6 +13,7 @@
 #include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_matrix.cuh"
+#include "cuda/lib/sm90_slices.cuh"
 #include "cuda/ptx/long_wait.cuh"
 
 enum {
@@ -74,7 +75,7 @@ template <> struct BiasStages<true> {
     row_run bias_runs[4 * CONSUMERS];
 };
 
-struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
+struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS>, Inboxes<SLICED ? BLOCK_KEYS / 2 : 0> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
     KvBlock kv[2][KV_STAGES];
     ForwardTile tiles[TILE_STAGES];
@@ -82,10 +83,14 @@ struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     float2 row_max[128 * CONSUMERS / ROW_MAX_SHARERS];
     Pipeline<Q_STAGES> q_pipeline;
     Pipeline<KV_STAGES> kv_pipeline[2];
+    struct {
+        unsigned tile_id, split, round, splits;
+    } place;              // of the producer, which has no registers for it
     uint64_t tile_wanted; // by the warps that load K and V, if they have their own
     MaskedTile masked_tiles[PREPARED_MASKS ? TILE_STAGES : 1];
     union {
         VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
+        TradeBarriers trades;
         struct { // for an 8-bit cache
             float key_scales[KV_STAGES][KEY_LOADS == WIDENED ? BLOCK_KEYS : 1];
             uint64_t codes_landed[2][KV_STAGES];
@@ -115,6 +120,7 @@ DEVICE void set_up(const Params *params) {
             mbarrier_init(&smem.codes_landed[i % 2][i / 2], 1);
         init_pipeline(&smem.kv_pipeline[K], KV_WRITERS, 4 * CONSUMERS);
         init_pipeline(&smem.kv_pipeline[V], KV_WRITERS, 4 * CONSUMERS);
+        init_trades(&smem.trades);
         fence_mbarrier_init();
     } else if (threadIdx.x == 32) {
         prefetch_tensormap(&params->q);
@@ -169,9 +175,10 @@ DEVICE void lend_stage(int which, unsigned n) {
 }
 
 // Returns the number of blocks, which is at least 1.
-DEVICE int load_tile(const Params *params, const tile *found, unsigned tiles, unsigned item) {
+DEVICE int load_tile(const Params *params, const tile *found, unsigned split, unsigned tiles,
+                     unsigned item) {
     const attention_problem *p = &params->problem;
-    const sequence split = own_split(found->seq), *s = &split;
+    const sequence own = split_of(&params->scheduler, found->seq, split), *s = &own;
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
     if (has_boxes(params) && has_page_ends(&p->cache))
@@ -216,11 +223,18 @@ DEVICE void produce(const Params *params) {
     tile found;
     const int *idle_ctas = params->scheduler.route.idle_ctas;
     const bool idle = idle_ctas && blockIdx.x + *idle_ctas >= gridDim.x;
-    while (!idle && find_tile(&params->problem, &params->scheduler,
-                              next_tile_id(&params->scheduler, tiles), &found)) {
-        item += load_tile(params, &found, tiles, item) + 1;
-        if (has_kv_warps(&params->problem)) mbarrier_wait_asleep(&smem.tile_wanted, tiles % 2);
-        tiles++;
+    smem.place = {blockIdx.x, blockIdx.y, 0};
+    while (!idle && find_tile(&params->problem, &params->scheduler, smem.place.tile_id, &found)) {
+        const unsigned split = smem.place.split;
+        smem.place.splits = count_splits(&params->scheduler, &found.seq);
+        if (split < smem.place.splits) {
+            item += load_tile(params, &found, split, tiles, item) + 1;
+            if (has_kv_warps(&params->problem)) mbarrier_wait_asleep(&smem.tile_wanted, tiles % 2);
+            tiles++;
+        }
+        if ((smem.place.split += gridDim.y) < smem.place.splits) continue;
+        smem.place.tile_id = next_tile_id(&params->scheduler, ++smem.place.round);
+        smem.place.split = blockIdx.y;
     }
     if (!has_kv_warps(&params->problem)) {
         lend_stage(K, item);

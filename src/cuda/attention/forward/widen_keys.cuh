@@ -16,7 +16,7 @@
 
 // ---- The last warpgroup ----
 
-enum { SLABS = slabs_for(HEAD_SIZE), CODE_SLABS = (SLABS + 1) / 2 };
+enum { SLABS = slabs_for(QK_HEAD_SIZE), CODE_SLABS = (SLABS + 1) / 2 };
 
 template <ak_dtype FORMAT, bool SCALES>
 DEVICE void widen_vector(uint4 vector, uint32_t to, int offset, float scale) {

@@ -5,9 +5,7 @@
 // that both loads are in flight together.
 #include "cuda/attention/merge/merge.cuh"
 
-KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_problem p) {
-    MergeCoord at;
-    if (!find_coord(&p, &at)) return;
+DEVICE void merge_columns(const merge_problem &p, MergeCoord at) {
     merge_state state = {LOWEST_MAX, 0};
     float total[THREAD_COLUMNS] = {0}, out[THREAD_COLUMNS];
     NO_UNROLL
@@ -25,4 +23,11 @@ KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_problem p) {
     for (int i = 0; i < THREAD_COLUMNS; i++) total[i] *= row.norm;
     store_columns(&p.merged.out, &at, total);
     if (at.column == 0 && has(&p.merged.lse)) *part_lse(&p.merged, at.l) = row.lse;
+}
+
+KERNEL(MERGE_THREADS, 5)(const __grid_constant__ merge_problem p) {
+    MergeCoord at;
+    if (!find_coord(&p, &at)) return;
+    NO_UNROLL
+    for (; at.width > 0; at = far_coord(&p, at)) merge_columns(p, at);
 }

@@ -20,6 +20,12 @@ DEVICE bool find_coord(const merge_problem *p, MergeCoord *at) {
     return at->l.sample < p->samples;
 }
 
+// The thread's other columns of a long line.
+DEVICE MergeCoord far_coord(const merge_problem *p, MergeCoord at) {
+    const int column = at.column + WARP_COLUMNS;
+    return {at.l, column, min(THREAD_COLUMNS, p->columns - column)};
+}
+
 DEVICE char *address_of(const view *v, const MergeCoord *at) {
     return view_at(v, at->l.sample, at->l.head, at->l.row, at->column);
 }

@@ -1,15 +1,19 @@
 // Ends a scheduled step: combines the partials of each row that has several, and gives the rows of
-// no valid sample their 0 or NaN. A warp takes a row at a time.
+// no valid sample their 0 or NaN. A warp takes a row, or a slice of one, at a time.
 #include "cuda/attention/serve/partials.cuh"
 
-DEVICE void blank_rows(const attention_problem *p, range rows, bool invalid, unsigned warp,
+DEVICE void blank_rows(const Params *params, range rows, bool invalid, unsigned warp,
                        unsigned warps) {
+    const attention_problem *p = &params->problem.attention;
     Partial nothing = empty_partial();
     if (invalid) nothing.sum = NAN;
     NO_UNROLL
-    for (uint64_t i = warp; i < (uint64_t)length_of(rows) * p->heads; i += warps)
-        store_result(p, result_of(p, 0, i % p->heads, rows.begin + i / p->heads, -INFINITY),
-                     nothing, p->out.dtype);
+    for (uint64_t i = warp; i < (uint64_t)length_of(rows) * p->heads; i += warps) {
+        const RowResult to = result_of(p, 0, i % p->heads, rows.begin + i / p->heads, -INFINITY);
+        NO_UNROLL
+        for (int column = 0; column < p->v_head_size; column += HEAD_SIZE)
+            store_result(p, to, nothing, p->out.dtype, column);
+    }
 }
 
 // serve.cu lets this kernel start once the schedule is written, so only the partials need the wait.
@@ -20,10 +24,12 @@ KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
     const schedule_header header = *params.schedule.header;
     pdl_launch_dependents();
     NO_UNROLL
-    for (unsigned row = warp; row < header.combined_queries * p->heads; row += warps) {
+    for (unsigned i = warp; i < header.combined_queries * p->heads * params.slices; i += warps) {
+        unsigned row = i;
+        const int slice = take_digit(&row, params.slices);
         const combined_query query = params.schedule.combined_queries[row / p->heads];
         const int head = row % p->heads, in_group = modulo(head, params.group);
-        const RowResult result = result_of(p, query.at, head);
+        const RowResult result = result_of(&params.problem, query.at, head);
         pdl_wait();
         Partial total = empty_partial();
         NO_UNROLL
@@ -31,14 +37,14 @@ KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
             const partial_run run = part ? query.own : query.shared;
             add_stored_partials(
                 &total,
-                partial_at(&params, quotient(head, params.group), run.first + in_group * run.count),
+                partial_at(&params, quotient(head, params.group), slice, run.first + in_group * run.count),
                 run.count);
         }
-        store_result(p, result, total, p->out.dtype);
+        store_result(p, result, total, p->out.dtype, slice * HEAD_SIZE);
     }
     pdl_wait();
     if (blockIdx.x == 0 && threadIdx.x == 0) params.schedule.header->drawn = 0; // for a next layer
     if (!params.blanks) return;
-    blank_rows(p, {0, header.rows.begin}, false, warp, warps);
-    blank_rows(p, {header.rows.end, p->queries.rows}, header.valid < p->samples, warp, warps);
+    blank_rows(&params, {0, header.rows.begin}, false, warp, warps);
+    blank_rows(&params, {header.rows.end, p->queries.rows}, header.valid < p->samples, warp, warps);
 }

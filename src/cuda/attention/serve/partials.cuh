@@ -1,4 +1,5 @@
-// Where a scheduled step's partials and results go.
+// Where a scheduled step's partials and results go. A wide head's slices each have their own
+// partials, as if they were heads.
 #pragma once
 
 #include "cuda/attention/decode/partial.cuh"
@@ -6,11 +7,14 @@
 
 typedef serve_params Params;
 
-DEVICE float *partial_at(const Params *params, int kv_head, int index) {
-    return params->partials + ((size_t)kv_head * params->head_partials + index) * PARTIAL_FLOATS;
+DEVICE float *partial_at(const Params *params, int kv_head, int slice, int index) {
+    const size_t plane = kv_head * params->slices + slice;
+    return params->partials + (plane * params->head_partials + index) * PARTIAL_FLOATS;
 }
 
-DEVICE RowResult result_of(const attention_problem *p, query_place at, int head) {
+// A head outside the call's subset sees nothing, not even its sink.
+DEVICE RowResult result_of(const decode_problem *d, query_place at, int head) {
     const sequence valid = {};
-    return result_of(p, at.sample, head, at.row, sink_score(p, &valid, head));
+    const float sink = runs_any(d, head, 1) ? sink_score(&d->attention, &valid, head) : -INFINITY;
+    return result_of(&d->attention, at.sample, head, at.row, sink);
 }

@@ -42,8 +42,14 @@ struct Job {
     range keys;
 };
 
+// A tile's rows share their keys. So with key_slots, each query's rows are tiled apart.
+DEVICE int rows_together(const Params *params, Job job) {
+    return has(&params->problem.key_slots) ? params->problem.attention.group : job.rows;
+}
+
 DEVICE int row_tiles(const Params *params, Job job) {
-    return (job.rows + params->tile_rows - 1U) / params->tile_rows;
+    const int tiles = (rows_together(params, job) + params->tile_rows - 1U) / params->tile_rows;
+    return has(&params->problem.key_slots) ? job.rows / params->problem.attention.group * tiles : tiles;
 }
 
 // In keys of a task.
@@ -56,19 +62,34 @@ DEVICE range keys_seen_by_queries(const decode_problem *d, const sequence *s, in
     return {begin, max_int(keys_seen_in_step(d, s, last).end, begin)};
 }
 
-// `total` is the work of all the turn's jobs.
-DEVICE int count_splits(const Params *params, Job job, float total) {
+// How the jobs of a turn are split.
+struct SplitRule {
+    float size, rounding;
+};
+
+DEVICE int count_splits(const Params *params, Job job, SplitRule rule) {
     const float keys = length_of(job.keys);
     if (params->problem.attention.deterministic) {
-        const bool splits = job.rows == params->problem.attention.group ||
-                            is_short_job(job.rows, 2 * params->tile_rows);
-        return splits ? fmaxf(fminf(keys / FIXED_SPLIT_KEYS + 0.5F, params->most_splits), 1) : 1;
+        const int most = (params->most_splits - 1U) / max_int(row_tiles(params, job), 1) + 1;
+        return fmaxf(fminf(keys / FIXED_SPLIT_KEYS + 0.5F, most), 1);
     }
+    return fmaxf(fminf(keys / rule.size + rule.rounding, MAX_JOB_SPLITS), 1);
+}
+
+// `total` is the work of all the turn's jobs. Counts round to nearest, unless rounding down spares
+// a few tasks a second wave.
+DEVICE SplitRule choose_split_rule(const Params *params, Job own, Job shared, float total) {
     const float filling = total / params->filling_splits;
     const float size =
         fmaxf(fminf(fmaxf(filling, params->split_keys.begin), params->split_keys.end),
               total / params->most_splits);
-    return fmaxf(fminf(keys / size + 0.5F, MAX_JOB_SPLITS), 1);
+    const SplitRule nearest = {size, 0.5F}, down = {size, 0.01F};
+    const auto fits = [&](SplitRule rule) {
+        return cta_sum(row_tiles(params, own) * count_splits(params, own, rule) +
+                       row_tiles(params, shared) * count_splits(params, shared, rule)) <=
+               params->filling_splits;
+    };
+    return filling <= size && !params->tiled_ctas && !(params->tune & 8) && !fits(nearest) && fits(down) ? down : nearest;
 }
 
 // A job's splits, and their place among those of their size.
@@ -77,9 +98,9 @@ struct Splits {
     int size_class, rank;
 };
 
-DEVICE Splits claim_splits(const Params *params, Job job, float total) {
+DEVICE Splits claim_splits(const Params *params, Job job, SplitRule rule) {
     if (!job.rows) return {};
-    const int count = count_splits(params, job, total);
+    const int count = count_splits(params, job, rule);
     const float size = __fdividef(length_of(job.keys) + 32, count); // four classes to an octave
     const int size_class = clamp_int(4 * (13 - __log2f(size)), 0, SIZE_CLASSES - 1);
     return {count, size_class,
@@ -107,8 +128,9 @@ DEVICE partial_run list_job(const Params *params, Job job, Splits claimed, bool 
     serve_split *splits =
         params->schedule.splits + smem.class_splits[claimed.size_class] + claimed.rank;
     NO_UNROLL
-    for (int tile = 0; tile < tiles; tile++) {
-        const int row = tile * params->tile_rows, rows = min_int(job.rows - row, params->tile_rows);
+    for (int tile = 0, row = 0, left = 0, rows; tile < tiles; tile++, row += rows, left -= rows) {
+        if (!left) left = rows_together(params, job);
+        rows = min_int(left, params->tile_rows);
         const range keys = tiles == 1 ? job.keys : keys_of(row, row + rows - 1);
         const int size = ((length_of(keys) + GRAIN - 1U) / GRAIN + count - 1) / count * GRAIN;
         NO_UNROLL
@@ -124,8 +146,12 @@ DEVICE partial_run list_job(const Params *params, Job job, Splits claimed, bool 
 }
 
 // The queries of a sample that goes to the tiled forward are more than this.
-DEVICE int routing_line(const Params *params, int queries) {
+DEVICE int routing_line(const Params *params, const sequence *s) {
+    enum { LONG_CACHE = 16384 };
     if (params->middling_queries == params->few_queries) return params->few_queries;
+    if (params->problem.attention.deterministic)
+        return s->k_length > LONG_CACHE ? params->middling_queries : params->few_queries;
+    const int queries = s->q_length;
     const int tiles = queries > params->few_queries ? (queries - 1) / TILED_ROWS + 1 : 0;
     const bool fills = 2 * cta_sum(tiles) * params->problem.attention.heads >= params->sms;
     return fills ? params->few_queries : params->middling_queries;
@@ -149,7 +175,7 @@ DEVICE void schedule_turn(const Params *params, int base, Workload *workload) {
         if (const fault found = find_step(d, sample, &step))
             record_fault(&params->faults, found, sample);
     const int queries = s->q_length;
-    const bool tiled = queries > routing_line(params, queries);
+    const bool tiled = queries > routing_line(params, s);
     if (sample < p->samples) params->schedule.samples[sample] = prefill_sample_of(s, tiled);
 
     Job own = {sample, s->q_start, tiled ? 0 : queries * p->group, {}};
@@ -177,8 +203,9 @@ DEVICE void schedule_turn(const Params *params, int base, Workload *workload) {
 
     const float total = cta_sum(work_of(params, own) + work_of(params, shared));
     workload->served += total * p->kv_heads;
-    const Splits own_splits = claim_splits(params, own, total);
-    const Splits shared_splits = claim_splits(params, shared, total);
+    const SplitRule rule = choose_split_rule(params, own, shared, total);
+    const Splits own_splits = claim_splits(params, own, rule);
+    const Splits shared_splits = claim_splits(params, shared, rule);
     __syncthreads();
     if (threadIdx.x < SIZE_CLASSES) place_size_classes();
     __syncthreads();

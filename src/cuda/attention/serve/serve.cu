@@ -1,191 +1,130 @@
 // Flash-decoding by a schedule: out = softmax(scale * q K^T) V for each split that schedule.cu has
 // listed. Beside decode.cu it costs two more launches, and takes ragged batches, shared prefixes,
-// trees and 8-bit caches.
+// trees, 8-bit caches, key_slots, qv and wide heads.
 //
 // CTAs are persistent and draw tasks from a counter, so they can start late, on the SMs that a
 // tiled forward leaves. All warps hold the task's rows, one or two m16 tiles, and take its tiles of
 // keys round-robin. Each has its own K and V buffers and online softmax, and waits for no other
 // until the task's end, where a warp for each row combines their partials.
+//
+// SLICED variants take wide heads and qv. Their warps all take the same keys, each in its own slice
+// of the columns, and add up their products in shared memory.
 #include "cuda/attention/serve/params.h"
 #include "cuda/ptx/common.cuh"
 
-constexpr serve_shape SHAPE = serve_shape_for(MATH, HEAD_SIZE);
-enum { WARPS = SHAPE.warps, TILE_KEYS = SHAPE.tile_keys, TILE_ROWS = SHAPE.tile_rows };
+constexpr serve_shape SHAPE = serve_shape_for(MATH, HEAD_SIZE, SLICED);
+enum { LEAST_WARPS = SHAPE.warps, MOST_WARPS = SHAPE.most_warps };
+enum { TILE_KEYS = SHAPE.tile_keys, TILE_ROWS = SHAPE.tile_rows };
 constexpr bool WIDENS = CACHE_FORMAT != AK_ABSENT;
 
-#include "cuda/attention/decode/partial.cuh"
 #include "cuda/attention/decode/tiles.cuh"
-#include "cuda/attention/serve/partials.cuh"
+#include "cuda/attention/serve/task.cuh"
 #include "cuda/attention/serve/widen.cuh"
-#include "cuda/lib/softmax.cuh"
 
 enum {
     SCORES = TILE_KEYS / 2,
-    ROUND_KEYS = WARPS * TILE_KEYS,
+    PLANNED_ROWS = max_int(TILE_ROWS, WARP_ROWS),
+    WARP_QUERIES = SLICED ? TILE_ROWS : TILE_ROWS / LEAST_WARPS, // the most rows that a warp brings
+    Q_PARTS = SLICED ? 2 * SERVE_SLICES : 1, // the slices of qv, if any, and then those of q
     // Codes fill half of a row, so the other half takes the next tile's, if the swizzle allows.
     STAGES = WIDENS && PITCH >= 256 ? 2 : 1,
 };
 
-struct RowPlan {
-    range seen;      // keys
-    uint64_t hidden; // drafts
-    int position;
-    float slope;
-    RowResult result;
-};
-
 struct Shared {
-    union {
+    Row q[(SLICED ? ROOMY_PARTS : 1) * TILE_ROWS];
+    float4 products[SLICED ? SERVE_SLICES : 1][SLICED ? SCORES / 4 : 1][SLICED ? 32 : 1];
+    float2 stats[TILE_ROWS][MOST_WARPS]; // the row_max and sum of the warps' partials
+    RowPlans<PLANNED_ROWS> plans;
+    float units[Q_PARTS][PLANNED_ROWS]; // if WIDENS: what a row's products must be multiplied by
+    unsigned task;
+    union __align__(128) {
         Row tiles[2][TILE_KEYS];       // of K and V, in the mainloop
         float o[TILE_ROWS][HEAD_SIZE]; // of the warp's partials, after it
-    } warps[WARPS];
-    Row q[TILE_ROWS];
-    float2 stats[TILE_ROWS][WARPS]; // the row_max and sum of the warps' partials
-    RowPlan rows[TILE_ROWS];
-    float units[TILE_ROWS]; // if WIDENS: what a row's products must be multiplied by
-    range plain;            // the keys whose scores need no masking, ALiBi or softcap
-    int diagonal;
-    bool invalid;
-    unsigned task;
+    } warps[MOST_WARPS];               // as far as the CTA has them
 };
-static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
+static_assert(offsetof(Shared, warps) <= SHAPE.common_bytes &&
+              sizeof(Shared::warps) == MOST_WARPS * SHAPE.warp_bytes &&
+              serve_smem_bytes(SHAPE, LEAST_WARPS) <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
 
-struct Task {
-    serve_split split;
-    int kv_head;
-};
-
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+DEVICE int warp_count() { return MOST_WARPS == LEAST_WARPS ? MOST_WARPS : blockDim.x / 32; }
 
-// The part of a score's scale that is applied apart from a softcap.
-DEVICE float plain_scale(const attention_problem *p) { return p->softcap == 0 ? p->scale : 1; }
+// The warps that divide a task's keys, and then its rows, and which of them this is.
+DEVICE int sharers() { return SLICED ? 1 : warp_count(); }
+DEVICE int rank_of(int warp) { return SLICED ? 0 : warp; }
+DEVICE int round_keys() { return sharers() * TILE_KEYS; }
+
+DEVICE int slice_of(int warp) { return SLICED ? warp : 0; }
+DEVICE bool has_qv(const Params *params) { return SLICED && has(&params->problem.qv); }
+
+DEVICE bool has_keys(const Params *params, int warp) {
+    return !SLICED || warp * HEAD_SIZE < params->problem.attention.head_size;
+}
+
+// Where the queries are that multiply a warp's tiles of K or V.
+DEVICE int q_part(const Params *params, int warp, int side) {
+    return (side == K && has_qv(params) ? SERVE_SLICES : 0) + slice_of(warp);
+}
+
+DEVICE Row *queries_of(const Params *params, int part) { return smem.q + part * params->tile_rows; }
+
+DEVICE const cache_scale *scale_of(const Params *params, int side) {
+    const cache_scales *scales = &params->problem.attention.cache.scales;
+    return side == K ? &scales->k : &scales->v;
+}
 
 // ---- The prologue ----
 
-struct RowPlace {
-    query_place at;
-    int head;
-};
-
-// Of the row that has the lane's number. Rows past the task's last repeat it.
-DEVICE RowPlace place_row(const Params *params, const Task &t) {
-    const QueryHead q = query_of_row(PackedGqaRows{params->group, t.kv_head, t.split.first_row},
-                                     min_int(lane_id(), t.split.rows - 1));
-    if (t.split.first_query >= 0) return {{t.split.sample, t.split.first_query + q.query}, q.head};
-    return {params->schedule.cohort_queries[~t.split.first_query + q.query], q.head};
-}
-
-// Each warp brings some rows of q to shared memory, at any strides.
+// Each warp brings some rows of q to shared memory, at any strides. Side V has qv.
 struct LoadingQueries {
-    uint32_t bits[TILE_ROWS / WARPS][LANE_COLUMNS];
-    float key_scale; // if WIDENS, and it is fixed
+    uint32_t bits[WARP_QUERIES][LANE_COLUMNS];
+    float cache_scale; // if WIDENS, and it is fixed
 };
 
-DEVICE LoadingQueries start_queries(const Params *params, const Task &t, RowPlace own) {
+DEVICE LoadingQueries start_queries(const Params *params, const Task &t, RowPlace own, int side) {
     const attention_problem *p = &params->problem.attention;
-    const uint64_t start = (uint64_t)view_at(&p->q, own.at.sample, own.head, own.at.row, 0);
-    const cache_scale *scale = &p->cache.scales.k;
-    LoadingQueries q = {};
+    const view *q = side == K ? &p->q : &params->problem.qv;
+    const int warp = warp_id(), first = slice_of(warp) * HEAD_SIZE;
+    const int columns = (side == K ? p->head_size : p->v_head_size) - first;
+    const uint64_t start = (uint64_t)view_at(q, own.at.sample, own.head, own.at.row, first);
+    LoadingQueries loading = {};
     UNROLL
-    for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
-         i++, row += WARPS) {
+    for (int i = 0, row = rank_of(warp); i < WARP_QUERIES && row < t.split.rows;
+         i++, row += sharers()) {
         const char *from = (const char *)__shfl_sync(ALL_LANES, start, row);
         UNROLL
         for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
-            q.bits[i][c] =
-                load_if<ELEMENT_BYTES>(from + column * p->q.column_stride, column < p->head_size);
+            loading.bits[i][c] =
+                load_if<ELEMENT_BYTES>(from + column * q->column_stride, column < columns);
     }
+    const cache_scale *scale = scale_of(params, side);
     if (WIDENS)
-        q.key_scale =
+        loading.cache_scale =
             float_of_bits(load_if<4>(view_at(&scale->view, 0, t.kv_head, 0, 0),
                                      has(&scale->view) && !scale->per_token, bits_of_float(1)));
-    return q;
+    return loading;
 }
 
-DEVICE void finish_queries(const Params *params, const Task &t, LoadingQueries *q) {
+DEVICE void finish_queries(const Params *params, const Task &t, LoadingQueries *q, int side) {
+    const attention_problem *p = &params->problem.attention;
+    const int warp = warp_id(), part = q_part(params, warp, side);
     UNROLL
-    for (int i = 0, row = warp_id(); i < TILE_ROWS / WARPS && row < t.split.rows;
-         i++, row += WARPS) {
+    for (int i = 0, row = rank_of(warp); i < WARP_QUERIES && row < t.split.rows;
+         i++, row += sharers()) {
         if constexpr (WIDENS)
-            smem.units[row] = narrow_query(q->bits[i], params->problem.attention.q.dtype) *
-                              q->key_scale * plain_scale(&params->problem.attention);
+            smem.units[part][row] =
+                narrow_query(q->bits[i], p->q.dtype) * q->cache_scale * plain_scale(p);
         UNROLL
         for (int c = 0, column = lane_id(); c < LANE_COLUMNS; c++, column += 32)
-            copy_element(row_byte(smem.q, row,
+            copy_element(row_byte(queries_of(params, part), row,
                                   (WIDENS ? widened_column(column) : column) * ELEMENT_BYTES, 0),
                          (const char *)&q->bits[i][c], true);
     }
 }
 
-// One warp plans the rows, with a lane for each. A cohort's rows see all of its prefix.
-DEVICE void plan_rows(const Params *params, const Task &t, RowPlace own, const sequence *s,
-                      int key_end) {
-    const decode_problem *d = &params->problem;
-    const attention_problem *p = &d->attention;
-    RowPlan row = {t.split.keys};
-    bool invalid = false;
-    if (t.split.first_query >= 0) {
-        invalid = key_end < 0;
-        const int query = own.at.row - s->q_start;
-        row = {intersection(keys_seen_in_step(d, s, query), t.split.keys),
-               hidden_drafts(d, s, query), s->diagonal + query, alibi_slope(p, s, own.head),
-               result_of(p, own.at, own.head)};
-    }
-    if (WIDENS && !(is_scale_valid(&p->cache.scales.k, t.kv_head) &&
-                    is_scale_valid(&p->cache.scales.v, t.kv_head))) {
-        invalid = true;
-        record_fault(&params->faults, BAD_SCALE, t.split.sample);
-    }
-    if (lane_id() < TILE_ROWS) smem.rows[lane_id()] = row;
-    const int end = row.hidden ? min_int(row.seen.end, s->diagonal) : row.seen.end;
-    smem.plain = {__reduce_max_sync(ALL_LANES, row.seen.begin),
-                  has(&p->alibi) || p->softcap != 0 ? 0 : __reduce_min_sync(ALL_LANES, end)};
-    smem.diagonal = s->diagonal;
-    smem.invalid = invalid;
-}
-
 // ---- The mainloop ----
-
-// For the m16 tile whose rows start at `first_row`.
-DEVICE void mask_scores(int first_row, int first_key, float *s) {
-    const int key = first_key + lane_id() % 4 * 2;
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-        const RowPlan *row = &smem.rows[first_row + 8 * r + lane_id() / 4];
-        UNROLL
-        for (int i = 0; i < SCORES; i++) {
-            if (row_of(i) != r) continue;
-            const int own = key + column_of(i);
-            const bool visible =
-                contains(row->seen, own) && !is_draft_hidden(row->hidden, own - smem.diagonal);
-            s[i] = visible ? with_alibi(s[i], row->slope, row->position - own) : -INFINITY;
-        }
-    }
-}
-
-// Moves a branch out of the mainloop's way, since each jump over code costs a miss.
-DEVICE bool is_rare(bool condition) { return __builtin_expect(condition, 0); }
-
-template <int M_TILES>
-DEVICE void finish_step_scores(const attention_problem *p, int key, float (&s)[M_TILES][SCORES]) {
-    UNROLL
-    for (int m = 0; m < M_TILES; m++) {
-        UNROLL
-        for (int i = 0; i < SCORES; i++)
-            s[m][i] = __fmul_rn(s[m][i],
-                                WIDENS ? smem.units[WARP_ROWS * m + 8 * row_of(i) + lane_id() / 4]
-                                       : plain_scale(p));
-    }
-    const bool plain = key >= smem.plain.begin && key + TILE_KEYS <= smem.plain.end;
-    if (!is_rare(!plain)) return;
-    UNROLL
-    for (int m = 0; m < M_TILES; m++) {
-        if (p->softcap != 0) scale_scores<SCORES>(p, s[m]);
-        mask_scores(WARP_ROWS * m, key, s[m]);
-    }
-}
 
 // A lane's key of a tile.
 struct LaneKey {
@@ -193,52 +132,39 @@ struct LaneKey {
     float scales[2]; // of K and V, if each slot has its own
 };
 
-// A lane's entry of the page table, on its way from memory a round before it is needed.
-struct TableEntry {
-    uint32_t low, high;
-};
-
-struct Walk {
-    const Params *params;
-    int warp, sample, kv_head, end;
-    int k_start; // if the keys are varlen, as in a call of attention
-    bool bad_page;
+struct WarpWalk : Walk {
+    int warp, kv_head;
     TableEntry next;
 };
 
-DEVICE TableEntry start_entry(const Walk &w, int first) {
-    const key_map *m = &w.params->problem.attention.cache;
-    const int key = first + lane_id() % TILE_KEYS;
-    const char *at = m->table.data + w.sample * m->table.stride +
-                     quotient(modulo(key, m->ring), m->page_size) * m->entry_stride;
-    const bool exists = key < w.end && m->table.data;
-    return {load_if<4>(at, exists, w.sample), load_if<4>(at + 4, exists && m->table.wide)};
-}
+DEVICE int lane_key(int first) { return first + lane_id() % TILE_KEYS; }
 
-DEVICE LaneKey locate(Walk *w, int first, TableEntry entry) {
-    const key_map *m = &w->params->problem.attention.cache;
-    const int key = first + lane_id() % TILE_KEYS;
-    const bool valid = !m->table.data || (entry.low < (unsigned)m->pages && !entry.high);
-    w->bad_page |= key < w->end && !valid;
-    return {{key < w->end && valid ? (int)entry.low : -1,
-             w->k_start + modulo(modulo(key, m->ring), m->page_size)}};
-}
-
-DEVICE Row *tile_of(const Walk &w, int side, int stage) {
+DEVICE Row *tile_of(const WarpWalk &w, int side, int stage) {
     return (Row *)(smem.warps[w.warp].tiles[side][0] + stage * (PITCH / STAGES));
 }
 
+// The warp's columns of K or V.
+DEVICE Cache cache_of(const WarpWalk &w, int side) {
+    const bool in_vectors = side == K ? w.params->k_in_vectors : w.params->v_in_vectors;
+    Cache c = cache_of(&w.params->problem.attention, side, WIDENS || in_vectors);
+    if (WIDENS) c.chunk_stride = 0;
+    c.offset = SLICED ? column_offset(c.v, c.chunk_stride, w.warp * HEAD_SIZE) : 0;
+    c.columns -= slice_of(w.warp) * HEAD_SIZE;
+    if (WIDENS) c.columns /= 2;
+    return c;
+}
+
 // Each tile is a group of copies, which is empty past the split's end.
-DEVICE void start_tile(const Walk &w, int side, int stage, int key, LaneKey *own) {
-    const attention_problem *p = &w.params->problem.attention;
+DEVICE void start_tile(const WarpWalk &w, int side, int stage, int key, LaneKey *own) {
     if (key >= w.end) return cp_async_commit();
-    Cache c =
-        cache_of(p, side, WIDENS || (side == K ? w.params->k_in_vectors : w.params->v_in_vectors));
-    if (WIDENS) c.columns /= 2, c.chunk_stride = 0;
-    load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), c, w.kv_head, own->at);
+    if (side == V || has_keys(w.params, w.warp))
+        load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), cache_of(w, side),
+                                                  w.kv_head, own->at);
+    else
+        cp_async_commit();
     UNROLL
     for (int of = K; of <= V && WIDENS && side == K; of++) {
-        const cache_scale *scale = of == K ? &p->cache.scales.k : &p->cache.scales.v;
+        const cache_scale *scale = scale_of(w.params, of);
         if (is_rare(scale->per_token))
             own->scales[of] = float_of_bits(load_if<4>(
                 view_at(&scale->view, own->at.page, w.kv_head, own->at.row, 0), own->at.page >= 0));
@@ -250,36 +176,79 @@ DEVICE void await_oldest_tile() {
     __syncwarp();
 }
 
+template <int M_TILES>
+DEVICE void multiply_tile(const WarpWalk &w, int side, int stage, float (&s)[M_TILES][SCORES]) {
+    Row *q = queries_of(w.params, q_part(w.params, w.warp, side)), *tile = tile_of(w, side, stage);
+    if constexpr (WIDENS) {
+        multiply_codes(s, q, tile);
+    } else {
+        if (side == K && is_rare(is_chunked_k(cache_of(w, K)))) transpose_chunked_tile(tile);
+        multiply_rows(s, q, tile);
+    }
+}
+
+// Gives those products the cache's scales, and plain_scale.
+template <int M_TILES>
+DEVICE void scale_products(const WarpWalk &w, int side, LaneKey own, float (&s)[M_TILES][SCORES]) {
+    if (is_rare(WIDENS && scale_of(w.params, side)->per_token)) scale_keys(s, own.scales[side]);
+    const float *units = smem.units[q_part(w.params, w.warp, side)] + lane_id() / 4;
+    UNROLL
+    for (int m = 0; m < M_TILES; m++) {
+        UNROLL
+        for (int i = 0; i < SCORES; i++)
+            s[m][i] = __fmul_rn(s[m][i], WIDENS ? units[WARP_ROWS * m + 8 * row_of(i)]
+                                                : plain_scale(&w.params->problem.attention));
+    }
+}
+
+// Turns the warp's q . k into the whole product, with the same bits in every warp.
+template <int M_TILES>
+DEVICE void add_slices(const WarpWalk &w, int stage, LaneKey own, float (&s)[M_TILES][SCORES]) {
+    if (has_qv(w.params)) {
+        float latent[1][SCORES];
+        await_oldest_tile();
+        multiply_tile(w, V, stage, latent);
+        scale_products(w, V, own, latent);
+        UNROLL
+        for (int i = 0; i < SCORES; i++) s[0][i] += latent[0][i];
+    }
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SCORES; i += 4)
+        smem.products[w.warp][i / 4][lane_id()] = {s[0][i], s[0][i + 1], s[0][i + 2], s[0][i + 3]};
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SERVE_SLICES * SCORES; i++) {
+        const float x = (&smem.products[i / SCORES][i % SCORES / 4][lane_id()].x)[i % 4];
+        s[0][i % SCORES] = i < SCORES ? x : s[0][i % SCORES] + x;
+    }
+}
+
 // Leaves the warp's partials in shared memory. Its first tiles, at `key`, are already on their way.
-template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey *own) {
+template <int M_TILES> DEVICE void mainloop(WarpWalk *w, int rows, int key, LaneKey *own) {
     const attention_problem *p = &w->params->problem.attention;
     const cache_scales *scales = &p->cache.scales;
     const int warp = w->warp;
-    float o[M_TILES][HEAD_SIZE / 2] = {}, s[M_TILES][SCORES];
+    float o[M_TILES][HEAD_SIZE / 2] = {};
     Softmax softmax[M_TILES];
     UNROLL
     for (int m = 0; m < M_TILES; m++) softmax[m] = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
     int value_exponent = 1;
     NO_UNROLL
-    for (int stage = 0; key < w->end; key += ROUND_KEYS, stage ^= STAGES - 1) {
-        const int next_key = key + STAGES * ROUND_KEYS;
+    for (int stage = 0; key < w->end; key += round_keys(), stage ^= STAGES - 1) {
+        const int next_key = key + STAGES * round_keys();
         const LaneKey now = own[0];
         own[0] = own[STAGES - 1];
         LaneKey *next = &own[STAGES - 1];
-        *next = locate(w, next_key, w->next);
-        w->next = start_entry(*w, next_key + ROUND_KEYS);
-        Row *const tiles[] = {tile_of(*w, K, stage), tile_of(*w, V, stage)};
+        *next = {locate(w, lane_key(next_key), w->next)};
+        w->next = start_entry(*w, lane_key(next_key + round_keys()));
+        float s[M_TILES][SCORES] = {};
         await_oldest_tile();
-        if constexpr (WIDENS) {
-            multiply_codes(s, smem.q, tiles[K]);
-        } else {
-            if (is_rare(is_chunked_k(cache_of(p, K, w->params->k_in_vectors))))
-                transpose_chunked_tile(tiles[K]);
-            multiply_rows(s, smem.q, tiles[K]);
-        }
+        if (has_keys(w->params, warp)) multiply_tile(*w, K, stage, s);
         start_tile(*w, K, stage, next_key, next);
-        if (is_rare(WIDENS && scales->k.per_token)) scale_keys(s, now.scales[K]);
-        finish_step_scores(p, key, s);
+        if (has_keys(w->params, warp)) scale_products(*w, K, now, s);
+        if constexpr (SLICED) add_slices(*w, stage, now, s);
+        finish_step_scores(p, &smem.plans, key, __ballot_sync(ALL_LANES, now.at.page < 0), s);
         UNROLL
         for (int m = 0; m < M_TILES; m++) online_softmax<SCORES>(&softmax[m], LOG2_E, s[m], o[m]);
         if (is_rare(WIDENS && scales->v.per_token)) {
@@ -290,9 +259,9 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
         }
         await_oldest_tile();
         if constexpr (WIDENS)
-            add_weighted_codes(o, s, tiles[V]);
+            add_weighted_codes(o, s, tile_of(*w, V, stage));
         else
-            add_weighted_rows(o, s, tiles[V]);
+            add_weighted_rows(o, s, tile_of(*w, V, stage));
         start_tile(*w, V, stage, next_key, next);
     }
     const float unit = !WIDENS               ? 1
@@ -310,88 +279,128 @@ template <int M_TILES> DEVICE void mainloop(Walk *w, int rows, int key, LaneKey 
 
 // ---- A task ----
 
-// Only the first call can wait.
-DEVICE void await_inputs(const Params *params) {
-    if (!params->beside) pdl_wait();
-    pdl_launch_dependents();
+// Keeps the memory busy while the kernel before ends. That may still be writing, but it cannot
+// leave the L2 stale.
+DEVICE void prefetch_first_tiles(const WarpWalk &w, RowPlace row, key_place at) {
+    const attention_problem *p = &w.params->problem.attention;
+    prefetch_to_l2(view_at(&p->q, row.at.sample, row.head, row.at.row, w.warp % 2 * (p->head_size - 1)));
+    UNROLL
+    for (int side = K; side <= V && at.page >= 0; side++) {
+        if (side == V && !WIDENS && !(w.params->tune & 2)) break;
+        const Cache c = cache_of(w, side);
+        const char *from = view_at(c.v, at.page, w.kv_head, at.row, 0) + c.offset;
+        UNROLL
+        for (int byte = 0; byte < PITCH / (WIDENS ? 2 : 1); byte += 128)
+            if (c.in_vectors && !c.chunk_stride && byte < c.columns * ELEMENT_BYTES)
+                prefetch_to_l2(from + byte);
+    }
 }
 
-// Returns whether a page was out of range.
-DEVICE bool attend(const Params *params, const Task &t) {
-    const int warp = warp_id(), key = t.split.keys.begin + warp * TILE_KEYS;
-    Walk w = {params,
-              warp,
-              t.split.sample,
-              t.kv_head,
-              t.split.keys.end,
-              rows_of_sample(&params->problem.attention.keys, t.split.sample).used.begin,
-              false};
+// Returns whether an entry of the table was out of range.
+DEVICE bool attend(const Params *params, const Task &t, bool is_first) {
+    const int warp = warp_id(), key = t.split.keys.begin + rank_of(warp) * TILE_KEYS;
+    WarpWalk w = {start_walk(params, t), warp, t.kv_head};
+    // A key head that no chosen head reads has not been appended to.
+    if (!runs_any(&params->problem, t.kv_head * params->group.value, params->group.value))
+        w.end = 0;
     TableEntry entries[STAGES + 1];
     UNROLL
-    for (int i = 0; i <= STAGES; i++) entries[i] = start_entry(w, key + i * ROUND_KEYS);
-    const RowPlace row = place_row(params, t);
-    const bool plans = warp == WARPS - 1;
+    for (int i = 0; i <= STAGES; i++) entries[i] = start_entry(w, lane_key(key + i * round_keys()));
+    const RowPlace row = place_row(params, t, lane_id());
+    const bool plans = warp == warp_count() - 1;
     decode_step step = {};
     if (plans && t.split.first_query >= 0) find_step(&params->problem, t.split.sample, &step);
     LaneKey own[STAGES];
     UNROLL
-    for (int i = 0; i < STAGES; i++) own[i] = locate(&w, key + i * ROUND_KEYS, entries[i]);
+    for (int i = 0; i < STAGES; i++)
+        own[i] = {locate(&w, lane_key(key + i * round_keys()), entries[i])};
     w.next = entries[STAGES];
+    if (is_first && !(params->tune & 1)) prefetch_first_tiles(w, row, own[0].at);
     await_inputs(params);
     // Small loads go ahead of the tiles', or they would queue behind all of them.
-    LoadingQueries queries = start_queries(params, t, row);
+    const int main_side = has_qv(params) ? V : K;
+    LoadingQueries queries = start_queries(params, t, row, main_side);
     const int key_end = plans ? __ldcg(&params->schedule.samples[t.split.sample].key_end) : 0;
     UNROLL
     for (int i = 0; i < 2 * STAGES; i++)
-        start_tile(w, i % 2, i / 2, key + i / 2 * ROUND_KEYS, &own[i / 2]);
-    if (plans) plan_rows(params, t, row, &step.s, key_end);
-    finish_queries(params, t, &queries);
+        start_tile(w, i % 2, i / 2, key + i / 2 * round_keys(), &own[i / 2]);
+    if (plans) plan_rows(params, t, row, &step.s, key_end, &smem.plans);
+    NO_UNROLL
+    for (int side = main_side;; side = K) {
+        finish_queries(params, t, &queries, side);
+        if (side == K || !has_keys(params, warp)) break;
+        queries = start_queries(params, t, row, K);
+    }
     __syncthreads();
     if (TILE_ROWS > WARP_ROWS && t.split.rows > WARP_ROWS)
-        mainloop<TILE_ROWS / WARP_ROWS>(&w, t.split.rows, key, own);
+        mainloop<PLANNED_ROWS / WARP_ROWS>(&w, t.split.rows, key, own);
     else
         mainloop<1>(&w, t.split.rows, key, own);
-    return w.bad_page;
+    return w.bad_entry;
 }
 
-// An invalid partial's sum is NaN, which spreads to the row's results.
-DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
-#pragma unroll 2
-    for (int row = warp_id(); row < t.split.rows; row += WARPS) {
-        Partial partial = empty_partial();
-        add_partials<WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
-            &partial, swizzled(smem.warps[0].o, row, lane_id() * LANE_COLUMNS),
-            &smem.stats[row][0].x, WARPS);
-        if (invalid) partial.sum = NAN;
-        const partial_run run = t.split.partials;
-        if (run.count)
-            store_partial(partial_at(params, t.kv_head, run.first + row * run.count), partial);
-        else
-            store_result(&params->problem.attention, smem.rows[row].result, partial,
-                         params->problem.attention.out.dtype);
+// A warp combines ROWS rows at once, since each is a long chain of waits. Rows past the last repeat
+// it. An invalid partial's sum is NaN, which spreads to the row's results.
+template <int ROWS> DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
+    const attention_problem *p = &params->problem.attention;
+    const partial_run run = t.split.partials;
+    const int warp = warp_id(), slice = slice_of(warp);
+    if (SLICED && slice >= params->slices) return;
+    NO_UNROLL
+    for (int first = rank_of(warp); first < t.split.rows; first += ROWS * sharers()) {
+        const auto row = [&](int i) { return min_int(first + i * sharers(), t.split.rows - 1); };
+        Partial partials[ROWS];
+        UNROLL
+        for (int i = 0; i < ROWS; i++) {
+            partials[i] = empty_partial();
+            add_partials<SLICED ? 1 : MOST_WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
+                &partials[i], swizzled(smem.warps[slice].o, row(i), lane_id() * LANE_COLUMNS),
+                &smem.stats[row(i)][slice].x, sharers());
+            if (partials[i].sum == 0) partials[i].o = {}; // whatever its neighbours' values held
+            if (invalid) partials[i].sum = NAN;
+        }
+        if (run.count) {
+            UNROLL
+            for (int i = 0; i < ROWS; i++)
+                store_partial(partial_at(params, t.kv_head, slice, run.first + row(i) * run.count),
+                              partials[i]);
+            continue;
+        }
+        // Lane i finishes row i.
+        float row_max = partials[0].row_max, sum = partials[0].sum;
+        UNROLL
+        for (int i = 1; i < ROWS; i++)
+            if (lane_id() % ROWS == i) row_max = partials[i].row_max, sum = partials[i].sum;
+        const float norm = finish_result(p, smem.plans.rows[row(lane_id() % ROWS)].result, row_max,
+                                         sum, lane_id() < ROWS);
+        UNROLL
+        for (int i = 0; i < ROWS; i++)
+            store_columns(p, smem.plans.rows[row(i)].result.out, slice * HEAD_SIZE, partials[i].o,
+                          __shfl_sync(ALL_LANES, norm, i),
+                          WIDENS && p->out.dtype == AK_BF16 ? AK_BF16 : O_DTYPE);
     }
 }
 
-KERNEL(32 * WARPS, SHAPE.ctas_per_sm)(const __grid_constant__ Params params) {
-    schedule_header *header = params.schedule.header;
-    if (!params.reuses || params.beside) await_inputs(&params);
+KERNEL(32 * LEAST_WARPS * SHAPE.ctas_per_sm, 1)(const __grid_constant__ Params params) {
+    if (!starts_early(&params) || params.beside) await_inputs(&params);
     // A CTA that may start late must not keep a task waiting for it.
-    const unsigned dealt = params.beside ? 0 : gridDim.x;
+    const unsigned dealt = params.beside ? 0 : gridDim.x, tasks = count_tasks(&params);
     unsigned task = blockIdx.x;
     if (params.beside) {
-        if (threadIdx.x == 0) smem.task = atomicAdd(&header->drawn, 1);
+        if (threadIdx.x == 0) smem.task = draw_task(&params, dealt, tasks);
         __syncthreads();
         task = smem.task;
     }
-    const unsigned tasks = __ldcg(&header->splits) * params.kv_heads.value;
     while (task < tasks) {
-        const Task t = {params.schedule.splits[quotient(task, params.kv_heads)],
-                        modulo(task, params.kv_heads)};
-        const bool own_bad_page = attend(&params, t);
-        if (threadIdx.x == 0) task = tasks > dealt ? dealt + atomicAdd(&header->drawn, 1) : tasks;
-        const bool bad_page = __syncthreads_or(own_bad_page);
-        if (bad_page) record_fault(&params.faults, BAD_PAGE, t.split.sample);
-        epilogue(&params, t, bad_page || smem.invalid);
+        const Task t = task_at(&params, task);
+        const bool own_bad_entry = attend(&params, t, task < dealt);
+        if (threadIdx.x == 0) task = draw_task(&params, dealt, tasks);
+        const bool bad_entry = __syncthreads_or(own_bad_entry);
+        if (bad_entry) record_bad_entry(&params, t.split.sample);
+        if (t.split.rows > sharers() && !(params.tune & 4))
+            epilogue<min_int(4, 16 / LANE_COLUMNS)>(&params, t, bad_entry || smem.plans.invalid);
+        else
+            epilogue<1>(&params, t, bad_entry || smem.plans.invalid);
         if (threadIdx.x == 0) smem.task = task;
         __syncthreads();
         task = smem.task;

@@ -13,7 +13,9 @@ typedef struct {
 extern const attention_kernel ak_serve_kernel;
 
 /* The most queries with which a ragged step's sample is sure to stay on serve.cu. */
-static inline int few_queries_of(const decode_problem *d) { return max_int(16, tree_capacity(d)); }
+static inline int few_queries_of(const decode_problem *d) {
+    return max_int(d->attention.deterministic ? 32 : 16, tree_capacity(d));
+}
 
 /* One member of each of an array of prefill_sample, as integers. */
 #define PREFILL_MEMBER(samples, member)                                                            \

@@ -1,0 +1,351 @@
+// Latent attention (MLA) on Hopper, for the tasks of a schedule:
+//
+//     S = Qv V^T + Q K^T      P = exp(S - row_max)      O = rescale * O + P V
+//
+// A task has up to 64 rows, which share each load of a 576-wide key. Their O alone fills the
+// registers of two warpgroups, so each of a CTA's four has its own role:
+//
+//     gather      draws the tasks, and copies blocks of keys by cp.async, from any slots
+//     scores      holds the queries, makes S, and leaves P in shared memory
+//     two values  each add P V for half of the columns
+//
+// A task's queries come down the pipeline ahead of its keys, as two blocks of the same shape. After
+// its last P, the scores pass on each row's norm. HEAD_SIZE is that of a partial's slice.
+#include "cuda/attention/serve/task.cuh"
+#include "cuda/lib/pipeline.cuh"
+#include "cuda/lib/sm90_mma.cuh"
+#include "cuda/ptx/partial_copy.cuh"
+
+enum {
+    BLOCK_KEYS = LATENT_BLOCK_KEYS,
+    SCORES = BLOCK_KEYS / 2,
+    COLUMNS = LATENT_COLUMNS + ROTARY_COLUMNS,
+    STEPS = COLUMNS / 16,
+    HELD_STEPS = 20, // of the queries, for which the scores have registers
+    LATENT_SLABS = slabs_for(LATENT_COLUMNS),
+    Q_BLOCKS = LATENT_ROWS / BLOCK_KEYS,
+    WARP_KEYS = BLOCK_KEYS / 4, // that each warp gathers
+    OWN_SLICES = SERVE_SLICES / 2,
+    STAGES = 5,
+    TASK_STAGES = 8, // more tasks than the pipeline holds
+    GATHER_REGISTERS = 48,
+    VALUE_REGISTERS = 160,
+    SCORE_REGISTERS = 512 - GATHER_REGISTERS - 2 * VALUE_REGISTERS,
+};
+
+// Of a warp's keys of a block.
+struct KeyFlags {
+    uint8_t missing[4], bad_entry[4];
+};
+
+struct Shared {
+    Matrix<BLOCK_KEYS, COLUMNS> blocks[STAGES];
+    Matrix<LATENT_ROWS, 16 * (STEPS - HELD_STEPS)> q; // their other steps
+    Matrix<LATENT_ROWS, 2 * BLOCK_KEYS> weights; // two stages, side by side
+    float2 factors[2][LATENT_ROWS / 2];          // of a thread's two rows: rescale, or at last norm
+    __align__(8) KeyFlags flags[STAGES];
+    RowPlans<WARP_ROWS> plans[4];
+    Task tasks[TASK_STAGES]; // one with no rows ends the kernel
+    Pipeline<STAGES> block_pipeline;
+    Pipeline<2> weight_pipeline;
+};
+static_assert(sizeof(Shared) <= LATENT_SMEM_BYTES);
+extern __shared__ __align__(1024) char dynamic_smem[];
+#define smem (*(Shared *)dynamic_smem)
+
+DEVICE int warp_in_group() { return uniform(threadIdx.x / 32 % 4); }
+
+DEVICE int count_blocks(const Task &t) {
+    return (length_of(t.split.keys) + BLOCK_KEYS - 1U) / BLOCK_KEYS;
+}
+
+// ---- Gather ----
+
+// Lane i % 8 says where the warp's row i is, as (sample or page, head, row). Eight lanes copy each.
+DEVICE void copy_block(unsigned item, const view *latent, const view *rotary, int sample, int head,
+                       int row, bool bad_entry) {
+    const int warp = warp_in_group(), lane = lane_id() % 8;
+    const unsigned missing = __ballot_sync(ALL_LANES, sample < 0);
+    bad_entry = __any_sync(ALL_LANES, bad_entry);
+    uint64_t *full = producer_acquire(&smem.block_pipeline, item);
+    UNROLL
+    for (int i = 0; i < WARP_KEYS; i += 4) {
+        const int own = i + lane_id() / 8;
+        const auto start_of = [&](const view *v) {
+            const uint64_t start = (uint64_t)view_at(v, sample, head, row, 0);
+            return (const char *)__shfl_sync(ALL_LANES, start, own) + lane * VECTOR_BYTES;
+        };
+        char *to = smem.blocks[item % STAGES][0][WARP_KEYS * warp + own] + (lane ^ own) * VECTOR_BYTES;
+        const char *from = start_of(latent);
+        const bool exists = !(missing >> own & 1);
+        UNROLL
+        for (int slab = 0; slab < LATENT_SLABS; slab++)
+            cp_async(to + slab * sizeof smem.blocks[0][0], from + slab * SLAB_ROW_BYTES, exists);
+        cp_async(to + LATENT_SLABS * sizeof smem.blocks[0][0], start_of(rotary), exists);
+    }
+    cp_async_hold(full);
+    __syncwarp();
+    if (elect_one()) {
+        smem.flags[item % STAGES].missing[warp] = missing;
+        smem.flags[item % STAGES].bad_entry[warp] = bad_entry;
+        mbarrier_arrive(full);
+    }
+}
+
+DEVICE void gather(const Params *params) {
+    enum { PREFETCHED_KEYS = 4 * BLOCK_KEYS };
+    const attention_problem *p = &params->problem.attention;
+    const int own_row = WARP_KEYS * warp_in_group() + lane_id() % WARP_KEYS;
+    unsigned item = 0;
+    NO_UNROLL
+    for (unsigned n = 0;; n++) {
+        const Task &t = smem.tasks[n % TASK_STAGES];
+        if (threadIdx.x == 0) {
+            const unsigned tasks = count_tasks(params);
+            const unsigned task = n ? draw_task(params, gridDim.x, tasks) : blockIdx.x;
+            smem.tasks[n % TASK_STAGES] = task < tasks ? task_at(params, task) : Task{};
+        }
+        bar_sync(1, 128);
+        if (!t.split.rows) break;
+        Walk w = start_walk(params, t);
+        int key = t.split.keys.begin + own_row;
+        TableEntry entry = start_entry(w, key);
+        await_inputs(params);
+        NO_UNROLL
+        for (int row = own_row; row < LATENT_ROWS; row += BLOCK_KEYS) {
+            const RowPlace q = place_row(params, t, row);
+            copy_block(item++, &params->problem.qv, &p->q, row < t.split.rows ? q.at.sample : -1,
+                       q.head, q.at.row, false);
+        }
+        NO_UNROLL
+        for (const unsigned end = item + count_blocks(t); item != end; item++, key += BLOCK_KEYS) {
+            const key_place at = locate(&w, key, entry);
+            entry = start_entry(w, key + BLOCK_KEYS);
+            if (key + PREFETCHED_KEYS < w.end && params->keys.entries.data)
+                prefetch_to_l1(entry_address(w, key + PREFETCHED_KEYS));
+            copy_block(item, &p->v, &p->k, at.page, t.kv_head, at.row, w.bad_entry);
+        }
+    }
+    await_inputs(params);
+    uint64_t *full = producer_acquire(&smem.block_pipeline, item);
+    if (elect_one()) mbarrier_arrive(full);
+}
+
+// ---- Scores ----
+
+// Returns the stage's barrier, once the values are done with what was there.
+DEVICE uint64_t *pass_factors(unsigned step, float upper, float lower) {
+    uint64_t *full = producer_acquire(&smem.weight_pipeline, step);
+    smem.factors[step % 2][threadIdx.x % 128 / 4] = {upper, lower};
+    return full;
+}
+
+DEVICE void announce(uint64_t *full) {
+    __syncwarp();
+    if (elect_one()) mbarrier_arrive(full);
+}
+
+// Stores the rows' statistics, and tells the values how to store O.
+DEVICE void finish_rows(const Params *params, const Task &t, const Softmax &softmax, bool invalid,
+                        unsigned step) {
+    const partial_run run = t.split.partials;
+    const int warp = warp_in_group();
+    float norm[] = {1, 1};
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+        const int in_warp = 8 * r + lane_id() / 4, row = WARP_ROWS * warp + in_warp;
+        const float sum = invalid ? NAN : reduce_row_sum(softmax.sum[r]);
+        if (row >= t.split.rows) continue;
+        if (!run.count)
+            norm[r] = finish_result(&params->problem.attention, smem.plans[warp].rows[in_warp].result,
+                                    softmax.row_max[r], sum, lane_id() % 4 == 0);
+        UNROLL
+        for (int slice = 0; slice < SERVE_SLICES && run.count; slice++)
+            store_partial_stats(partial_at(params, t.kv_head, slice, run.first + row * run.count),
+                                softmax.row_max[r], sum);
+    }
+    announce(pass_factors(step, norm[0], norm[1]));
+}
+
+DEVICE void plan_own_rows(const Params *params, const Task &t) {
+    const int warp = warp_in_group();
+    decode_step step = {};
+    if (t.split.first_query >= 0) find_step(&params->problem, t.split.sample, &step);
+    const RowPlace row = place_row(params, t, WARP_ROWS * warp + lane_id() % WARP_ROWS);
+    __syncwarp();
+    plan_rows(params, t, row, &step.s, __ldcg(&params->schedule.samples[t.split.sample].key_end),
+              &smem.plans[warp]);
+    __syncwarp();
+}
+
+// Moves the warp's rows out of the pipeline.
+DEVICE void take_queries(unsigned item, uint32_t *held) {
+    const int warp = warp_in_group();
+    const unsigned offset = lane_fragment_offset(fresh_lane_id());
+    UNROLL
+    for (int i = STEPS - 1; i >= 0; i--) {
+        uint32_t *x = held + 4 * (i % HELD_STEPS);
+        ldmatrix_x4(x, lane_fragment(smem.blocks[(item + warp / 2) % STAGES], warp % 2 * WARP_ROWS,
+                                     i, offset));
+        if (i >= HELD_STEPS)
+            stmatrix_x4(lane_fragment(smem.q, WARP_ROWS * warp, i - HELD_STEPS, offset), x);
+    }
+    pin<4 * HELD_STEPS>(held);
+    fence_proxy_async();
+}
+
+DEVICE void make_scores(const Params *params) {
+    const attention_problem *p = &params->problem.attention;
+    const int warp = warp_in_group();
+    unsigned item = 0, step = 0;
+    NO_UNROLL
+    for (unsigned n = 0;; n++) {
+        consumer_wait(&smem.block_pipeline, item);
+        const Task &t = smem.tasks[n % TASK_STAGES];
+        if (!t.split.rows) return;
+        plan_own_rows(params, t);
+        consumer_wait(&smem.block_pipeline, item + 1);
+        uint32_t q[4 * HELD_STEPS];
+        take_queries(item, q);
+        __syncwarp();
+        UNROLL
+        for (int i = 0; i < Q_BLOCKS; i++) consumer_release(&smem.block_pipeline, item++);
+
+        Softmax softmax = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
+        bool bad_entry = false;
+        const int end = uniform(t.split.keys.end);
+        NO_UNROLL
+        for (int key = uniform(t.split.keys.begin); key < end; key += BLOCK_KEYS, item++, step++) {
+            float s[1][SCORES];
+            consumer_wait(&smem.block_pipeline, item);
+            auto own = operand<ALONG_COLUMNS>(smem.q);
+            own.low -= HELD_STEPS / 4 * sizeof smem.q[0] / 16;
+            issue_row_products<BLOCK_KEYS, COLUMNS, HELD_STEPS>(
+                s[0], own, operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]), q);
+            // Held back until now, P V fills the tensor cores during this block's softmax.
+            if (key > t.split.keys.begin) announce(&smem.weight_pipeline.full[(step - 1) % 2]);
+            const uint2 flags = *(const uint2 *)&smem.flags[item % STAGES];
+            bad_entry |= flags.y != 0;
+            wgmma_wait<0>();
+            pin<SCORES>(s[0]);
+            UNROLL
+            for (int i = 0; i < SCORES; i++) s[0][i] = __fmul_rn(s[0][i], plain_scale(p));
+            finish_step_scores(p, &smem.plans[warp], key, flags.x, s);
+            consumer_release(&smem.block_pipeline, item);
+            float rescale[] = {1, 1, 1, 1};
+            online_softmax<SCORES, 4>(&softmax, LOG2_E, s[0], rescale);
+            pass_factors(step, rescale[0], rescale[2]);
+            const float ones[] = {1, 1};
+            UNROLL
+            for (int i = 0; i < BLOCK_KEYS / 16; i++)
+                write_fragment(lane_fragment(smem.weights, WARP_ROWS * warp, i,
+                                             lane_fragment_offset() ^ step % 2 * 2 * BLOCK_KEYS),
+                               s[0] + 8 * i, ones);
+            fence_proxy_async();
+        }
+        if (!is_empty(t.split.keys)) announce(&smem.weight_pipeline.full[(step - 1) % 2]);
+        if (bad_entry) record_bad_entry(params, t.split.sample);
+        finish_rows(params, t, softmax, bad_entry || smem.plans[warp].invalid, step++);
+    }
+}
+
+// ---- Values ----
+
+DEVICE void store_output(const Params *params, const Task &t, int half, float2 norm,
+                         const float (&o)[OWN_SLICES][HEAD_SIZE / 2]) {
+    const partial_run run = t.split.partials;
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+        const int thread = fresh_thread_id() % 128, pair = thread % 4 * 2;
+        const int row = thread / 32 * WARP_ROWS + 8 * r + thread % 32 / 4;
+        if (row >= t.split.rows) break;
+        UNROLL
+        for (int s = 0; s < OWN_SLICES; s++) {
+            const int slice = OWN_SLICES * half + s;
+            if (run.count) {
+                float *to = partial_at(params, t.kv_head, slice, run.first + row * run.count) + pair;
+                UNROLL
+                for (int i = 2 * r; i < HEAD_SIZE / 2; i += 4)
+                    *(float2 *)(to + column_of(i)) = {o[s][i], o[s][i + 1]};
+                continue;
+            }
+            const RowPlace q = place_row(params, t, row);
+            uint16_t *to = (uint16_t *)view_at(&params->problem.attention.out, q.at.sample, q.head,
+                                               q.at.row, 0) +
+                           slice * HEAD_SIZE + pair;
+            const float factor = r ? norm.y : norm.x;
+            UNROLL
+            for (int i = 2 * r; i < HEAD_SIZE / 2; i += 4)
+                *(uint32_t *)(to + column_of(i)) = pack_halves(o[s][i] * factor, o[s][i + 1] * factor);
+        }
+    }
+}
+
+DEVICE float2 await_factors(unsigned step) {
+    consumer_wait(&smem.weight_pipeline, step);
+    return smem.factors[step % 2][fresh_thread_id() % 128 / 4];
+}
+
+DEVICE void add_values(const Params *params, int half) {
+    unsigned item = 0, step = 0;
+    NO_UNROLL
+    for (unsigned n = 0;; n++) {
+        consumer_wait(&smem.block_pipeline, item);
+        const Task &t = smem.tasks[n % TASK_STAGES];
+        if (!t.split.rows) return;
+        consumer_wait(&smem.block_pipeline, item + 1);
+        UNROLL
+        for (int i = 0; i < Q_BLOCKS; i++) consumer_release(&smem.block_pipeline, item++);
+
+        float o[OWN_SLICES][HEAD_SIZE / 2] = {};
+        NO_UNROLL
+        for (const unsigned end = item + uniform(count_blocks(t)); item != end; item++, step++) {
+            const float2 rescale = await_factors(step);
+            if (__any_sync(ALL_LANES, rescale.x != 1 || rescale.y != 1)) {
+                UNROLL
+                for (int i = 0; i < OWN_SLICES * HEAD_SIZE / 2; i++)
+                    o[i / (HEAD_SIZE / 2)][i % (HEAD_SIZE / 2)] *= row_of(i) ? rescale.y : rescale.x;
+            }
+            pin<OWN_SLICES * HEAD_SIZE / 2>(o[0]);
+            wgmma_fence();
+            const uint32_t weights = operand<ALONG_COLUMNS>(smem.weights).low + step % 2 * BLOCK_KEYS / 8;
+            auto *values = smem.blocks[item % STAGES] + half * LATENT_SLABS / 2;
+            UNROLL
+            for (int i = 0; i < BLOCK_KEYS / 16; i++) {
+                UNROLL
+                for (int s = 0; s < OWN_SLICES; s++)
+                    wgmma<HEAD_SIZE, ALONG_COLUMNS, DOWN_ROWS>(
+                        o[s], weights + 2 * i,
+                        step_of<DOWN_ROWS>(operand<DOWN_ROWS>(values + s * slabs_for(HEAD_SIZE)), i), 1);
+            }
+            wgmma_commit();
+            wgmma_wait<0>();
+            pin<OWN_SLICES * HEAD_SIZE / 2>(o[0]);
+            consumer_release(&smem.block_pipeline, item);
+            consumer_release(&smem.weight_pipeline, step);
+        }
+        store_output(params, t, half, await_factors(step), o);
+        __syncwarp();
+        consumer_release(&smem.weight_pipeline, step++);
+    }
+}
+
+KERNEL(LATENT_THREADS, 1)(const __grid_constant__ Params params) {
+    if (threadIdx.x == 0) {
+        init_pipeline(&smem.block_pipeline, 4, 12);
+        init_pipeline(&smem.weight_pipeline, 4, 8);
+    }
+    __syncthreads();
+    if (!starts_early(&params) || threadIdx.x >= 128) await_inputs(&params);
+    const int warpgroup = uniform(threadIdx.x / 128);
+    if (warpgroup == 0) {
+        setmaxnreg_dec<GATHER_REGISTERS>();
+        gather(&params);
+    } else if (warpgroup == 1) {
+        setmaxnreg_inc<SCORE_REGISTERS>();
+        make_scores(&params);
+    } else {
+        setmaxnreg_inc<VALUE_REGISTERS>();
+        add_values(&params, warpgroup - 2);
+    }
+}
