@@ -7,17 +7,23 @@
 /* Multiply-adds that take about as long as waking a team. */
 #define PARALLEL_WORK 4e5
 
-static bool forked;
+static bool has_lost_threads;
 
-static void note_fork(void) { forked = true; }
+#ifndef KMP_VERSION_MAJOR /* LLVM's runtime looks after forks itself */
+static _Thread_local bool has_pool;
 
-/* A forked child has libgomp's record of a pool but not its threads, and would wait for them for
- * ever. Any library in the parent may have made the pool, so the handler is set at load time. */
+static void end_pool(void) { has_pool = omp_pause_resource_all(omp_pause_soft) != 0; }
+static void note_fork(void) { has_lost_threads |= has_pool; }
+
+/* A forked child would have libgomp's record of a pool but not its threads, and wait for them for
+ * ever. So the pool ends before a fork, which fails only within a parallel region, and each process
+ * makes a new one. Any library may have made the pool, so the handlers are set at load time. */
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, note_fork);
+    pthread_atfork(end_pool, NULL, note_fork);
 }
+#endif
 
-int ak_thread_count(void) { return forked ? 1 : omp_get_max_threads(); }
+int ak_thread_count(void) { return has_lost_threads ? 1 : omp_get_max_threads(); }
 
 team ak_reserve_team(ak_call *call, size_t scratch_bytes) {
     const int threads = ak_thread_count();

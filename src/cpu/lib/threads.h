@@ -9,7 +9,7 @@
 /* Enough that the last tasks leave no thread idle for long. */
 #define TASKS_PER_THREAD 8
 
-/* OpenMP's limit, or 1 in a forked child. */
+/* OpenMP's limit, or 1 in a child that was forked within a parallel region. */
 int ak_thread_count(void);
 
 typedef struct {
