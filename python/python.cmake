@@ -8,7 +8,7 @@ execute_process(
 set(package ${CMAKE_BINARY_DIR}/python/attnkit)
 add_library(attnkit_extension MODULE
   python/extension/binding.c python/extension/module.c python/extension/operations.c
-  python/extension/routes.c python/extension/torch.c)
+  python/extension/routes.c python/extension/torch.c python/extension/views.c)
 target_compile_definitions(attnkit_extension PRIVATE
   Py_LIMITED_API=0x030A0000 NVCC_VERSION="${AK_NVCC_VERSION}")
 target_include_directories(attnkit_extension SYSTEM PRIVATE ${tvm_ffi}/include) # for dlpack.h

@@ -1,5 +1,6 @@
 """Attention and its backward."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -7,9 +8,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
+from . import _private
+from ._errors import ArgumentError
 from ._mask import PreparedMask
-from ._operator import Operator, Recorded, cast, cast_qkv
+from ._operator import Operator, Recorded, cast, cast_qkv, without_default_device
 from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
+from ._sharding import is_sharded, register_if_sharded
 
 
 class Options(TypedDict, total=False):
@@ -54,47 +58,66 @@ _SHAPE_FIELDS = {
 _PIECES = {"prepared_mask_storage": "Tensor?"} | dict.fromkeys(_SHAPE_FIELDS, "SymInt?")
 
 _OPTIONS = OptionList(Options, heads_first=_PIECES)
-_FORWARD = Schema(
+FORWARD = Schema(
     f"attention(Tensor q, Tensor? k, Tensor? v, {_OPTIONS.declare(last_required='deterministic')}) "
     "-> (Tensor, Tensor)"
 )
 # Release 0.1's backward ended with the two flags, and exported programs pass them by position.
 _FLAGGED = OptionList(Options, heads_first={"for_bias": "bool", "for_sinks": "bool", **_PIECES})
-_FLAGS_AT = _FORWARD.positions["heads_first"] + 1
-_BACKWARD = Schema(
+_FLAGS_AT = FORWARD.positions["heads_first"] + 1
+BACKWARD = Schema(
     "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
     f"Tensor q, Tensor? k, Tensor? v, {_FLAGGED.declare(last_required='for_sinks')}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
-_direct = bind_direct("attention", ["q", "k", "v"], list(_OPTIONS.types))
-_c_forward = bind("attention", ["out", "lse"], _FORWARD.names, **_SHAPE_FIELDS)
+_TENSORS = [name for name, kind in _OPTIONS.declared.items() if kind == "Tensor?"]
+_TENSOR_SET = frozenset(_TENSORS)
+_direct_operator = bind_direct("attention", [*FORWARD.names, "return_lse"], fields=_SHAPE_FIELDS)
+_direct_backward = bind_direct(
+    "attention_backward",
+    ["q", "k", "v", "grad_out", "grad_lse", "out", "lse"],
+    list(_OPTIONS.declared),
+    fields=_SHAPE_FIELDS,
+)
+_c_forward = bind("attention", ["out", "lse"], FORWARD.names, **_SHAPE_FIELDS)
 _c_backward = bind(
     "attention_backward",
     ["grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks"],
-    _BACKWARD.names,
+    BACKWARD.names,
     for_bias="",
     for_sinks="",
     **_SHAPE_FIELDS,
 )
 
 
-def _arrange(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options) -> Values:
+Flat = dict[str, Any]  # options, with a PreparedMask in its pieces
+
+
+def bind_viewed(**views: str) -> Callable[..., Tensor | None]:
+    """A direct call of these tensors and a dict of options, for a drop-in with other axes."""
+    return bind_direct("attention", list(views), list(_OPTIONS.types), views=views)
+
+
+def _flat(options: Any) -> Flat:
     mask = options.get("mask")
     if not isinstance(mask, PreparedMask):
-        return _FORWARD.arrange(q=q, k=k, v=v, **options)
-    pieces = dict(zip(_PIECES, (mask.storage, *mask.shape), strict=True))
-    return _FORWARD.arrange(q=q, k=k, v=v, **{**options, "mask": None}, **pieces)
+        return options  # type: ignore[no-any-return]
+    return {**options, "mask": None, **dict(zip(_PIECES, (mask.storage, *mask.shape), strict=True))}
 
 
-def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
+def _arrange(q: Tensor, k: Tensor | None, v: Tensor | None, options: Flat) -> Values:
+    return FORWARD.arrange(q=q, k=k, v=v, **options)
+
+
+def unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
     if k is not None and v is not None:
         return q, k, v
     name, stacked, count = ("qkv", q, 3) if k is None else ("kv", k, 2)
     if v is not None:
-        raise ValueError("k is required when v is given")
+        raise ArgumentError("k is required when v is given")
     if stacked.dim() < 4 or stacked.shape[-3] != count:
-        raise ValueError(
+        raise ArgumentError(
             f"{name} has shape {tuple(stacked.shape)}, but must have (..., L, {count}, heads, D)"
         )
     return stacked.unbind(-3) if k is None else (q, *stacked.unbind(-3))
@@ -102,7 +125,9 @@ def _unstack(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...
 
 def allocate_results(q: Tensor, v: Tensor, heads_first: bool) -> Values:
     if q.dim() < 3:
-        raise ValueError(f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets")
+        raise ArgumentError(
+            f"q has shape {tuple(q.shape)}, but must have 4 axes, or 3 with offsets"
+        )
     *batch, length, heads, size = q.shape
     like_q = v.shape[-1] == size and q.stride(-1) == 1
     out = torch.empty_like(q) if like_q else q.new_empty(*batch, length, heads, v.shape[-1])
@@ -114,17 +139,17 @@ def allocate_results(q: Tensor, v: Tensor, heads_first: bool) -> Values:
 def _unstacked(schema: Schema, args: Arguments) -> Arguments:
     if args.k is not None and args.v is not None:
         return args
-    q, k, v = _unstack(args.q, args.k, args.v)
+    q, k, v = unstack(args.q, args.k, args.v)
     return schema.replace(args, {"q": q, "k": k, "v": v})
 
 
 def _allocate(args: Arguments) -> Values:
-    q, _k, v = _unstack(args.q, args.k, args.v)
+    q, _k, v = unstack(args.q, args.k, args.v)
     return allocate_results(q, v, args.heads_first)
 
 
 def _launch(outputs: Values, args: Arguments) -> None:
-    _c_forward(outputs, _unstacked(_FORWARD, args))
+    _c_forward(outputs, _unstacked(FORWARD, args))
 
 
 def _autocast(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
@@ -157,27 +182,108 @@ def _allocate_gradients(args: Arguments) -> Values:
 
 def _launch_backward(grads: Values, args: Arguments) -> None:
     q, k, v, *others = grads
-    _c_backward((*_unstack(q, k, v), *others), _unstacked(_BACKWARD, args))
+    _c_backward((*unstack(q, k, v), *others), _unstacked(BACKWARD, args))
 
 
-_forward = Operator(_FORWARD, _allocate, _launch, _derivative, _autocast)
-_backward = Operator(_BACKWARD, _allocate_gradients, _launch_backward)
+_forward = Operator(
+    FORWARD,
+    _allocate,
+    _launch,
+    _derivative,
+    _autocast,
+    direct=lambda *args: _direct_operator(*args, True),
+    before_subclass=register_if_sharded,
+)
+_backward = Operator(
+    BACKWARD, _allocate_gradients, _launch_backward, before_subclass=register_if_sharded
+)
+
+
+def run_backward(
+    qkv: Values, results: Values, options: Flat, for_bias: bool, for_sinks: bool
+) -> Values:
+    """The gradients of q, k, v, the bias and the sinks, from grad_out, grad_lse, out and lse."""
+    if not (for_bias or for_sinks or is_dynamo_compiling()):
+        grads = _direct_backward(*qkv, *results, options)
+        if grads is not None:  # one for each of q, k and v that is not stacked in another
+            return (*(grads if type(grads) is tuple else (grads,)), None, None, None, None)[:5]
+    q, k, v = qkv
+    return tuple(_backward(*results, *_flagged(_arrange(q, k, v, options), for_bias, for_sinks)))
+
+
+class AttnkitAttention(torch.autograd.Function):
+    """Gives a direct call's results their derivative, without the operator's thirty arguments.
+
+    The options' tensors are saved in the operator's order, since checkpointing may take the other
+    route the second time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, results: Values, q: Tensor, k: Any, v: Any, return_lse: bool, *rest: Any
+    ) -> Any:
+        options = rest[-1]
+        if _TENSOR_SET.isdisjoint(options):
+            ctx.save_for_backward(q, k, v, *results)
+        else:
+            options = options.copy()
+            ctx.names = [name for name in _TENSORS if options.get(name) is not None]
+            ctx.save_for_backward(q, k, v, *map(options.pop, ctx.names), *results)
+        ctx.options = options
+        if not return_lse:
+            return results[0]
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Values:
+        qkv, out, lse, options = restore(ctx)
+        if grad_out is None:
+            grad_out = torch.zeros_like(out)
+        return None, *run_backward(qkv, (grad_out, grad_lse, out, lse), options, False, False), None
+
+
+def restore(ctx: Any) -> tuple[Values, Tensor, Tensor, Flat]:
+    q, k, v, *tensors, out, lse = ctx.saved_tensors
+    options = ctx.options | dict(zip(ctx.names, tensors, strict=True)) if tensors else ctx.options
+    return (q, k, v), out, lse, options
+
+
+def bind_recorded(
+    function: type[AttnkitAttention], names: Iterable[str], *flags: str
+) -> Callable[..., Any]:
+    """A direct call of (q, k, v, return_lse, ungrouped, *flags, options), with autograd."""
+    inputs, record = (
+        ["q", "k", "v", "return_lse", "ungrouped", *flags],
+        _private.plain_apply(function),
+    )
+    return bind_direct("attention", inputs, list(names), record=record, fields=_SHAPE_FIELDS)
+
+
+direct = bind_recorded(AttnkitAttention, _OPTIONS.types)
+_direct_flat = bind_recorded(AttnkitAttention, _OPTIONS.declared)
+
+
+def _ragged_axis(x: Any) -> Any:
+    if hasattr(x, "_ragged_idx"):
+        return x._ragged_idx
+    return next(axis for axis, size in enumerate(x.shape) if not isinstance(size, int))
 
 
 def _unnest(name: str, x: Any, offsets: Tensor | None, axis: int) -> tuple[Tensor, Tensor | None]:
     """A nested tensor's values and offsets. Others pass through."""
     if not x.is_nested:
         return x, offsets
-    if x.layout != torch.jagged or x._ragged_idx != axis or x.lengths() is not None:
+    if x.layout != torch.jagged or _ragged_axis(x) != axis or x.lengths() is not None:
         raise NotImplementedError(
             f"a nested {name} must be jagged along axis {axis}, without holes"
         )
     if offsets is not None:
-        raise ValueError(f"{name} is nested, and so cannot have other offsets")
+        raise ArgumentError(f"{name} is nested, and so cannot have other offsets")
     return x.values(), x.offsets()
 
 
-def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options) -> Values:
+def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Flat) -> Values:
     given: Any = q
     axis = 2 if options.get("heads_first") else 1
     q_offsets, k_offsets = options.get("q_offsets"), options.get("k_offsets")
@@ -186,7 +292,7 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Opti
     if v is not None:
         v, v_offsets = _unnest("v", v, None, axis)
         if v_offsets is not k_offsets:
-            raise ValueError("k and v must be nested alike, with the same tensor of offsets")
+            raise ArgumentError("k and v must be nested alike, with the same tensor of offsets")
     options = {**options, "q_offsets": q_offsets, "k_offsets": k_offsets}
     out, lse = _forward(*_arrange(q, k, v, options))
     if given.is_nested:
@@ -194,10 +300,31 @@ def _forward_nested(q: Tensor, k: Tensor | None, v: Tensor | None, options: Opti
             out,
             q_offsets,
             jagged_dim=axis,
-            min_seqlen=given._maybe_min_seqlen,
-            max_seqlen=given._maybe_max_seqlen,  # which to_padded_tensor pads to
+            min_seqlen=getattr(given, "_maybe_min_seqlen", None),
+            max_seqlen=getattr(given, "_maybe_max_seqlen", None),  # the padded length
         )
     return out, lse
+
+
+def _new_seed(q: Tensor) -> Tensor:
+    if is_sharded(q):  # a DTensor mixes only with its like
+        return torch.randint_like(q.new_empty(1, dtype=torch.int64), 1 << 62)
+    return torch.randint(1 << 62, (1,), device=q.device)
+
+
+@without_default_device
+def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, given: Options) -> Any:
+    _OPTIONS.check("attention", given)
+    options = _flat(given)
+    if options is not given and not is_dynamo_compiling():
+        results = _direct_flat(q, k, v, return_lse, None, options)
+        if results is not None:
+            return results
+    if q.is_nested or (k is not None and k.is_nested):
+        out, lse = _forward_nested(q, k, v, options)
+    else:
+        out, lse = _forward(*_arrange(q, k, v, options))
+    return (out, lse) if return_lse else out
 
 
 @overload
@@ -259,17 +386,9 @@ def attention(
         heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
     if options.get("dropout") and options.get("dropout_seed") is None:
-        options["dropout_seed"] = torch.randint(1 << 62, (1,), device=q.device)
-    if v is not None and not (return_lse or is_dynamo_compiling()):
-        direct = _direct(q, k, v, options)
-        if direct is not None:
-            return direct
-    _OPTIONS.check("attention", options)
-    if q.is_nested or (k is not None and k.is_nested):
-        out, lse = _forward_nested(q, k, v, options)
-    else:
-        out, lse = _forward(*_arrange(q, k, v, options))
-    return (out, lse) if return_lse else out
+        options["dropout_seed"] = _new_seed(q)
+    results = None if is_dynamo_compiling() else direct(q, k, v, return_lse, None, options)
+    return _attend(q, k, v, return_lse, options) if results is None else results  # type: ignore[no-any-return]
 
 
 def attention_backward(
@@ -289,6 +408,5 @@ def attention_backward(
     gradients. Dropout needs the forward's `dropout_seed`.
     """
     _OPTIONS.check("attention_backward", options)
-    args = _flagged(_arrange(q, k, v, options), for_bias=True, for_sinks=True)
-    grads: Values = _backward(grad_out, grad_lse, out, lse, *args)
-    return tuple(grads)
+    wanted = options.get("bias") is not None, options.get("sinks") is not None
+    return run_backward((q, k, v), (grad_out, grad_lse, out, lse), _flat(options), *wanted)

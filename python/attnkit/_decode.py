@@ -1,5 +1,6 @@
 """Decoding with a KV cache."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Literal, TypedDict, overload
 
@@ -10,6 +11,7 @@ from typing_extensions import Unpack
 
 from . import _C
 from ._operator import Operator, cast, cast_qkv
+from ._private import increment_version
 from ._schedule import Schedule
 from ._schema import Arguments, OptionList, Schema, Values, bind, bind_direct
 
@@ -72,7 +74,9 @@ _WRITING_SCALES = Schema(
 )
 
 _direct = bind_direct("decode", _SCHEMA.names)
-_scheduled = bind_direct("decode", [*_SCHEMA.names, "workspace", "schedule_key"])
+_scheduled: Callable[..., Tensor | None] = bind_direct(
+    "decode", [*_SCHEMA.names, "workspace", "schedule_key"]
+)
 _measure = bind_direct("decode_workspace", _SCHEMA.names)
 _INDICES = "q_offsets", "k_offsets", "lengths", "page_table", "key_begin", "rotary_start"
 _indices = itemgetter(*map(_SCHEMA.names.index, _INDICES))
@@ -98,12 +102,12 @@ def _note_writes(
 ) -> None:
     """For autograd's check of what it has saved."""
     if out is not None:
-        torch._C._increment_version((out,))
+        increment_version((out,))
     if k is not None:
-        torch._C._increment_version((k_cache, v_cache))
+        increment_version((k_cache, v_cache))
         for scale in scales:
             if scale is not None and _is_by_slot(scale):
-                torch._C._increment_version((scale,))
+                increment_version((scale,))
 
 
 def _launch(outputs: Values, args: Arguments) -> None:

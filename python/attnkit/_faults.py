@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _C
+from . import _C, _private
 
 
 def check_faults(*, wait: bool = True) -> None:
@@ -14,6 +14,6 @@ def check_faults(*, wait: bool = True) -> None:
     """
     if wait and torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(index):
+            if _private.uses_gpu(index):
                 torch.cuda.synchronize(index)
     _C.check_faults()

@@ -12,7 +12,7 @@ from ._attention import attention
 from ._mask import PreparedMask, from_grid
 from ._mask_mod import Trace
 from ._names import passes
-from ._operator import untraced
+from ._operator import untraced, without_default_device
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
@@ -33,7 +33,7 @@ def _state(x: Tensor) -> object:
     """Differs after a write to x. It equals nothing if x does not count its writes."""
     if x.is_inference() or type(x) not in (Tensor, torch.nn.Parameter):
         return object()
-    return id(x), x._version, x.data_ptr(), x.shape, x.stride()
+    return id(x), getattr(x, "_version", object()), x.data_ptr(), x.shape, x.stride()
 
 
 @untraced
@@ -70,6 +70,20 @@ def _prepare(block_mask: "BlockMask", query: Tensor, key: Tensor) -> PreparedMas
     return last.mask
 
 
+@without_default_device
+def _checked(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor]:
+    """The keys and values, with a sample for each of the query's."""
+    for name, x in ("query", query), ("key", key), ("value", value):
+        if x.is_nested or x.dim() != 4:
+            raise NotImplementedError(f"{name} must be a dense tensor of (B, H, L, D)")
+    q, k = query.shape, key.shape
+    if q[1] != k[1] and not enable_gqa:
+        raise ValueError(f"query has {q[1]} heads and key has {k[1]}, which needs enable_gqa")
+    if q[0] != 1 == k[0] == value.shape[0]:
+        return key.expand(q[0], -1, -1, -1), value.expand(q[0], -1, -1, -1)
+    return key, value
+
+
 @passes(query="q", key="k", value="v", block_mask="prepared_mask_storage")
 def flex_attention(
     query: Tensor,
@@ -97,26 +111,20 @@ def flex_attention(
         raise ValueError("return_lse and return_aux cannot both be given")
     if return_aux is not None and return_aux.max_scores:
         raise NotImplementedError("return_aux asks for max_scores, which attnkit does not keep")
-    for name, x in ("query", query), ("key", key), ("value", value):
-        if x.is_nested or x.dim() != 4:
-            raise NotImplementedError(f"{name} must be a dense tensor of (B, H, L, D)")
-    if query.shape[1] != key.shape[1] and not enable_gqa:
-        raise ValueError(
-            f"query has {query.shape[1]} heads and key has {key.shape[1]}, which needs enable_gqa"
-        )
-    if key.shape[0] == value.shape[0] == 1 != query.shape[0]:
-        key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
+    key, value = _checked(query, key, value, enable_gqa)
     mask: PreparedMask | None
     if block_mask is None or isinstance(block_mask, PreparedMask):
         mask = block_mask
     else:
         mask = _prepare(block_mask, query, key)
 
+    if return_aux is None and not return_lse:
+        return attention(query, key, value, mask=mask, scale=scale, heads_first=True)
     out, lse = attention(
         query, key, value, mask=mask, scale=scale, heads_first=True, return_lse=True
     )
     if return_aux is None:
-        return (out, lse) if return_lse else out
+        return out, lse
     from torch.nn.attention.flex_attention import AuxOutput
 
     return out, AuxOutput(lse=lse if return_aux.lse else None)

@@ -1,6 +1,6 @@
 """The jagged primitives as operators. The derivative of each is the primitive itself."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,34 +8,40 @@ from torch.compiler import is_compiling
 
 from ._names import renamed
 from ._operator import Operator, Recorded, cast
-from ._schema import Arguments, Schema, Values, bind
+from ._private import tell_tracer
+from ._schema import Arguments, Schema, Values, bind, bind_direct
 
 ADD, SUBTRACT, MULTIPLY, PREPEND = range(4)  # ak_map
 
 
-class Layout(NamedTuple):
-    """Where each sample's matrix is, as in `ak_jagged`."""
-
-    offsets: Tensor | None = None
-    column_offsets: Tensor | None = None
-    block_offsets: Tensor | None = None
+# Where each sample's matrix is, as in `ak_jagged`. A named tuple would be slow to make.
+Layout = tuple[Tensor | None, Tensor | None, Tensor | None]
+_LAYOUT_FIELDS = "offsets", "column_offsets", "block_offsets"
 
 
-DENSE = Layout()
+def layout(
+    offsets: Tensor | None = None,
+    column_offsets: Tensor | None = None,
+    block_offsets: Tensor | None = None,
+) -> Layout:
+    return offsets, column_offsets, block_offsets
+
+
+DENSE = layout()
 _SHAPE = "SymInt? size0, SymInt? size1, SymInt? size2"
 _SHAPE_FIELDS = {"size0": "", "size1": "", "size2": ""}  # C finds the shape in out
 
 
 def _declare_layouts(*names: str) -> str:
-    return ", ".join(f"Tensor? {name}_{field}" for name in names for field in Layout._fields)
+    return ", ".join(f"Tensor? {name}_{field}" for name in names for field in _LAYOUT_FIELDS)
 
 
 def _layouts(args: Arguments) -> list[Layout]:
     """Those of a, b and out."""
     return [
-        Layout(args.a_offsets, args.a_column_offsets, args.a_block_offsets),
-        Layout(args.b_offsets, args.b_column_offsets, args.b_block_offsets),
-        Layout(args.out_offsets, args.out_column_offsets, args.out_block_offsets),
+        layout(args.a_offsets, args.a_column_offsets, args.a_block_offsets),
+        layout(args.b_offsets, args.b_column_offsets, args.b_block_offsets),
+        layout(args.out_offsets, args.out_column_offsets, args.out_block_offsets),
     ]
 
 
@@ -51,7 +57,7 @@ def check_rank(rank: int, **tensors: Tensor) -> None:
 
 def checked_size(name: str, size: int) -> int:
     if is_compiling() or isinstance(size, torch.SymInt):  # Dynamo takes a SymInt for an int
-        torch._check(size >= 0)  # which informs the tracer
+        tell_tracer(size >= 0)
     elif size < 0:
         raise ValueError(f"{name} is {size}, but must not be negative")
     return size
@@ -61,15 +67,12 @@ def last_offset(name: str, offsets: Tensor) -> int:
     """Waits for the device."""
     if offsets.dtype not in (torch.int32, torch.int64):
         raise renamed(ValueError(f"{name} has dtype {offsets.dtype}, but must be int32 or int64"))
-    if offsets.device.type == "meta":
+    if offsets.is_meta:
         raise renamed(ValueError(f"{name} is on meta, but the result's size is its last value"))
     return checked_size("the last offset", offsets[-1].item())  # type: ignore[arg-type]
 
 
 def _allocate(args: Arguments) -> Values:
-    """A size0 of None stands for the last of out's block offsets."""
-    if args.size0 is None:
-        return (args.a.new_empty(last_offset("block_offsets", args.out_block_offsets)),)
     sizes = args.size0, args.size1, args.size2
     return (args.a.new_empty([size for size in sizes if size is not None]),)
 
@@ -123,6 +126,7 @@ _product = Operator(
     bind("jagged_product", ["out"], _PRODUCT.names, **_SHAPE_FIELDS),
     _product_derivative,
     lambda dtype, args: {"a": cast(args.a, dtype), "b": cast(args.b, dtype)},
+    direct=bind_direct("jagged_product", _PRODUCT.names),
     saves_outputs=False,
 )
 
@@ -136,8 +140,8 @@ _SOFTMAX_SIGNATURE = (
 _SOFTMAX = Schema(f"jagged_softmax{_SOFTMAX_SIGNATURE}")
 
 
-def softmax(x: Tensor, layout: Layout, down_columns: bool, max_length: int | None) -> Tensor:
-    result: Tensor = _softmax(x, None, *layout, down_columns, max_length)[0]
+def softmax(x: Tensor, parts: Layout, down_columns: bool, max_length: int | None) -> Tensor:
+    result: Tensor = _softmax(x, None, *parts, down_columns, max_length)[0]
     return result
 
 
@@ -152,10 +156,22 @@ def _allocate_like_x(args: Arguments) -> Values:
     return (args.x.new_empty(args.x.shape),)
 
 
-_c_softmax = bind("jagged_softmax", ["out"], _SOFTMAX.names, grad="grad_out", down="x_transposed")
-_softmax = Operator(_SOFTMAX, _allocate_like_x, _c_softmax, _softmax_derivative, unsaved=["x"])
+_SOFTMAX_FIELDS = {"grad": "grad_out", "down": "x_transposed"}
+_c_softmax = bind("jagged_softmax", ["out"], _SOFTMAX.names, **_SOFTMAX_FIELDS)
+_direct_softmax = bind_direct("jagged_softmax", _SOFTMAX.names, fields=_SOFTMAX_FIELDS)
+_softmax = Operator(
+    _SOFTMAX,
+    _allocate_like_x,
+    _c_softmax,
+    _softmax_derivative,
+    direct=_direct_softmax,
+    unsaved=["x"],
+)
 _softmax_backward = Operator(
-    Schema(f"jagged_softmax_backward{_SOFTMAX_SIGNATURE}"), _allocate_like_x, _c_softmax
+    Schema(f"jagged_softmax_backward{_SOFTMAX_SIGNATURE}"),
+    _allocate_like_x,
+    _c_softmax,
+    direct=_direct_softmax,
 )
 
 
@@ -200,6 +216,7 @@ _map = Operator(
     _allocate,
     bind("jagged_map", ["out"], _MAP.names, **_SHAPE_FIELDS),
     _map_derivative,
+    direct=bind_direct("jagged_map", _MAP.names),
     unsaved=["a"],
     saves_outputs=False,
     note=lambda args: args.a.shape,
@@ -214,7 +231,7 @@ _ADD = Schema("jagged_add(Tensor x, Tensor dense, Tensor offsets, bool passes_gr
 def add(x: Tensor, dense: Tensor, offsets: Tensor, passes_grad: bool) -> Tensor:
     """With `passes_grad`, x gets the result's gradient itself, even in the rows of no sequence."""
     check_rank(2, x=x)
-    if dense.dim() != 3 or dense.shape[2] != x.shape[1]:
+    if dense.dim() != 3 or dense.size(2) != x.size(1):
         raise ValueError(f"dense has shape {tuple(dense.shape)}, not (B, N, {x.shape[1]})")
     result: Tensor = _add(x, dense, offsets, passes_grad)[0]
     return result
@@ -223,7 +240,7 @@ def add(x: Tensor, dense: Tensor, offsets: Tensor, passes_grad: bool) -> Tensor:
 def _add_derivative(call: Recorded, grad: Tensor | None) -> Values:
     if grad is None:
         return ()
-    rows, (dense_shape, dense_dtype) = Layout(call.args.offsets), call.note
+    rows, (dense_shape, dense_dtype) = layout(call.args.offsets), call.note
     clears_padding = call.needs_grad.x and not call.args.passes_grad
     return (
         mapped(grad.shape, rows, (grad, rows)) if clears_padding else grad,
@@ -231,12 +248,18 @@ def _add_derivative(call: Recorded, grad: Tensor | None) -> Values:
     )
 
 
-_ADD_FIELDS = {"x": "a", "dense": "b", "offsets": "a_offsets out_offsets", "passes_grad": ""}
+_ADD_FIELDS = {
+    "x": "a",
+    "dense": "b",
+    "offsets": "a_offsets out_offsets",
+    "passes_grad": "",
+}
 _add = Operator(
     _ADD,
     _allocate_like_x,
     bind("jagged_map", ["out"], _ADD.names, **_ADD_FIELDS),  # AK_ADD is the default map
     _add_derivative,
+    direct=bind_direct("jagged_map", _ADD.names, fields=_ADD_FIELDS),
     unsaved=["x", "dense"],
     saves_outputs=False,
     note=lambda args: (args.dense.shape, args.dense.dtype),

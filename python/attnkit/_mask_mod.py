@@ -25,12 +25,26 @@ class Grid(NamedTuple):
     partial_blocks: Tensor | None = None
 
 
+class _IndexByTensors(TorchFunctionMode):
+    """`x[i]` would read a tensor of no axes as an int, which vmap cannot do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(index, Tensor | int) for index in indices):
+                table = args[0]
+                full = [
+                    i if isinstance(i, Tensor) else table.new_full((), i, dtype=torch.int64)
+                    for i in indices
+                ]
+                return torch.ops.aten.index(table, full)
+        return func(*args, **kwargs or {})
+
+
 def _call(mask_mod: MaskMod, b: Tensor, h: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
     """Bools of (N, rows, columns), for b and h of (N), queries (N, rows) and keys (N, columns)."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
     over_keys = torch.vmap(mask_mod, in_dims=(None, None, None, 0))
-    with TransformGetItemToIndex(), torch.no_grad():
+    with _IndexByTensors(), torch.no_grad():
         seen: Tensor = torch.vmap(torch.vmap(over_keys, (None, None, 0, None)))(b, h, queries, keys)
     if seen.dtype != torch.bool or seen.dim() != 3:
         raise ValueError(

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import _C
+from . import _C, _private
+from ._C import AUTOCAST, PROFILED, RECORDED, WATCHED
 from ._names import renamed
 from ._schema import Arguments, Launch, Schema, Values
 
@@ -23,26 +22,54 @@ Result = TypeVar("Result")
 _library = torch.library.Library("attnkit", "DEF")
 
 
-def is_direct(args: Values) -> bool:
-    """Whether no part of torch needs to see a call, so that it may skip the dispatcher."""
-    return not is_compiling() and _C.is_direct(*args)
-
-
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`torch.compiler.disable`, without importing the compiler in a program that has none."""
-    disabled = _disable_dynamo(function)
+    disabled: list[Callable[Parameters, Result]] = []
 
     @functools.wraps(function)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        has_compiler = is_compiling() or "torch._dynamo" in sys.modules
-        return (disabled if has_compiler else function)(*args, **kwargs)
+        if not (is_compiling() or "torch._dynamo" in sys.modules):
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
 
     return run
 
 
+def without_default_device(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a function that names the device of every tensor it makes, and runs no user's code.
+
+    Under a default device, each look at a tensor would take microseconds.
+    """
+
+    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        return _C.call_without_default_device(function, args, kwargs)
+
+    # torch.compile keeps a cache of limited size for each code object.
+    run.__code__ = run.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(run)
+
+
 def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Autocast's rule for one tensor."""
-    return x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x
+    if x is None or (own := x.dtype) is dtype or not own.is_floating_point or own.itemsize == 8:
+        return x
+    return x.to(dtype=dtype)  # by keyword, torch need not try whether it is a device
+
+
+def has_tangent(tensors: Sequence[Tensor]) -> bool:
+    return any(unpack_dual(x).tangent is not None for x in tensors)
+
+
+def is_differentiated(args: Values) -> bool:
+    """In either mode."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    return has_tangent(tensors)
 
 
 def cast_qkv(dtype: torch.dtype, args: Arguments) -> dict[str, Tensor | None]:
@@ -69,6 +96,8 @@ class Operator:
     derivative(recorded, *grad_outputs) gives the gradients of the leading arguments. A gradient
         that is zero arrives as None. Without a derivative, differentiating raises.
     autocast(dtype, args) gives, by name, the arguments that autocast replaces.
+    direct(*args), from `bind_direct`, makes and fills the outputs, if it can.
+    before_subclass(schema, args) runs before a tensor subclass may get the call.
     unsaved names the tensors that the derivative does not read, and sees as None. Without
         saves_outputs it sees no outputs. note(args) gives anything else that it needs.
     """
@@ -81,6 +110,8 @@ class Operator:
         derivative: Callable[..., Values] | None = None,
         autocast: Callable[[torch.dtype, Arguments], Mapping[str, object]] | None = None,
         *,
+        direct: Callable[..., Any] | None = None,
+        before_subclass: Callable[[Schema, Values], None] | None = None,
         unsaved: Sequence[str] = (),
         saves_outputs: bool = True,
         note: Callable[[Arguments], object] | None = None,
@@ -88,37 +119,76 @@ class Operator:
         _library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag,))
         self.schema, self.op = schema, getattr(torch.ops.attnkit, schema.name).default
         self.takes_list = "Tensor[]" in schema.types.values()
-        self.allocate, self.launch = allocate, launch
+        self.allocate, self.launch, self.direct = allocate, launch, direct
         self.derivative, self.autocast = derivative, autocast
         self.unsaved, self.saves_outputs, self.note = unsaved, saves_outputs, note
         self.function, plain = _autograd_functions(self)
-        # Function.apply would spend microseconds on looking for functorch's wrappers.
-        self.apply_plain = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
+        self.before_subclass = before_subclass
+        self.apply_plain = _private.plain_apply(plain)
+        self.register()
 
-        defaults = [argument.default_value for argument in self.op._schema.arguments]
+    def register(self) -> None:
+        name, defaults = self.schema.name, self.schema.defaults
 
-        def kernel(f: Callable[[Values], Values]) -> Callable[..., Any]:
-            if self.takes_list:
-                return lambda tensors: f(tuple(tensors))
-            return lambda *args: f((*args, *defaults[len(args) :]))  # the dispatcher drops those
+        def complete(args: Values) -> Values:
+            """The dispatcher drops the last arguments if they have their defaults."""
+            return tuple(args[0]) if self.takes_list else args + defaults[len(args) :]
 
-        _library.impl(schema.name, kernel(self.run), "CPU")
-        _library.impl(schema.name, kernel(self.run), "CUDA")
-        _library.impl(schema.name, kernel(self.record), "Autograd")
+        def kernel(f: Callable[[Values], Any]) -> Callable[..., Any]:
+            return lambda *args: f(complete(args))
+
+        for key in "CPU", "CUDA":
+            _library.impl(name, kernel(self.run), key)
+            if self.autocast:
+                autocasting = functools.partial(self.autocasting, key.lower())
+                _library.impl(name, kernel(autocasting), f"Autocast{key}")
+        _library.impl(
+            name,
+            lambda keys, *args: self.record(keys, complete(args)),
+            "Autograd",
+            with_keyset=True,
+        )
         torch.library.register_fake(self.op, kernel(self.fake), lib=_library)
 
     def __call__(self, *args: Any) -> Any:
-        if is_direct(args):
-            return self.run(args)
-        device = "cuda" if args[0].is_cuda else "cpu"
-        if self.autocast and torch.is_autocast_enabled(device):
-            named = self.schema.Arguments(*args)  # Dynamo traces this, but not `self.named`
-            args = self.schema.replace(args, self.autocast(torch.get_autocast_dtype(device), named))
-        if is_compiling() or _is_tracing():
-            return self.dispatch(args)
-        if _C.is_plain(*args):
-            return self.apply_plain(*args)
+        if self.direct and not is_dynamo_compiling() and (outputs := self.run_directly(args)):
+            return outputs
+        if is_compiling():
+            return self.dispatch(self.cast(args))
+        route = _C.route(*args)
+        if route & WATCHED:
+            return _C.call_without_default_device(self.look_again, args, {})
+        return self.follow(route, args) if route else self.run(args)
+
+    def run_directly(self, args: Values) -> Values | None:
+        made = self.direct(*args) if self.direct else None
+        return made if made is None or type(made) is tuple else (made,)
+
+    def look_again(self, *args: Any) -> Any:
+        return self.follow(_C.route(*args), args)
+
+    def follow(self, route: int, args: Values) -> Any:
+        if route & AUTOCAST:
+            args = self.cast(args)
+        if not route & (WATCHED | PROFILED):
+            return self.apply_plain(*args) if route & RECORDED else self.run(args)
+        tensors = (x for x in args if isinstance(x, Tensor))
+        if _private.is_tracing() or any(map(_private.is_functional, tensors)):
+            return self.dispatch(args)  # neither of those takes a Function
         return self.function.apply(*args)  # functorch can transform it only outside the dispatcher
+
+    def cast(self, args: Values) -> Values:
+        device = "cuda" if args[0].is_cuda else "cpu"
+        if not (self.autocast and torch.is_autocast_enabled(device)):
+            return args
+        named = self.schema.Arguments(*args) if is_dynamo_compiling() else self.named(args)
+        return self.schema.replace(args, self.autocast(torch.get_autocast_dtype(device), named))
+
+    def autocasting(self, device: str, args: Values) -> Any:
+        """For a program that calls the operator itself, as an exported one does."""
+        args = self.cast(args)
+        with torch.autocast(device, enabled=False):
+            return self.dispatch(args)
 
     def named(self, args: Values) -> Arguments:
         """Skips the named tuple's own constructor, a Python function of every argument."""
@@ -149,16 +219,34 @@ class Operator:
     def dispatch(self, args: Values) -> Any:
         return self.op(list(args)) if self.takes_list else self.op(*args)
 
-    def record(self, args: Values) -> Any:
-        if torch._C._any_requires_grad(*args) or forward_ad._current_level >= 0:
+    def record(self, keys: torch.DispatchKeySet, args: Values) -> Any:
+        if outputs := self.run_directly(args):
+            return outputs
+        route = _C.route(*args)
+        if route & RECORDED or (route & WATCHED and is_differentiated(args)):
             return self.function.apply(*args)
-        return self.below_autograd(args)
+        if not route & WATCHED:
+            return self.run(args)
+        if self.before_subclass:
+            self.before_subclass(self.schema, args)
+        return self.op.redispatch(
+            keys_after("Autograd", keys), *(list(args),) if self.takes_list else args
+        )
 
     def below_autograd(self, args: Values) -> Values:
-        if _C.is_plain(*args):
-            return self.run(args)
-        with torch._C._AutoDispatchBelowAutograd():
+        """For a Function's forward, in which autograd is off."""
+        if _C.route(*args) & (WATCHED | PROFILED):
+            if self.before_subclass:  # inference mode skips `record`
+                self.before_subclass(self.schema, args)
             return tuple(self.dispatch(args))
+        return self.run(args)
+
+
+def keys_after(prefix: str, keys: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    """The dispatch keys that follow the first one whose name starts so."""
+    first = keys.highestPriorityTypeId()
+    rest = keys.remove(first)
+    return rest if first.name.startswith(prefix) else keys_after(prefix, rest)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Values], Values]:
@@ -195,7 +283,7 @@ def _autograd_functions(operator: Operator) -> list[type[torch.autograd.Function
         return operator.below_autograd(args)
 
     def plain_forward(ctx: Any, *args: Any) -> Values:
-        outputs = operator.run(args)
+        outputs = operator.run_directly(args) or operator.run(args)
         setup_context(ctx, args, outputs)
         return outputs
 

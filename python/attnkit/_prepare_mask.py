@@ -1,7 +1,6 @@
 """The operators that fill a prepared mask's storage, one for each kind of source."""
 
 import torch
-from torch._subclasses import FakeTensor
 
 from ._names import renamed
 from ._operator import Operator
@@ -33,7 +32,7 @@ def _preparer(name: str, source: str, *, counts: bool) -> Operator:
     def allocate(args: Arguments) -> Values:
         """The size is for C to say, and may depend on the values. So it is filled here too."""
         first = args[0]
-        if isinstance(first, FakeTensor) or first.is_meta:
+        if first.untyped_storage().device.type == "meta":  # as a fake tensor's is
             size = 0 if first.is_meta else torch.library.get_ctx().new_dynamic_size()
             return (first.new_empty(size, dtype=torch.int32),)
         try:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from ast import literal_eval
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
@@ -78,6 +79,10 @@ class Schema:
         self.names = tuple(self.types)
         self.positions = {name: i for i, name in enumerate(self.names)}
         self.zeros = {name: _ZEROS.get(kind) for name, kind in self.types.items()}
+        defaults = re.findall(r"=([\w.]+)", arguments)
+        self.defaults = (None,) * (len(self.names) - len(defaults)) + (
+            *map(literal_eval, defaults),
+        )
         self.Arguments: Any = namedtuple("Arguments", self.names)  # type: ignore[misc]
 
     def arrange(self, **named: object) -> Values:
@@ -121,12 +126,22 @@ def bind(operation: str, outputs: Sequence[str], inputs: Sequence[str], /, **fie
 
 
 def bind_direct(
-    operation: str, inputs: Sequence[str], options: Sequence[str] = ()
-) -> Callable[..., Tensor | None]:
-    """A function of the inputs, and then of a dict of any options, that makes and fills `out`.
+    operation: str,
+    inputs: Sequence[str],
+    options: Sequence[str] = (),
+    *,
+    fields: Mapping[str, str] | None = None,
+    views: Mapping[str, str] | None = None,
+    record: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """A function of the inputs, and then of a dict of any options, that makes and fills results.
 
     It skips the dispatcher, and returns None if torch has to see the call or the call is invalid.
+    `views` rearranges inputs' axes, as extension/views.h describes. `fields` is as for `bind`.
+    With `record`, the first three inputs may need gradients: see `recorder` in extension/binding.h.
     """
-    routes = zip(options, _routes(operation, options, {}), strict=True)
+    fields = fields or {}
+    routes = zip(options, _routes(operation, options, fields), strict=True)
     keywords = {name: number for name, (number,) in routes}
-    return _C.bind_direct(operation, _routes(operation, inputs, {}), keywords)
+    listed = tuple(map((views or {}).get, inputs))
+    return _C.bind_direct(operation, _routes(operation, inputs, fields), listed, keywords, record)

@@ -4,12 +4,13 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from ._attention import allocate_results
 from ._names import passes
-from ._operator import Operator, Recorded, cast_qkv
-from ._schema import Arguments, Schema, Values, bind
+from ._operator import Operator, Recorded, cast_qkv, without_default_device
+from ._schema import Arguments, Schema, Values, bind, bind_direct
 
 Pair = int | tuple[int, int]
 
@@ -57,12 +58,29 @@ _backward = Operator(
 )
 
 
+_direct = bind_direct("window_attention", _FORWARD.names, fields=_FIELDS)
+_direct_in_grid = bind_direct(
+    "window_attention", _FORWARD.names, views=dict.fromkeys("qkv", "01*234"), fields=_FIELDS
+)
+
+
 def per_axis(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return value, value
     if len(value) != 2:
         raise ValueError(f"{name} is {value}, but must be one value or (vertical, horizontal)")
     return value[0], value[1]
+
+
+def _grid_of(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
+    first = q.shape
+    for name, shape in ("q", first), ("k", k.shape), ("v", v.shape):
+        if len(shape) != 5 or shape[1] != first[1] or shape[2] != first[2]:
+            raise ValueError(
+                f"{name} has shape {tuple(shape)}, but without `grid` it must have "
+                "(B, Y, X, heads, D), with q's Y and X"
+            )
+    return first[1], first[2]
 
 
 class Options(TypedDict, total=False):
@@ -94,6 +112,7 @@ def window_attention(
     return_lse: Literal[True],
     **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]: ...
+@without_default_device
 @passes(grid="grids")
 def window_attention(
     q: Tensor,
@@ -134,23 +153,23 @@ def window_attention(
     elif grid is not None:
         height, width = per_axis("grid", grid)
     else:
-        size = q.shape[1:3]
-        for name, x in ("q", q), ("k", k), ("v", v):
-            if x.dim() != 5 or x.shape[1:3] != size:
-                raise ValueError(
-                    f"{name} has shape {tuple(x.shape)}, but without `grid` it must have "
-                    "(B, Y, X, heads, D), with q's Y and X"
-                )
-        height, width = size
+        height, width = _grid_of(q, k, v)
+    rule = grids, height, width, window_y, window_x, dilation_y, dilation_x, shift, scale, False
+    if not (return_lse or is_dynamo_compiling()):
+        direct: Tensor | None = (_direct_in_grid if grid is None else _direct)(q, k, v, *rule)
+        if direct is not None:
+            return direct
+    if grid is None:
         q, k, v = q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)
-    rule = window_y, window_x, dilation_y, dilation_x, shift, scale
-    out, lse = _forward(q, k, v, grids, height, width, *rule, False)
+    out, lse = _forward(q, k, v, *rule)
     if grid is None:
         # Under a default device, torch 2.11 cannot compile the method of this name.
-        out, lse = torch.unflatten(out, 1, size), torch.unflatten(lse, 2, size)
+        out = torch.unflatten(out, 1, (height, width))
+        lse = torch.unflatten(lse, 2, (height, width)) if return_lse else lse
     return (out, lse) if return_lse else out
 
 
+@without_default_device
 @passes(dims="grids")
 def packed_window_attention(
     q: Tensor, k: Tensor, v: Tensor, r: int, dims: Tensor, max_tiles: int | None = None
@@ -162,9 +181,12 @@ def packed_window_attention(
     """
     if r < 0:
         raise ValueError(f"r is {r}, but must not be negative")
-    if q.dim() != 4 or k.shape != q.shape or v.shape != q.shape or dims.shape != (q.shape[0], 4):
+    shape = q.shape
+    if len(shape) != 4 or k.shape != shape or v.shape != shape or dims.shape != (shape[0], 4):
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, dims))
         raise ValueError(f"q, k, v and dims have shapes {shapes}, but need (B, H, N, D) and (B, 4)")
-    rule = 2 * r + 1, 2 * r + 1, 1, 1, False, None
-    out: Tensor = _forward(q, k, v, dims.to(q.device), 0, 0, *rule, True)[0]
-    return out
+    if dims.device != q.device:
+        dims = dims.to(q.device)
+    args = q, k, v, dims, 0, 0, 2 * r + 1, 2 * r + 1, 1, 1, False, None, True
+    out: Tensor | None = None if is_dynamo_compiling() else _direct(*args)
+    return _forward(*args)[0] if out is None else out

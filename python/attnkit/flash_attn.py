@@ -10,7 +10,9 @@ from torch import Tensor
 from . import flash_attn_3
 from ._attention import attention
 from ._decode import decode
+from ._errors import ArgumentError
 from ._names import passes
+from ._operator import without_default_device
 
 
 def _attend(
@@ -111,7 +113,7 @@ def flash_attn_qkvpacked_func(
 
 def _refuse_8_bits(name: str, cache: Tensor) -> None:
     if cache.dtype.itemsize == 1:  # there is no way to give its scales
-        raise ValueError(f"{name} has dtype {cache.dtype}; 8-bit caches need attnkit.decode")
+        raise ArgumentError(f"{name} has dtype {cache.dtype}; 8-bit caches need attnkit.decode")
 
 
 @passes(cu_seqlens_q="q_offsets", cu_seqlens_k="k_offsets seqused_k")
@@ -197,6 +199,7 @@ def flash_attn_varlen_qkvpacked_func(
     )  # fmt: skip
 
 
+@without_default_device
 @passes(
     cache_seqlens="lengths",
     cache_leftpad="key_begin",
@@ -226,7 +229,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """q is (B, Lq, H, D); the caches are (B, L, Hk, D), or with block_table (pages, P, Hk, D)."""
     if block_table is not None and cache_batch_idx is not None:
-        raise ValueError("give block_table or cache_batch_idx, not both")
+        raise ArgumentError("give block_table or cache_batch_idx, not both")
     _refuse_8_bits("k_cache", k_cache)
     left, right = window_size
     return decode(  # type: ignore[call-overload, misc]

@@ -15,6 +15,7 @@ from ._attention import attention
 from ._decode import decode
 from ._merge import merge
 from ._names import passes
+from ._operator import without_default_device
 
 _MOST_PARTS = 32  # of one merge
 _VERSION_KEYWORDS = "fa_version", "ver"  # they choose among a fork's kernels
@@ -96,6 +97,7 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
+@without_default_device
 @passes(k="k_cache", v="v_cache", k_descale="k_scale", v_descale="v_scale")
 def flash_attn_func(
     q: Tensor,
@@ -126,6 +128,7 @@ def flash_attn_func(
     return decode(q, k, v, qv=qv, attention_chunk=attention_chunk, free_sms=sm_margin, **options)
 
 
+@without_default_device
 @passes(qkv="q k v")
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
@@ -175,6 +178,7 @@ def _packing(
     return {"q_offsets": q_offsets, "k_offsets": k_offsets, "key_end": key_end}
 
 
+@without_default_device
 @passes(
     k="k_cache",
     v="v_cache",
@@ -266,6 +270,7 @@ def flash_attn_varlen_func(
     return _into(out, result), lse
 
 
+@without_default_device
 @passes(
     cache_seqlens="lengths",
     cache_leftpad="key_begin",

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from ._names import passes
+from ._operator import without_default_device
 from ._window import Pair, per_axis, window_attention
 
 __all__ = ["na2d"]
 
 
+@without_default_device
 @passes(query="q", key="k", value="v")
 def na2d(
     query: Tensor,
@@ -39,17 +41,17 @@ def na2d(
 
     `backend` and the options after it only tune NATTEN's kernels; attnkit picks its own.
     """
-    stride, dilation = (1 if x is None else x for x in (stride, dilation))
+    stride, dilation = 1 if stride is None else stride, 1 if dilation is None else dilation
     asked = {
-        "stride": per_axis("stride", stride) != (1, 1),
-        "is_causal": any(per_axis("is_causal", is_causal)),
+        "stride": stride != 1 and per_axis("stride", stride) != (1, 1),
+        "is_causal": is_causal and any(per_axis("is_causal", is_causal)),
         "additional_keys": additional_keys is not None,
         "additional_values": additional_values is not None,
         "attention_kwargs": bool(attention_kwargs),
     }
-    for name, is_asked in asked.items():
-        if is_asked:
-            raise NotImplementedError(f"na2d does not offer {name}")
+    if any(asked.values()):
+        name = next(name for name, is_asked in asked.items() if is_asked)
+        raise NotImplementedError(f"na2d does not offer {name}")
     sizes, steps = per_axis("kernel_size", kernel_size), per_axis("dilation", dilation)
     for size, step, length in zip(sizes, steps, query.shape[1:3], strict=False):
         if size < 2 or size * step > length:
@@ -57,7 +59,7 @@ def na2d(
                 f"kernel_size is {kernel_size} and dilation {dilation}, but each size must be at "
                 f"least 2, and times its dilation fit the grid of {tuple(query.shape[1:3])}"
             )
-    out, lse = window_attention(
+    results = window_attention(  # type: ignore[call-overload]
         query,
         key,
         value,
@@ -65,6 +67,6 @@ def na2d(
         dilation=steps,
         border="shift",
         scale=scale or None,  # NATTEN takes 0 for the default too
-        return_lse=True,
+        return_lse=return_lse,
     )
-    return (out, lse.permute(0, 2, 3, 1)) if return_lse else out
+    return (results[0], results[1].permute(0, 2, 3, 1)) if return_lse else results

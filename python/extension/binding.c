@@ -1,6 +1,9 @@
 #include "binding.h"
 
+#include <omp.h>
+
 #include "cuda/runtime/faults.h"
+#include "views.h"
 
 /* ---- Reading arguments. A reader that fails sets an error, unless the call is direct. ---- */
 
@@ -36,7 +39,7 @@ static bool check_device(python_call *call, const char *name, PyObject *value, D
     if (device.device_type == call->device.device_type &&
         (device.device_type == kDLCPU || device.device_id == call->device.device_id))
         return true;
-    return refuse(PyExc_ValueError, "%s is on %S, but all tensors must be on one device", name,
+    return refuse(torch.argument_error, "%s is on %S, but all tensors must be on one device", name,
                   value, "device");
 }
 
@@ -50,12 +53,12 @@ static bool read_tensor(python_call *call, const char *name, PyObject *value, ak
         return false;
     t->dtype = dtype_of(given.dtype);
     if (t->dtype == AK_ABSENT)
-        return refuse(PyExc_ValueError,
+        return refuse(torch.argument_error,
                       "%s has dtype %S; attnkit takes float32, float16, bfloat16, bool, int32 "
                       "and int64, and for a cache float8_e4m3fn and int8",
                       name, value, "dtype");
     if (given.ndim > AK_MAX_RANK)
-        return refuse(PyExc_ValueError, "%s has too many axes: %S", name, value, "shape");
+        return refuse(torch.argument_error, "%s has too many axes: %S", name, value, "shape");
     t->data = given.data ? (char *)given.data + given.byte_offset : NULL;
     t->rank = given.ndim;
     for (int axis = 0; axis < given.ndim; axis++) {
@@ -131,7 +134,7 @@ static bool watch_thread(void) {
 
 static bool succeeded(ak_status status) {
     if (status == AK_OK) return true;
-    PyErr_SetString(status == AK_INVALID       ? PyExc_ValueError
+    PyErr_SetString(status == AK_INVALID       ? torch.argument_error
                     : status == AK_UNSUPPORTED ? PyExc_NotImplementedError
                                                : PyExc_RuntimeError,
                     ak_last_error());
@@ -157,10 +160,13 @@ static bool find_context(python_call *call) {
         call->earlier_fault = ak_peek_fault(&call->context); /* before this call can add its own */
         return watch_thread();
     }
-    /* OpenMP's thread count is per thread, and torch sets a new thread's when first asked. */
+    /* The count is per thread, and a clang build has another OpenMP runtime than torch. */
     PyObject *threads = PyObject_CallNoArgs(torch.get_num_threads);
-    Py_XDECREF(threads);
-    return threads != NULL;
+    if (!threads) return false;
+    const int count = (int)PyLong_AsLong(threads);
+    Py_DECREF(threads);
+    if (count != omp_get_max_threads()) omp_set_num_threads(count);
+    return true;
 }
 
 /* Gives t dense strides, with its axes in the memory order that `strides` have. */
@@ -174,42 +180,99 @@ static void order_like(ak_tensor *t, const int64_t *strides) {
     }
 }
 
-/* Allocates a direct call's out as the operator would. A q whose order of axes is unclear is left
- * to the operator. */
-static bool add_result(python_call *call) {
+/* A tensor whose order of axes is unclear is left to the operator. */
+bool add_result(python_call *call, ak_tensor *result, const int64_t *strides, PyObject *dtype) {
     static const int64_t row_major[AK_MAX_RANK];
+    for (int axis = 0; strides && axis < result->rank; axis++)
+        if (strides[axis] <= 0) return false;
+    order_like(result, strides ? strides : row_major);
+    dtype = dtype ? Py_NewRef(dtype) : dtype_object(call->arguments->values[0]);
+    PyObject *made = dtype ? new_tensor(result, dtype, call->device) : NULL;
+    Py_XDECREF(dtype);
+    if (!made) return false;
+    call->results[call->result_count++] = made;
+    return read_tensor(call, "out", made, result);
+}
+
+static void drop_tensors(python_call *call) {
+    for (int i = 0; i < MAX_CASTS; i++) Py_XDECREF(call->casts[i]);
+    for (int i = 0; i < call->result_count; i++) Py_DECREF(call->results[i]);
+}
+
+/* Allocates a direct call's out as the operator would. */
+static bool add_out(python_call *call) {
     const ak_tensor *q = call->result_rule.q, *v = call->result_rule.v;
-    bool clear = q->rank >= 3 && v->rank >= 3;
-    for (int axis = 0; axis < q->rank; axis++) clear &= q->strides[axis] > 0;
-    if (!clear) return false;
-    ak_tensor layout = *q;
+    if (q->rank < 2 || v->rank < 2) return false;
+    ak_tensor *out = call->result_rule.out;
+    *out = *q;
     const int last = q->rank - 1;
-    layout.shape[last] = v->shape[v->rank - 1];
-    const bool like_q = call->result_rule.keeps_order && layout.shape[last] == q->shape[last] &&
+    out->shape[last] = v->shape[v->rank - 1];
+    const bool like_q = call->result_rule.keeps_order && out->shape[last] == q->shape[last] &&
                         q->strides[last] == 1;
-    order_like(&layout, like_q ? q->strides : row_major);
-    call->result = new_tensor(&layout, call->arguments->values[0], call->device);
-    if (call->result && read_tensor(call, "out", call->result, call->result_rule.out)) return true;
-    Py_CLEAR(call->result);
+    return add_result(call, out, like_q ? q->strides : NULL, NULL) &&
+           apply_view(out, call->arguments->slots[0].view);
+}
+
+static void *target_of(void *const structs[STRUCTS], slot to) {
+    return (char *)structs[to.holder] + to.field->offset;
+}
+
+/* If another tensor needs a cast, the library refuses it, and the operator takes over. */
+static bool follow_autocast(python_call *call, void *const structs[STRUCTS]) {
+    argument_list *list = call->arguments;
+    ak_dtype dtype;
+    if (!find_autocast(call->device, &dtype)) return false;
+    if (dtype == AK_ABSENT) return true;
+    const bool casts = call->autocast != FIRST_MUST_FIT;
+    for (int i = 0; i < (casts ? call->autocast : 1) && i < list->count; i++) {
+        if (list->slots[i].field->kind != TENSOR_FIELD) break; /* k or v was None */
+        ak_tensor *t = target_of(structs, list->slots[i]);
+        if (t->dtype == dtype) continue;
+        if (!casts || !(t->dtype == AK_F32 || t->dtype == AK_F16 || t->dtype == AK_BF16))
+            return false;
+        list->values[i] = call->casts[i] = cast_to(list->values[i], dtype);
+        if (!call->casts[i] || !read_tensor(call, "", call->casts[i], t)) return false;
+    }
+    return true;
+}
+
+static bool prepare_direct(python_call *call, void *const structs[STRUCTS], PyObject *out,
+                           int route) {
+    const argument_list *list = call->arguments;
+    if (out) call->results[call->result_count++] = Py_NewRef(out);
+    bool ready = !(route & AUTOCAST && call->autocast) || follow_autocast(call, structs);
+    ready = ready && (!call->admit || call->admit(structs));
+    ready = ready && (out || !call->result_rule.out || add_out(call));
+    for (int i = 0; ready && i < list->count; i++)
+        ready = apply_view(target_of(structs, list->slots[i]), list->slots[i].view);
+    if (ready && (!call->add_results || call->add_results(call, structs))) return true;
+    drop_tensors(call);
     return false;
 }
 
+static bool has_other_gradients(const python_call *call) {
+    int tokens = 0;
+    for (int i = 0; i < MAX_CASTS; i++) tokens += call->recorder.inputs[i] != Py_None;
+    return any_is_recorded(call->arguments->values + tokens, call->arguments->count - tokens);
+}
+
 bool begin_call(python_call *call, void *forward, void *backward, void *flags) {
-    char *const structs[STRUCTS] = {[FORWARD] = forward, [BACKWARD] = backward, [FLAGS] = flags};
+    void *const structs[STRUCTS] = {[FORWARD] = forward, [BACKWARD] = backward, [FLAGS] = flags};
     const argument_list *list = call->arguments;
-    if (call->direct && !are_direct(list->values, list->count)) return false;
+    const int allowed = call->recorder.function ? AUTOCAST | RECORDED : AUTOCAST;
+    const int route = call->direct ? route_of(list->values, list->count, ~allowed) : 0;
+    call->is_recorded = route & RECORDED;
+    if (route & ~allowed || (call->is_recorded && has_other_gradients(call))) return false;
     PyObject *out = NULL;
     for (int i = 0; i < list->count; i++) {
-        const slot to = list->slots[i];
-        void *target = structs[to.holder] + to.field->offset;
+        void *target = target_of(structs, list->slots[i]);
         if (target == call->result_rule.out) out = list->values[i];
-        if (read_field(call, to.field, list->values[i], target)) continue;
+        if (read_field(call, list->slots[i].field, list->values[i], target)) continue;
         if (call->direct) PyErr_Clear(); /* the operator may know such a tensor, or else raises */
         return false;
     }
-    if (!find_context(call)) return false;
-    if (call->direct && out) call->result = Py_NewRef(out);
-    if (call->direct && !out && !add_result(call)) return false;
+    if (!find_context(call) || (call->direct && !prepare_direct(call, structs, out, route)))
+        return false;
     call->thread = PyEval_SaveThread();
     return true;
 }
@@ -233,14 +296,38 @@ bool add_workspace(python_call *call) {
     return true;
 }
 
+static PyObject *pack_results(const python_call *call) {
+    PyObject *const *made = call->results;
+    if (call->result_count > 1) return PyTuple_Pack(call->result_count, made[0], made[1], made[2]);
+    return Py_NewRef(call->result_count ? made[0] : Py_None);
+}
+
+static PyObject *record(const python_call *call) {
+    const recorder *r = &call->recorder;
+    PyObject *results = pack_results(call), *args = results ? PyTuple_New(r->count + 1) : NULL;
+    if (!args) {
+        Py_XDECREF(results);
+        return NULL;
+    }
+    PyTuple_SetItem(args, 0, results);
+    for (Py_ssize_t i = 0; i < r->count; i++) {
+        PyObject *cast = i < MAX_CASTS ? call->casts[i] : NULL;
+        PyTuple_SetItem(args, i + 1, Py_NewRef(cast ? cast : r->inputs[i]));
+    }
+    PyObject *returned = PyObject_CallObject(r->function, args);
+    Py_DECREF(args);
+    return returned;
+}
+
 PyObject *end_call(python_call *call, ak_status status) {
     PyEval_RestoreThread(call->thread);
     /* The allocator hands this memory only to later work on the same stream. */
     if (call->workspace) call->workspace->deleter(call->workspace);
     /* The operator repeats a refused direct call, and raises with the user's own names. */
     const bool left_to_operator = call->direct && status == AK_INVALID;
+    PyObject *returned = NULL;
     if (!left_to_operator && !PyErr_Occurred() && succeeded(status) && !raises_earlier_fault(call))
-        return call->result ? call->result : Py_NewRef(Py_None);
-    Py_XDECREF(call->result);
-    return NULL;
+        returned = call->is_recorded ? record(call) : pack_results(call);
+    drop_tensors(call);
+    return returned;
 }

@@ -14,7 +14,8 @@ enum { FORWARD, BACKWARD, FLAGS, STRUCTS };
 /* Where an argument goes. */
 typedef struct {
     const field *field;
-    int holder; /* FORWARD, BACKWARD or FLAGS */
+    int holder;       /* FORWARD, BACKWARD or FLAGS */
+    const char *view; /* of a direct call's tensor, as in views.h, or NULL */
 } slot;
 
 /* A call's arguments in the order of reading, without those that are None and so stay zero. */
@@ -25,19 +26,41 @@ typedef struct {
 } argument_list;
 
 /* A direct call skips torch's dispatcher, and unless it is given one, makes its own `out`: with q's
- * dtype and shape, but v's head size. q is its first argument. */
+ * dtype, shape and view, but v's head size. q is its first argument. */
 typedef struct {
     ak_tensor *out;
     const ak_tensor *q, *v;
     bool keeps_order; /* of q's axes in memory */
 } result_rule;
 
-/* It starts zeroed, except for its arguments and `direct`. */
+#define MAX_RESULTS 3
+#define MAX_CASTS 3
+#define FIRST_MUST_FIT (-1) /* or else the operator casts */
+
+/* Lets a direct call run though q, k or v needs a gradient. It then also makes lse, and returns
+ * function((out, lse), *inputs), with any casts in place of those three. */
 typedef struct {
-    const argument_list *arguments;
+    PyObject *function;
+    PyObject *const *inputs;
+    Py_ssize_t count;
+} recorder;
+
+/* It starts zeroed, except for its first four fields. */
+typedef struct python_call {
+    argument_list *arguments;
     bool direct;
+    int autocast; /* a direct call's leading arguments that autocast casts, or FIRST_MUST_FIT */
+    recorder recorder;
+
+    bool is_recorded;
+    PyObject *casts[MAX_CASTS];
+    /* Looks at a direct call's arguments before its results are made. False if it cannot be one. */
+    bool (*admit)(void *const structs[STRUCTS]);
     result_rule result_rule;
-    PyObject *result;
+    /* Makes a direct call's other results, or all of them if it has no rule. */
+    bool (*add_results)(struct python_call *call, void *const structs[STRUCTS]);
+    PyObject *results[MAX_RESULTS];
+    int result_count;
     int32_t part_count; /* of the list of partials that was read last */
 
     ak_context context;
@@ -55,9 +78,14 @@ extern PyObject *fault_error;
  * fails with no Python error. */
 bool begin_call(python_call *call, void *forward, void *backward, void *flags);
 
+/* Allocates a direct call's next result, densely and with the shape that `result` holds. Its axes
+ * lie in the order of `strides`, or row-major if that is NULL. Its dtype is the first argument's
+ * unless one is given. */
+bool add_result(python_call *call, ak_tensor *result, const int64_t *strides, PyObject *dtype);
+
 /* Takes the bytes that the context asks for from torch's allocator. False if that fails. */
 bool add_workspace(python_call *call);
 
-/* Takes the GIL back, frees the workspace, and returns the result or None. Or it raises: the
+/* Takes the GIL back, frees the workspace, and returns the results or None. Or it raises: the
  * call's own error, or else an earlier call's fault. A refused direct call fails with no error. */
 PyObject *end_call(python_call *call, ak_status status);

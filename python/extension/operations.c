@@ -2,6 +2,8 @@
  * library. None lists arguments: the tables of src/api/args.c do. */
 #include "operations.h"
 
+#include "views.h"
+
 /* Measuring plans the whole call, and a small GPU call needs no workspace. So a GPU tries without
  * first: a refused call has written nothing. */
 #define RETURN_WITH_WORKSPACE(call, function, args)                                                \
@@ -15,20 +17,27 @@
 /* ---- Arguments that are no field of a public struct ---- */
 
 typedef struct {
-    bool top_left, shift, heads_first;
-    ak_tensor workspace;  /* these two are a Schedule's */
-    int64_t schedule_key; /* an address */
+    bool top_left, shift, heads_first, return_lse;
+    /* A direct call is left to Python if k has fewer heads, or a head is wider than this. */
+    bool ungrouped;
+    int64_t widest;
+    ak_optional_int size0, size1, size2; /* of a jagged result */
+    ak_tensor workspace;                 /* these two are a Schedule's */
+    int64_t schedule_key;                /* an address */
 } flag_set;
 
 #define FLAG(name) FIELD_OF(flag_set, name, INPUT)
 
-static const field attention_rows[] = {FLAG(top_left), FLAG(heads_first)};
+static const field attention_rows[] = {FLAG(top_left), FLAG(heads_first), FLAG(return_lse),
+                                       FLAG(ungrouped), FLAG(widest)};
 static const field decode_rows[] = {FLAG(workspace), FLAG(schedule_key)};
 static const field window_rows[] = {FLAG(shift), FLAG(heads_first)};
+static const field jagged_rows[] = {FLAG(size0), FLAG(size1), FLAG(size2)};
 static const field_table attention_flags = {.fields = attention_rows,
                                             .count = COUNT_OF(attention_rows)};
 static const field_table decode_flags = {.fields = decode_rows, .count = COUNT_OF(decode_rows)};
 static const field_table window_flags = {.fields = window_rows, .count = COUNT_OF(window_rows)};
+static const field_table jagged_flags = {.fields = jagged_rows, .count = COUNT_OF(jagged_rows)};
 
 static void swap_with_next(int64_t *x) {
     const int64_t first = x[0];
@@ -45,6 +54,72 @@ static void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *
         swap_with_next(tensors[i]->shape + axis);
         swap_with_next(tensors[i]->strides + axis);
     }
+}
+
+/* ---- Results of direct calls ---- */
+
+static bool add_like(python_call *call, ak_tensor *result, const ak_tensor *like) {
+    *result = *like;
+    return like->dtype == AK_ABSENT || add_result(call, result, like->strides, NULL);
+}
+
+static bool admit_attention(void *const structs[STRUCTS]) {
+    ak_attention_args *args = structs[FORWARD];
+    const flag_set *flags = structs[FLAGS];
+    /* Only SDPA sets these, whose tensors are (B, H, L, D). */
+    if (flags->widest && (args->q.shape[3] > flags->widest || args->v.shape[3] > flags->widest))
+        return false;
+    if (flags->ungrouped && args->q.shape[1] != args->k.shape[1]) return false;
+    return unstack(&args->q, &args->k, &args->v);
+}
+
+static bool add_lse(python_call *call, void *const structs[STRUCTS]) {
+    ak_attention_args *args = structs[FORWARD];
+    const flag_set *flags = structs[FLAGS];
+    if (!flags->return_lse && !call->is_recorded) return true;
+    if (args->q.rank < 3) return false;
+    args->lse = args->q;
+    args->lse.rank--;
+    if (!flags->heads_first) swap_with_next(args->lse.shape + args->lse.rank - 2);
+    return add_result(call, &args->lse, NULL, torch.float32);
+}
+
+static bool add_gradients(python_call *call, void *const structs[STRUCTS]) {
+    ak_attention_args *forward = structs[FORWARD];
+    ak_attention_backward_args *grads = structs[BACKWARD];
+    return add_like(call, &grads->grad_q, &forward->q) &&
+           add_like(call, &grads->grad_k, &forward->k) &&
+           add_like(call, &grads->grad_v, &forward->v) &&
+           unstack(&forward->q, &forward->k, &forward->v) &&
+           unstack(&grads->grad_q, &grads->grad_k, &grads->grad_v);
+}
+
+/* With no sizes, the result has the shape of `like`, if there is one. */
+static bool add_sized(python_call *call, ak_tensor *out, const flag_set *flags,
+                      const ak_tensor *like) {
+    const ak_optional_int sizes[] = {flags->size0, flags->size1, flags->size2};
+    if (!sizes[0].set && !like) return false;
+    if (!sizes[0].set) *out = *like;
+    for (int i = 0; i < COUNT_OF(sizes) && sizes[i].set; i++) {
+        if (sizes[i].value < 0) return false;
+        out->shape[out->rank++] = sizes[i].value;
+    }
+    return add_result(call, out, NULL, NULL);
+}
+
+static bool add_product(python_call *call, void *const structs[STRUCTS]) {
+    ak_jagged_product_args *args = structs[FORWARD];
+    return add_sized(call, &args->out.values, structs[FLAGS], NULL);
+}
+
+static bool add_softmax(python_call *call, void *const structs[STRUCTS]) {
+    ak_jagged_softmax_args *args = structs[FORWARD];
+    return add_sized(call, &args->out, &(flag_set){0}, &args->x.values);
+}
+
+static bool add_mapped(python_call *call, void *const structs[STRUCTS]) {
+    ak_jagged_map_args *args = structs[FORWARD];
+    return add_sized(call, &args->out.values, structs[FLAGS], &args->a.values);
 }
 
 /* ---- Attention and decode ---- */
@@ -65,6 +140,8 @@ static bool begin_attention(python_call *call, ak_attention_args *args,
 static PyObject *attention(python_call *call) {
     ak_attention_args args = {.size = sizeof args};
     call->result_rule = (result_rule){&args.out, &args.q, &args.v, .keeps_order = true};
+    call->admit = admit_attention;
+    call->add_results = add_lse;
     if (!begin_attention(call, &args, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_attention, args);
 }
@@ -72,6 +149,7 @@ static PyObject *attention(python_call *call) {
 static PyObject *attention_backward(python_call *call) {
     ak_attention_args forward = {.size = sizeof forward};
     ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    call->add_results = add_gradients;
     if (!begin_attention(call, &forward, &args)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
@@ -165,6 +243,7 @@ static bool begin_window(python_call *call, ak_window_attention_args *args,
 
 static PyObject *window_attention(python_call *call) {
     ak_window_attention_args args = {.size = sizeof args};
+    call->result_rule = (result_rule){&args.out, &args.q, &args.v, .keeps_order = true};
     if (!begin_window(call, &args, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_window_attention, args);
 }
@@ -180,19 +259,22 @@ static PyObject *window_attention_backward(python_call *call) {
 
 static PyObject *jagged_product(python_call *call) {
     ak_jagged_product_args args = {.size = sizeof args};
-    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    call->add_results = add_product;
+    if (!begin_call(call, &args, NULL, &(flag_set){0})) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_jagged_product, args);
 }
 
 static PyObject *jagged_softmax(python_call *call) {
     ak_jagged_softmax_args args = {.size = sizeof args};
+    call->add_results = add_softmax;
     if (!begin_call(call, &args, NULL, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_jagged_softmax, args);
 }
 
 static PyObject *jagged_map(python_call *call) {
     ak_jagged_map_args args = {.size = sizeof args};
-    if (!begin_call(call, &args, NULL, NULL)) return NULL;
+    call->add_results = add_mapped;
+    if (!begin_call(call, &args, NULL, &(flag_set){0})) return NULL;
     return end_call(call, ak_jagged_map(&args, &call->context));
 }
 
@@ -205,23 +287,27 @@ static PyObject *jagged_offsets(python_call *call) {
 /* ---- The table ---- */
 
 #define OPERATION(function, ...) .name = #function, .run = (function), .tables = {__VA_ARGS__}
+#define DIRECT .has_direct_form = true
 
 static const operation operations[] = {
-    {OPERATION(attention, &ak_attention_fields, NULL, &attention_flags), .has_direct_form = true},
+    {OPERATION(attention, &ak_attention_fields, NULL, &attention_flags), DIRECT, .autocast = 3},
     {OPERATION(attention_backward, &ak_attention_fields, &ak_attention_backward_fields,
-               &attention_flags)},
-    {OPERATION(decode, &ak_decode_fields, NULL, &decode_flags), .has_direct_form = true},
-    {OPERATION(decode_workspace, &ak_decode_fields), .has_direct_form = true},
+               &attention_flags),
+     DIRECT},
+    {OPERATION(decode, &ak_decode_fields, NULL, &decode_flags), DIRECT, .autocast = FIRST_MUST_FIT},
+    {OPERATION(decode_workspace, &ak_decode_fields), DIRECT, .autocast = FIRST_MUST_FIT},
     {OPERATION(prepare_mask, &ak_prepare_mask_fields)},
     {OPERATION(prepare_mask_storage, &ak_prepare_mask_fields)},
     {OPERATION(merge, &ak_merge_fields)},
     {OPERATION(merge_backward, &ak_merge_fields, &ak_merge_backward_fields)},
-    {OPERATION(window_attention, &ak_window_attention_fields, NULL, &window_flags)},
+    {OPERATION(window_attention, &ak_window_attention_fields, NULL, &window_flags), DIRECT,
+     .autocast = 3},
     {OPERATION(window_attention_backward, &ak_window_attention_fields,
                &ak_window_attention_backward_fields, &window_flags)},
-    {OPERATION(jagged_product, &ak_jagged_product_fields)},
-    {OPERATION(jagged_softmax, &ak_jagged_softmax_fields)},
-    {OPERATION(jagged_map, &ak_jagged_map_fields)},
+    {OPERATION(jagged_product, &ak_jagged_product_fields, NULL, &jagged_flags), DIRECT,
+     .autocast = 2},
+    {OPERATION(jagged_softmax, &ak_jagged_softmax_fields), DIRECT},
+    {OPERATION(jagged_map, &ak_jagged_map_fields, NULL, &jagged_flags), DIRECT},
     {OPERATION(jagged_offsets, &ak_jagged_offsets_fields)},
 };
 

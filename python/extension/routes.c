@@ -17,6 +17,8 @@ typedef struct {
     const operation *operation;
     route_list inputs, outputs;
     PyObject *keywords; /* of a direct form with options: a dict from name to field number */
+    PyObject *views;    /* of a direct form: a tuple that owns its slots' views */
+    PyObject *recorder; /* of a direct form, or NULL */
 } bound_function;
 
 /* An operation's fields are numbered through its tables in order. Past the last, `field` is NULL.
@@ -25,7 +27,8 @@ static slot slot_at(const operation *op, size_t number) {
     for (int holder = 0; holder < STRUCTS; holder++) {
         const field_table *table = op->tables[holder];
         if (!table) continue;
-        if (number < (size_t)table->count) return (slot){&table->fields[number], holder};
+        if (number < (size_t)table->count)
+            return (slot){.field = &table->fields[number], .holder = holder};
         number -= (size_t)table->count;
     }
     return (slot){0};
@@ -77,9 +80,9 @@ static PyObject *call_bound(PyObject *capsule, PyObject *const *values, Py_ssize
     return f->operation->run(&(python_call){.arguments = &list});
 }
 
-/* function(*inputs), or with keywords function(*inputs, options), returns out, or None if the
- * call has to go through the operator. Deciding and allocating in Python would take as long as the
- * launch. */
+/* function(*inputs), or with keywords function(*inputs, options), returns the results, or None if
+ * the call has to go through the operator. Deciding and allocating in Python would take as long as
+ * the launch. */
 static PyObject *call_direct(PyObject *capsule, PyObject *const *values, Py_ssize_t count) {
     const bound_function *f = PyCapsule_GetPointer(capsule, NULL);
     argument_list list;
@@ -87,9 +90,13 @@ static PyObject *call_direct(PyObject *capsule, PyObject *const *values, Py_ssiz
     if (!has_length(count, f->inputs.length + (f->keywords != NULL))) return NULL;
     for (int i = 0; i < f->inputs.count; i++)
         add_argument(&list, values[f->inputs.routes[i].position], f->inputs.routes[i].to);
-    PyObject *out = NULL;
+    PyObject *out = NULL, *mode = suspend_default_device();
     if (!f->keywords || add_keywords(&list, values[count - 1], f))
-        out = f->operation->run(&(python_call){.arguments = &list, .direct = true});
+        out = f->operation->run(&(python_call){.arguments = &list,
+                                               .direct = true,
+                                               .autocast = f->operation->autocast,
+                                               .recorder = {f->recorder, values, count}});
+    resume_default_device(mode);
     return out || PyErr_Occurred() ? out : Py_NewRef(Py_None);
 }
 
@@ -133,9 +140,26 @@ static bool read_keywords(PyObject *keywords, bound_function *f) {
     return f->keywords != NULL;
 }
 
+/* `views` has a string or None for each input. */
+static bool read_views(PyObject *views, bound_function *f) {
+    for (int i = 0; i < f->inputs.count; i++) {
+        PyObject *view = PyTuple_GetItem(views, f->inputs.routes[i].position);
+        if (view == Py_None) continue;
+        slot *to = &f->inputs.routes[i].to;
+        if (!view || to->field->kind != TENSOR_FIELD)
+            return refuse_binding(f->operation, "only a tensor has a view");
+        to->view = PyUnicode_AsUTF8AndSize(view, NULL);
+        if (!to->view) return false;
+    }
+    f->views = views;
+    return true;
+}
+
 static void free_function(PyObject *capsule) {
     bound_function *f = PyCapsule_GetPointer(capsule, NULL);
     Py_XDECREF(f->keywords);
+    Py_XDECREF(f->views);
+    Py_XDECREF(f->recorder);
     PyMem_Free(f);
 }
 
@@ -149,6 +173,8 @@ static PyObject *new_function(PyMethodDef *method, const bound_function *f) {
         return NULL;
     }
     *copy = *f;
+    Py_XINCREF(copy->views);
+    Py_XINCREF(copy->recorder);
     PyObject *function = PyCFunction_NewEx(method, capsule, NULL);
     Py_DECREF(capsule);
     return function;
@@ -168,11 +194,13 @@ PyObject *bind_operation(PyObject *Py_UNUSED(module), PyObject *args) {
 PyObject *bind_direct(PyObject *Py_UNUSED(module), PyObject *args) {
     static PyMethodDef method = FAST_METHOD(call_direct);
     const char *name;
-    PyObject *inputs, *keywords;
-    if (!PyArg_ParseTuple(args, "sOO!", &name, &inputs, &PyDict_Type, &keywords)) return NULL;
-    bound_function f = {.operation = find_operation(name)};
-    const bool read =
-        f.operation && read_routes(f.operation, inputs, &f.inputs) && read_keywords(keywords, &f);
+    PyObject *inputs, *views, *keywords, *record;
+    if (!PyArg_ParseTuple(args, "sOOO!O", &name, &inputs, &views, &PyDict_Type, &keywords, &record))
+        return NULL;
+    bound_function f = {.operation = find_operation(name),
+                        .recorder = record == Py_None ? NULL : record};
+    const bool read = f.operation && read_routes(f.operation, inputs, &f.inputs) &&
+                      read_views(views, &f) && read_keywords(keywords, &f);
     return read ? new_function(&method, &f) : NULL;
 }
 

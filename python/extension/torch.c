@@ -1,14 +1,20 @@
 #include "torch.h"
 
-enum { WATCHERS = 4 };
-
 struct torch_parts torch;
 
-static PyObject *parameter, *is_neg, *is_grad_enabled, *is_autocast_enabled, *forward_ad;
-static PyObject *is_deterministic, *graph_task;
-static PyObject *watchers[WATCHERS]; /* each returns False or 0 unless a mode or tracer is on */
-static PyObject *empty_on_cpu, *empty_on_gpu;
-static struct { PyObject *requires_grad, *dtype, *current_level; } names;
+static PyObject *parameter, *is_neg, *is_grad_enabled, *forward_ad;
+static PyObject *is_autocast_enabled, *get_autocast_dtype, *bfloat16, *float16;
+static struct {
+    PyObject *requires_grad, *dtype, *current_level, *cpu, *cuda, *bfloat16, *half;
+} names;
+
+/* Those of _private.py, which may be None. */
+static struct {
+    PyObject *dispatch_modes, *has_function_mode, *has_transform, *is_tracing, *is_profiling;
+    PyObject *has_autocast, *is_deterministic, *graph_task;
+    PyObject *default_device_mode, *function_modes, *pop_function_mode, *push_function_mode;
+    PyObject *empty_on_cpu, *empty_on_gpu, *current_gpu;
+} optional;
 
 static PyObject *import_from(const char *module_name, const char *name) {
     PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule(module_name);
@@ -17,26 +23,43 @@ static PyObject *import_from(const char *module_name, const char *name) {
     return value;
 }
 
+#define IMPORT_OPTIONAL(name) (optional.name = import_from("attnkit._private", #name))
+
 bool import_torch(void) {
     names.requires_grad = PyUnicode_InternFromString("requires_grad");
     names.dtype = PyUnicode_InternFromString("dtype");
     names.current_level = PyUnicode_InternFromString("_current_level");
+    names.cpu = PyUnicode_InternFromString("cpu");
+    names.cuda = PyUnicode_InternFromString("cuda");
+    names.bfloat16 = PyUnicode_InternFromString("bfloat16");
+    names.half = PyUnicode_InternFromString("half");
+    bfloat16 = import_from("torch", "bfloat16");
+    float16 = import_from("torch", "float16");
     torch.tensor = import_from("torch", "Tensor");
+    torch.float32 = import_from("torch", "float32");
     torch.get_num_threads = import_from("torch", "get_num_threads");
     torch.out_of_memory = import_from("torch", "OutOfMemoryError");
+    torch.argument_error = import_from("attnkit._errors", "ArgumentError");
     parameter = import_from("torch.nn", "Parameter");
     forward_ad = import_from("torch.autograd", "forward_ad");
     is_grad_enabled = import_from("torch", "is_grad_enabled");
-    is_autocast_enabled = import_from("torch._C", "_is_any_autocast_enabled");
-    is_deterministic = import_from("torch._C", "_get_deterministic_algorithms");
-    graph_task = import_from("torch._C", "_current_graph_task_id");
-    watchers[0] = import_from("torch._C", "_len_torch_dispatch_stack");
-    watchers[1] = import_from("torch._C", "_is_torch_function_mode_enabled");
-    watchers[2] = import_from("torch._C", "_are_functorch_transforms_active");
-    watchers[3] = import_from("torch._C", "_is_tracing");
-    /* Inductor's allocators, which skip the dispatcher and so take half the time of torch.empty. */
-    empty_on_cpu = import_from("torch._C._dynamo.guards", "_empty_strided_cpu");
-    empty_on_gpu = import_from("torch._C._dynamo.guards", "_empty_strided_cuda");
+    is_autocast_enabled = import_from("torch", "is_autocast_enabled");
+    get_autocast_dtype = import_from("torch", "get_autocast_dtype");
+    IMPORT_OPTIONAL(dispatch_modes);
+    IMPORT_OPTIONAL(has_function_mode);
+    IMPORT_OPTIONAL(has_transform);
+    IMPORT_OPTIONAL(is_tracing);
+    IMPORT_OPTIONAL(is_profiling);
+    IMPORT_OPTIONAL(has_autocast);
+    IMPORT_OPTIONAL(is_deterministic);
+    IMPORT_OPTIONAL(graph_task);
+    IMPORT_OPTIONAL(default_device_mode);
+    IMPORT_OPTIONAL(function_modes);
+    IMPORT_OPTIONAL(pop_function_mode);
+    IMPORT_OPTIONAL(push_function_mode);
+    IMPORT_OPTIONAL(empty_on_cpu);
+    IMPORT_OPTIONAL(empty_on_gpu);
+    IMPORT_OPTIONAL(current_gpu);
     if (PyErr_Occurred()) return false;
     is_neg = PyObject_GetAttrString(torch.tensor, "is_neg");
     if (!is_neg) return false;
@@ -56,12 +79,24 @@ static bool equals(PyObject *result, long value) {
     return equal;
 }
 
-static bool is_plain(PyObject *value, bool grad_enabled) {
+/* A function that is None returns nothing. */
+static bool returns(PyObject *function, long value) {
+    return function != Py_None && equals(PyObject_CallNoArgs(function), value);
+}
+
+static PyObject *call_with(PyObject *function, PyObject *value) {
+    return PyObject_CallFunctionObjArgs(function, value, NULL);
+}
+
+/* ---- Who has to see a call ---- */
+
+static int value_route(PyObject *value, bool grad_enabled) {
     PyObject *type = (PyObject *)Py_TYPE(value);
     if (type != torch.tensor && type != parameter)
-        return value == Py_None || PyLong_Check(value) || PyFloat_Check(value);
-    if (grad_enabled && !equals(PyObject_GetAttr(value, names.requires_grad), false)) return false;
-    return equals(PyObject_CallFunctionObjArgs(is_neg, value, NULL), false);
+        return value == Py_None || PyLong_Check(value) || PyFloat_Check(value) ? 0 : WATCHED;
+    if (!equals(call_with(is_neg, value), false)) return WATCHED;
+    return grad_enabled && !equals(PyObject_GetAttr(value, names.requires_grad), false) ? RECORDED
+                                                                                        : 0;
 }
 
 /* Meta tensors, lazy zeros and functorch's wrappers have no memory to show. */
@@ -76,26 +111,71 @@ bool have_memory(PyObject *const *values, Py_ssize_t count) {
     return true;
 }
 
-static bool are_unwatched(PyObject *const *values, Py_ssize_t count, bool grad_enabled) {
-    for (int i = 0; i < WATCHERS; i++)
-        if (!equals(PyObject_CallNoArgs(watchers[i]), 0)) return false;
+int route_of(PyObject *const *values, Py_ssize_t count, int enough) {
+    /* First, since such a mode would see each look at a tensor. */
+    int route = returns(optional.has_function_mode, false) ? 0 : WATCHED;
+    const bool grad_enabled = !returns(is_grad_enabled, false);
+    for (Py_ssize_t i = 0; i < count && !(route & (WATCHED | enough)); i++)
+        route |= value_route(values[i], grad_enabled && !(route & RECORDED));
+    if (route & enough) return route;
+    if (!returns(optional.dispatch_modes, 0) || !returns(optional.has_transform, false) ||
+        !returns(optional.is_tracing, false) ||
+        !equals(PyObject_GetAttr(forward_ad, names.current_level), -1))
+        route |= WATCHED;
+    if (!returns(optional.has_autocast, false)) route |= AUTOCAST;
+    if (!returns(optional.is_profiling, false)) route |= PROFILED;
+    return route;
+}
+
+bool any_is_recorded(PyObject *const *values, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++)
-        if (!is_plain(values[i], grad_enabled)) return false;
-    return equals(PyObject_GetAttr(forward_ad, names.current_level), -1);
+        if (value_route(values[i], true)) return true;
+    return false;
 }
 
-bool are_plain(PyObject *const *values, Py_ssize_t count) {
-    return are_unwatched(values, count, false);
+bool find_autocast(DLDevice device, ak_dtype *dtype) {
+    PyObject *name = device.device_type == kDLCPU ? names.cpu : names.cuda;
+    *dtype = AK_ABSENT;
+    if (equals(call_with(is_autocast_enabled, name), false)) return true;
+    PyObject *wanted = call_with(get_autocast_dtype, name);
+    *dtype = wanted == bfloat16 ? AK_BF16 : wanted == float16 ? AK_F16 : AK_ABSENT;
+    Py_XDECREF(wanted);
+    return *dtype != AK_ABSENT;
 }
 
-bool are_direct(PyObject *const *values, Py_ssize_t count) {
-    return equals(PyObject_CallNoArgs(is_autocast_enabled), false) &&
-           are_unwatched(values, count, !equals(PyObject_CallNoArgs(is_grad_enabled), false));
+PyObject *cast_to(PyObject *tensor, ak_dtype dtype) {
+    return PyObject_CallMethodObjArgs(tensor, dtype == AK_BF16 ? names.bfloat16 : names.half, NULL);
 }
 
-bool wants_determinism(void) { return !equals(PyObject_CallNoArgs(is_deterministic), false); }
+bool wants_determinism(void) { return !returns(optional.is_deterministic, false); }
 
-bool is_within_backward(void) { return !equals(PyObject_CallNoArgs(graph_task), -1); }
+bool is_within_backward(void) { return !returns(optional.graph_task, -1); }
+
+/* ---- A default device ---- */
+
+PyObject *suspend_default_device(void) {
+    if (returns(optional.has_function_mode, false) || !returns(optional.function_modes, 1) ||
+        optional.pop_function_mode == Py_None || optional.push_function_mode == Py_None)
+        return NULL;
+    PyObject *mode = PyObject_CallNoArgs(optional.pop_function_mode);
+    if (!mode) PyErr_Clear();
+    if (!mode || (PyObject *)Py_TYPE(mode) == optional.default_device_mode) return mode;
+    resume_default_device(mode);
+    return NULL;
+}
+
+void resume_default_device(PyObject *mode) {
+    if (!mode) return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *none = call_with(optional.push_function_mode, mode);
+    if (!none) PyErr_WriteUnraisable(mode);
+    Py_XDECREF(none);
+    Py_DECREF(mode);
+    PyErr_Restore(type, value, traceback);
+}
+
+/* ---- New tensors ---- */
 
 static PyObject *tuple_of(const int64_t *numbers, int count) {
     PyObject *tuple = PyTuple_New(count);
@@ -107,23 +187,20 @@ static PyObject *tuple_of(const int64_t *numbers, int count) {
 }
 
 static bool is_current_gpu(int index) {
-    static PyObject *current_device; /* which a torch without CUDA lacks */
-    if (ak_cuda_device_count() == 1) return true;
-    if (!current_device) current_device = import_from("torch._C", "_cuda_getDevice");
-    return equals(current_device ? PyObject_CallNoArgs(current_device) : NULL, index);
+    return ak_cuda_device_count() == 1 || returns(optional.current_gpu, index);
 }
 
-PyObject *new_tensor(const ak_tensor *layout, PyObject *like, DLDevice device) {
+PyObject *dtype_object(PyObject *tensor) { return PyObject_GetAttr(tensor, names.dtype); }
+
+PyObject *new_tensor(const ak_tensor *layout, PyObject *dtype, DLDevice device) {
     const bool on_cpu = device.device_type == kDLCPU;
-    if (!on_cpu && !is_current_gpu(device.device_id)) return NULL;
+    PyObject *empty = on_cpu ? optional.empty_on_cpu : optional.empty_on_gpu;
+    if (empty == Py_None || (!on_cpu && !is_current_gpu(device.device_id))) return NULL;
     PyObject *shape = tuple_of(layout->shape, layout->rank);
     PyObject *strides = shape ? tuple_of(layout->strides, layout->rank) : NULL;
-    PyObject *dtype = strides ? PyObject_GetAttr(like, names.dtype) : NULL;
-    PyObject *empty = on_cpu ? empty_on_cpu : empty_on_gpu;
     PyObject *made =
-        dtype ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
+        strides ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(strides);
-    Py_XDECREF(dtype);
     return made;
 }

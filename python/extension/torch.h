@@ -9,7 +9,7 @@
 /* Kept for the life of the process, as torch itself is. */
 extern struct torch_parts {
     const DLPackExchangeAPI *exchange;
-    PyObject *tensor, *get_num_threads, *out_of_memory;
+    PyObject *tensor, *float32, *get_num_threads, *out_of_memory, *argument_error;
 } torch;
 
 bool import_torch(void);
@@ -18,16 +18,35 @@ static inline bool is_supported(DLDevice device) {
     return device.device_type == kDLCPU || device.device_type == kDLCUDA;
 }
 
-/* Whether the values are scalars or plain tensors (no subclass, no lazy negation), and no mode,
- * transform or tracer is watching. */
-bool are_plain(PyObject *const *values, Py_ssize_t count);
+/* What keeps a call from going straight to the library. */
+enum {
+    WATCHED = 1,  /* a mode, transform or tracer; a value that is no scalar or plain tensor */
+    RECORDED = 2, /* by autograd; may be missed in a call that is watched */
+    AUTOCAST = 4, /* may be on for some device */
+    PROFILED = 8,
+};
 
-/* Whether the values are plain, and neither autograd nor autocast needs to see the call. */
-bool are_direct(PyObject *const *values, Py_ssize_t count);
+/* It stops looking once it has found one of the bits of `enough`. */
+int route_of(PyObject *const *values, Py_ssize_t count, int enough);
 
-/* Whether C can reach every tensor's memory. are_plain and are_direct do not ask, since a direct
- * call finds out as it reads its tensors. */
+/* Of values that are not watched, while gradients are enabled. */
+bool any_is_recorded(PyObject *const *values, Py_ssize_t count);
+
+/* Whether C can reach every tensor's memory. route_of does not ask, since a direct call finds out
+ * as it reads its tensors. */
 bool have_memory(PyObject *const *values, Py_ssize_t count);
+
+/* Gives AK_ABSENT if autocast is off for the device. False if its dtype is not of 16 bits. */
+bool find_autocast(DLDevice device, ak_dtype *dtype);
+
+/* `dtype` has 16 bits. */
+PyObject *cast_to(PyObject *tensor, ak_dtype dtype);
+
+/* A default device is a mode that runs Python at each look at a tensor, and attnkit always names
+ * its devices. The first function takes that mode off, if it is the only one, or returns NULL. The
+ * second takes its result. */
+PyObject *suspend_default_device(void);
+void resume_default_device(PyObject *mode);
 
 /* torch.are_deterministic_algorithms_enabled() */
 bool wants_determinism(void);
@@ -35,6 +54,8 @@ bool wants_determinism(void);
 /* Whether autograd's engine is running this thread. */
 bool is_within_backward(void);
 
-/* A tensor with the shape and strides of `layout` and the dtype of `like`. NULL, with no error,
- * if the device is not the current one. */
-PyObject *new_tensor(const ak_tensor *layout, PyObject *like, DLDevice device);
+PyObject *dtype_object(PyObject *tensor);
+
+/* A tensor with the shape and strides of `layout`. NULL, with no error, if the device is not the
+ * current one. */
+PyObject *new_tensor(const ak_tensor *layout, PyObject *dtype, DLDevice device);

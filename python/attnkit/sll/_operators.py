@@ -7,16 +7,22 @@ neither is read.
 from torch import Tensor
 
 from .. import _jagged, jagged
-from .._jagged import Layout
+from .._jagged import layout
 from .._names import passes
+from .._operator import without_default_device
 
 
+def _constant(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
+
+
+@without_default_device
 @passes(a="first", b="values", a_offsets="offsets")
 def dense_jagged_cat_jagged_out(
     a: Tensor, b: Tensor, a_offsets: Tensor, max_seq_len: int
 ) -> tuple[Tensor, Tensor]:
     """a (B), b (L) -> (L + B) and its offsets: a[i], then sequence i of b. `a_offsets` are b's."""
-    return jagged.prepend(a.detach(), b.detach(), a_offsets, max_length=max_seq_len)
+    return jagged.prepend(_constant(a), _constant(b), a_offsets, max_length=max_seq_len)
 
 
 @passes(y="dense", x_offsets="offsets")
@@ -53,6 +59,7 @@ def jagged2_to_padded_dense(
     return jagged.block_pad(values, offsets, max_length, padding_value)
 
 
+@without_default_device
 @passes(
     x="a",
     y="b",
@@ -73,10 +80,11 @@ def array_jagged_bmm_jagged_out(
     allow_tf32: bool = True,
 ) -> Tensor:
     """Blocks x, y (L, D) -> (L, D)."""
-    factors = (x, Layout(z_offsets, y_offsets, x_offsets), False), (y, Layout(y_offsets), False)
-    return _jagged.product(y.shape, Layout(z_offsets), *factors, max_seq_len, allow_tf32)
+    factors = (x, layout(z_offsets, y_offsets, x_offsets), False), (y, layout(y_offsets), False)
+    return _jagged.product(y.shape, layout(z_offsets), *factors, max_seq_len, allow_tf32)
 
 
+@without_default_device
 @passes(x_offsets="offsets", z_offsets="block_offsets")
 def jagged_jagged_bmm_jagged_out(
     x: Tensor,
@@ -116,9 +124,10 @@ def jagged2_softmax(
     x: Tensor, offsets: Tensor, offsets_total: Tensor, max_seq_len: int, transpose: bool
 ) -> Tensor:
     """Each row of each block sums to 1, or with `transpose` each column."""
-    return _jagged.softmax(x, Layout(offsets, None, offsets_total), transpose, max_seq_len)
+    return _jagged.softmax(x, layout(offsets, None, offsets_total), transpose, max_seq_len)
 
 
+@without_default_device
 @passes(x="a", x_offsets="a_offsets offsets", y="b dense")
 def jagged_dense_elementwise_add(
     x: Tensor, x_offsets: Tensor, y: Tensor, max_seq_len: int, use_fbgemm_kernel: bool = True
@@ -127,19 +136,22 @@ def jagged_dense_elementwise_add(
     return _jagged.add(x, y, x_offsets, passes_grad=True)
 
 
+@without_default_device
 @passes(a="values", offsets_a="offsets", offsets_b="block_offsets")
 def jagged_self_substraction_jagged_out(
     a: Tensor, offsets_a: Tensor, offsets_b: Tensor, max_seq_len: int
 ) -> Tensor:
     """(L) -> blocks of a_b[i] - a_b[j + 1]. Finding their size waits for the device."""
-    return jagged.differences(a.detach(), offsets_a, offsets_b, max_length=max_seq_len)
+    return jagged.differences(_constant(a), offsets_a, offsets_b, max_length=max_seq_len)
 
 
+@without_default_device
 @passes(x="blocks", y="factor", x_offsets="block_offsets")
 def jagged_dense_elementwise_mul_jagged_out(
     x: Tensor, y: Tensor, x_seq_lengths: Tensor, x_offsets: Tensor, max_seq_len: int
 ) -> Tensor:
     """Each block of x times y (N, N), which gets no gradient. `x_offsets` are the blocks'."""
-    if y.dim() != 2 or not 0 <= max_seq_len <= min(y.shape):
+    if len(shape := y.shape) != 2 or not 0 <= max_seq_len <= min(shape):
         raise ValueError(f"y has shape {tuple(y.shape)}, but max_seq_len is {max_seq_len}")
-    return jagged.block_multiply(x, y.detach()[:max_seq_len, :max_seq_len], x_offsets)
+    factor = y if shape[0] == shape[1] == max_seq_len else y[:max_seq_len, :max_seq_len]
+    return jagged.block_multiply(x, _constant(factor), x_offsets)

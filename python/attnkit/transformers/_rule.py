@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 from torch.compiler import is_dynamo_compiling
 
 from .._attention import Options
@@ -156,6 +155,8 @@ def _refuse_lost_write(context: Any) -> None:
 
 def rule_of(mask: Tensor | None) -> Rule | None:
     if is_dynamo_compiling() and isinstance(mask, RuleMask):
+        from torch._dynamo.comptime import comptime  # private, so only compiling needs it
+
         comptime(_refuse_lost_write)
     return getattr(mask, "rule", None)
 
