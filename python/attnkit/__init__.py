@@ -24,6 +24,7 @@ from ._faults import check_faults
 from ._flex_attention import flex_attention
 from ._heads_first import flash_attn_fwd, scaled_dot_product_attention
 from ._imports import Watch as _Watch
+from ._install import call_counts, install, uninstall
 from ._mask import PreparedMask
 from ._merge import merge
 from ._schedule import Schedule
@@ -39,6 +40,7 @@ __all__ = [
     "Schedule",
     "attention",
     "attention_backward",
+    "call_counts",
     "check_faults",
     "decode",
     "distributed",
@@ -48,6 +50,7 @@ __all__ = [
     "flash_mla",
     "flex_attention",
     "ft_attention",
+    "install",
     "jagged",
     "last_kernel",
     "merge",
@@ -56,5 +59,6 @@ __all__ = [
     "scaled_dot_product_attention",
     "sll",
     "transformers",
+    "uninstall",
     "window_attention",
 ]

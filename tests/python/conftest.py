@@ -3,6 +3,8 @@ import subprocess
 import pytest
 import torch
 
+import attnkit
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -32,3 +34,10 @@ def prefix(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     subprocess.run(["cmake", "--install", build, "--prefix", folder / "first"], check=True)
     return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture
+def install():
+    """`attnkit.install`, undone after the test."""
+    yield attnkit.install
+    attnkit.uninstall()

@@ -157,6 +157,7 @@ def test_the_list_is_complete():
         or (function.__module__ == module.__name__ and not name.startswith("_"))
     }
     others = {attnkit.merge, attnkit.check_faults, sll.register}
+    others |= {attnkit.install, attnkit.uninstall, attnkit.call_counts}
     others |= {flash_attn_3.flash_attn_combine, flash_attn_3.get_scheduler_metadata}
     others |= {flash_mla.get_mla_metadata, flash_mla.get_mla_metadata_dense_fp8}
     assert public - others == {function for function, _ in CALLS}

@@ -1,0 +1,132 @@
+"""`scaled_dot_product_attention`, eager and compiled."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from .. import _C, _private
+from .._attention import Flat, attention
+from .._errors import ArgumentError
+from .._heads_first import broadcast, is_usual, options_of
+from .._operator import has_tangent
+from .._schema import Values
+from . import _derivatives, _layout
+from ._choice import DROPOUT, REFUSED, TOO_WIDE, why_not
+from ._kernels import override
+
+# The operator is composite, so it is taken apart at autograd's keys, or in inference mode at the
+# device's. With a kernel there torch.export would not decompose it, so this takes the key before.
+_KEYS = "AutogradCPU", "AutogradCUDA", "BackendSelect"
+# torch.compile's caches on disk must keep apart the programs that need attnkit.
+_TAG = f"+attnkit-{_C.version}"
+# Past this head size only a GPU's forward may be quicker, and a traced call cannot be refused.
+_WIDE = 256
+_EMPTY = "an empty tensor"
+_TRACED_TYPES = "FakeTensor", "FunctionalTensor"
+
+
+def _why_not_watched(tensors: list[Tensor], tag: str) -> str | None:
+    """Only torch.compile may see attnkit's operator. Others expect PyTorch's."""
+    if has_tangent(tensors):
+        return "forward-mode differentiation"
+    if any(x.numel() == 0 for x in tensors if type(x) is Tensor):  # it has no memory to show
+        return _EMPTY
+    if not all(type(x).__name__ in _TRACED_TYPES for x in tensors):
+        return "a tensor subclass, a dispatch mode or a torch.func transform"
+    if torch.compiler.is_exporting() or _private.compile_id() is None:
+        return "a trace other than torch.compile's"
+    if tag not in torch.compiler.config.cache_key_tag:
+        return "compiled in another thread, or under another cache_key_tag"
+    return None
+
+
+def _why_not_these(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool
+) -> str | None:
+    """What PyTorch takes and attnkit does not. A traced call is not refused until it runs."""
+    q, k, v = query.shape, key.shape, value.shape
+    if min(len(q), len(k), len(v)) < 2 or (mask is not None and not 2 <= mask.dim() <= len(q)):
+        return REFUSED
+    if max(q[-1], v[-1]) > _C.AK_MAX_HEAD_SIZE:
+        return TOO_WIDE
+    if 0 in q or 0 in k or 0 in v:
+        return _EMPTY
+    return "attn_mask together with is_causal" if causal and mask is not None else None
+
+
+def _attend(route: int, q: Tensor, k: Tensor, v: Tensor, options: Flat, dropout: float) -> Any:
+    if route & _C.RECORDED and not (dropout or route & _C.WATCHED):
+        return _derivatives.attend(q, k, v, options)
+    return attention(q, k, v, dropout=dropout, **options)
+
+
+def _attempt_slowly(
+    tag: str, given: Values, dropout: float, causal: bool, scale: float | None, gqa: bool
+) -> Any:
+    query, key, value, mask = given
+    route = _C.route(*given)
+    if route & _C.WATCHED and (
+        reason := _why_not_watched([x for x in given if x is not None], tag)
+    ):
+        return reason
+    if reason := _why_not_these(query, key, value, mask, causal):
+        return reason
+    is_wide = max(query.shape[-1], value.shape[-1]) > _WIDE
+    if is_wide and (query.is_cpu or route & (_C.WATCHED | _C.RECORDED)):
+        return f"a head size over {_WIDE}, but for a GPU's eager forward"
+    if is_usual(query.shape, key.shape, value.shape, gqa):
+        out = _attend(route, query, key, value, options_of(mask, causal, scale), dropout)
+        return _layout.of_usual(out, query, key, value, mask, dropout, causal, gqa)
+    q, k, v, pairs, leading = broadcast(query, key, value, mask, gqa)
+    out = _attend(route, q, k, v, options_of(pairs, causal, scale), dropout)  # type: ignore[arg-type]
+    out = _layout.of_broadcast(out, given, (q, k, v), dropout, causal)
+    return out.view(*leading, *out.shape[2:])
+
+
+def _attempter(takes_dropout: bool, tag: str) -> Callable[..., Any]:
+    def attempt(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **unknown: object,
+    ) -> Any:
+        if reason := why_not(query):
+            return reason
+        if unknown or (dropout_p and not takes_dropout):
+            return REFUSED if unknown else DROPOUT
+        try:
+            if not (dropout_p or (is_causal and attn_mask is not None)):
+                options = options_of(attn_mask, is_causal, scale)
+                out = _derivatives.direct(query, key, value, False, not enable_gqa, _WIDE, options)
+                if out is not None:
+                    return _layout.of_usual(
+                        out, query, key, value, attn_mask, 0, is_causal, enable_gqa
+                    )
+            given = query, key, value, attn_mask
+            return _attempt_slowly(tag, given, dropout_p, is_causal, scale, enable_gqa)
+        except (ArgumentError, NotImplementedError):
+            return REFUSED
+
+    return attempt
+
+
+def _remove_tag(tag: str) -> None:
+    torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(tag, "")
+
+
+def install(undo: ExitStack, dropout: bool) -> None:
+    _layout.fuses_broadcasts()  # asks PyTorch, while it still answers
+    tag = f"{_TAG}{'-dropout' * dropout};"
+    torch.compiler.config.cache_key_tag += tag
+    undo.callback(_remove_tag, tag)
+    override(undo, "aten::scaled_dot_product_attention", _KEYS, _attempter(dropout, tag))

@@ -1,0 +1,1 @@
+"""flash-attn's layers, of which attnkit has only the rotary functions."""

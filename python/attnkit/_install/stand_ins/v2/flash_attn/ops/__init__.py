@@ -1,0 +1,1 @@
+"""flash-attn's other kernels, of which attnkit has only the rotation."""
