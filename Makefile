@@ -24,7 +24,8 @@ test: install-venv
 	$(BIN)/python -m pytest --c-build=build/test
 
 # The real vLLM and generate_batch, on the CPU. Their venv borrows torch and attnkit from the main
-# one, and changes nothing in it. The oldest supported transformers has a folder of its own.
+# one, and changes nothing in it. The oldest supported transformers has a folder of its own, and so
+# have timm and diffusers, whose torchvision would slow the others' imports.
 ENGINES = build/engines
 ENGINE_TESTS = tests/python/engines
 ENGINE_PIP = $(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile
@@ -34,11 +35,14 @@ test-engines: install-venv $(ENGINES)/installed
 	$(ENGINE_PYTEST) $(ENGINE_TESTS)/test_smollm2_batch.py
 	PYTHONPATH=$(ENGINES)/oldest $(ENGINE_PYTEST) $(ENGINE_TESTS)/test_smollm2_batch.py \
 	  tests/python/test_generate_batch.py tests/python/test_transformers.py -k 'batch_1 or _batch.py'
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$(ENGINES)/programs $(ENGINE_PYTEST) \
+	  $(ENGINE_TESTS)/test_installed_programs.py
 
 $(ENGINES)/installed: $(wildcard $(ENGINE_TESTS)/requirements*.txt) | $(BIN)/python
 	$(BIN)/python -m venv --clear $(ENGINES)
 	$(ENGINE_PIP) -r $(ENGINE_TESTS)/requirements.txt
 	$(ENGINE_PIP) -r $(ENGINE_TESTS)/requirements-oldest.txt --target $(ENGINES)/oldest
+	$(ENGINE_PIP) -r $(ENGINE_TESTS)/requirements-programs.txt --target $(ENGINES)/programs
 	echo "import site; site.addsitedir('$$(cd $(BIN)/../lib/*/site-packages && pwd)')" \
 	  > "$$(echo $(ENGINES)/lib/*/site-packages)/main.pth"
 	touch $@
