@@ -36,7 +36,7 @@ test-engines: install-venv $(ENGINES)/installed
 	PYTHONPATH=$(ENGINES)/oldest $(ENGINE_PYTEST) $(ENGINE_TESTS)/test_smollm2_batch.py \
 	  tests/python/test_generate_batch.py tests/python/test_transformers.py -k 'batch_1 or _batch.py'
 	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$(ENGINES)/programs $(ENGINE_PYTEST) \
-	  $(ENGINE_TESTS)/test_installed_programs.py
+	  $(ENGINE_TESTS)/test_installed_programs.py $(ENGINE_TESTS)/test_diffusers_vae.py
 
 $(ENGINES)/installed: $(wildcard $(ENGINE_TESTS)/requirements*.txt) | $(BIN)/python
 	$(BIN)/python -m venv --clear $(ENGINES)

@@ -243,9 +243,6 @@ static bool has_vector_rows(ak_tensor cache) {
 
 static bool suits_gpu(const ak_decode_args *a) {
     const bool is_8_bit = element_bytes(a->k_cache.dtype) == 1;
-    if (a->heads.dtype && (is_8_bit || a->q_offsets.dtype || a->slots.dtype || a->tree_mask.dtype ||
-                           a->lengths_include_new || a->attention_chunk))
-        return false;
     return !is_8_bit ||
            (a->q.dtype != AK_F32 && has_vector_rows(a->k_cache) && has_vector_rows(a->v_cache));
 }

@@ -48,7 +48,7 @@ static const attention_choice attention_choices[] = {
      "split_lse prepare_backward sm90_backward_kv sm90_backward_q"},
     {"long_d512", {2, 4096, 4096, 16, 16, 512, .causal = true},
      "sm90_sliced_forward(clusters)",
-     "split_lse prepare_backward sm90_sliced_backward_k(clusters) sm90_sliced_backward_v(clusters) "
+     "split_lse prepare_backward sm90_sliced_backward_kv(clusters) "
      "sm90_sliced_backward_q(clusters)"},
     {"one_query_d512", {16, 1, 8192, 16, 2, 512}, "schedule_step serve_sliced serve_combine_d128"},
     {"long_varlen", {16, 4096, 4096, 16, 16, 128, .causal = true,

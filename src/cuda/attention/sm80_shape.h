@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention/backward/params.h"
+#include "cuda/lib/epilogue.h"
 #include "cuda/lib/sm80_rows.h"
 
 #define SM80_EXTRA_BYTES 1280 /* for the tile's description and the blocks' stats */
@@ -71,4 +72,5 @@ CONSTEXPR sm80_shape sm80_bias_shape(int math, int head_size) {
 typedef struct {
     attention_problem problem;
     tile_scheduler scheduler;
+    split_partials partials;
 } sm80_forward_params;

@@ -17,19 +17,19 @@ DEVICE range keys_of_split(const sequence *s, unsigned split, unsigned count) {
 
 // ---- Forward ----
 
-DEVICE bool is_split_kv(const attention_problem *p) { return has(&p->row_max); }
-
 DEVICE unsigned count_splits(const tile_scheduler *scheduler, const sequence *s) {
     return scheduler->fixed_splits ? fixed_splits_of(s->keys.end, scheduler->fixed_splits)
                                    : gridDim.y;
 }
 
-// Partials follow each other along the rows of out and lse, for forward/combine.cu. The result
-// locates a split's keys and partials. Its queries are still found by the whole sequence.
-DEVICE sequence split_of(const tile_scheduler *scheduler, sequence s, unsigned split) {
-    s.keys = keys_of_split(&s, split, count_splits(scheduler, &s));
-    s.q_start += split * s.q_length;
-    return s;
+// In place of a split's number, if it has all the keys and so makes the final result.
+enum { UNSPLIT = -1 };
+
+// Leaves the sequence only the keys of a split, and returns its number or UNSPLIT.
+DEVICE int take_split(const tile_scheduler *scheduler, sequence *s, unsigned split) {
+    const unsigned count = count_splits(scheduler, s);
+    s->keys = keys_of_split(s, split, count);
+    return count > 1 ? (int)split : UNSPLIT;
 }
 
 // ---- Backward ----

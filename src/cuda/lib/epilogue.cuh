@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/score.h"
+#include "cuda/lib/epilogue.h"
 #include "cuda/lib/fragment.cuh"
 
 // Stores the lse, and gives the factors that turn the accumulated P V into the output.
@@ -24,7 +25,7 @@ DEVICE void finish_rows(FragmentCoord at, const float *row_max, const float *sum
 
 // In place of finish_rows and the output's store. Rounding a partial to 16 bits, or adding a huge
 // maximum to its log-sum, would show in the result. So neither is done.
-DEVICE void store_partial(FragmentCoord at, const float *row_max, const float *sum,
+DEVICE void store_partial(FragmentCoord at, const split_partials *to, int split, const float *row_max, const float *sum,
                           const float *o, int first_column = 0) {
     const attention_problem *p = at.p;
     const int lane = fresh_lane_id() % 4;
@@ -35,11 +36,11 @@ DEVICE void store_partial(FragmentCoord at, const float *row_max, const float *s
         const int query = at.query + 8 * r;
         if (query >= at.seq->q_length) continue;
         const auto start_of = [&](const view *v) {
-            return (float *)view_at(v, at.seq->sample, at.head, at.seq->q_start + query, 0);
+            return (float *)view_at(v, at.seq->sample, at.head, split * at.seq->q_length + query, 0);
         };
-        if (lane == 0) *start_of(&p->lse) = row.lse, *start_of(&p->row_max) = row_max[r];
+        if (lane == 0) *start_of(&to->log_sum) = row.lse, *start_of(&to->row_max) = row_max[r];
         const float norm = row.norm * p->value_scale;
-        float *out = start_of(&p->out) + first_column + 2 * lane;
+        float *out = start_of(&to->out) + first_column + 2 * lane;
         UNROLL
         for (int i = 2 * r; i < V_HEAD_SIZE / 2; i += 4)
             if (first_column + column_of(i) + 2 * lane < p->v_head_size)

@@ -66,7 +66,9 @@ template <int ROWS> struct Operand { uint32_t low; };
 template <Direction DIRECTION, int ROWS>
 DEVICE Operand<ROWS> operand(char (*matrix)[ROWS][SLAB_ROW_BYTES], int first_row = 0) {
     const int slab_step = DIRECTION == DOWN_ROWS ? ROWS * SLAB_ROW_BYTES / 16 : 1;
-    return {smem_address(matrix[0][first_row]) / 16 | slab_step << 16};
+    // In a cluster, an address's high bits hold the CTA's rank.
+    const uint32_t address = smem_address(matrix[0][first_row]) & (SLICED ? 0x3ffff : ~0U);
+    return {address / 16 | slab_step << 16};
 }
 
 // The descriptor of the product's 16-wide step number `step`.

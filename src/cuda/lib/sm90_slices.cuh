@@ -39,23 +39,18 @@ DEVICE void await_twin(TradeBarriers *barriers, int warp, unsigned trade) {
     if (SLICED) mbarrier_wait(&barriers->taken[warp], ~trade & 1);
 }
 
-// A trade sends one or two arrays of COUNT products. `index` says which this is.
-template <int COUNT, int ROOM>
-DEVICE void send_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, int warp, int index,
-                          const float *x) {
+// Adds the twin's products to each of the arrays, which hold COUNT.
+template <int COUNT, int ARRAYS, int ROOM>
+DEVICE void trade_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, int warp, unsigned trade,
+                           float *const (&arrays)[ARRAYS]) {
     if constexpr (SLICED) {
         const int twin = blockIdx.z ^ 1;
-        const uint32_t to = mapa(&shared->inboxes[warp][index * COUNT / 4][lane_id()], twin);
-        const uint32_t arrived = mapa(&barriers->arrived[warp], twin);
+        const uint32_t to = mapa(&shared->inboxes[warp][0][lane_id()], twin);
+        await_twin(barriers, warp, trade);
         UNROLL
-        for (int i = 0; i < COUNT / 4; i++) st_async(to + i * 32 * sizeof(float4), x + 4 * i, arrived);
-    }
-}
-
-template <int COUNT, int ARRAYS, int ROOM>
-DEVICE void add_twin_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, int warp,
-                              unsigned trade, float *const (&arrays)[ARRAYS]) {
-    if constexpr (SLICED) {
+        for (int i = 0; i < ARRAYS * COUNT; i += 4)
+            st_async(to + i * 32 * sizeof(float), arrays[i / COUNT] + i % COUNT,
+                     mapa(&barriers->arrived[warp], twin));
         if (lane_id() == 0)
             mbarrier_arrive_expect_tx(&barriers->arrived[warp], ARRAYS * COUNT * 32 * sizeof(float));
         mbarrier_wait(&barriers->arrived[warp], trade & 1);
@@ -68,6 +63,6 @@ DEVICE void add_twin_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, in
         UNROLL
         for (int i = 0; i < ARRAYS; i++) pin<COUNT>(arrays[i]); // so the loads are done
         __syncwarp();
-        if (lane_id() == 0) mbarrier_arrive_remote(mapa(&barriers->taken[warp], blockIdx.z ^ 1));
+        if (lane_id() == 0) mbarrier_arrive_remote(mapa(&barriers->taken[warp], twin));
     }
 }

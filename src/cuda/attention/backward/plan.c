@@ -81,7 +81,7 @@ ak_status ak_plan_pass(int index, tiling t, int resident, ak_call *call, backwar
 
 const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p, bool general) {
     const bool score_mods = general || has_score_mods(p) || has_prepared_mask(p);
-    const kernel *k = jobs[PASS_KV] == JOBS ? NULL : slice_variant_for(jobs[PASS_KV], p, score_mods);
+    const kernel *k = slice_variant_for(jobs[PASS_KV], p, score_mods);
     return k || jobs[PASS_K] == JOBS ? k : slice_variant_for(jobs[PASS_K], p, score_mods);
 }
 

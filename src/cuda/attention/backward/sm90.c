@@ -6,11 +6,10 @@
 #include "cuda/runtime/tensor_map.h"
 
 static const kernel_job *jobs_for(const attention_problem *p) {
-    static const kernel_job whole[] = {[PASS_Q] = JOB_SM90_BACKWARD_Q, [PASS_KV] = JOB_SM90_BACKWARD_KV, [PASS_K] = JOBS, [PASS_V] = JOBS};
-    static const kernel_job sliced[] = {[PASS_Q] = JOB_SM90_SLICED_BACKWARD_Q, [PASS_KV] = JOBS,
-                                        [PASS_K] = JOB_SM90_SLICED_BACKWARD_K,
-                                        [PASS_V] = JOB_SM90_SLICED_BACKWARD_V};
-    return is_sliced(p) ? sliced : whole;
+    static const kernel_job jobs[][4] = {
+        {[PASS_Q] = JOB_SM90_BACKWARD_Q, [PASS_KV] = JOB_SM90_BACKWARD_KV, JOBS, JOBS},
+        {[PASS_Q] = JOB_SM90_SLICED_BACKWARD_Q, [PASS_KV] = JOB_SM90_SLICED_BACKWARD_KV, JOBS, JOBS}};
+    return jobs[is_sliced(p)];
 }
 
 static sm90_pass_shape shape_of(const planned_pass *pass, const attention_problem *p) {

@@ -37,7 +37,8 @@ enum {
     STREAMED_STAGES = SHAPE.streamed_stages,
     SCORES = BLOCK_ROWS / 2,
     CONSUMER_WARPS = 8,
-    PRODUCER_REGISTERS = PASS == PASS_KV && QK_HEAD_SIZE > V_HEAD_SIZE ? 24 : 40,
+    HELD_LIMIT = 200, // the registers of a consumer that operands and results may fill
+    PRODUCER_REGISTERS = QK_HEAD_SIZE > 128 && !SCORE_MODS ? 24 : 40,
 };
 
 // The producer's description of a resident tile, for the consumers.
@@ -53,16 +54,16 @@ struct PassTile {
 CONSTEXPR int columns_of(int which) { return which ? V_HEAD_SIZE : QK_HEAD_SIZE; }
 
 // Those two matrices, side by side.
-template <int ROWS, bool BOTH> using Pair = Matrix<ROWS, QK_HEAD_SIZE + BOTH * V_HEAD_SIZE>;
+template <int ROWS> using Pair = Matrix<ROWS, QK_HEAD_SIZE + V_HEAD_SIZE>;
 
 template <int WHICH, int SLABS, int ROWS>
 DEVICE auto &part(char (&pair)[SLABS][ROWS][SLAB_ROW_BYTES]) {
     return *(Matrix<ROWS, columns_of(WHICH)> *)pair[WHICH * slabs_for(QK_HEAD_SIZE)];
 }
 
-struct Shared : Inboxes<SLICED *(1 + USES_DS) * SCORES> {
-    Pair<TILE_ROWS, USES_DS> resident[RESIDENT_STAGES];
-    Pair<BLOCK_ROWS, true> streamed[STREAMED_STAGES];
+struct Shared : Inboxes<!SLICED ? 0 : BY_ROLES ? SCORES : 2 * SCORES> {
+    Pair<TILE_ROWS> resident[RESIDENT_STAGES];
+    Pair<BLOCK_ROWS> streamed[STREAMED_STAGES];
     float4 handed[BY_ROLES ? SCORES / 4 : 1][BY_ROLES ? 128 : 1];
     // Statistics of streamed queries arrive with streamed[0].
     m_tile_stats stats[STREAMED_STAGES][OVER_KEYS ? BLOCK_ROWS / WARP_ROWS : 1];
@@ -112,7 +113,7 @@ DEVICE void load_resident(const Params *params, const tile *found, const tile_wo
         load_matrix(to, &params->resident[which], rows, 0, full, READ_ONCE);
     };
     load(part<0>(smem.resident[n % RESIDENT_STAGES]), 0);
-    if constexpr (USES_DS) load(part<1>(smem.resident[n % RESIDENT_STAGES]), 1);
+    load(part<1>(smem.resident[n % RESIDENT_STAGES]), 1);
 }
 
 template <int WHICH>
@@ -131,8 +132,8 @@ DEVICE void load_block(const Params *params, const sequence *s, int head, range 
 // In the order of their use.
 DEVICE void load_streamed(const Params *params, const sequence *s, int head, range rows,
                           unsigned n) {
-    load_block<USES_DS>(params, s, head, rows, n);
-    load_block<!USES_DS>(params, s, head, rows, n);
+    load_block<!BY_ROLES>(params, s, head, rows, n);
+    load_block<BY_ROLES>(params, s, head, rows, n);
 }
 
 DEVICE void run_producer(const Params *params) {
@@ -172,6 +173,7 @@ struct Consumer {
     float dq_or_dk[QK_HEAD_SIZE / 2], dv[V_HEAD_SIZE / 2];
     float s[SCORES], dp[SCORES];
     uint32_t p[SCORES / 2], ds[SCORES / 2];
+    uint32_t held[QK_HEAD_SIZE / 4]; // see held_steps
     RowStats row_stats;
     range unmasked;           // streamed rows that need no mask
     int row, head_in_split;   // of the step
@@ -190,33 +192,34 @@ DEVICE const PassTile *tile_of(const Consumer *c) {
     return &smem.tiles[c->tiles % RESIDENT_STAGES];
 }
 
+// Narrow blocks make S and dP wait for shared memory. So spare registers hold the first steps of the
+// resident matrix of a role's first product.
+CONSTEXPR int held_steps(backward_pass role) {
+    if (V_HEAD_SIZE <= 128 || SCORE_MODS) return 0;
+    const int scores = uses_ds(role) ? 2 * SCORES : 3 * SCORES / 2;
+    return min_int((HELD_LIMIT - V_HEAD_SIZE / 2 - scores) / 4, V_HEAD_SIZE / 16);
+}
+
+template <backward_pass ROLE> DEVICE void hold_resident(Consumer *c) {
+    auto &matrix = part<uses_ds(ROLE)>(smem.resident[c->tiles % RESIDENT_STAGES]);
+    UNROLL
+    for (int i = 0; i < held_steps(ROLE); i++)
+        ldmatrix_x4(c->held + 4 * i, lane_fragment(matrix, warp_row(), i));
+}
+
 // Issues S if WHICH is 0, or dP if it is 1.
-template <int WHICH> DEVICE void issue_scores(Consumer *c) {
+template <backward_pass ROLE, int WHICH> DEVICE void issue_scores(Consumer *c) {
     consumer_wait(&smem.streamed_pipeline[WHICH], c->position);
-    issue_row_products<BLOCK_ROWS, columns_of(WHICH)>(
+    issue_row_products<BLOCK_ROWS, columns_of(WHICH), WHICH == uses_ds(ROLE) ? held_steps(ROLE) : 0>(
         WHICH ? c->dp : c->s,
         operand<ALONG_COLUMNS>(part<WHICH>(smem.resident[c->tiles % RESIDENT_STAGES]),
                                warpgroup_row(c)),
-        operand<ALONG_COLUMNS>(part<WHICH>(smem.streamed[c->position % STREAMED_STAGES])));
+        operand<ALONG_COLUMNS>(part<WHICH>(smem.streamed[c->position % STREAMED_STAGES])), c->held);
 }
 
-// dP was issued first, and travels while S is computed.
-DEVICE void add_other_slice(Consumer *c) {
-    const int warp = consumer_warp();
-    await_twin(&smem.trades, warp, c->position);
-    if (USES_DS) {
-        wgmma_wait<1>();
-        pin<SCORES>(c->dp);
-        consumer_release(&smem.streamed_pipeline[1], c->position);
-        send_products<SCORES>(&smem, &smem.trades, warp, 1, c->dp);
-    }
-    wgmma_wait<0>();
-    pin<SCORES>(c->s);
-    send_products<SCORES>(&smem, &smem.trades, warp, 0, c->s);
-    if (USES_DS)
-        add_twin_products<SCORES>(&smem, &smem.trades, warp, c->position, {c->s, c->dp});
-    else
-        add_twin_products<SCORES>(&smem, &smem.trades, warp, c->position, {c->s});
+// Adds the other slice's part of S, of dP, or of both.
+template <int ARRAYS> DEVICE void trade(const Consumer *c, float *const (&arrays)[ARRAYS]) {
+    trade_products<SCORES>(&smem, &smem.trades, consumer_warp(), c->position, arrays);
 }
 
 CONSTEXPR bool is_handed_s(backward_pass role) { return BY_ROLES && role == PASS_K; }
@@ -264,16 +267,17 @@ template <backward_pass ROLE, int PENDING> DEVICE void await_gradients(Consumer 
 
 // Awaits S and dP, turns them into the A operands c->p and c->ds, and moves on to the next step.
 template <backward_pass ROLE> DEVICE void softmax_backward_step(const Params *params, Consumer *c) {
-    if (SLICED) {
-        add_other_slice(c);
-    } else {
-        if constexpr (is_handed_s(ROLE)) take_over_s(c);
-        wgmma_wait<0>();
-        pin<SCORES>(c->s);
-        if (uses_ds(ROLE)) pin<SCORES>(c->dp);
-        if (!makes_dv(ROLE)) consumer_release(&smem.streamed_pipeline[1], c->position);
-        if constexpr (BY_ROLES && ROLE == PASS_V) hand_over_s(c);
-    }
+    if constexpr (is_handed_s(ROLE) && !SLICED) take_over_s(c);
+    wgmma_wait<0>();
+    if (!is_handed_s(ROLE)) pin<SCORES>(c->s);
+    if (uses_ds(ROLE)) pin<SCORES>(c->dp);
+    if (!makes_dv(ROLE)) consumer_release(&smem.streamed_pipeline[1], c->position);
+    if constexpr (BY_ROLES)
+        trade(c, {uses_ds(ROLE) ? c->dp : c->s});
+    else
+        trade(c, {c->s, c->dp});
+    if constexpr (BY_ROLES && ROLE == PASS_V) hand_over_s(c);
+    if constexpr (is_handed_s(ROLE) && SLICED) take_over_s(c);
 
     const PassTile *t = tile_of(c);
     const int own_row = t->first_row + warp_row();
@@ -337,9 +341,11 @@ template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Con
         c->row_stats = load_row_stats(&params->common, &t->seq, t->first_head,
                                       t->first_row + warp_row());
 
+    hold_resident<ROLE>(c);
+
     ping_pong_wait(c->warpgroup);
-    if (uses_ds(ROLE)) issue_scores<USES_DS>(c);
-    if (!is_handed_s(ROLE)) issue_scores<0>(c);
+    if (uses_ds(ROLE)) issue_scores<ROLE, 1>(c);
+    if (!is_handed_s(ROLE)) issue_scores<ROLE, 0>(c);
     ping_pong_signal_other(c->warpgroup);
     softmax_backward_step<ROLE>(params, c);
 
@@ -350,10 +356,10 @@ template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Con
         issue_gradients<ROLE>(c, step > 1);
         if (uses_ds(ROLE)) {
             // S takes the registers of P and dS.
-            issue_scores<USES_DS>(c);
+            issue_scores<ROLE, 1>(c);
             await_gradients<ROLE, 1>(c);
         }
-        if (!is_handed_s(ROLE)) issue_scores<0>(c);
+        if (!is_handed_s(ROLE)) issue_scores<ROLE, 0>(c);
         ping_pong_signal_other(c->warpgroup);
         if (!uses_ds(ROLE)) await_gradients<ROLE, 1>(c);
         softmax_backward_step<ROLE>(params, c);

@@ -135,24 +135,19 @@ DEVICE float finish_result(const attention_problem *p, RowResult to, float row_m
     return result.norm * p->out_scale;
 }
 
-// Stores o times `norm` as the columns of `row` from `first` on.
-DEVICE void store_columns(const attention_problem *p, char *row, int first, const Columns &o,
-                          float norm, ak_dtype dtype) {
+// `total` has the columns from `first` on.
+DEVICE void store_result(const attention_problem *p, RowResult to, const Partial &total,
+                         ak_dtype dtype, int first = 0) {
+    const float norm = finish_result(p, to, total.row_max, total.sum, lane_id() == 0);
     const int column = first + lane_id() * LANE_COLUMNS;
-    char *out = row + column * p->out.column_stride;
+    char *out = to.out + column * p->out.column_stride;
     UNROLL
     for (int c = 0; c < LANE_COLUMNS; c++, out += p->out.column_stride) {
-        const float x = o.x[c] * norm;
+        const float x = total.o.x[c] * norm;
         if (dtype == AK_F32)
             store_if<4>(out, bits_of_float(x), column + c < p->v_head_size);
         else
             store_if<2>(out, dtype == AK_F16 ? f16_of_float(x) : bf16_of_float(x),
                         column + c < p->v_head_size);
     }
-}
-
-DEVICE void store_result(const attention_problem *p, RowResult to, const Partial &total,
-                         ak_dtype dtype, int first_column = 0) {
-    const float norm = finish_result(p, to, total.row_max, total.sum, lane_id() == 0);
-    store_columns(p, to.out, first_column, total.o, norm, dtype);
 }

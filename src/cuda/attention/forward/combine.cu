@@ -1,23 +1,14 @@
 // Combines the partials of split-KV. A thread takes four columns of a row, from every split at
-// once.
+// once. The rows of the grid share the samples.
 #include "cuda/attention/forward/combine.h"
 
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/ptx/common.cuh"
 
-KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
-    unsigned sample = blockIdx.x * COMBINE_THREADS + threadIdx.x;
-    const int column = take_digit(&sample, params.columns / 4) * 4;
-    const int head = take_digit(&sample, params.heads), row = take_digit(&sample, params.rows);
-    pdl_launch_and_wait();
-    if (sample >= params.samples) return;
-    const int count = params.key_end.data
-                          ? fixed_splits_of(integer_at(&params.key_end, sample), params.count)
-                          : params.count;
-
+DEVICE void combine(const combine_params &params, int count, int sample, int head, int row, int column) {
     const float4 *outs = (const float4 *)view_at(&params.partials.out, sample, head, row, column);
-    const float *log_sums = (const float *)view_at(&params.partials.lse, sample, head, row, 0);
-    const float *maxima = (const float *)view_at(&params.row_max, sample, head, row, 0);
+    const float *log_sums = (const float *)view_at(&params.partials.log_sum, sample, head, row, 0);
+    const float *maxima = (const float *)view_at(&params.partials.row_max, sample, head, row, 0);
     const int64_t out_step = params.rows * params.partials.out.row_stride / sizeof *outs;
     float4 out[MAX_SPLITS];
     float log_sum[MAX_SPLITS], row_max[MAX_SPLITS], top = LOWEST_MAX;
@@ -51,4 +42,18 @@ KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
         *(uint2 *)to = {pack_halves(total.x, total.y), pack_halves(total.z, total.w)};
     if (column == 0 && has(&params.combined.lse))
         *(float *)view_at(&params.combined.lse, sample, head, row, 0) = whole.lse;
+}
+
+KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
+    unsigned row = blockIdx.x * COMBINE_THREADS + threadIdx.x;
+    const int column = take_digit(&row, params.columns / 4) * 4;
+    const int head = take_digit(&row, params.heads);
+    pdl_launch_and_wait();
+    NO_UNROLL
+    for (int sample = blockIdx.y; sample < params.samples && row < params.rows; sample += gridDim.y) {
+        const int count = params.key_end.data
+                              ? fixed_splits_of(integer_at(&params.key_end, sample), params.count)
+                              : params.count;
+        if (count > 1) combine(params, count, sample, head, row, column);
+    }
 }

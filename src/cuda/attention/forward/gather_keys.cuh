@@ -85,7 +85,7 @@ DEVICE void copy_keys(const Params *params, int which, int half, const ForwardTi
     for (; item != end; item++) {
         uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
         uint32_t to =
-            smem_address(smem.kv[which][item % KV_STAGES][0][first_row]) + landing_offset(lane);
+            smem_address(kv_stage(which, item % KV_STAGES)[0][first_row]) + landing_offset(lane);
         NO_UNROLL
         for (int run = 0; run < RUNS; run++, to += 32 * SLAB_ROW_BYTES) {
             const key_place at = next;

@@ -58,7 +58,7 @@ DEVICE void load_masked_block(const Params *params, row_run run, const int *keys
     for (int slab = 0; slab < slabs_for(columns_of(WHICH)); slab++) {
         UNROLL
         for (int i = 0; i < BLOCK_CELLS; i++)
-            tma_load(smem.kv[WHICH][item % KV_STAGES][slab][CELL * i],
+            tma_load(kv_stage(WHICH, item % KV_STAGES)[slab][CELL * i],
                      WHICH == K ? &params->k : &params->v, run, keys[i], slab, full, READ_AGAIN);
     }
 }

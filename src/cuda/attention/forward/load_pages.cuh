@@ -31,7 +31,7 @@ DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, un
             const unsigned row = lane_keys - first;
             UNROLL
             for (int slab = 0; slab < slabs && row < BLOCK_KEYS; slab++)
-                tma_load(smem.kv[which][item % KV_STAGES][first_slab + slab][row],
+                tma_load(kv_stage(which, item % KV_STAGES)[first_slab + slab][row],
                          which == K ? &params->k : &params->v, run, 0, slab, full, READ_AGAIN);
             __syncwarp();
         }

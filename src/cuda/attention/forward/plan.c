@@ -2,33 +2,33 @@
 
 #include "cuda/attention/cost.h"
 
-/* Points the results at split-KV partials in the workspace, which combine.cu reads. */
-static void reserve_partials(int num_splits, ak_call *call, forward_plan *plan) {
-    attention_problem *p = &plan->problem;
-    const partial_result combined = {p->out, p->lse};
+static combine_params plan_combine(int num_splits, ak_call *call, const forward_plan *plan) {
+    const attention_problem *p = &plan->problem;
     const int rows = num_splits * p->queries.rows;
-    p->out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
-    p->lse = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    p->row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
-    plan->combine =
-        (combine_params){.partials = {p->out, p->lse},
-                         .combined = combined,
-                         .row_max = p->row_max,
-                         .unit = has_scaled_scores(plan->main.kernel->score_mods) ? 1 : p->scale,
-                         .count = num_splits,
-                         .samples = p->samples,
-                         .heads = p->heads,
-                         .rows = p->queries.rows,
-                         .columns = p->v_head_size};
+    split_partials partials;
+    partials.out = ak_reserve_rows(AK_F32, p->samples, p->heads, rows, p->v_head_size, call);
+    partials.log_sum = ak_reserve_row_stats(p->samples, p->heads, rows, call);
+    partials.row_max = ak_reserve_row_stats(p->samples, p->heads, rows, call);
+    return (combine_params){.partials = partials,
+                            .combined = {p->out, p->lse},
+                            .unit = has_scaled_scores(plan->main.kernel->score_mods) ? 1 : p->scale,
+                            .count = num_splits,
+                            .samples = p->samples,
+                            .heads = p->heads,
+                            .rows = p->queries.rows,
+                            .columns = p->v_head_size};
 }
 
+/* A few waves of CTAs are enough, and find quickly if no sample has partials. */
 static ak_status launch_combine(const ak_context *context, const combine_params *combine) {
-    const int64_t threads =
-        (int64_t)combine->samples * combine->heads * combine->rows * combine->columns / 4;
+    enum { ENOUGH_CTAS = 2048 };
+    const int64_t threads = (int64_t)combine->heads * combine->rows * combine->columns / 4;
+    const int64_t ctas = divide_up(threads, COMBINE_THREADS);
     const launch l = {.kernel = kernel_for_dtype(JOB_COMBINE, combine->combined.out.dtype),
-                      .ctas = divide_up(threads, COMBINE_THREADS),
+                      .ctas = ctas,
                       .threads = COMBINE_THREADS,
-                      .pdl = true};
+                      .pdl = true,
+                      .num_splits = clamp_int(ENOUGH_CTAS / max_i64(ctas, 1), 1, max_int(combine->samples, 1))};
     return ak_launch(context, &l, combine);
 }
 
@@ -44,16 +44,15 @@ ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int reside
     const bool fixed = r->features & FEATURE_ANY_CAPACITY;
     int num_splits = fixed ? ak_most_fixed_splits(p, t.tile_rows, resident)
                            : ak_count_kv_splits(p, t.tile_rows, resident);
-    const bool splits = num_splits > 1;
     /* The capacity only rules out counts that no sample reaches, and so changes no bit. */
     if (fixed) num_splits = fixed_splits_of(p->keys.rows, num_splits);
     plan->main.num_splits = fixed && t.assignment == PERSISTENT
                                 ? count_grid_rows(p, t.tile_rows, resident, num_splits)
                                 : num_splits;
-    if (splits) reserve_partials(num_splits, call, plan);
+    if (num_splits > 1) plan->combine = plan_combine(num_splits, call, plan);
     if (plan->main.num_splits > 1) t.assignment = CTA_PER_TILE;
     TRY(ak_plan_tiles(p, &t, call, &plan->scheduler));
-    if (fixed && splits) {
+    if (fixed && num_splits > 1) {
         plan->scheduler.fixed_splits = num_splits;
         plan->combine.key_end = p->key_end;
     }
@@ -67,6 +66,6 @@ ak_status ak_run_forward(const ak_context *context, void *data) {
     TRY(ak_list_tiles(context, &plan->problem, OP_ATTENTION, &plan->scheduler, 1));
     if (plan->for_long) TRY(ak_run_forward(context, plan->for_long));
     TRY(plan->row->forward.launch(context, plan));
-    if (has(&plan->problem.row_max)) TRY(launch_combine(context, &plan->combine));
+    if (plan->combine.count > 1) TRY(launch_combine(context, &plan->combine));
     return ak_copy_repacked(context, &plan->inputs.repacked, WRITTEN);
 }

@@ -15,8 +15,8 @@ struct forward_plan {
     input_plan inputs;
     tile_scheduler scheduler; /* has the call's fault record, even if it has no tiles */
     forward_plan *for_long;   /* takes the long sequences, on this plan's inputs; optional */
+    combine_params combine;   /* if its count is over 1 */
     union {
-        combine_params combine; /* under split-KV */
         decode_params decode;   /* of the decode kernel */
         serve_plan serve;
     };
@@ -30,6 +30,7 @@ static inline void start_forward_plan(kernel_choice choice, const attention_prob
     plan->main = (launch){.kernel = choice.variant};
     plan->scheduler = (tile_scheduler){0};
     plan->for_long = NULL;
+    plan->combine.count = 0;
     clear_input_plan(&plan->inputs);
 }
 

@@ -74,7 +74,7 @@ CONSTEXPR uint32_t instruction(int columns, Direction b) {
 
 DEVICE void issue_qk(int subtile, uint32_t s, unsigned tiles, unsigned item) {
     const auto q = operand<ALONG_COLUMNS>(smem.q[tiles % Q_STAGES], SM100_PART_ROWS * subtile);
-    const auto k = operand<ALONG_COLUMNS>(smem.kv[K][item % KV_STAGES]);
+    const auto k = operand<ALONG_COLUMNS>(kv_stage(K, item % KV_STAGES));
     UNROLL
     for (int i = 0; i < HEAD_SIZE / 16; i++)
         tcgen05_mma(s, descriptor<ALONG_COLUMNS>(q, i), descriptor<ALONG_COLUMNS>(k, i),
@@ -82,7 +82,7 @@ DEVICE void issue_qk(int subtile, uint32_t s, unsigned tiles, unsigned item) {
 }
 
 DEVICE void issue_pv(uint32_t p, unsigned item, bool accumulate) {
-    const auto v = operand<DOWN_ROWS>(smem.kv[V][item % KV_STAGES]);
+    const auto v = operand<DOWN_ROWS>(kv_stage(V, item % KV_STAGES));
     UNROLL
     for (int i = 0; i < BLOCK_KEYS / 16; i++)
         tcgen05_mma(p + O_COLUMN, p + 8 * i, descriptor<DOWN_ROWS>(v, i),
@@ -185,7 +185,7 @@ DEVICE void softmax_m_tile(const Params *params, Consumer *c, int m_tile, int j,
 DEVICE void epilogue(const Params *params, Consumer *c) {
     float norm[M_TILES][2] = {};
     UNROLL
-    for (int m_tile = 0; m_tile < M_TILES && !is_split_kv(&params->problem); m_tile++)
+    for (int m_tile = 0; m_tile < M_TILES && c->tile->split == UNSPLIT; m_tile++)
         finish_rows(coord_of(params, c, m_tile, 0), c->row_max[m_tile], c->sum[m_tile],
                     norm[m_tile]);
     consumer_wait(&smem.kv_pipeline[K], c->item);
@@ -198,10 +198,10 @@ DEVICE void epilogue(const Params *params, Consumer *c) {
         const int row = c->row + WARP_ROWS * m_tile;
         float o[HEAD_SIZE / 2];
         load_m_tile<HEAD_SIZE>(o, m_tile_address(c, m_tile) + O_COLUMN);
-        if (is_split_kv(&params->problem))
-            store_partial(coord_of(params, c, m_tile, 0), c->row_max[m_tile], c->sum[m_tile], o);
+        if (c->tile->split != UNSPLIT)
+            store_partial(coord_of(params, c, m_tile, 0), &params->partials, c->tile->split, c->row_max[m_tile], c->sum[m_tile], o);
         else
-            store_m_tile<HEAD_SIZE>(o, norm[m_tile], smem.kv[c->subtile][c->item % KV_STAGES],
+            store_m_tile<HEAD_SIZE>(o, norm[m_tile], kv_stage(c->subtile, c->item % KV_STAGES),
                                     row % SM100_PART_ROWS, &params->out, &c->tile->out, row);
         __syncwarp();
     }

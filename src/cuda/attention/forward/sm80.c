@@ -27,7 +27,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
-    return ak_launch(context, &plan->main, &(sm80_forward_params){plan->problem, plan->scheduler});
+    return ak_launch(context, &plan->main, &(sm80_forward_params){plan->problem, plan->scheduler, plan->combine.partials});
 }
 
 const attention_kernel ak_sm80_forward = {

@@ -29,7 +29,7 @@ struct Shared {
     Row q[TILE_ROWS], k[BLOCK_KEYS], v[BLOCK_KEYS];
     tile t;
     range queries, seen;
-    int q_start, kv_head;
+    int split, kv_head;
 };
 static_assert(sizeof(Shared) <= SHAPE.smem_bytes && SHAPE.smem_bytes <= SM80_SMEM_LIMIT);
 extern __shared__ __align__(128) char dynamic_smem[];
@@ -40,8 +40,7 @@ DEVICE void describe_tile(const sm80_forward_params *params) {
     smem.queries = {};
     if (!find_tile(&params->problem, &params->scheduler, blockIdx.x, &t)) return;
     if (blockIdx.y >= count_splits(&params->scheduler, &t.seq)) return;
-    smem.q_start = t.seq.q_start;
-    t.seq = split_of(&params->scheduler, t.seq, blockIdx.y);
+    smem.split = take_split(&params->scheduler, &t.seq, blockIdx.y);
     smem.t = t;
     smem.queries = tile_rows(&params->scheduler, &t);
     smem.seen = keys_seen_by_any(&t.seq, smem.queries.begin, smem.queries.end);
@@ -61,13 +60,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     const auto next_block = [&](int key) {
         return skip_hidden_blocks<BLOCK_KEYS>(p, seq, t.head, queries, key, seen.end);
     };
-    const auto query_rows = [&](const view *v, int start, int query, int columns) {
-        return rows_at(v, seq->sample, t.head, start + query, queries.end - query, columns);
+    const auto query_rows = [&](const view *v, int query, int columns) {
+        return rows_at(v, seq->sample, t.head, seq->q_start + query, queries.end - query, columns);
     };
     const int out_column = own_slice() * HEAD_SIZE;
     int column = 0; // of Q and K
     const auto load_q = [&] {
-        const Rows rows = query_rows(&p->q, smem.q_start, queries.begin, p->head_size);
+        const Rows rows = query_rows(&p->q, queries.begin, p->head_size);
         load_rows<THREADS>(smem.q, from_column(rows, column));
     };
     const auto load_k = [&](int key) {
@@ -125,13 +124,13 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
     for (int m = 0; m < M_TILES; m++) {
         const int query = first_query + WARP_ROWS * m;
         const FragmentCoord at = fragment_coord(p, seq, t.head, query, 0);
-        if (is_split_kv(p)) {
-            store_partial(at, rows[m].row_max, rows[m].sum, o[m], out_column);
+        if (smem.split != UNSPLIT) {
+            store_partial(at, &params.partials, smem.split, rows[m].row_max, rows[m].sum, o[m], out_column);
             continue;
         }
         float norm[2];
         finish_rows(at, rows[m].row_max, rows[m].sum, norm);
         store_sum(o[m], norm, smem.q + own + WARP_ROWS * m,
-                  from_column(query_rows(&p->out, seq->q_start, query, p->v_head_size), out_column));
+                  from_column(query_rows(&p->out, query, p->v_head_size), out_column));
     }
 }

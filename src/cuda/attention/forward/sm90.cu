@@ -24,7 +24,7 @@
 
 constexpr sm90_forward_shape SHAPE =
     SLICED ? sm90_sliced_forward_shape(V_HEAD_SIZE)
-           : sm90_forward_shape_for(max_int(QK_HEAD_SIZE, V_HEAD_SIZE), SCORE_MODS, PREPARED_MASKS,
+           : sm90_forward_shape_for(QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, PREPARED_MASKS,
                                     KEY_LOADS);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 &&
                                 !SCALED_SCORES && KEY_LOADS != WIDENED;
@@ -80,7 +80,7 @@ template <int KEYS> DEVICE int first_cell(const Consumer *c) {
 template <int KEYS> DEVICE void issue_qk(Consumer *c) {
     const auto q = operand<ALONG_COLUMNS>(smem.q[c->tiles % Q_STAGES], 64 * c->warpgroup);
     const auto k =
-        operand<ALONG_COLUMNS>(smem.kv[K][c->item % KV_STAGES], CELL * first_cell<KEYS>(c));
+        operand<ALONG_COLUMNS>(kv_stage(K, c->item % KV_STAGES), CELL * first_cell<KEYS>(c));
     issue_row_products<KEYS, QK_HEAD_SIZE, Q_IN_REGISTERS * STEPS>(c->s, q, k, c->q);
 }
 
@@ -92,7 +92,7 @@ template <int KEYS> DEVICE void issue_pv(Consumer *c) {
     UNROLL
     for (int column = 0; column < V_HEAD_SIZE; column += WIDTH)
         issue_weighted_rows<KEYS, WIDTH>(
-            c->o + column / 2, c->p, smem.kv[V][(c->item - 1) % KV_STAGES] + column / SLAB_COLUMNS,
+            c->o + column / 2, c->p, kv_stage(V, (c->item - 1) % KV_STAGES) + column / SLAB_COLUMNS,
             c->o_started, CELL * first_cell<KEYS>(c));
     wgmma_commit();
     c->o_started = true;
@@ -161,13 +161,6 @@ DEVICE void finish_biased_scores(const Params *params, Consumer *c) {
                          masks_end(c->block, KEYS));
 }
 
-template <int KEYS> DEVICE void add_other_slice(Consumer *c) {
-    const int warp = consumer_warp();
-    await_twin(&smem.trades, warp, c->trades);
-    send_products<KEYS / 2>(&smem, &smem.trades, warp, 0, c->s);
-    add_twin_products<KEYS / 2>(&smem, &smem.trades, warp, c->trades++, {c->s});
-}
-
 // Leaves the block's finished scores in s.
 template <int KEYS, int PENDING, Masking MASKING = MAY_MASK>
 DEVICE void await_scores(const Params *params, Consumer *c) {
@@ -177,7 +170,7 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-    if (SLICED) add_other_slice<KEYS>(c);
+    trade_products<KEYS / 2>(&smem, &smem.trades, consumer_warp(), c->trades++, {c->s});
     if (SCORE_MODS == ONLY_BIAS) {
         finish_biased_scores<KEYS, MASKING>(params, c);
     } else if (MASKING == UNMASKED) {
@@ -302,7 +295,7 @@ DEVICE void mainloop_block(const Params *params, Consumer *c) {
 DEVICE void store_rows(const Params *params, const Consumer *c, const float *norm) {
     enum { WARPS_PER_STAGE = 2 * CONSUMERS };
     const int warp = uniform(consumer_warp()), row = warp % WARPS_PER_STAGE * WARP_ROWS;
-    auto *buffer = smem.kv[warp / WARPS_PER_STAGE][c->item % KV_STAGES];
+    auto *buffer = kv_stage(warp / WARPS_PER_STAGE, c->item % KV_STAGES);
     if (!narrows_queries(params))
         return store_m_tile<V_HEAD_SIZE>(c->o, norm, buffer, row, &params->out, &tile_of(c)->out,
                                          warp * WARP_ROWS);
@@ -322,14 +315,15 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
         if (KEY_LOADS == WIDENED) at.p = &(scaled = with_value_scale(*at.p, at.head));
         return at;
     };
-    if (!is_split_kv(&params->problem)) finish_rows(result_coord(), row_max, c->sum, norm);
+    const bool is_final = uniform(tile_of(c)->split) == UNSPLIT;
+    if (is_final) finish_rows(result_coord(), row_max, c->sum, norm);
     await_pv(c);
     consumer_wait(&smem.kv_pipeline[K], c->item);
     consumer_wait(&smem.kv_pipeline[V], c->item);
-    if (is_split_kv(&params->problem))
-        store_partial(result_coord(), row_max, c->sum, c->o, slice_column());
-    else
+    if (is_final)
         store_rows(params, c, norm);
+    else
+        store_partial(result_coord(), &params->partials, tile_of(c)->split, row_max, c->sum, c->o, slice_column());
     c->item++;
     c->tiles++;
 }

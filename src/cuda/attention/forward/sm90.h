@@ -6,6 +6,7 @@
 #include "core/cache.h"
 #include "cuda/attention/tile_bias.h"
 #include "cuda/attention/tile_scheduler.h"
+#include "cuda/lib/epilogue.h"
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
 
@@ -36,7 +37,7 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
-CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mods, bool masked,
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_size, int score_mods, bool masked,
                                                     int key_loads) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
      * score mods need its registers, as does gathering keys, and a prepared mask's tile is a
@@ -44,7 +45,7 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
     const bool heavy =
         score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked || key_loads != BY_TMA;
     const int consumers = head_size <= 64 && !heavy ? 3 : 2;
-    const int block_keys = head_size <= 128   ? 128
+    const int block_keys = v_head_size <= 128   ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
                            : heavy            ? 64
                                               : 80;
@@ -54,9 +55,11 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int score_mod
     const int kv_stages = (head_size <= 64 ? 4 : head_size <= 128 ? 3 : 2) - stages_bias;
     sm90_forward_shape shape =
         pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
+    shape.smem_bytes -= kv_stages * block_keys * (slabs_for(head_size) - slabs_for(v_head_size)) * SLAB_ROW_BYTES;
     if (stages_bias) shape.smem_bytes += shape.tile_rows * block_keys * 2 + 1024;
     if (key_loads != BY_TMA) shape.threads += 128;
-    if (key_loads == WIDENED && head_size <= 64) shape.smem_bytes += 1024; /* more key_scales */
+    /* More stages have more key_scales or cells. */
+    if ((key_loads == WIDENED || masked) && head_size <= 64) shape.smem_bytes += 1024;
     return shape;
 }
 
@@ -87,6 +90,7 @@ typedef struct {
     CUtensorMap q, k, v, out;
     attention_problem problem;
     tile_scheduler scheduler;
+    split_partials partials;
     float scale_log2;
     int box_keys;                 /* the rows of a box of k or v, or 0 */
     slot_strides slot_strides[2]; /* of k and v, if they are gathered */

@@ -41,6 +41,7 @@ struct ForwardTile {
     int first_key;
     int blocks; // 0 tells the consumers to stop
     row_run out;
+    int split; // or UNSPLIT
 };
 
 // Under a prepared mask a block is any one or two live cells, wherever their keys are.
@@ -65,8 +66,10 @@ CONSTEXPR int block_bytes(int which) {
     return slabs_for(columns_of(which)) * BLOCK_KEYS * SLAB_ROW_BYTES;
 }
 
-// The stages of K and V are equally wide, since either must hold half of the output.
-typedef Matrix<BLOCK_KEYS, max_int(QK_HEAD_SIZE, V_HEAD_SIZE)> KvBlock;
+// A stage of either holds half of the output.
+static_assert(QK_HEAD_SIZE >= V_HEAD_SIZE);
+typedef char KvSlab[BLOCK_KEYS][SLAB_ROW_BYTES];
+
 // Each consumer warp stages the bias of its own rows: see stage_bias.cuh.
 template <bool STAGES_BIAS> struct BiasStages {};
 template <> struct BiasStages<true> {
@@ -77,7 +80,7 @@ template <> struct BiasStages<true> {
 
 struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS>, Inboxes<SLICED ? BLOCK_KEYS / 2 : 0> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
-    KvBlock kv[2][KV_STAGES];
+    KvSlab kv[KV_STAGES * (slabs_for(QK_HEAD_SIZE) + slabs_for(V_HEAD_SIZE))];
     ForwardTile tiles[TILE_STAGES];
     // Hopper's consumers have no registers for theirs.
     float2 row_max[128 * CONSUMERS / ROW_MAX_SHARERS];
@@ -102,6 +105,12 @@ static_assert(TILE_ROWS / 2 <= BLOCK_KEYS, "half of the output fits one stage");
 
 extern __shared__ __align__(1024) char dynamic_smem[];
 #define smem (*(Shared *)dynamic_smem)
+
+DEVICE KvSlab *kv_stage(int which, int stage) {
+    typedef Matrix<BLOCK_KEYS, QK_HEAD_SIZE> Stages[KV_STAGES];
+    return ((Stages *)smem.kv)[which][stage] -
+           which * stage * (slabs_for(QK_HEAD_SIZE) - slabs_for(V_HEAD_SIZE));
+}
 
 // Whether TMA loads K and V, or their codes. The bf16 variants get codes only with scales by slot.
 DEVICE bool has_boxes(const Params *params) {
@@ -164,7 +173,7 @@ DEVICE void load_block(const CUtensorMap *map, unsigned n, row_run rows, int blo
     typedef Matrix<BLOCK_KEYS, columns_of(WHICH)> Used;
     uint64_t *full = producer_acquire(&smem.kv_pipeline[WHICH], n);
     mbarrier_arrive_expect_tx(full, sizeof(Used));
-    load_matrix(*(Used *)smem.kv[WHICH][n % KV_STAGES], map, rows, block * BLOCK_KEYS, full,
+    load_matrix(*(Used *)kv_stage(WHICH, n % KV_STAGES), map, rows, block * BLOCK_KEYS, full,
                 READ_AGAIN);
 }
 
@@ -178,7 +187,8 @@ DEVICE void lend_stage(int which, unsigned n) {
 DEVICE int load_tile(const Params *params, const tile *found, unsigned split, unsigned tiles,
                      unsigned item) {
     const attention_problem *p = &params->problem;
-    const sequence own = split_of(&params->scheduler, found->seq, split), *s = &own;
+    sequence own = found->seq, *s = &own;
+    const int number = take_split(&params->scheduler, s, split);
     const range queries = tile_rows(&params->scheduler, found);
     range keys = keys_to_visit(s, queries);
     if (has_boxes(params) && has_page_ends(&p->cache))
@@ -187,7 +197,7 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned split, un
 
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
     *t = {*s,         found->head, queries.begin,
-          keys.begin, blocks,      query_run(&p->out, s, found->head, queries)};
+          keys.begin, blocks, query_run(&p->out, s, found->head, queries), number};
     if (SCALED_SCORES && is_empty(keys)) forget_keys(&t->seq);
     if (PREPARED_MASKS)
         t->blocks = start_cells(p, t, keys, &smem.masked_tiles[tiles % TILE_STAGES]);

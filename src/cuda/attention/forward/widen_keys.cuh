@@ -85,7 +85,7 @@ DEVICE void widen_boxes(const Params *params, int which, int half, const Forward
         if (which == K && half == 0) smem.key_scales[stage][0] = scale;
         NO_UNROLL
         for (int run = RUNS * half; run < RUNS * (half + 1); run++) {
-            const uint32_t first = smem_address(smem.kv[which][stage][0][32 * run]);
+            const uint32_t first = smem_address(kv_stage(which, stage)[0][32 * run]);
             p->k.dtype == AK_I8 ? widen_rows<AK_I8, false>(first, 1)
                                 : widen_rows<AK_E4M3, false>(first, 1);
         }
@@ -104,7 +104,7 @@ DEVICE void widen_keys(const Params *params, int which, int half, const ForwardT
     const char *scales = view_at(&scale->view, p->cache.table.data ? 0 : t->seq.sample,
                                  (unsigned)t->head / p->group, 0, 0);
     const auto run_start = [&](unsigned n, int run) {
-        return smem_address(smem.kv[which][n % KV_STAGES][0][first_row + 32 * run]);
+        return smem_address(kv_stage(which, n % KV_STAGES)[0][first_row + 32 * run]);
     };
     int key = t->first_key + first_row + key_of_lane(fresh_lane_id());
     key_place next[RUNS];

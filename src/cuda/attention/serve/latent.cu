@@ -24,7 +24,6 @@ enum {
     HELD_STEPS = 20, // of the queries, for which the scores have registers
     LATENT_SLABS = slabs_for(LATENT_COLUMNS),
     Q_BLOCKS = LATENT_ROWS / BLOCK_KEYS,
-    WARP_KEYS = BLOCK_KEYS / 4, // that each warp gathers
     OWN_SLICES = SERVE_SLICES / 2,
     STAGES = 5,
     TASK_STAGES = 8, // more tasks than the pipeline holds
@@ -33,9 +32,9 @@ enum {
     SCORE_REGISTERS = 512 - GATHER_REGISTERS - 2 * VALUE_REGISTERS,
 };
 
-// Of a warp's keys of a block.
-struct KeyFlags {
-    uint8_t missing[4], bad_entry[4];
+struct __align__(8) BlockFlags {
+    unsigned missing; // a bit for each key
+    unsigned bad_entry;
 };
 
 struct Shared {
@@ -43,7 +42,7 @@ struct Shared {
     Matrix<LATENT_ROWS, 16 * (STEPS - HELD_STEPS)> q; // their other steps
     Matrix<LATENT_ROWS, 2 * BLOCK_KEYS> weights; // two stages, side by side
     float2 factors[2][LATENT_ROWS / 2];          // of a thread's two rows: rescale, or at last norm
-    __align__(8) KeyFlags flags[STAGES];
+    BlockFlags flags[STAGES];
     RowPlans<WARP_ROWS> plans[4];
     Task tasks[TASK_STAGES]; // one with no rows ends the kernel
     Pipeline<STAGES> block_pipeline;
@@ -61,88 +60,99 @@ DEVICE int count_blocks(const Task &t) {
 
 // ---- Gather ----
 
-// Lane i % 8 says where the warp's row i is, as (sample or page, head, row). Eight lanes copy each.
+// By one warp. Lane i says where row i is, as (sample or page, head, row). Eight lanes copy each.
 DEVICE void copy_block(unsigned item, const view *latent, const view *rotary, int sample, int head,
                        int row, bool bad_entry) {
-    const int warp = warp_in_group(), lane = lane_id() % 8;
-    const unsigned missing = __ballot_sync(ALL_LANES, sample < 0);
-    bad_entry = __any_sync(ALL_LANES, bad_entry);
+    const BlockFlags flags = {__ballot_sync(ALL_LANES, sample < 0), __ballot_sync(ALL_LANES, bad_entry)};
+    const uint64_t starts[] = {(uint64_t)view_at(latent, sample, head, row, 0),
+                               (uint64_t)view_at(rotary, sample, head, row, 0)};
+    const int lane = lane_id() % 8;
     uint64_t *full = producer_acquire(&smem.block_pipeline, item);
-    UNROLL
-    for (int i = 0; i < WARP_KEYS; i += 4) {
+#pragma unroll 2
+    for (int i = 0; i < BLOCK_KEYS; i += 4) {
         const int own = i + lane_id() / 8;
-        const auto start_of = [&](const view *v) {
-            const uint64_t start = (uint64_t)view_at(v, sample, head, row, 0);
-            return (const char *)__shfl_sync(ALL_LANES, start, own) + lane * VECTOR_BYTES;
-        };
-        char *to = smem.blocks[item % STAGES][0][WARP_KEYS * warp + own] + (lane ^ own) * VECTOR_BYTES;
-        const char *from = start_of(latent);
-        const bool exists = !(missing >> own & 1);
+        const char *from[2];
         UNROLL
-        for (int slab = 0; slab < LATENT_SLABS; slab++)
-            cp_async(to + slab * sizeof smem.blocks[0][0], from + slab * SLAB_ROW_BYTES, exists);
-        cp_async(to + LATENT_SLABS * sizeof smem.blocks[0][0], start_of(rotary), exists);
+        for (int j = 0; j < 2; j++)
+            from[j] = (const char *)__shfl_sync(ALL_LANES, starts[j], own) + lane * VECTOR_BYTES;
+        char *to = smem.blocks[item % STAGES][0][own] + (lane ^ own % 8) * VECTOR_BYTES;
+        UNROLL
+        for (int slab = 0; slab <= LATENT_SLABS; slab++)
+            cp_async(to + slab * sizeof smem.blocks[0][0],
+                     slab < LATENT_SLABS ? from[0] + slab * SLAB_ROW_BYTES : from[1],
+                     !(flags.missing >> own & 1));
     }
     cp_async_hold(full);
     __syncwarp();
     if (elect_one()) {
-        smem.flags[item % STAGES].missing[warp] = missing;
-        smem.flags[item % STAGES].bad_entry[warp] = bad_entry;
+        smem.flags[item % STAGES] = flags;
         mbarrier_arrive(full);
     }
 }
 
+// Keeps the memory busy while the kernel before ends.
+DEVICE void prefetch_key(const attention_problem *p, int kv_head, key_place at) {
+    if (at.page < 0) return;
+    UNROLL
+    for (int slab = 0; slab < LATENT_SLABS; slab++)
+        prefetch_to_l2(view_at(&p->v, at.page, kv_head, at.row, 0) + slab * SLAB_ROW_BYTES);
+    prefetch_to_l2(view_at(&p->k, at.page, kv_head, at.row, 0));
+}
+
+DEVICE void describe_task(const Params *params, unsigned n) {
+    const unsigned tasks = count_tasks(params);
+    const unsigned task = n ? draw_task(params, gridDim.x, tasks) : blockIdx.x;
+    smem.tasks[n % TASK_STAGES] = task < tasks ? task_at(params, task) : Task{};
+}
+
+// The four warps take the pipeline's items in turn, which hides each one's waits.
 DEVICE void gather(const Params *params) {
-    enum { PREFETCHED_KEYS = 4 * BLOCK_KEYS };
+    enum { ROUND_KEYS = 4 * BLOCK_KEYS };
     const attention_problem *p = &params->problem.attention;
-    const int own_row = WARP_KEYS * warp_in_group() + lane_id() % WARP_KEYS;
-    unsigned item = 0;
+    unsigned item = warp_in_group(), first = 0; // the warp's next, and the task's first
     NO_UNROLL
-    for (unsigned n = 0;; n++) {
+    for (unsigned n = 0; smem.tasks[n % TASK_STAGES].split.rows;) {
         const Task &t = smem.tasks[n % TASK_STAGES];
-        if (threadIdx.x == 0) {
-            const unsigned tasks = count_tasks(params);
-            const unsigned task = n ? draw_task(params, gridDim.x, tasks) : blockIdx.x;
-            smem.tasks[n % TASK_STAGES] = task < tasks ? task_at(params, task) : Task{};
-        }
-        bar_sync(1, 128);
-        if (!t.split.rows) break;
+        const bool has_queries = item - first < Q_BLOCKS;
         Walk w = start_walk(params, t);
-        int key = t.split.keys.begin + own_row;
+        int key = t.split.keys.begin + (item - first - Q_BLOCKS) % 4 * BLOCK_KEYS + lane_id();
         TableEntry entry = start_entry(w, key);
-        await_inputs(params);
-        NO_UNROLL
-        for (int row = own_row; row < LATENT_ROWS; row += BLOCK_KEYS) {
+        if (n == 0 && !(params->tune & 2)) prefetch_key(p, t.kv_head, locate(&w, key, entry));
+        if (has_queries) {
+            const int row = (item - first) * BLOCK_KEYS + lane_id();
             const RowPlace q = place_row(params, t, row);
-            copy_block(item++, &params->problem.qv, &p->q, row < t.split.rows ? q.at.sample : -1,
+            await_inputs(params);
+            copy_block(item, &params->problem.qv, &p->q, row < t.split.rows ? q.at.sample : -1,
                        q.head, q.at.row, false);
+            item += 4;
         }
+        await_inputs(params);
+        first += Q_BLOCKS + count_blocks(t);
         NO_UNROLL
-        for (const unsigned end = item + count_blocks(t); item != end; item++, key += BLOCK_KEYS) {
+        for (; (int)(first - item) > 0; item += 4, key += ROUND_KEYS) {
             const key_place at = locate(&w, key, entry);
-            entry = start_entry(w, key + BLOCK_KEYS);
-            if (key + PREFETCHED_KEYS < w.end && params->keys.entries.data)
-                prefetch_to_l1(entry_address(w, key + PREFETCHED_KEYS));
+            entry = start_entry(w, key + ROUND_KEYS);
             copy_block(item, &p->v, &p->k, at.page, t.kv_head, at.row, w.bad_entry);
         }
+        n++;
+        if (threadIdx.x == 0) describe_task(params, n);
+        bar_sync(1, 128);
     }
     await_inputs(params);
+    if (item != first) return;
     uint64_t *full = producer_acquire(&smem.block_pipeline, item);
     if (elect_one()) mbarrier_arrive(full);
 }
 
 // ---- Scores ----
 
-// Returns the stage's barrier, once the values are done with what was there.
-DEVICE uint64_t *pass_factors(unsigned step, float upper, float lower) {
-    uint64_t *full = producer_acquire(&smem.weight_pipeline, step);
-    smem.factors[step % 2][threadIdx.x % 128 / 4] = {upper, lower};
-    return full;
-}
+DEVICE float2 &factors_of(unsigned step) { return smem.factors[step % 2][fresh_thread_id() % 128 / 4]; }
 
-DEVICE void announce(uint64_t *full) {
+// Tells the values that the warp's part of a step is there.
+DEVICE void announce(unsigned step) {
+    fence_proxy_async();
     __syncwarp();
-    if (elect_one()) mbarrier_arrive(full);
+    if (elect_one()) mbarrier_arrive(&smem.weight_pipeline.full[step % 2]);
 }
 
 // Stores the rows' statistics, and tells the values how to store O.
@@ -164,7 +174,9 @@ DEVICE void finish_rows(const Params *params, const Task &t, const Softmax &soft
             store_partial_stats(partial_at(params, t.kv_head, slice, run.first + row * run.count),
                                 softmax.row_max[r], sum);
     }
-    announce(pass_factors(step, norm[0], norm[1]));
+    producer_acquire(&smem.weight_pipeline, step);
+    factors_of(step) = {norm[0], norm[1]};
+    announce(step);
 }
 
 DEVICE void plan_own_rows(const Params *params, const Task &t) {
@@ -172,6 +184,7 @@ DEVICE void plan_own_rows(const Params *params, const Task &t) {
     decode_step step = {};
     if (t.split.first_query >= 0) find_step(&params->problem, t.split.sample, &step);
     const RowPlace row = place_row(params, t, WARP_ROWS * warp + lane_id() % WARP_ROWS);
+    await_inputs(params);
     __syncwarp();
     plan_rows(params, t, row, &step.s, __ldcg(&params->schedule.samples[t.split.sample].key_end),
               &smem.plans[warp]);
@@ -200,10 +213,11 @@ DEVICE void make_scores(const Params *params) {
     unsigned item = 0, step = 0;
     NO_UNROLL
     for (unsigned n = 0;; n++) {
-        consumer_wait(&smem.block_pipeline, item);
+        if (n > 0) consumer_wait(&smem.block_pipeline, item);
         const Task &t = smem.tasks[n % TASK_STAGES];
-        if (!t.split.rows) return;
+        if (!t.split.rows) return await_inputs(params);
         plan_own_rows(params, t);
+        consumer_wait(&smem.block_pipeline, item);
         consumer_wait(&smem.block_pipeline, item + 1);
         uint32_t q[4 * HELD_STEPS];
         take_queries(item, q);
@@ -213,37 +227,41 @@ DEVICE void make_scores(const Params *params) {
 
         Softmax softmax = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
         bool bad_entry = false;
-        const int end = uniform(t.split.keys.end);
+        const int begin = uniform(t.split.keys.begin), end = uniform(t.split.keys.end);
+        const range plain = {uniform(smem.plans[warp].plain.begin), uniform(smem.plans[warp].plain.end)};
+        // Shared memory answers slowly beside wgmma, so none of it lies between S and its weights.
         NO_UNROLL
-        for (int key = uniform(t.split.keys.begin); key < end; key += BLOCK_KEYS, item++, step++) {
+        for (int key = begin; key < end; key += BLOCK_KEYS, item++, step++) {
             float s[1][SCORES];
             consumer_wait(&smem.block_pipeline, item);
+            const BlockFlags flags = smem.flags[item % STAGES];
             auto own = operand<ALONG_COLUMNS>(smem.q);
             own.low -= HELD_STEPS / 4 * sizeof smem.q[0] / 16;
+            if (key > begin && params->tune & 4) announce(step - 1);
             issue_row_products<BLOCK_KEYS, COLUMNS, HELD_STEPS>(
                 s[0], own, operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]), q);
             // Held back until now, P V fills the tensor cores during this block's softmax.
-            if (key > t.split.keys.begin) announce(&smem.weight_pipeline.full[(step - 1) % 2]);
-            const uint2 flags = *(const uint2 *)&smem.flags[item % STAGES];
-            bad_entry |= flags.y != 0;
+            if (key > begin && !(params->tune & 5)) announce(step - 1);
+            producer_acquire(&smem.weight_pipeline, step);
+            bad_entry |= flags.bad_entry != 0;
             wgmma_wait<0>();
             pin<SCORES>(s[0]);
+            if (key > begin && params->tune & 1) announce(step - 1);
+            consumer_release(&smem.block_pipeline, item);
             UNROLL
             for (int i = 0; i < SCORES; i++) s[0][i] = __fmul_rn(s[0][i], plain_scale(p));
-            finish_step_scores(p, &smem.plans[warp], key, flags.x, s);
-            consumer_release(&smem.block_pipeline, item);
+            finish_step_scores(p, &smem.plans[warp], plain, key, flags.missing, s);
             float rescale[] = {1, 1, 1, 1};
             online_softmax<SCORES, 4>(&softmax, LOG2_E, s[0], rescale);
-            pass_factors(step, rescale[0], rescale[2]);
+            factors_of(step) = {rescale[0], rescale[2]};
             const float ones[] = {1, 1};
             UNROLL
             for (int i = 0; i < BLOCK_KEYS / 16; i++)
                 write_fragment(lane_fragment(smem.weights, WARP_ROWS * warp, i,
                                              lane_fragment_offset() ^ step % 2 * 2 * BLOCK_KEYS),
                                s[0] + 8 * i, ones);
-            fence_proxy_async();
         }
-        if (!is_empty(t.split.keys)) announce(&smem.weight_pipeline.full[(step - 1) % 2]);
+        if (begin < end) announce(step - 1);
         if (bad_entry) record_bad_entry(params, t.split.sample);
         finish_rows(params, t, softmax, bad_entry || smem.plans[warp].invalid, step++);
     }
@@ -283,10 +301,11 @@ DEVICE void store_output(const Params *params, const Task &t, int half, float2 n
 
 DEVICE float2 await_factors(unsigned step) {
     consumer_wait(&smem.weight_pipeline, step);
-    return smem.factors[step % 2][fresh_thread_id() % 128 / 4];
+    return factors_of(step);
 }
 
 DEVICE void add_values(const Params *params, int half) {
+    await_inputs(params);
     unsigned item = 0, step = 0;
     NO_UNROLL
     for (unsigned n = 0;; n++) {
@@ -331,12 +350,14 @@ DEVICE void add_values(const Params *params, int half) {
 }
 
 KERNEL(LATENT_THREADS, 1)(const __grid_constant__ Params params) {
+    if (!starts_early(&params)) await_inputs(&params);
     if (threadIdx.x == 0) {
-        init_pipeline(&smem.block_pipeline, 4, 12);
+        describe_task(&params, 0);
+    } else if (threadIdx.x == 32) {
+        init_pipeline(&smem.block_pipeline, 1, 12);
         init_pipeline(&smem.weight_pipeline, 4, 8);
     }
     __syncthreads();
-    if (!starts_early(&params) || threadIdx.x >= 128) await_inputs(&params);
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
         setmaxnreg_dec<GATHER_REGISTERS>();

@@ -105,7 +105,6 @@ typedef struct {
     int filling_splits; /* as many as give every CTA a task */
     range split_keys;   /* the sizes to aim for */
     int most_splits;    /* of a turn's jobs, beyond one each, roughly; deterministic: of one */
-int tune;
 } schedule_params;
 
 /* The page table, or key_slots as a table of one key in each entry. */
@@ -127,6 +126,7 @@ typedef struct {
     bool k_in_vectors, v_in_vectors;
     bool beside;     /* the kernel before is the tiled forward, and need not be awaited */
     bool reuses;     /* an earlier call's schedule, which can be read without waiting */
+    bool teams_up; /* rows are few and have many partials, so a CTA of combine.cu takes each */
     bool blanks;     /* combine.cu writes the rows of no valid sample */
     float *partials; /* `head_partials` for each slice of each key head */
     int head_partials;

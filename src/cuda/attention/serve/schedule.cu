@@ -89,7 +89,7 @@ DEVICE SplitRule choose_split_rule(const Params *params, Job own, Job shared, fl
                        row_tiles(params, shared) * count_splits(params, shared, rule)) <=
                params->filling_splits;
     };
-    return filling <= size && !params->tiled_ctas && !(params->tune & 8) && !fits(nearest) && fits(down) ? down : nearest;
+    return filling <= size && !params->tiled_ctas && !fits(nearest) && fits(down) ? down : nearest;
 }
 
 // A job's splits, and their place among those of their size.

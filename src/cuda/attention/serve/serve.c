@@ -32,7 +32,7 @@ static const kernel *find_variant(const attention_request *r) {
     const bool sliced = is_served_in_slices(r->step);
     const int format = p->k.dtype == AK_E4M3 ? 1 : p->k.dtype == AK_I8 ? 2 : 0;
     const int size = sliced ? AK_MAX_HEAD_SIZE / SERVE_SLICES : widest_head(p);
-    return ak_find_kernel(suits_latent(r) && !env("P") ? JOB_SERVE_LATENT : jobs[sliced][format],
+    return ak_find_kernel(suits_latent(r) ? JOB_SERVE_LATENT : jobs[sliced][format],
                           format ? MATH_F16 : math_for(p->q.dtype, false), size, size, NO_MODS);
 }
 
@@ -90,14 +90,14 @@ static list_sizes bound_lists(const schedule_params *s, int threads) {
                         joined};
 }
 
-/* If every tile of rows can have an SM, whole CTAs halve the partials, or need none. */
+/* Whole CTAs halve the partials, or need none. But they must keep nearly all SMs busy in one wave. */
 static bool wants_whole_ctas(const attention_request *r, serve_shape shape) {
     const attention_problem *p = r->problem;
-    const int64_t tiles = divide_up((int64_t)p->queries.max_length * p->group, shape.tile_rows);
-    if (env("W")) return env("W") == 2;
-    return !p->deterministic && !r->routes &&
-           serve_smem_bytes(shape, shape.most_warps) < r->device->smem_bytes - 1024 &&
-           tiles <= r->device->sms / p->kv_heads / max_int(p->samples, 1);
+    const int sms = r->device->sms;
+    const double tiles = (double)divide_up((int64_t)p->queries.max_length * p->group, shape.tile_rows) * p->kv_heads * p->samples;
+    const double splits = floor(sms / fmax(tiles, 1));
+    return !p->deterministic && !r->routes && splits * tiles >= (splits > 1 ? 0.85 : 0.7) * sms &&
+           serve_smem_bytes(shape, shape.most_warps) < r->device->smem_bytes - 1024;
 }
 
 typedef struct {
@@ -158,7 +158,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .tile_cost = is_8_bit(p->k.dtype) ? 2.2F : 1.5F,
         .shares = shares,
         .filling_splits = filling,
-        .split_keys = shape.split_keys, .tune = env("T"),
+        .split_keys = shape.split_keys,
         .most_splits = p->deterministic ? max_int(FIXED_TASKS / p->kv_heads, 2) : MOST_WAVES * filling,
     };
     const list_sizes size = bound_lists(s, threads);
@@ -179,6 +179,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .keys = key_list_of(d),
         .tile_rows = shape.tile_rows,
         .slices = slices,
+        .teams_up = !p->deterministic && filling > 16L * p->samples,
         .k_in_vectors = is_k_in_vectors(p),
         .v_in_vectors = is_v_in_vectors(p),
         .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) * size.partials *
@@ -193,7 +194,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads * slices;
     serve->combine =
         (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
-                 clamp_int(divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
+                 clamp_int(serve->params.teams_up ? rows : divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
                  32 * SERVE_COMBINE_WARPS, .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }

@@ -157,6 +157,8 @@ DEVICE Cache cache_of(const WarpWalk &w, int side) {
 // Each tile is a group of copies, which is empty past the split's end.
 DEVICE void start_tile(const WarpWalk &w, int side, int stage, int key, LaneKey *own) {
     if (key >= w.end) return cp_async_commit();
+    if (WIDENS && !SLICED && w.params->tune & 16 && own->at.page >= 0)
+        prefetch_to_l2((char *)((uint64_t)view_at(cache_of(w, side).v, own->at.page, w.kv_head, own->at.row, 0) ^ 128));
     if (side == V || has_keys(w.params, w.warp))
         load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), cache_of(w, side),
                                                   w.kv_head, own->at);
@@ -248,7 +250,7 @@ template <int M_TILES> DEVICE void mainloop(WarpWalk *w, int rows, int key, Lane
         start_tile(*w, K, stage, next_key, next);
         if (has_keys(w->params, warp)) scale_products(*w, K, now, s);
         if constexpr (SLICED) add_slices(*w, stage, now, s);
-        finish_step_scores(p, &smem.plans, key, __ballot_sync(ALL_LANES, now.at.page < 0), s);
+        finish_step_scores(p, &smem.plans, smem.plans.plain, key, __ballot_sync(ALL_LANES, now.at.page < 0), s);
         UNROLL
         for (int m = 0; m < M_TILES; m++) online_softmax<SCORES>(&softmax[m], LOG2_E, s[m], o[m]);
         if (is_rare(WIDENS && scales->v.per_token)) {
@@ -285,8 +287,7 @@ DEVICE void prefetch_first_tiles(const WarpWalk &w, RowPlace row, key_place at) 
     const attention_problem *p = &w.params->problem.attention;
     prefetch_to_l2(view_at(&p->q, row.at.sample, row.head, row.at.row, w.warp % 2 * (p->head_size - 1)));
     UNROLL
-    for (int side = K; side <= V && at.page >= 0; side++) {
-        if (side == V && !WIDENS && !(w.params->tune & 2)) break;
+    for (int side = K; side <= (WIDENS ? V : K) && at.page >= 0; side++) {
         const Cache c = cache_of(w, side);
         const char *from = view_at(c.v, at.page, w.kv_head, at.row, 0) + c.offset;
         UNROLL
@@ -315,7 +316,7 @@ DEVICE bool attend(const Params *params, const Task &t, bool is_first) {
     for (int i = 0; i < STAGES; i++)
         own[i] = {locate(&w, lane_key(key + i * round_keys()), entries[i])};
     w.next = entries[STAGES];
-    if (is_first && !(params->tune & 1)) prefetch_first_tiles(w, row, own[0].at);
+    if (is_first) prefetch_first_tiles(w, row, own[0].at);
     await_inputs(params);
     // Small loads go ahead of the tiles', or they would queue behind all of them.
     const int main_side = has_qv(params) ? V : K;
@@ -339,45 +340,25 @@ DEVICE bool attend(const Params *params, const Task &t, bool is_first) {
     return w.bad_entry;
 }
 
-// A warp combines ROWS rows at once, since each is a long chain of waits. Rows past the last repeat
-// it. An invalid partial's sum is NaN, which spreads to the row's results.
-template <int ROWS> DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
+// An invalid partial's sum is NaN, which spreads to the row's results.
+DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
     const attention_problem *p = &params->problem.attention;
     const partial_run run = t.split.partials;
     const int warp = warp_id(), slice = slice_of(warp);
     if (SLICED && slice >= params->slices) return;
-    NO_UNROLL
-    for (int first = rank_of(warp); first < t.split.rows; first += ROWS * sharers()) {
-        const auto row = [&](int i) { return min_int(first + i * sharers(), t.split.rows - 1); };
-        Partial partials[ROWS];
-        UNROLL
-        for (int i = 0; i < ROWS; i++) {
-            partials[i] = empty_partial();
-            add_partials<SLICED ? 1 : MOST_WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
-                &partials[i], swizzled(smem.warps[slice].o, row(i), lane_id() * LANE_COLUMNS),
-                &smem.stats[row(i)][slice].x, sharers());
-            if (partials[i].sum == 0) partials[i].o = {}; // whatever its neighbours' values held
-            if (invalid) partials[i].sum = NAN;
-        }
-        if (run.count) {
-            UNROLL
-            for (int i = 0; i < ROWS; i++)
-                store_partial(partial_at(params, t.kv_head, slice, run.first + row(i) * run.count),
-                              partials[i]);
-            continue;
-        }
-        // Lane i finishes row i.
-        float row_max = partials[0].row_max, sum = partials[0].sum;
-        UNROLL
-        for (int i = 1; i < ROWS; i++)
-            if (lane_id() % ROWS == i) row_max = partials[i].row_max, sum = partials[i].sum;
-        const float norm = finish_result(p, smem.plans.rows[row(lane_id() % ROWS)].result, row_max,
-                                         sum, lane_id() < ROWS);
-        UNROLL
-        for (int i = 0; i < ROWS; i++)
-            store_columns(p, smem.plans.rows[row(i)].result.out, slice * HEAD_SIZE, partials[i].o,
-                          __shfl_sync(ALL_LANES, norm, i),
-                          WIDENS && p->out.dtype == AK_BF16 ? AK_BF16 : O_DTYPE);
+#pragma unroll 2
+    for (int row = rank_of(warp); row < t.split.rows; row += sharers()) {
+        Partial partial = empty_partial();
+        add_partials<SLICED ? 1 : MOST_WARPS, sizeof smem.warps[0] / sizeof(float), 2>(
+            &partial, swizzled(smem.warps[slice].o, row, lane_id() * LANE_COLUMNS),
+            &smem.stats[row][slice].x, sharers());
+        if (partial.sum == 0) partial.o = {}; // whatever the values that other rows see
+        if (invalid) partial.sum = NAN;
+        if (run.count)
+            store_partial(partial_at(params, t.kv_head, slice, run.first + row * run.count), partial);
+        else
+            store_result(p, smem.plans.rows[row].result, partial,
+                         WIDENS && p->out.dtype == AK_BF16 ? AK_BF16 : O_DTYPE, slice * HEAD_SIZE);
     }
 }
 
@@ -397,10 +378,7 @@ KERNEL(32 * LEAST_WARPS * SHAPE.ctas_per_sm, 1)(const __grid_constant__ Params p
         if (threadIdx.x == 0) task = draw_task(&params, dealt, tasks);
         const bool bad_entry = __syncthreads_or(own_bad_entry);
         if (bad_entry) record_bad_entry(&params, t.split.sample);
-        if (t.split.rows > sharers() && !(params.tune & 4))
-            epilogue<min_int(4, 16 / LANE_COLUMNS)>(&params, t, bad_entry || smem.plans.invalid);
-        else
-            epilogue<1>(&params, t, bad_entry || smem.plans.invalid);
+        epilogue(&params, t, bad_entry || smem.plans.invalid);
         if (threadIdx.x == 0) smem.task = task;
         __syncthreads();
         task = smem.task;

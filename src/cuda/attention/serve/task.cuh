@@ -106,10 +106,9 @@ DEVICE bool is_rare(bool condition) { return __builtin_expect(condition, 0); }
 // Finishes a warp's scores for some keys from `first_key` on, which have plain_scale already. Bit i
 // of `missing` is set if key i of those has no place in the cache.
 template <int M_TILES, int COUNT, int ROWS>
-DEVICE void finish_step_scores(const attention_problem *p, const RowPlans<ROWS> *plans,
+DEVICE void finish_step_scores(const attention_problem *p, const RowPlans<ROWS> *plans, range plain,
                                int first_key, unsigned missing, float (&s)[M_TILES][COUNT]) {
-    if (!is_rare(missing || first_key < plans->plain.begin ||
-                 first_key + 2 * COUNT > plans->plain.end))
+    if (!is_rare(missing || first_key < plain.begin || first_key + 2 * COUNT > plain.end))
         return;
     const int pair = lane_id() % 4 * 2;
     UNROLL
