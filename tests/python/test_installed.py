@@ -70,6 +70,22 @@ def test_masks(device, install, context, shape):
         assert_same(install, lambda: [sdpa(*tensors, mask)], {"attnkit": 1})
 
 
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+@pytest.mark.parametrize("shape", [(5, 9), (2, 4, 5, 9)])
+def test_a_mask_may_change_before_the_backward(device, install, shape, dropout):
+    tensors, seen = draw(device), torch.rand(5, 9, device=device) < 0.7
+
+    def attend(*x):
+        with torch.inference_mode():
+            cached = seen.clone()
+        mask = seen.clone()
+        out = sum(sdpa(*x, pairs.expand(shape), dropout) for pairs in (mask, cached))
+        mask.logical_not_()
+        return out
+
+    assert_same(partial(install, dropout=True), partial(results, attend, tensors), {"attnkit": 2})
+
+
 def test_a_causal_bias(device, install):
     tensors = draw(device)
     assert_same(install, lambda: [sdpa(*tensors, causal_upper_left(5, 9))], {"attnkit": 1})
@@ -99,6 +115,7 @@ def test_the_result_has_pytorchs_strides(device, install, dtype, grad):
     q, k = new(4, 24, 32, True), new(4, 32, 32, True)
     for some in [q[0], k[0], k[0]], [q, k[:, :1], k[:, :1]], [q, k[:1], k[:1]], [q[None], k, k]:
         calls += [partial(sdpa, *some), partial(sdpa, *some, bias[0])]
+    calls.append(partial(sdpa, q, k.mT.contiguous().mT, k))
     expected = [call().stride() for call in calls]
     install()
     assert [call().stride() for call in calls] == expected

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import inspect
+import pickle
 import sys
 from functools import partial
 
@@ -51,8 +52,10 @@ def test_a_real_package_keeps_what_attnkit_cannot_take(install, tmp_path, monkey
     if reason := _choice.why_not_on(-1, torch.float32):
         pytest.skip(reason)
     (tmp_path / "flash_attn").mkdir()
-    source = "def flash_attn_func(q, k, v, dropout_p=0.0, causal=False, novel=None): return 'real'"
-    (tmp_path / "flash_attn/__init__.py").write_text(source)
+    options = "dropout_p=0.0, causal=False, novel=None, return_attn_probs=False"
+    source = f"def flash_attn_func(q, k, v, {options}): return 'real'"
+    (tmp_path / "flash_attn/flash_attn_interface.py").write_text(source)
+    (tmp_path / "flash_attn/__init__.py").write_text("from .flash_attn_interface import *")
     (tmp_path / "flash_attn/losses.py").write_text("name = 'real'")
     monkeypatch.syspath_prepend(tmp_path)
     tensors = inputs("cpu")
@@ -60,6 +63,7 @@ def test_a_real_package_keeps_what_attnkit_cannot_take(install, tmp_path, monkey
         install()
         attend = importlib.import_module("flash_attn").flash_attn_func
         assert_near(attend(*tensors, 0.0, True), plain(*tensors, causal=True))
+        assert pickle.loads(pickle.dumps(attend)) is attend
         others = (
             attend(*tensors, 0.1),
             attend(*tensors, novel=1),
@@ -69,8 +73,25 @@ def test_a_real_package_keeps_what_attnkit_cannot_take(install, tmp_path, monkey
         assert list(attnkit.call_counts().values()) == [1] * 4
     assert importlib.import_module("flash_attn.losses").name == "real"
     attnkit.uninstall()
-    del sys.modules["flash_attn.losses"]
+    del sys.modules["flash_attn.losses"], sys.modules["flash_attn.flash_attn_interface"]
     assert sys.modules.pop("flash_attn").flash_attn_func(*tensors) == "real"
+
+
+def test_an_early_flash_attention_3_is_left_alone(install, tmp_path, monkeypatch):
+    source = "def flash_attn_func(q, k, v): return 'out', 'lse'"
+    (tmp_path / "flash_attn_interface.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    install()
+    attend = importlib.import_module("flash_attn_interface").flash_attn_func
+    del sys.modules["flash_attn_interface"]
+    assert attend(*inputs("cpu")) == ("out", "lse")
+
+
+def test_no_stand_in_without_kernels_for_the_gpu(install, monkeypatch):
+    monkeypatch.setattr(attnkit._C, "cuda_version", 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    install()
+    assert importlib.util.find_spec("flash_attn") is None
 
 
 def by_name(function, **given):

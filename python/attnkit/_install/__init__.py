@@ -20,7 +20,8 @@ def install(*, dropout: bool = False, flash_attn: bool | None = None) -> None:
         dropout: also take calls with dropout. The same seed then drops other weights than
             PyTorch's, and those calls have no second derivative.
         flash_attn: stand in for the `flash_attn` and `flash_attn_interface` packages. By default,
-            not beside a library that would then look for their compiled extension.
+            not beside a library that would then look for their compiled extension, nor where
+            there is an AMD GPU, or any GPU and a CPU-only build.
     """
     uninstall()
     counts.clear()

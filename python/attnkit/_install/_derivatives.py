@@ -19,8 +19,27 @@ from ._choice import counts
 _SCALARS = "causal", "scale", "top_left", "heads_first"
 
 
+def with_own_mask(options: Flat) -> Flat:
+    """PyTorch saves a bool mask as a new tensor of floats. So a program may change its mask before
+    the backward, or use one that was made in inference mode."""
+    mask = options.get("mask")
+    if mask is None:
+        return options
+    if 0 not in (strides := mask.stride()):
+        return options | {"mask": mask.clone()}
+    stored = mask[tuple(slice(None if stride else 1) for stride in strides)]
+    return options | {"mask": stored.clone().expand_as(mask)}
+
+
 class AttnkitAttention(_attention.AttnkitAttention):
     """Its sixth input is a bias, if that needs a gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, results: Values, q: Tensor, k: Any, v: Any, return_lse: bool, *rest: Any
+    ) -> Any:
+        options = with_own_mask(rest[-1])
+        return _attention.AttnkitAttention.forward(ctx, results, q, k, v, return_lse, options)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: None = None) -> Values:  # type: ignore[override]

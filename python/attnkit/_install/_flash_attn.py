@@ -14,9 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import flash_attn, flash_attn_3
+from .. import _C, flash_attn, flash_attn_3
 from .._errors import ArgumentError
 from .._imports import Watch
 from ._choice import DROPOUT, OURS, REFUSED, counts, why_not_on
@@ -30,6 +31,9 @@ _EXTENSION_USERS = "xformers", "transformer_engine"
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any], dropout: bool) -> Any:
     names = list(inspect.signature(theirs).parameters)
     own = inspect.signature(ours).parameters
+    # Early releases of FlashAttention-3 have no such option, and some always return lse too.
+    if "return_attn_probs" in own and "return_attn_probs" not in names:
+        return theirs
 
     def attempt(args: dict[str, Any]) -> Any:
         if args.get("dropout_p") and not dropout:
@@ -56,9 +60,11 @@ def _go_in_front(undo: ExitStack, name: str, ours: ModuleType, dropout: bool) ->
     def patch(package: ModuleType) -> None:
         modules = {package, sys.modules.get(f"{name}.flash_attn_interface", package)}
         for function in [n for n in vars(ours) if n.endswith(("_func", "_with_kvcache"))]:
+            # Both modules get the same object, or pickle would refuse it.
+            wrap = functools.cache(functools.partial(_either, getattr(ours, function)))
             for module in modules:
                 if theirs := getattr(module, function, None):
-                    setattr(module, function, _either(getattr(ours, function), theirs, dropout))
+                    setattr(module, function, wrap(theirs, dropout))
                     undo.callback(setattr, module, function, theirs)
 
     undo.callback(Watch(name, patch).cancel)
@@ -88,8 +94,13 @@ def _is_installed(name: str) -> bool:
     return origin is not None and not Path(origin).is_relative_to(_STAND_INS)
 
 
+def _lacks_kernels() -> bool:
+    """For this machine's GPUs. Asking for their kind would start CUDA, and so break a fork."""
+    return bool(torch.version.hip or not _C.cuda_version) and torch.cuda.device_count() > 0
+
+
 def install(undo: ExitStack, dropout: bool, insists: bool) -> None:
-    may_stand_in = insists or not any(map(_is_installed, _EXTENSION_USERS))
+    may_stand_in = insists or not (any(map(_is_installed, _EXTENSION_USERS)) or _lacks_kernels())
     for name, (folder, ours) in _PACKAGES.items():
         if _is_installed(name):
             _go_in_front(undo, name, ours, dropout)

@@ -15,6 +15,10 @@ def _is_fused_on_cpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropo
     return mask is None or (mask.dim() != 3 and not mask.requires_grad)
 
 
+def _suits_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.size(3) == v.size(3) <= 256 and k.stride(3) == v.stride(3) == 1
+
+
 def _as_if_unfused(out: Tensor) -> Tensor:
     """That back end's derivative does not read its result, so a program may write to it."""
     return (
@@ -40,7 +44,7 @@ def of_usual(
     if not q.is_cuda:
         is_same = not out.requires_grad and out.is_contiguous()
         return out if is_same or _is_fused_on_cpu(q, k, v, mask, dropout) else _as_if_unfused(out)
-    if mask is None and q.itemsize == 2 and q.size(3) == v.size(3):  # spares the questions below
+    if mask is None and q.itemsize == 2 and _suits_flash(q, k, v):  # spares the questions below
         return out
     call = cuda.SDPAParams(q, k, v, mask, dropout, causal, gqa)
     if cuda.can_use_flash_attention(call):

@@ -59,8 +59,10 @@ def _why_not_these(
 
 
 def _attend(route: int, q: Tensor, k: Tensor, v: Tensor, options: Flat, dropout: float) -> Any:
-    if route & _C.RECORDED and not (dropout or route & _C.WATCHED):
-        return _derivatives.attend(q, k, v, options)
+    if route & _C.RECORDED and not route & _C.WATCHED:
+        if not dropout:
+            return _derivatives.attend(q, k, v, options)
+        options = _derivatives.with_own_mask(options)
     return attention(q, k, v, dropout=dropout, **options)
 
 
