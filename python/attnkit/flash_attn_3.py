@@ -41,10 +41,9 @@ def _check(q: Tensor, others: dict[str, Any]) -> None:
             raise NotImplementedError(f"{name} is not offered, and must be {_NOT_OFFERED[name]}")
 
 
-def _either(**synonyms: Tensor | None) -> Tensor | None:
-    first, second = synonyms.values()
+def _either(names: str, first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is not None and second is not None:
-        raise ValueError(f"give {' or '.join(synonyms)}, not both")
+        raise ValueError(f"give {names}, not both")
     return second if first is None else first
 
 
@@ -65,11 +64,12 @@ def _scores(
     scale: float | None, causal: bool, window_size: Sequence[int] | None, softcap: float
 ) -> dict[str, Any]:
     left, right = window_size or (-1, -1)
-    sides = {
-        "window_left": left if left >= 0 else None,
-        "window_right": right if right >= 0 else None,
-    }
-    return {"scale": scale, "causal": causal, "softcap": softcap, **sides}
+    options = {"scale": scale, "causal": causal, "softcap": softcap}
+    if left >= 0:
+        options["window_left"] = left
+    if right >= 0:
+        options["window_right"] = right
+    return options
 
 
 def _scale_of(cache: Tensor, name: str, descale: Tensor | None) -> Tensor | None:
@@ -89,12 +89,14 @@ def _descales(
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
+    if out is None:
+        return result
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
         raise ValueError(
             f"out has dtype {out.dtype} and shape {tuple(out.shape)}, "
             f"but must have {result.dtype} and {tuple(result.shape)}"
         )
-    return result if out is None else out.copy_(result)
+    return out.copy_(result)
 
 
 @without_default_device
@@ -121,7 +123,7 @@ def flash_attn_func(
     """q is (B, Lq, H, D); k and v are (B, Lk, Hk, D). Chunks, qv and e4m3 have no gradient."""
     _check(q, {})
     options = _scores(softmax_scale, causal, window_size, softcap)
-    options |= {"deterministic": deterministic, "return_lse": return_attn_probs}
+    options["deterministic"], options["return_lse"] = deterministic, return_attn_probs
     if not attention_chunk and qv is None and k.dtype != torch.float8_e4m3fn:
         return attention(q, k, v, **options)
     options |= _descales(k, v, k_descale, v_descale)
@@ -230,16 +232,15 @@ def flash_attn_varlen_func(
     **others: Any,
 ) -> Any:
     """q is (total_q, H, D); k and v are (total_k, Hk, D), or with a table (pages, P, Hk, D)."""
-    q, k, qv = _operands(q, k, v, _either(qv=qv, q_v=q_v), only_qv)
+    q, k, qv = _operands(q, k, v, _either("qv or q_v", qv, q_v), only_qv)
     _check(q, others)
     if q_v is not None and softmax_scale is None:
         softmax_scale = q.shape[-1] ** -0.5  # vLLM's default leaves Dv out
-    table, return_lse = (
-        _either(block_table=block_table, page_table=page_table),
-        return_attn_probs or return_softmax_lse,
-    )
+    table = _either("block_table or page_table", block_table, page_table)
+    return_lse = return_attn_probs or return_softmax_lse
     options = _scores(softmax_scale, causal, window_size, softcap)
-    options |= {"alibi_slopes": alibi_slopes, "sinks": _either(s_aux=s_aux, sinks=sinks)}
+    if alibi_slopes is not None or s_aux is not None or sinks is not None:
+        options |= {"alibi_slopes": alibi_slopes, "sinks": _either("s_aux or sinks", s_aux, sinks)}
     if table is not None:
         if seqused_k is None or cu_seqlens_k is not None:
             raise ValueError("a table of pages needs seqused_k, and no cu_seqlens_k")
@@ -255,15 +256,13 @@ def flash_attn_varlen_func(
         )  # fmt: skip
     if cu_seqlens_k is None:
         raise ValueError("cu_seqlens_k is required without a table of pages")
-    for name, given in (
-        ("attention_chunk", attention_chunk),
-        ("qv", qv is not None),
-        ("a float8_e4m3fn k", k.dtype == torch.float8_e4m3fn),
-    ):
-        if given:
-            raise NotImplementedError(f"{name} needs a table of pages")
+    if attention_chunk or qv is not None:
+        name = "attention_chunk" if attention_chunk else "qv"
+        raise NotImplementedError(f"{name} needs a table of pages")
+    if k.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("a float8_e4m3fn k needs a table of pages")
     options |= _packing(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    options |= {"dropout": dropout_p, "deterministic": deterministic}
+    options["dropout"], options["deterministic"] = dropout_p, deterministic
     if not return_lse:
         return _into(out, attention(q, k, v, **options))
     result, lse = attention(q, k, v, return_lse=True, **options)
@@ -325,9 +324,9 @@ def flash_attn_with_kvcache(
     _check(q, others)
     if only_qv and (k is not None or v is not None):
         raise NotImplementedError("only_qv is not offered with new keys or values")
-    options = _scores(softmax_scale, causal, window_size, softcap)
-    is_local = bool(attention_chunk) or max(window_size) >= 0
-    options |= _descales(k_cache, v_cache, v_descale if only_qv else k_descale, v_descale)
+    left, right = window_size
+    is_local = bool(attention_chunk) or left >= 0 or right >= 0
+    # Every option is spelt out, since a call with a dict of so many is slow.
     results = decode(  # type: ignore[call-overload, misc]
         q,
         k_cache,
@@ -335,7 +334,7 @@ def flash_attn_with_kvcache(
         k,
         v,
         lengths=cache_seqlens,
-        page_table=_either(page_table=page_table, cache_batch_idx=cache_batch_idx),
+        page_table=_either("page_table or cache_batch_idx", page_table, cache_batch_idx),
         key_begin=cache_leftpad,
         q_offsets=cu_seqlens_q,
         # SGLang passes offsets for new keys where it has none.
@@ -353,7 +352,13 @@ def flash_attn_with_kvcache(
         out=out,
         qv=qv,
         return_lse=return_softmax_lse,
-        **options,
+        scale=softmax_scale,
+        causal=causal,
+        window_left=left if left >= 0 else None,
+        window_right=right if right >= 0 else None,
+        softcap=softcap,
+        k_scale=_scale_of(k_cache, "k_descale", v_descale if only_qv else k_descale),
+        v_scale=_scale_of(v_cache, "v_descale", v_descale),
     )
     return (*results, None, None) if return_softmax_lse else results
 

@@ -94,9 +94,13 @@ def prepend(
     first: Tensor, values: Tensor, offsets: Tensor, *, max_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Starts sequence b with first[b]: (B, ...), (L, ...) -> (L + B, ...) and its offsets."""
-    rows = _as_columns("first", first, 1).unsqueeze(1), _as_columns("values", values, 1)
-    out, out_offsets = _jagged.prepend(*rows, offsets, max_length)
-    return out.view(out.shape[0], *values.shape[1:]), out_offsets
+    if first.dim() == 1:  # one view in place of two
+        heads = first.view(-1, 1, 1)
+    else:
+        heads = _as_columns("first", first, 1).unsqueeze(1)
+    rows = _as_columns("values", values, 1)
+    out, out_offsets = _jagged.prepend(heads, rows, offsets, max_length)
+    return out if rows is values else out.view(out.shape[0], *values.shape[1:]), out_offsets
 
 
 @without_default_device

@@ -1,6 +1,6 @@
 """NATTEN's `na2d`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -9,6 +9,10 @@ from ._operator import without_default_device
 from ._window import Pair, per_axis, window_attention
 
 __all__ = ["na2d"]
+
+
+def _refuse(name: str) -> NoReturn:
+    raise NotImplementedError(f"na2d does not offer {name}")
 
 
 @without_default_device
@@ -42,22 +46,21 @@ def na2d(
     `backend` and the options after it only tune NATTEN's kernels; attnkit picks its own.
     """
     stride, dilation = 1 if stride is None else stride, 1 if dilation is None else dilation
-    asked = {
-        "stride": stride != 1 and per_axis("stride", stride) != (1, 1),
-        "is_causal": is_causal and any(per_axis("is_causal", is_causal)),
-        "additional_keys": additional_keys is not None,
-        "additional_values": additional_values is not None,
-        "attention_kwargs": bool(attention_kwargs),
-    }
-    if any(asked.values()):
-        name = next(name for name, is_asked in asked.items() if is_asked)
-        raise NotImplementedError(f"na2d does not offer {name}")
+    if stride != 1 and per_axis("stride", stride) != (1, 1):
+        _refuse("stride")
+    if is_causal and any(per_axis("is_causal", is_causal)):
+        _refuse("is_causal")
+    if additional_keys is not None or additional_values is not None:
+        _refuse("additional_values" if additional_keys is None else "additional_keys")
+    if attention_kwargs:
+        _refuse("attention_kwargs")
     sizes, steps = per_axis("kernel_size", kernel_size), per_axis("dilation", dilation)
-    for size, step, length in zip(sizes, steps, query.shape[1:3], strict=False):
+    grid = tuple(query.shape)[1:3]  # slicing a Size is slower
+    for size, step, length in zip(sizes, steps, grid, strict=False):
         if size < 2 or size * step > length:
             raise ValueError(
                 f"kernel_size is {kernel_size} and dilation {dilation}, but each size must be at "
-                f"least 2, and times its dilation fit the grid of {tuple(query.shape[1:3])}"
+                f"least 2, and times its dilation fit the grid of {grid}"
             )
     results = window_attention(  # type: ignore[call-overload]
         query,

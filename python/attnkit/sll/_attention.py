@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._attention import attention, bind_viewed
+from .._attention import attention, bind_viewed, direct
 from .._jagged import check_rank
 from .._names import passes
 from .._operator import without_default_device
@@ -48,7 +48,6 @@ def jagged_dense_flash_attention(
 
     The names mislead: the T columns of k are the queries, and the rows of q are the keys.
     """
-    check_rank(2, q_weights=q_weights, v_weights=v_weights)
     check_rank(3, k_weights=k_weights, attn_bias=attn_bias)
     queries = k_weights.mT
     options: dict[str, Any] = {
@@ -61,6 +60,7 @@ def jagged_dense_flash_attention(
         out := _directly(_dense_queries, queries, q_weights, v_weights, attn_bias, options)
     ) is not None:
         return out
+    check_rank(2, q_weights=q_weights, v_weights=v_weights)
     k, v, bias = q_weights.unsqueeze(1), v_weights.unsqueeze(1), attn_bias.mT.unsqueeze(1)
     return attention(queries.unsqueeze(2), k, v, bias=bias, **options).squeeze(2)  # type: ignore[no-any-return]
 
@@ -99,6 +99,12 @@ def multi_head_jagged_flash_attention(
     allow_tf32: bool = True,
 ) -> Tensor:
     """All (H, L, D): `jagged_flash_attention_basic` on each head. The result has q's layout."""
-    check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
     options = _self_attention(offsets, max_seq_len, False, allow_tf32)
-    return attention(q_weights, k_weights, v_weights, heads_first=True, **options)  # type: ignore[no-any-return]
+    options["heads_first"] = True
+    # With offsets, the library refuses any other rank.
+    if (
+        out := _directly(direct, q_weights, k_weights, v_weights, False, None, options)
+    ) is not None:
+        return out
+    check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
+    return attention(q_weights, k_weights, v_weights, **options)  # type: ignore[no-any-return]
