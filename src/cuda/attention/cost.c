@@ -178,8 +178,7 @@ int ak_most_fixed_splits(const attention_problem *p, int tile_rows, int resident
 double ak_sm90_forward_cost(const attention_problem *p, int sms) {
     const int size = max_int(widest_head(p), 64);
     const int tile_rows =
-        sm90_forward_shape_for(size, size, score_mods_of(FORWARD, p),
-                               has_prepared_mask(p), BY_TMA)
+        sm90_forward_shape_for(size, size, score_mods_of(FORWARD, p), has_prepared_mask(p), BY_TMA)
             .tile_rows;
     const int num_splits = ak_count_kv_splits(p, tile_rows, sms);
     /* A deterministic sample may be alone, and then it needs a kernel that has split-KV. */

@@ -17,7 +17,8 @@ bool ak_may_split_kv(const attention_problem *p);
 /* The same, for a cache of any capacity. */
 bool ak_always_splits_kv(const attention_problem *p);
 
-/* As many as fill the GPU with one sample of a deterministic step, whatever the cache's capacity. */
+/* As many as fill the GPU with one sample of a deterministic step, whatever the cache's capacity.
+ */
 int ak_most_fixed_splits(const attention_problem *p, int tile_rows, int resident_ctas);
 
 /* The cheapest num_splits for split-KV, if `resident_ctas` tiles of queries run at once. */

@@ -17,7 +17,8 @@ bool ak_may_hold_decodes(const attention_request *r) {
     if (is_sliced(p) && !is_varlen(p))
         return r->families.allowed & DECODE && p->samples && p->heads && p->queries.rows &&
                is_like_decode(p) && ak_has_few_queries(r);
-    return may_route(r) && p->keys.rows >= 4L * p->queries.rows && p->keys.rows >= 512L * p->samples;
+    return may_route(r) && p->keys.rows >= 4L * p->queries.rows &&
+           p->keys.rows >= 512L * p->samples;
 }
 
 /* A batch of only the longest sequence that the problem can have. */

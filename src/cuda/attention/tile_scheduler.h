@@ -59,7 +59,8 @@ typedef struct {
     tile_list *list; /* in the workspace; may be NULL if dense */
     fault_record faults;
     tile_route route;
-    int fixed_splits; /* of split-KV, at most; or 0 if every sample has one for each row of the grid */
+    int fixed_splits; /* of split-KV, at most; or 0 if every sample has one for each row of the grid
+                       */
 } tile_scheduler;
 
 /* A deterministic step divides each sample's keys by their own number. Shorter splits would cost a

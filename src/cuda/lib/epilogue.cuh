@@ -25,8 +25,9 @@ DEVICE void finish_rows(FragmentCoord at, const float *row_max, const float *sum
 
 // In place of finish_rows and the output's store. Rounding a partial to 16 bits, or adding a huge
 // maximum to its log-sum, would show in the result. So neither is done.
-DEVICE void store_partial(FragmentCoord at, const split_partials *to, int split, const float *row_max, const float *sum,
-                          const float *o, int first_column = 0) {
+DEVICE void store_partial(FragmentCoord at, const split_partials *to, int split,
+                          const float *row_max, const float *sum, const float *o,
+                          int first_column = 0) {
     const attention_problem *p = at.p;
     const int lane = fresh_lane_id() % 4;
     UNROLL
@@ -36,7 +37,8 @@ DEVICE void store_partial(FragmentCoord at, const split_partials *to, int split,
         const int query = at.query + 8 * r;
         if (query >= at.seq->q_length) continue;
         const auto start_of = [&](const view *v) {
-            return (float *)view_at(v, at.seq->sample, at.head, split * at.seq->q_length + query, 0);
+            return (float *)view_at(v, at.seq->sample, at.head, split * at.seq->q_length + query,
+                                    0);
         };
         if (lane == 0) *start_of(&to->log_sum) = row.lse, *start_of(&to->row_max) = row_max[r];
         const float norm = row.norm * p->value_scale;

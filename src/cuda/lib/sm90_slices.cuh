@@ -39,10 +39,11 @@ DEVICE void await_twin(TradeBarriers *barriers, int warp, unsigned trade) {
     if (SLICED) mbarrier_wait(&barriers->taken[warp], ~trade & 1);
 }
 
-// Adds the twin's products to each of the arrays, which hold COUNT.
-template <int COUNT, int ARRAYS, int ROOM>
+// Adds the twin's products to each of the arrays, which hold COUNT. They take a while to come,
+// in which it calls meanwhile().
+template <int COUNT, int ARRAYS, int ROOM, typename Work>
 DEVICE void trade_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, int warp, unsigned trade,
-                           float *const (&arrays)[ARRAYS]) {
+                           float *const (&arrays)[ARRAYS], Work meanwhile) {
     if constexpr (SLICED) {
         const int twin = blockIdx.z ^ 1;
         const uint32_t to = mapa(&shared->inboxes[warp][0][lane_id()], twin);
@@ -51,8 +52,10 @@ DEVICE void trade_products(Inboxes<ROOM> *shared, TradeBarriers *barriers, int w
         for (int i = 0; i < ARRAYS * COUNT; i += 4)
             st_async(to + i * 32 * sizeof(float), arrays[i / COUNT] + i % COUNT,
                      mapa(&barriers->arrived[warp], twin));
+        meanwhile();
         if (lane_id() == 0)
-            mbarrier_arrive_expect_tx(&barriers->arrived[warp], ARRAYS * COUNT * 32 * sizeof(float));
+            mbarrier_arrive_expect_tx(&barriers->arrived[warp],
+                                      ARRAYS * COUNT * 32 * sizeof(float));
         mbarrier_wait(&barriers->arrived[warp], trade & 1);
         UNROLL
         for (int i = 0; i < ARRAYS * COUNT; i += 4) {

@@ -16,8 +16,9 @@ DEVICE uint32_t load_either_if(const void *from, int wide, int narrow) {
 
 // Of 2 or 4 bytes, with no branch.
 template <int BYTES> DEVICE void store_if(void *to, uint32_t bits, int condition) {
-#define STORE_AS(type) \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global." type " [%0], %1;}" ::"l"(to), \
+#define STORE_AS(type)                                                                             \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global." type                         \
+                 " [%0], %1;}" ::"l"(to),                                                          \
                  "r"(bits), "r"(condition))
     if (BYTES == 2) STORE_AS("u16");
     if (BYTES == 4) STORE_AS("u32");

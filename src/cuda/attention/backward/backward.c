@@ -14,7 +14,7 @@ static ak_status launch_split_lse(const ak_context *context, const backward_plan
     split_lse_params params = {.problem = plan->common.problem,
                                .source = plan->lse_split.source,
                                .list = list ? list : plan->schedulers[FIRST_PASS_SCHEDULER].list,
- .slice_columns = plan->passes[0].main.kernel->head_size};
+                               .slice_columns = plan->passes[0].main.kernel->head_size};
     params.problem.bias_fragments = (view){0}; /* its m16 tiles start at any query */
     return ak_launch(context, &plan->lse_split.launch, &params);
 }

@@ -47,8 +47,8 @@ DEVICE void add_term(const backward_params *params, ScoreCoord at, float *sum) {
     const int k_row = seq.k_start + at.key, keys = seen.end - at.key, kv_head = at.head / p->group;
     const auto load = [&](int column) {
         const auto some = [&](auto &to, const view *v, int head, int row, int count, int columns) {
-            load_rows<THREADS>(to,
-                               from_column(rows_at(v, at.sample, head, row, count, columns), column));
+            load_rows<THREADS>(
+                to, from_column(rows_at(v, at.sample, head, row, count, columns), column));
         };
         __syncthreads();
         some(smem.q, &p->q, at.head, q_row, queries, p->head_size);

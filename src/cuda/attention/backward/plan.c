@@ -79,15 +79,16 @@ ak_status ak_plan_pass(int index, tiling t, int resident, ak_call *call, backwar
     return AK_OK;
 }
 
-const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p, bool general) {
+const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p,
+                                    bool general) {
     const bool score_mods = general || has_score_mods(p) || has_prepared_mask(p);
     const kernel *k = slice_variant_for(jobs[PASS_KV], p, score_mods);
     return k || jobs[PASS_K] == JOBS ? k : slice_variant_for(jobs[PASS_K], p, score_mods);
 }
 
 static ak_status add_pass(const kernel_job *jobs, backward_pass pass, backward_plan *plan) {
-    const kernel *k =
-        slice_variant_for(jobs[pass], &plan->common.problem, plan->passes[0].main.kernel->score_mods);
+    const kernel *k = slice_variant_for(jobs[pass], &plan->common.problem,
+                                        plan->passes[0].main.kernel->score_mods);
     plan->passes[plan->pass_count++] = (planned_pass){pass, {.kernel = k}, plan->passes[0].row};
     return k ? AK_OK : ak_no_kernel();
 }

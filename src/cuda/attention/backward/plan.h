@@ -76,9 +76,11 @@ ak_status ak_plan_prepare(const gpu *device, bool clears_keys, ak_call *call, ba
  * if its tiles are too few. The GPU holds `resident` of them at once. */
 ak_status ak_plan_pass(int index, tiling t, int resident, ak_call *call, backward_plan *plan);
 
-/* A family of separate passes has one job for each backward_pass, or JOBS for none. Its variant is the first pass's:
- * PASS_KV, or PASS_K for heads that are too wide. `general` asks for one with score mods. */
-const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p, bool general);
+/* A family of separate passes has one job for each backward_pass, or JOBS for none. Its variant is
+ * the first pass's: PASS_KV, or PASS_K for heads that are too wide. `general` asks for one with
+ * score mods. */
+const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_problem *p,
+                                    bool general);
 
 /* Adds the other passes of such a family, and plans the head splits and prepare.cu. */
 ak_status ak_add_passes(const kernel_job *jobs, const gpu *device, ak_call *call,

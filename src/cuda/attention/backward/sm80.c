@@ -29,7 +29,9 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
         l->threads = 32 * shape.warps;
         l->smem_bytes = shape.smem_bytes;
         const backward_pass pass = plan->passes[i].pass;
-        l->slices = slices_for(pass == PASS_KV ? widest_head(p) : pass == PASS_V ? p->v_head_size : p->head_size);
+        l->slices = slices_for(pass == PASS_KV  ? widest_head(p)
+                               : pass == PASS_V ? p->v_head_size
+                                                : p->head_size);
         const tiling t = ak_tiling_for(p, r->device, shape.tile_rows);
         TRY(ak_plan_pass(i, t, 2 * t.sms / l->slices, call, plan));
     }

@@ -224,7 +224,7 @@ KERNEL(THREADS, 2)(const __grid_constant__ backward_params params) {
             write_sum<SUMS>(sum, factors, warp_columns(rows));
             if (PAIRED) __syncthreads();
             const Rows out = rows_of(to, OVER_KEYS, smem.head, first_row + WARP_ROWS * m,
-                                           work.resident.end, columns);
+                                     work.resident.end, columns);
             if (half_of_pair() == 0) store_m_tile(rows, from_column(out, own_column));
             if (PAIRED) __syncthreads();
         };

@@ -8,13 +8,17 @@
 static const kernel_job *jobs_for(const attention_problem *p) {
     static const kernel_job jobs[][4] = {
         {[PASS_Q] = JOB_SM90_BACKWARD_Q, [PASS_KV] = JOB_SM90_BACKWARD_KV, JOBS, JOBS},
-        {[PASS_Q] = JOB_SM90_SLICED_BACKWARD_Q, [PASS_KV] = JOB_SM90_SLICED_BACKWARD_KV, JOBS, JOBS}};
+        {[PASS_Q] = JOB_SM90_SLICED_BACKWARD_Q,
+         [PASS_KV] = JOB_SM90_SLICED_BACKWARD_KV,
+         JOBS,
+         JOBS}};
     return jobs[is_sliced(p)];
 }
 
 static sm90_pass_shape shape_of(const planned_pass *pass, const attention_problem *p) {
     const kernel *k = pass->main.kernel;
-    return sm90_pass_shape_for(pass->pass, k->head_size, k->v_head_size, k->score_mods, is_sliced(p));
+    return sm90_pass_shape_for(pass->pass, k->head_size, k->v_head_size, k->score_mods,
+                               is_sliced(p));
 }
 
 static const kernel *find_variant(const attention_request *r) {

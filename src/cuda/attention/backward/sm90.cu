@@ -12,9 +12,9 @@
 //     dQ or dK += dS streamed[0]        dV += P streamed[1]              for the step before
 //     dP = resident[1] streamed[1]^T    S = resident[0] streamed[0]^T    for this one
 //
-// A warpgroup has no registers for both dK and dV of a head over 128. The tile then has 64 rows, and
-// the warpgroups have *roles*: the first does the work of PASS_V, and hands its S to the second,
-// which does that of PASS_K.
+// A warpgroup has no registers for both dK and dV of a head over 128. The tile then has 64 rows,
+// and the warpgroups have *roles*: the first does the work of PASS_V, and hands its S to the
+// second, which does that of PASS_K.
 //
 // In the epilogue each consumer warp stores its own rows by TMA. Only the two CTAs of a sliced head
 // wait for each other.
@@ -28,7 +28,8 @@
 #include "cuda/lib/sm90_slices.cuh"
 
 typedef sm90_pass_params Params;
-constexpr sm90_pass_shape SHAPE = sm90_pass_shape_for(PASS, QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, SLICED);
+constexpr sm90_pass_shape SHAPE =
+    sm90_pass_shape_for(PASS, QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, SLICED);
 enum {
     TILE_ROWS = SHAPE.tile_rows,
     BY_ROLES = SHAPE.by_roles,
@@ -192,8 +193,8 @@ DEVICE const PassTile *tile_of(const Consumer *c) {
     return &smem.tiles[c->tiles % RESIDENT_STAGES];
 }
 
-// Narrow blocks make S and dP wait for shared memory. So spare registers hold the first steps of the
-// resident matrix of a role's first product.
+// Narrow blocks make S and dP wait for shared memory. So spare registers hold the first steps of
+// the resident matrix of a role's first product.
 CONSTEXPR int held_steps(backward_pass role) {
     if (V_HEAD_SIZE <= 128 || SCORE_MODS) return 0;
     const int scores = uses_ds(role) ? 2 * SCORES : 3 * SCORES / 2;
@@ -210,16 +211,12 @@ template <backward_pass ROLE> DEVICE void hold_resident(Consumer *c) {
 // Issues S if WHICH is 0, or dP if it is 1.
 template <backward_pass ROLE, int WHICH> DEVICE void issue_scores(Consumer *c) {
     consumer_wait(&smem.streamed_pipeline[WHICH], c->position);
-    issue_row_products<BLOCK_ROWS, columns_of(WHICH), WHICH == uses_ds(ROLE) ? held_steps(ROLE) : 0>(
+    issue_row_products<BLOCK_ROWS, columns_of(WHICH),
+                       WHICH == uses_ds(ROLE) ? held_steps(ROLE) : 0>(
         WHICH ? c->dp : c->s,
         operand<ALONG_COLUMNS>(part<WHICH>(smem.resident[c->tiles % RESIDENT_STAGES]),
                                warpgroup_row(c)),
         operand<ALONG_COLUMNS>(part<WHICH>(smem.streamed[c->position % STREAMED_STAGES])), c->held);
-}
-
-// Adds the other slice's part of S, of dP, or of both.
-template <int ARRAYS> DEVICE void trade(const Consumer *c, float *const (&arrays)[ARRAYS]) {
-    trade_products<SCORES>(&smem, &smem.trades, consumer_warp(), c->position, arrays);
 }
 
 CONSTEXPR bool is_handed_s(backward_pass role) { return BY_ROLES && role == PASS_K; }
@@ -249,11 +246,11 @@ template <backward_pass ROLE> DEVICE void issue_gradients(Consumer *c, bool accu
     if (!uses_ds(ROLE)) consumer_wait(&smem.streamed_pipeline[1], c->position - 1);
     wgmma_fence();
     if (uses_ds(ROLE))
-        issue_weighted_rows<BLOCK_ROWS, QK_HEAD_SIZE>(c->dq_or_dk, c->ds, part<0>(smem.streamed[stage]),
-                                                   accumulate);
+        issue_weighted_rows<BLOCK_ROWS, QK_HEAD_SIZE>(c->dq_or_dk, c->ds,
+                                                      part<0>(smem.streamed[stage]), accumulate);
     if (makes_dv(ROLE))
         issue_weighted_rows<BLOCK_ROWS, V_HEAD_SIZE>(c->dv, c->p, part<1>(smem.streamed[stage]),
-                                                   accumulate);
+                                                     accumulate);
     wgmma_commit();
 }
 
@@ -266,16 +263,19 @@ template <backward_pass ROLE, int PENDING> DEVICE void await_gradients(Consumer 
 }
 
 // Awaits S and dP, turns them into the A operands c->p and c->ds, and moves on to the next step.
-template <backward_pass ROLE> DEVICE void softmax_backward_step(const Params *params, Consumer *c) {
+template <backward_pass ROLE, typename Work>
+DEVICE void softmax_backward_step(const Params *params, Consumer *c, Work while_trading) {
     if constexpr (is_handed_s(ROLE) && !SLICED) take_over_s(c);
     wgmma_wait<0>();
     if (!is_handed_s(ROLE)) pin<SCORES>(c->s);
     if (uses_ds(ROLE)) pin<SCORES>(c->dp);
     if (!makes_dv(ROLE)) consumer_release(&smem.streamed_pipeline[1], c->position);
     if constexpr (BY_ROLES)
-        trade(c, {uses_ds(ROLE) ? c->dp : c->s});
+        trade_products<SCORES>(&smem, &smem.trades, consumer_warp(), c->position,
+                               {uses_ds(ROLE) ? c->dp : c->s}, while_trading);
     else
-        trade(c, {c->s, c->dp});
+        trade_products<SCORES>(&smem, &smem.trades, consumer_warp(), c->position, {c->s, c->dp},
+                               while_trading);
     if constexpr (BY_ROLES && ROLE == PASS_V) hand_over_s(c);
     if constexpr (is_handed_s(ROLE) && SLICED) take_over_s(c);
 
@@ -324,13 +324,14 @@ template <backward_pass ROLE> DEVICE void epilogue(const Params *params, const C
         store_m_tile<QK_HEAD_SIZE>(c->dq_or_dk, factors[0], part<BY_ROLES>(resident), row,
                                    &params->grad[0], &t->grad[0], row);
     if (makes_dv(ROLE))
-        store_m_tile<V_HEAD_SIZE>(c->dv, factors[1], part<uses_ds(ROLE)>(resident), row, &params->grad[1],
-                                  &t->grad[1], row);
+        store_m_tile<V_HEAD_SIZE>(c->dv, factors[1], part<uses_ds(ROLE)>(resident), row,
+                                  &params->grad[1], &t->grad[1], row);
     bulk_wait_read();
     consumer_release_by_lane(&smem.resident_pipeline, c->tiles);
 }
 
-template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
+template <backward_pass ROLE>
+DEVICE void consume_tile(const Params *params, Consumer *c, int steps) {
     const PassTile *t = tile_of(c);
     const int row = t->first_row + warpgroup_row(c);
     const range unmasked = unmasked_rows<OVER_KEYS>(&t->seq, row, row + 64);
@@ -338,8 +339,8 @@ template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Con
     c->row = uniform(t->first_streamed);
     c->head_in_split = 0;
     if (!OVER_KEYS)
-        c->row_stats = load_row_stats(&params->common, &t->seq, t->first_head,
-                                      t->first_row + warp_row());
+        c->row_stats =
+            load_row_stats(&params->common, &t->seq, t->first_head, t->first_row + warp_row());
 
     hold_resident<ROLE>(c);
 
@@ -347,12 +348,22 @@ template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Con
     if (uses_ds(ROLE)) issue_scores<ROLE, 1>(c);
     if (!is_handed_s(ROLE)) issue_scores<ROLE, 0>(c);
     ping_pong_signal_other(c->warpgroup);
-    softmax_backward_step<ROLE>(params, c);
+    softmax_backward_step<ROLE>(params, c, [] {});
 
     // Mainloop.
     NO_UNROLL
     for (int step = 1; step < steps; step++) {
         ping_pong_wait(c->warpgroup);
+        if constexpr (SLICED &&
+                      BY_ROLES) { // a third stage lets the gradients fill the trade's wait
+            issue_scores<ROLE, uses_ds(ROLE)>(c);
+            ping_pong_signal_other(c->warpgroup);
+            softmax_backward_step<ROLE>(params, c, [&] {
+                issue_gradients<ROLE>(c, step > 1);
+                await_gradients<ROLE, 0>(c);
+            });
+            continue;
+        }
         issue_gradients<ROLE>(c, step > 1);
         if (uses_ds(ROLE)) {
             // S takes the registers of P and dS.
@@ -362,7 +373,7 @@ template <backward_pass ROLE> DEVICE void consume_tile(const Params *params, Con
         if (!is_handed_s(ROLE)) issue_scores<ROLE, 0>(c);
         ping_pong_signal_other(c->warpgroup);
         if (!uses_ds(ROLE)) await_gradients<ROLE, 1>(c);
-        softmax_backward_step<ROLE>(params, c);
+        softmax_backward_step<ROLE>(params, c, [] {});
     }
     issue_gradients<ROLE>(c, steps > 1);
     await_gradients<ROLE, 0>(c);

@@ -38,7 +38,8 @@ DEVICE TileSoftmax recompute(const split_lse_params *params, float unit, Query f
         load(smem.q, &p->q, first.head, first.row, tile.rows, column);
     };
     const auto load_keys = [&](int stage, int key, int column) {
-        load(smem.k[stage], &p->k, first.head / p->group, seq.k_start + key, seen.end - key, column);
+        load(smem.k[stage], &p->k, first.head / p->group, seq.k_start + key, seen.end - key,
+             column);
     };
     load_queries(0);
     load_keys(0, seen.begin, 0);

@@ -141,7 +141,8 @@ static ak_status plan_step(attention_request *r, ak_call *call, step_plan *plan)
     if (plan->prefill.row) TRY(plan_prefill(r, call, plan));
     if (r->routes) ak_share_batch(&plan->decode, &plan->prefill);
     /* serve.cu checks the pages that it reads. */
-    const bool only_reads = !d->new_keys.rows && d->chosen_count <= 0 && !has(&a->rotated_q) && !plan->prefill.row;
+    const bool only_reads =
+        !d->new_keys.rows && d->chosen_count <= 0 && !has(&a->rotated_q) && !plan->prefill.row;
     return (only_reads && is_scheduled(plan)) || !p->samples ? AK_OK : plan_append(r, plan);
 }
 
@@ -176,7 +177,8 @@ static ak_status launch_schedule(const ak_context *context, step_plan *plan) {
 static bool is_checked(const step_plan *plan) {
     if (!is_scheduled(plan) || !plan->decode.serve.params.reuses) return false;
     const decode_problem *d = &plan->decode.serve.params.problem;
-    return !d->new_keys.rows && d->chosen_count <= 0 && !d->rotation.pairs && !is_8_bit(d->attention.k.dtype);
+    return !d->new_keys.rows && d->chosen_count <= 0 && !d->rotation.pairs &&
+           !is_8_bit(d->attention.k.dtype);
 }
 
 static ak_status run(const ak_context *context, void *data) {

@@ -1,11 +1,12 @@
 // Combines the partials of split-KV. A thread takes four columns of a row, from every split at
-// once. The rows of the grid share the samples.
+// once.
 #include "cuda/attention/forward/combine.h"
 
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/ptx/common.cuh"
 
-DEVICE void combine(const combine_params &params, int count, int sample, int head, int row, int column) {
+DEVICE void combine(const combine_params &params, int count, int sample, int head, int row,
+                    int column) {
     const float4 *outs = (const float4 *)view_at(&params.partials.out, sample, head, row, column);
     const float *log_sums = (const float *)view_at(&params.partials.log_sum, sample, head, row, 0);
     const float *maxima = (const float *)view_at(&params.partials.row_max, sample, head, row, 0);
@@ -45,12 +46,13 @@ DEVICE void combine(const combine_params &params, int count, int sample, int hea
 }
 
 KERNEL(COMBINE_THREADS, 4)(const __grid_constant__ combine_params params) {
-    unsigned row = blockIdx.x * COMBINE_THREADS + threadIdx.x;
-    const int column = take_digit(&row, params.columns / 4) * 4;
-    const int head = take_digit(&row, params.heads);
+    unsigned first = blockIdx.x * COMBINE_THREADS + threadIdx.x;
+    const int column = take_digit(&first, params.columns / 4) * 4;
+    const int head = take_digit(&first, params.heads), row = take_digit(&first, params.rows);
     pdl_launch_and_wait();
+    if (first >= params.samples_at_once) return;
     NO_UNROLL
-    for (int sample = blockIdx.y; sample < params.samples && row < params.rows; sample += gridDim.y) {
+    for (int sample = first; sample < params.samples; sample += params.samples_at_once) {
         const int count = params.key_end.data
                               ? fixed_splits_of(integer_at(&params.key_end, sample), params.count)
                               : params.count;

@@ -14,4 +14,5 @@ typedef struct {
     int count;
     integers key_end; /* with fixed splits, of which `count` is the most */
     int samples, heads, rows, columns;
+    int samples_at_once; /* that the grid has threads for */
 } combine_params;

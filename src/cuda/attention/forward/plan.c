@@ -20,26 +20,27 @@ static combine_params plan_combine(int num_splits, ak_call *call, const forward_
 }
 
 /* A few waves of CTAs are enough, and find quickly if no sample has partials. */
-static ak_status launch_combine(const ak_context *context, const combine_params *combine) {
-    enum { ENOUGH_CTAS = 2048 };
+static ak_status launch_combine(const ak_context *context, combine_params *combine) {
+    enum { ENOUGH_THREADS = 1 << 18 };
     const int64_t threads = (int64_t)combine->heads * combine->rows * combine->columns / 4;
-    const int64_t ctas = divide_up(threads, COMBINE_THREADS);
+    combine->samples_at_once =
+        (int)min_i64(divide_up(ENOUGH_THREADS, max_i64(threads, 1)), combine->samples);
     const launch l = {.kernel = kernel_for_dtype(JOB_COMBINE, combine->combined.out.dtype),
-                      .ctas = ctas,
+                      .ctas = divide_up(threads * combine->samples_at_once, COMBINE_THREADS),
                       .threads = COMBINE_THREADS,
-                      .pdl = true,
-                      .num_splits = clamp_int(ENOUGH_CTAS / max_i64(ctas, 1), 1, max_int(combine->samples, 1))};
+                      .pdl = true};
     return ak_launch(context, &l, combine);
 }
 
-/* In a full batch, a persistent CTA takes all of a tile's splits, so that none starts for nothing. */
+/* In a full batch, a persistent CTA takes all of a tile's splits, so that none starts for nothing.
+ */
 static int count_grid_rows(const attention_problem *p, int tile_rows, int resident, int most) {
     const int64_t tiles = divide_up(p->queries.rows, tile_rows) * p->heads * p->samples;
     return clamp_int(4L * resident / max_i64(tiles, 1), 1, most);
 }
 
-ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident,
-                                ak_call *call, forward_plan *plan) {
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident, ak_call *call,
+                                forward_plan *plan) {
     const attention_problem *p = &plan->problem;
     const bool fixed = r->features & FEATURE_ANY_CAPACITY;
     int num_splits = fixed ? ak_most_fixed_splits(p, t.tile_rows, resident)

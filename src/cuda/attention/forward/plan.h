@@ -17,7 +17,7 @@ struct forward_plan {
     forward_plan *for_long;   /* takes the long sequences, on this plan's inputs; optional */
     combine_params combine;   /* if its count is over 1 */
     union {
-        decode_params decode;   /* of the decode kernel */
+        decode_params decode; /* of the decode kernel */
         serve_plan serve;
     };
 };
@@ -36,8 +36,8 @@ static inline void start_forward_plan(kernel_choice choice, const attention_prob
 
 /* Plans a kernel that keeps a tile of queries and streams the keys past it, with split-KV if the
  * tiles are too few. The GPU holds `resident` of them at once. */
-ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident,
-                                ak_call *call, forward_plan *plan);
+ak_status ak_plan_tiled_forward(const attention_request *r, tiling t, int resident, ak_call *call,
+                                forward_plan *plan);
 
 /* Runs all of a planned forward. `data` is the plan. Only within ak_on_gpu. */
 ak_status ak_run_forward(const ak_context *context, void *data);

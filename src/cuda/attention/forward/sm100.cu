@@ -199,7 +199,8 @@ DEVICE void epilogue(const Params *params, Consumer *c) {
         float o[HEAD_SIZE / 2];
         load_m_tile<HEAD_SIZE>(o, m_tile_address(c, m_tile) + O_COLUMN);
         if (c->tile->split != UNSPLIT)
-            store_partial(coord_of(params, c, m_tile, 0), &params->partials, c->tile->split, c->row_max[m_tile], c->sum[m_tile], o);
+            store_partial(coord_of(params, c, m_tile, 0), &params->partials, c->tile->split,
+                          c->row_max[m_tile], c->sum[m_tile], o);
         else
             store_m_tile<HEAD_SIZE>(o, norm[m_tile], kv_stage(c->subtile, c->item % KV_STAGES),
                                     row % SM100_PART_ROWS, &params->out, &c->tile->out, row);

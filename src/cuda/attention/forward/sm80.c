@@ -3,10 +3,13 @@
 #include "cuda/attention/forward/plan.h"
 #include "cuda/attention/sm80_shape.h"
 
-/* The variants without score mods have no registers to spare for following pages, cells or slices. */
+/* The variants without score mods have no registers to spare for following pages, cells or slices.
+ */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
-    return slice_variant_for(JOB_SM80_FORWARD, p, is_sliced(p) || has_score_mods(p) || has_prepared_mask(p) || is_mapped(&p->cache));
+    return slice_variant_for(JOB_SM80_FORWARD, p,
+                             is_sliced(p) || has_score_mods(p) || has_prepared_mask(p) ||
+                                 is_mapped(&p->cache));
 }
 
 /* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
@@ -27,7 +30,9 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
-    return ak_launch(context, &plan->main, &(sm80_forward_params){plan->problem, plan->scheduler, plan->combine.partials});
+    return ak_launch(
+        context, &plan->main,
+        &(sm80_forward_params){plan->problem, plan->scheduler, plan->combine.partials});
 }
 
 const attention_kernel ak_sm80_forward = {

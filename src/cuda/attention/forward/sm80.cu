@@ -91,7 +91,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
             first_query < queries.end && key < needed.end && key + BLOCK_KEYS > needed.begin;
         float s[M_TILES][SCORES];
         await_loads();
-        load_kv_rows<THREADS, SCORE_MODS>(smem.v, v_source(p, seq, smem.kv_head), {key, seen.end}, out_column);
+        load_kv_rows<THREADS, SCORE_MODS>(smem.v, v_source(p, seq, smem.kv_head), {key, seen.end},
+                                          out_column);
         if (busy) multiply_rows(s, smem.q + own, smem.k, p->head_size - column);
         if (TAKES_SLICES && p->head_size > HEAD_SIZE) {
             __syncthreads();
@@ -125,7 +126,8 @@ KERNEL(THREADS, 2)(const __grid_constant__ sm80_forward_params params) {
         const int query = first_query + WARP_ROWS * m;
         const FragmentCoord at = fragment_coord(p, seq, t.head, query, 0);
         if (smem.split != UNSPLIT) {
-            store_partial(at, &params.partials, smem.split, rows[m].row_max, rows[m].sum, o[m], out_column);
+            store_partial(at, &params.partials, smem.split, rows[m].row_max, rows[m].sum, o[m],
+                          out_column);
             continue;
         }
         float norm[2];

@@ -5,8 +5,8 @@
 
 static sm90_forward_shape shape_of(const kernel *k) {
     if (k->job == JOB_SM90_SLICED_FORWARD) return sm90_sliced_forward_shape(k->head_size);
-    return sm90_forward_shape_for(k->head_size, k->v_head_size, k->score_mods, k->job == JOB_SM90_MASKED_FORWARD,
-                                  key_loads_of(k));
+    return sm90_forward_shape_for(k->head_size, k->v_head_size, k->score_mods,
+                                  k->job == JOB_SM90_MASKED_FORWARD, key_loads_of(k));
 }
 
 static const kernel *find_sliced_variant(const attention_problem *p) {

@@ -23,9 +23,9 @@
 #include "cuda/lib/sm90_mma.cuh"
 
 constexpr sm90_forward_shape SHAPE =
-    SLICED ? sm90_sliced_forward_shape(V_HEAD_SIZE)
-           : sm90_forward_shape_for(QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, PREPARED_MASKS,
-                                    KEY_LOADS);
+    SLICED
+        ? sm90_sliced_forward_shape(V_HEAD_SIZE)
+        : sm90_forward_shape_for(QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, PREPARED_MASKS, KEY_LOADS);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 &&
                                 !SCALED_SCORES && KEY_LOADS != WIDENED;
 #include "cuda/attention/forward/load_cells.cuh"
@@ -170,7 +170,7 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-    trade_products<KEYS / 2>(&smem, &smem.trades, consumer_warp(), c->trades++, {c->s});
+    trade_products<KEYS / 2>(&smem, &smem.trades, consumer_warp(), c->trades++, {c->s}, [] {});
     if (SCORE_MODS == ONLY_BIAS) {
         finish_biased_scores<KEYS, MASKING>(params, c);
     } else if (MASKING == UNMASKED) {
@@ -323,7 +323,8 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
     if (is_final)
         store_rows(params, c, norm);
     else
-        store_partial(result_coord(), &params->partials, tile_of(c)->split, row_max, c->sum, c->o, slice_column());
+        store_partial(result_coord(), &params->partials, tile_of(c)->split, row_max, c->sum, c->o,
+                      slice_column());
     c->item++;
     c->tiles++;
 }

@@ -37,15 +37,15 @@ CONSTEXPR sm90_forward_shape pipeline_shape(int head_size, int consumers, int co
     return shape;
 }
 
-CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_size, int score_mods, bool masked,
-                                                    int key_loads) {
+CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_size, int score_mods,
+                                                    bool masked, int key_loads) {
     /* Narrow heads are bound by the exponentials, which a third warpgroup hides better. But these
      * score mods need its registers, as does gathering keys, and a prepared mask's tile is a
      * stripe. */
     const bool heavy =
         score_mods == ALL_MODS || score_mods == ONLY_DROPOUT || masked || key_loads != BY_TMA;
     const int consumers = head_size <= 64 && !heavy ? 3 : 2;
-    const int block_keys = v_head_size <= 128   ? 128
+    const int block_keys = v_head_size <= 128 ? 128
                            : head_size <= 192 ? (heavy ? 96 : 112)
                            : heavy            ? 64
                                               : 80;
@@ -55,7 +55,8 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_si
     const int kv_stages = (head_size <= 64 ? 4 : head_size <= 128 ? 3 : 2) - stages_bias;
     sm90_forward_shape shape =
         pipeline_shape(head_size, consumers, 64, block_keys, q_stages, kv_stages);
-    shape.smem_bytes -= kv_stages * block_keys * (slabs_for(head_size) - slabs_for(v_head_size)) * SLAB_ROW_BYTES;
+    shape.smem_bytes -=
+        kv_stages * block_keys * (slabs_for(head_size) - slabs_for(v_head_size)) * SLAB_ROW_BYTES;
     if (stages_bias) shape.smem_bytes += shape.tile_rows * block_keys * 2 + 1024;
     if (key_loads != BY_TMA) shape.threads += 128;
     /* More stages have more key_scales or cells. */
@@ -65,7 +66,8 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_si
 
 /* Each thread's products for a block also need room in the other CTA. */
 CONSTEXPR sm90_forward_shape sm90_sliced_forward_shape(int slice_columns) {
-    sm90_forward_shape shape = pipeline_shape(slice_columns, 2, 64, slice_columns <= 192 ? 80 : 64, 1, 2);
+    sm90_forward_shape shape =
+        pipeline_shape(slice_columns, 2, 64, slice_columns <= 192 ? 80 : 64, 1, 2);
     shape.smem_bytes += shape.tile_rows * shape.block_keys * (int)sizeof(float);
     return shape;
 }

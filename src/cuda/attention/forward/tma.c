@@ -39,7 +39,7 @@ ak_status ak_launch_tma_forward(const ak_context *context, sm90_forward_shape sh
     const attention_problem *p = &plan->problem;
     sm90_forward_params params = {.problem = *p,
                                   .scheduler = plan->scheduler,
-.partials = plan->combine.partials,
+                                  .partials = plan->combine.partials,
                                   .scale_log2 = p->scale * LOG2_E,
                                   .box_keys = sm90_box_keys(p, shape.block_keys)};
     if (params.box_keys) {

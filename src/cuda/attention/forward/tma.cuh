@@ -197,7 +197,8 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned split, un
 
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
     *t = {*s,         found->head, queries.begin,
-          keys.begin, blocks, query_run(&p->out, s, found->head, queries), number};
+          keys.begin, blocks,      query_run(&p->out, s, found->head, queries),
+          number};
     if (SCALED_SCORES && is_empty(keys)) forget_keys(&t->seq);
     if (PREPARED_MASKS)
         t->blocks = start_cells(p, t, keys, &smem.masked_tiles[tiles % TILE_STAGES]);

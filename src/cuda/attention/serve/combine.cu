@@ -1,5 +1,6 @@
 // Ends a scheduled step: combines the partials of each row that has several, and gives the rows of
-// no valid sample their 0 or NaN. A warp takes a row, or a slice of one, at a time, unless a CTA's team up.
+// no valid sample their 0 or NaN. A warp takes a row, or a slice of one, at a time, unless a CTA's
+// team up.
 #include "cuda/attention/serve/partials.cuh"
 
 DEVICE void blank_rows(const Params *params, range rows, bool invalid, unsigned warp,
@@ -37,7 +38,8 @@ KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
     const schedule_header header = *params.schedule.header;
     pdl_launch_dependents();
     NO_UNROLL
-    for (unsigned i = warp >> team_bits; i < header.combined_queries * p->heads * params.slices; i += warps >> team_bits) {
+    for (unsigned i = warp >> team_bits; i < header.combined_queries * p->heads * params.slices;
+         i += warps >> team_bits) {
         unsigned row = i;
         const int slice = take_digit(&row, params.slices);
         const combined_query query = params.schedule.combined_queries[row / p->heads];
@@ -48,7 +50,8 @@ KERNEL(32 * SERVE_COMBINE_WARPS, 4)(const __grid_constant__ Params params) {
         NO_UNROLL
         for (int part = 0; part < 2; part++) {
             const partial_run run = part ? query.own : query.shared;
-            const range own = {run.count * member >> team_bits, run.count * (member + 1) >> team_bits};
+            const range own = {run.count * member >> team_bits,
+                               run.count * (member + 1) >> team_bits};
             add_stored_partials(&total,
                                 partial_at(&params, quotient(head, params.group), slice,
                                            run.first + in_group * run.count + own.begin),

@@ -40,13 +40,13 @@ struct __align__(8) BlockFlags {
 struct Shared {
     Matrix<BLOCK_KEYS, COLUMNS> blocks[STAGES];
     Matrix<LATENT_ROWS, 16 * (STEPS - HELD_STEPS)> q; // their other steps
-    Matrix<LATENT_ROWS, 2 * BLOCK_KEYS> weights; // two stages, side by side
-    float2 factors[2][LATENT_ROWS / 2];          // of a thread's two rows: rescale, or at last norm
+    Matrix<LATENT_ROWS, 2 * BLOCK_KEYS> weights;      // two stages, side by side
+    float2 factors[2][LATENT_ROWS / 2]; // of a thread's two rows: rescale, or at last norm
     BlockFlags flags[STAGES];
     RowPlans<WARP_ROWS> plans[4];
     Task tasks[TASK_STAGES]; // one with no rows ends the kernel
     Pipeline<STAGES> block_pipeline;
-    Pipeline<2> weight_pipeline;
+    Pipeline<2> weight_pipeline; // has only its empty barriers in use
 };
 static_assert(sizeof(Shared) <= LATENT_SMEM_BYTES);
 extern __shared__ __align__(1024) char dynamic_smem[];
@@ -63,7 +63,8 @@ DEVICE int count_blocks(const Task &t) {
 // By one warp. Lane i says where row i is, as (sample or page, head, row). Eight lanes copy each.
 DEVICE void copy_block(unsigned item, const view *latent, const view *rotary, int sample, int head,
                        int row, bool bad_entry) {
-    const BlockFlags flags = {__ballot_sync(ALL_LANES, sample < 0), __ballot_sync(ALL_LANES, bad_entry)};
+    const BlockFlags flags = {__ballot_sync(ALL_LANES, sample < 0),
+                              __ballot_sync(ALL_LANES, bad_entry)};
     const uint64_t starts[] = {(uint64_t)view_at(latent, sample, head, row, 0),
                                (uint64_t)view_at(rotary, sample, head, row, 0)};
     const int lane = lane_id() % 8;
@@ -146,13 +147,15 @@ DEVICE void gather(const Params *params) {
 
 // ---- Scores ----
 
-DEVICE float2 &factors_of(unsigned step) { return smem.factors[step % 2][fresh_thread_id() % 128 / 4]; }
+DEVICE float2 &factors_of(unsigned step) {
+    return smem.factors[step % 2][fresh_thread_id() % 128 / 4];
+}
 
-// Tells the values that the warp's part of a step is there.
+// The scores tell the values of a step by a named barrier, since warps that wait at an mbarrier
+// keep taking turns from the softmax.
 DEVICE void announce(unsigned step) {
     fence_proxy_async();
-    __syncwarp();
-    if (elect_one()) mbarrier_arrive(&smem.weight_pipeline.full[step % 2]);
+    bar_arrive(2 + step % 2, 3 * 128);
 }
 
 // Stores the rows' statistics, and tells the values how to store O.
@@ -167,8 +170,9 @@ DEVICE void finish_rows(const Params *params, const Task &t, const Softmax &soft
         const float sum = invalid ? NAN : reduce_row_sum(softmax.sum[r]);
         if (row >= t.split.rows) continue;
         if (!run.count)
-            norm[r] = finish_result(&params->problem.attention, smem.plans[warp].rows[in_warp].result,
-                                    softmax.row_max[r], sum, lane_id() % 4 == 0);
+            norm[r] =
+                finish_result(&params->problem.attention, smem.plans[warp].rows[in_warp].result,
+                              softmax.row_max[r], sum, lane_id() % 4 == 0);
         UNROLL
         for (int slice = 0; slice < SERVE_SLICES && run.count; slice++)
             store_partial_stats(partial_at(params, t.kv_head, slice, run.first + row * run.count),
@@ -207,6 +211,38 @@ DEVICE void take_queries(unsigned item, uint32_t *held) {
     fence_proxy_async();
 }
 
+// P V is to follow these products without a gap, and run under their softmax. So the step before is
+// announced among the last of them.
+template <typename Announce>
+DEVICE void issue_scores(float *s, const uint32_t *held, unsigned item, int tune,
+                         Announce announce_before) {
+    enum { ANNOUNCED_AT = 26 };
+    const auto q = operand<ALONG_COLUMNS>(smem.q);
+    const auto keys = operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]);
+    forget<SCORES>(s);
+    wgmma_fence();
+    UNROLL
+    for (int i = 0; i < STEPS; i++) {
+        if (i == ANNOUNCED_AT && !(tune & 5)) {
+            announce_before();
+        }
+        if (i == 14 && tune & 1) {
+            announce_before();
+        }
+        if (i == 35 && tune & 4) {
+            announce_before();
+        }
+        if (i == ANNOUNCED_AT || i == 14 || i == 35) wgmma_fence();
+        const uint32_t b = step_of<ALONG_COLUMNS>(keys, i);
+        if (i < HELD_STEPS)
+            wgmma<BLOCK_KEYS, ALONG_COLUMNS>(s, held + 4 * i, b, i > 0);
+        else
+            wgmma<BLOCK_KEYS, ALONG_COLUMNS, ALONG_COLUMNS>(
+                s, step_of<ALONG_COLUMNS>(q, i - HELD_STEPS), b, 1);
+    }
+    wgmma_commit();
+}
+
 DEVICE void make_scores(const Params *params) {
     const attention_problem *p = &params->problem.attention;
     const int warp = warp_in_group();
@@ -228,25 +264,21 @@ DEVICE void make_scores(const Params *params) {
         Softmax softmax = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
         bool bad_entry = false;
         const int begin = uniform(t.split.keys.begin), end = uniform(t.split.keys.end);
-        const range plain = {uniform(smem.plans[warp].plain.begin), uniform(smem.plans[warp].plain.end)};
+        const range plain = {uniform(smem.plans[warp].plain.begin),
+                             uniform(smem.plans[warp].plain.end)};
         // Shared memory answers slowly beside wgmma, so none of it lies between S and its weights.
         NO_UNROLL
         for (int key = begin; key < end; key += BLOCK_KEYS, item++, step++) {
             float s[1][SCORES];
             consumer_wait(&smem.block_pipeline, item);
             const BlockFlags flags = smem.flags[item % STAGES];
-            auto own = operand<ALONG_COLUMNS>(smem.q);
-            own.low -= HELD_STEPS / 4 * sizeof smem.q[0] / 16;
-            if (key > begin && params->tune & 4) announce(step - 1);
-            issue_row_products<BLOCK_KEYS, COLUMNS, HELD_STEPS>(
-                s[0], own, operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]), q);
-            // Held back until now, P V fills the tensor cores during this block's softmax.
-            if (key > begin && !(params->tune & 5)) announce(step - 1);
+            issue_scores(s[0], q, item, params->tune, [&] {
+                if (key > begin) announce(step - 1);
+            });
             producer_acquire(&smem.weight_pipeline, step);
             bad_entry |= flags.bad_entry != 0;
             wgmma_wait<0>();
             pin<SCORES>(s[0]);
-            if (key > begin && params->tune & 1) announce(step - 1);
             consumer_release(&smem.block_pipeline, item);
             UNROLL
             for (int i = 0; i < SCORES; i++) s[0][i] = __fmul_rn(s[0][i], plain_scale(p));
@@ -269,38 +301,58 @@ DEVICE void make_scores(const Params *params) {
 
 // ---- Values ----
 
+// Of two words that are 8 columns apart, an even lane gets its own first and its neighbour's, and
+// an odd lane both second ones. The four lanes of a row then store whole sectors.
+DEVICE uint2 pair_with_neighbour(uint32_t first, uint32_t second) {
+    const bool odd = threadIdx.x % 2;
+    const uint32_t other = __shfl_xor_sync(ALL_LANES, odd ? first : second, 1);
+    return {odd ? other : first, odd ? second : other};
+}
+
 DEVICE void store_output(const Params *params, const Task &t, int half, float2 norm,
                          const float (&o)[OWN_SLICES][HEAD_SIZE / 2]) {
     const partial_run run = t.split.partials;
+    const int thread = fresh_thread_id() % 128, column = thread % 2 * 8 + thread % 4 / 2 * 4;
     UNROLL
     for (int r = 0; r < 2; r++) {
-        const int thread = fresh_thread_id() % 128, pair = thread % 4 * 2;
         const int row = thread / 32 * WARP_ROWS + 8 * r + thread % 32 / 4;
-        if (row >= t.split.rows) break;
+        const bool exists = row < t.split.rows;
+        if (!__any_sync(ALL_LANES, exists)) break;
         UNROLL
         for (int s = 0; s < OWN_SLICES; s++) {
             const int slice = OWN_SLICES * half + s;
+            const float *x = o[s] + 2 * r;
             if (run.count) {
-                float *to = partial_at(params, t.kv_head, slice, run.first + row * run.count) + pair;
+                float *to =
+                    partial_at(params, t.kv_head, slice, run.first + row * run.count) + column;
                 UNROLL
-                for (int i = 2 * r; i < HEAD_SIZE / 2; i += 4)
-                    *(float2 *)(to + column_of(i)) = {o[s][i], o[s][i + 1]};
+                for (int i = 0; i < HEAD_SIZE / 2; i += 8) {
+                    const uint2 a =
+                        pair_with_neighbour(bits_of_float(x[i]), bits_of_float(x[i + 4]));
+                    const uint2 b =
+                        pair_with_neighbour(bits_of_float(x[i + 1]), bits_of_float(x[i + 5]));
+                    if (exists) *(uint4 *)(to + 2 * i) = {a.x, b.x, a.y, b.y};
+                }
                 continue;
             }
             const RowPlace q = place_row(params, t, row);
             uint16_t *to = (uint16_t *)view_at(&params->problem.attention.out, q.at.sample, q.head,
                                                q.at.row, 0) +
-                           slice * HEAD_SIZE + pair;
+                           slice * HEAD_SIZE + column;
             const float factor = r ? norm.y : norm.x;
             UNROLL
-            for (int i = 2 * r; i < HEAD_SIZE / 2; i += 4)
-                *(uint32_t *)(to + column_of(i)) = pack_halves(o[s][i] * factor, o[s][i + 1] * factor);
+            for (int i = 0; i < HEAD_SIZE / 2; i += 8) {
+                const uint2 four =
+                    pair_with_neighbour(pack_halves(x[i] * factor, x[i + 1] * factor),
+                                        pack_halves(x[i + 4] * factor, x[i + 5] * factor));
+                if (exists) *(uint2 *)(to + 2 * i) = four;
+            }
         }
     }
 }
 
 DEVICE float2 await_factors(unsigned step) {
-    consumer_wait(&smem.weight_pipeline, step);
+    bar_sync(2 + step % 2, 3 * 128);
     return factors_of(step);
 }
 
@@ -323,11 +375,13 @@ DEVICE void add_values(const Params *params, int half) {
             if (__any_sync(ALL_LANES, rescale.x != 1 || rescale.y != 1)) {
                 UNROLL
                 for (int i = 0; i < OWN_SLICES * HEAD_SIZE / 2; i++)
-                    o[i / (HEAD_SIZE / 2)][i % (HEAD_SIZE / 2)] *= row_of(i) ? rescale.y : rescale.x;
+                    o[i / (HEAD_SIZE / 2)][i % (HEAD_SIZE / 2)] *=
+                        row_of(i) ? rescale.y : rescale.x;
             }
             pin<OWN_SLICES * HEAD_SIZE / 2>(o[0]);
             wgmma_fence();
-            const uint32_t weights = operand<ALONG_COLUMNS>(smem.weights).low + step % 2 * BLOCK_KEYS / 8;
+            const uint32_t weights =
+                operand<ALONG_COLUMNS>(smem.weights).low + step % 2 * BLOCK_KEYS / 8;
             auto *values = smem.blocks[item % STAGES] + half * LATENT_SLABS / 2;
             UNROLL
             for (int i = 0; i < BLOCK_KEYS / 16; i++) {
@@ -335,7 +389,9 @@ DEVICE void add_values(const Params *params, int half) {
                 for (int s = 0; s < OWN_SLICES; s++)
                     wgmma<HEAD_SIZE, ALONG_COLUMNS, DOWN_ROWS>(
                         o[s], weights + 2 * i,
-                        step_of<DOWN_ROWS>(operand<DOWN_ROWS>(values + s * slabs_for(HEAD_SIZE)), i), 1);
+                        step_of<DOWN_ROWS>(operand<DOWN_ROWS>(values + s * slabs_for(HEAD_SIZE)),
+                                           i),
+                        1);
             }
             wgmma_commit();
             wgmma_wait<0>();

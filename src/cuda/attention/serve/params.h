@@ -32,9 +32,12 @@ CONSTEXPR serve_shape serve_shape_for(int math, int head_size, bool sliced) {
                                  : WARP_ROWS * (math != MATH_F32 && head_size <= 128 ? 2 : 1);
     const int query_bytes = tile_rows * pitch * (sliced ? ROOMY_PARTS : 1);
     const int product_bytes = sliced ? warps * WARP_ROWS * tile_keys * (int)sizeof(float) : 0;
-    const serve_shape shape = {warps,       ctas_per_sm == 2 && !sliced ? 2 * warps : warps,
-                               tile_keys,   tile_rows,
-                               ctas_per_sm, query_bytes + product_bytes + 4608,
+    const serve_shape shape = {warps,
+                               ctas_per_sm == 2 && !sliced ? 2 * warps : warps,
+                               tile_keys,
+                               tile_rows,
+                               ctas_per_sm,
+                               query_bytes + product_bytes + 4608,
                                2 * tile_keys * pitch};
     return shape;
 }
@@ -124,11 +127,12 @@ typedef struct {
     int tile_rows;
     int slices; /* of the output */
     bool k_in_vectors, v_in_vectors;
-    bool beside;     /* the kernel before is the tiled forward, and need not be awaited */
-    bool reuses;     /* an earlier call's schedule, which can be read without waiting */
-    bool teams_up; /* rows are few and have many partials, so a CTA of combine.cu takes each */
-    bool blanks;     /* combine.cu writes the rows of no valid sample */
-    float *partials; /* `head_partials` for each slice of each key head */
+    bool beside;      /* the kernel before is the tiled forward, and need not be awaited */
+    bool reuses;      /* an earlier call's schedule, which can be read without waiting */
+    bool pairs_lines; /* rows of 128 bytes lie in pairs, which the step reads both of */
+    bool teams_up;    /* rows are few and have many partials, so a CTA of combine.cu takes each */
+    bool blanks;      /* combine.cu writes the rows of no valid sample */
+    float *partials;  /* `head_partials` for each slice of each key head */
     int head_partials;
     int tune;
 } serve_params;

@@ -49,7 +49,8 @@ DEVICE int rows_together(const Params *params, Job job) {
 
 DEVICE int row_tiles(const Params *params, Job job) {
     const int tiles = (rows_together(params, job) + params->tile_rows - 1U) / params->tile_rows;
-    return has(&params->problem.key_slots) ? job.rows / params->problem.attention.group * tiles : tiles;
+    return has(&params->problem.key_slots) ? job.rows / params->problem.attention.group * tiles
+                                           : tiles;
 }
 
 // In keys of a task.

@@ -4,7 +4,7 @@
 
 #define MIDDLING_QUERIES 64
 #define FIXED_TASKS 192 /* of a long deterministic sample: enough to fill a GPU */
-#define MOST_WAVES 6 /* of tasks from splitting, which bounds the partials */
+#define MOST_WAVES 6    /* of tasks from splitting, which bounds the partials */
 
 #include <stdlib.h>
 static long env(const char *n) { return getenv(n) ? atol(getenv(n)) : 0; }
@@ -62,9 +62,10 @@ static list_sizes bound_lists(const schedule_params *s, int threads) {
     const int64_t samples = p->samples, all = p->queries.rows * (is_ragged(d) ? 1 : samples);
     const int64_t longest = min_int(p->queries.max_length, s->middling_queries);
     const int64_t queries = min_i64(all, samples * longest);
-    const int64_t tiles = has(&d->key_slots) ? queries * divide_up(p->group, s->tile_rows)
-                          : min_i64(queries * p->group / s->tile_rows + samples,
-                                  samples * divide_up(longest * p->group, s->tile_rows));
+    const int64_t tiles = has(&d->key_slots)
+                              ? queries * divide_up(p->group, s->tile_rows)
+                              : min_i64(queries * p->group / s->tile_rows + samples,
+                                        samples * divide_up(longest * p->group, s->tile_rows));
     const int keys = most_keys_used(d);
     if (p->deterministic) {
         const int64_t count = min_int(keys / FIXED_SPLIT_KEYS + 1, s->most_splits);
@@ -90,11 +91,14 @@ static list_sizes bound_lists(const schedule_params *s, int threads) {
                         joined};
 }
 
-/* Whole CTAs halve the partials, or need none. But they must keep nearly all SMs busy in one wave. */
+/* Whole CTAs halve the partials, or need none. But they must keep nearly all SMs busy in one wave.
+ */
 static bool wants_whole_ctas(const attention_request *r, serve_shape shape) {
     const attention_problem *p = r->problem;
     const int sms = r->device->sms;
-    const double tiles = (double)divide_up((int64_t)p->queries.max_length * p->group, shape.tile_rows) * p->kv_heads * p->samples;
+    const double tiles =
+        (double)divide_up((int64_t)p->queries.max_length * p->group, shape.tile_rows) *
+        p->kv_heads * p->samples;
     const double splits = floor(sms / fmax(tiles, 1));
     return !p->deterministic && !r->routes && splits * tiles >= (splits > 1 ? 0.85 : 0.7) * sms &&
            serve_smem_bytes(shape, shape.most_warps) < r->device->smem_bytes - 1024;
@@ -112,12 +116,20 @@ static cta_shape choose_cta_shape(const attention_request *r, const kernel *k) {
     const serve_shape shape = serve_shape_for(k->math, k->head_size, is_served_in_slices(r->step));
     const int warps = wants_whole_ctas(r, shape) ? shape.most_warps : shape.warps;
     const int smem_bytes = serve_smem_bytes(shape, warps), factor = warps / shape.warps;
-    const bool crowded = has(&r->step->qv) && r->problem->head_size > (ROOMY_PARTS - SERVE_SLICES) * k->head_size;
+    const bool crowded =
+        has(&r->step->qv) && r->problem->head_size > (ROOMY_PARTS - SERVE_SLICES) * k->head_size;
     return (cta_shape){32 * warps,
                        smem_bytes,
                        resident_ctas(r->step, r->device, smem_bytes, shape.ctas_per_sm / factor),
                        shape.tile_rows >> crowded,
                        {128 * factor, 2048 * factor}};
+}
+
+/* Two heads, or K and V. */
+static bool pairs_lines(const decode_problem *d) {
+    const attention_problem *p = &d->attention;
+    const bool heads = p->kv_heads % 2 == 0 && p->k.head_stride == 128 && p->v.head_stride == 128;
+    return !is_served_in_slices(d) && (heads || p->v.data == p->k.data + 128);
 }
 
 static key_list key_list_of(const decode_problem *d) {
@@ -145,7 +157,9 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     const int threads =
         clamp_int(round_up(p->samples * (shares ? 16L : 1), 32), 32, SCHEDULE_THREADS);
     const int few = r->routes ? few_queries_of(d) : p->queries.max_length;
-    const bool has_middling = r->routes && (p->deterministic || p->samples <= threads);
+    /* Alone, a deterministic sample with many heads has tiles enough. */
+    const bool has_middling =
+        r->routes && (p->deterministic ? p->heads < 16 : p->samples <= threads);
     const int filling = max_int(ctas / p->kv_heads, 1);
     serve_plan *serve = &plan->serve;
     schedule_params *s = &serve->schedule_params;
@@ -159,7 +173,8 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .shares = shares,
         .filling_splits = filling,
         .split_keys = shape.split_keys,
-        .most_splits = p->deterministic ? max_int(FIXED_TASKS / p->kv_heads, 2) : MOST_WAVES * filling,
+        .most_splits =
+            p->deterministic ? max_int(FIXED_TASKS / p->kv_heads, 2) : MOST_WAVES * filling,
     };
     const list_sizes size = bound_lists(s, threads);
     if (max_i64(size.splits, size.partials) > INT32_MAX / 2 / p->kv_heads / slices ||
@@ -179,23 +194,27 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .keys = key_list_of(d),
         .tile_rows = shape.tile_rows,
         .slices = slices,
+        .pairs_lines = pairs_lines(d) && !(env("T") & 16),
         .teams_up = !p->deterministic && filling > 16L * p->samples,
         .k_in_vectors = is_k_in_vectors(p),
         .v_in_vectors = is_v_in_vectors(p),
         .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) * size.partials *
                                          p->kv_heads * slices),
         .blanks = is_ragged(d) && !p->keys.offsets.data, /* which may have a length_limit */
-        .tune = env("T"), .head_partials = (int)size.partials};
+        .tune = env("T"),
+        .head_partials = (int)size.partials};
 
     serve->schedule = (launch){only_kernel(JOB_SCHEDULE_STEP), 1, threads, .pdl = true};
     /* Neither launch may be empty: the first awaits the schedule for the second, which resets it.
      */
-    plan->main = (launch){k, clamp_int(size.splits * p->kv_heads, 1, ctas), shape.threads, shape.smem_bytes, .pdl = true};
-    const int64_t rows = (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads * slices;
-    serve->combine =
-        (launch){ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
-                 clamp_int(serve->params.teams_up ? rows : divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
-                 32 * SERVE_COMBINE_WARPS, .pdl = true};
+    plan->main = (launch){k, clamp_int(size.splits * p->kv_heads, 1, ctas), shape.threads,
+                          shape.smem_bytes, .pdl = true};
+    const int64_t rows =
+        (is_ragged(d) ? p->queries.rows : size.combined_queries) * p->heads * slices;
+    serve->combine = (launch){
+        ak_find_kernel(JOB_SERVE_COMBINE, MATH_ANY, k->head_size, k->head_size, NO_MODS),
+        clamp_int(serve->params.teams_up ? rows : divide_up(rows, SERVE_COMBINE_WARPS), 1, 4 * sms),
+        32 * SERVE_COMBINE_WARPS, .pdl = true};
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }
 
@@ -206,7 +225,8 @@ void ak_share_batch(forward_plan *served, forward_plan *tiled) {
     tiled->scheduler.route = (tile_route){.leaves_rest = params->blanks,
                                           .tiled = PREFILL_MEMBER(params->schedule.samples, tiled),
                                           .idle_ctas = &params->schedule.header->idle_ctas};
-    params->beside = tiled->row->family == SM90 && !params->problem.free_sms && !is_sliced(&tiled->problem) &&
+    params->beside = tiled->row->family == SM90 && !params->problem.free_sms &&
+                     !is_sliced(&tiled->problem) &&
                      tiled->problem.out.data == served->problem.out.data;
     serve->schedule_params.tiled_ctas = params->beside ? (int)tiled->main.ctas : 0;
 }
@@ -256,9 +276,9 @@ static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
 
 const attention_kernel ak_serve_kernel = {
     .family = DECODE,
-    .features = (DECODE_FEATURES & ~(FEATURE_MASK | FEATURE_BIAS)) |
-                PREFILL_FEATURES | FEATURE_VARLEN_Q | FEATURE_VARLEN_K | FEATURE_TREE |
-                FEATURE_ATTENTION_CHUNK | FEATURE_8_BIT | FEATURE_QV | FEATURE_KEY_SLOTS,
+    .features = (DECODE_FEATURES & ~(FEATURE_MASK | FEATURE_BIAS)) | PREFILL_FEATURES |
+                FEATURE_VARLEN_Q | FEATURE_VARLEN_K | FEATURE_TREE | FEATURE_ATTENTION_CHUNK |
+                FEATURE_8_BIT | FEATURE_QV | FEATURE_KEY_SLOTS,
     .variant = find_variant,
     .cost = cost,
     .forward = {plan_kernel, launch_kernel},

@@ -23,6 +23,7 @@ constexpr bool WIDENS = CACHE_FORMAT != AK_ABSENT;
 
 enum {
     SCORES = TILE_KEYS / 2,
+    ROW_BYTES = PITCH / (WIDENS ? 2 : 1), // in the cache
     PLANNED_ROWS = max_int(TILE_ROWS, WARP_ROWS),
     WARP_QUERIES = SLICED ? TILE_ROWS : TILE_ROWS / LEAST_WARPS, // the most rows that a warp brings
     Q_PARTS = SLICED ? 2 * SERVE_SLICES : 1, // the slices of qv, if any, and then those of q
@@ -40,7 +41,8 @@ struct Shared {
     union __align__(128) {
         Row tiles[2][TILE_KEYS];       // of K and V, in the mainloop
         float o[TILE_ROWS][HEAD_SIZE]; // of the warp's partials, after it
-    } warps[MOST_WARPS];               // as far as the CTA has them
+    }
+    warps[MOST_WARPS]; // as far as the CTA has them
 };
 static_assert(offsetof(Shared, warps) <= SHAPE.common_bytes &&
               sizeof(Shared::warps) == MOST_WARPS * SHAPE.warp_bytes &&
@@ -154,11 +156,16 @@ DEVICE Cache cache_of(const WarpWalk &w, int side) {
     return c;
 }
 
+// DRAM is about 3% quicker if both halves of 256 bytes are asked for together.
+DEVICE void prefetch_neighbour(const WarpWalk &w, int side, key_place at) {
+    const char *row = view_at(cache_of(w, side).v, at.page, w.kv_head, at.row, 0);
+    if (at.page >= 0) prefetch_to_l2((const char *)((uint64_t)row ^ 128));
+}
+
 // Each tile is a group of copies, which is empty past the split's end.
 DEVICE void start_tile(const WarpWalk &w, int side, int stage, int key, LaneKey *own) {
     if (key >= w.end) return cp_async_commit();
-    if (WIDENS && !SLICED && w.params->tune & 16 && own->at.page >= 0)
-        prefetch_to_l2((char *)((uint64_t)view_at(cache_of(w, side).v, own->at.page, w.kv_head, own->at.row, 0) ^ 128));
+    if (ROW_BYTES == 128 && w.params->pairs_lines) prefetch_neighbour(w, side, own->at);
     if (side == V || has_keys(w.params, w.warp))
         load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), cache_of(w, side),
                                                   w.kv_head, own->at);
@@ -250,7 +257,8 @@ template <int M_TILES> DEVICE void mainloop(WarpWalk *w, int rows, int key, Lane
         start_tile(*w, K, stage, next_key, next);
         if (has_keys(w->params, warp)) scale_products(*w, K, now, s);
         if constexpr (SLICED) add_slices(*w, stage, now, s);
-        finish_step_scores(p, &smem.plans, smem.plans.plain, key, __ballot_sync(ALL_LANES, now.at.page < 0), s);
+        finish_step_scores(p, &smem.plans, smem.plans.plain, key,
+                           __ballot_sync(ALL_LANES, now.at.page < 0), s);
         UNROLL
         for (int m = 0; m < M_TILES; m++) online_softmax<SCORES>(&softmax[m], LOG2_E, s[m], o[m]);
         if (is_rare(WIDENS && scales->v.per_token)) {
@@ -285,13 +293,14 @@ template <int M_TILES> DEVICE void mainloop(WarpWalk *w, int rows, int key, Lane
 // leave the L2 stale.
 DEVICE void prefetch_first_tiles(const WarpWalk &w, RowPlace row, key_place at) {
     const attention_problem *p = &w.params->problem.attention;
-    prefetch_to_l2(view_at(&p->q, row.at.sample, row.head, row.at.row, w.warp % 2 * (p->head_size - 1)));
+    prefetch_to_l2(
+        view_at(&p->q, row.at.sample, row.head, row.at.row, w.warp % 2 * (p->head_size - 1)));
     UNROLL
     for (int side = K; side <= (WIDENS ? V : K) && at.page >= 0; side++) {
         const Cache c = cache_of(w, side);
         const char *from = view_at(c.v, at.page, w.kv_head, at.row, 0) + c.offset;
         UNROLL
-        for (int byte = 0; byte < PITCH / (WIDENS ? 2 : 1); byte += 128)
+        for (int byte = 0; byte < ROW_BYTES; byte += 128)
             if (c.in_vectors && !c.chunk_stride && byte < c.columns * ELEMENT_BYTES)
                 prefetch_to_l2(from + byte);
     }
@@ -355,7 +364,8 @@ DEVICE void epilogue(const Params *params, const Task &t, bool invalid) {
         if (partial.sum == 0) partial.o = {}; // whatever the values that other rows see
         if (invalid) partial.sum = NAN;
         if (run.count)
-            store_partial(partial_at(params, t.kv_head, slice, run.first + row * run.count), partial);
+            store_partial(partial_at(params, t.kv_head, slice, run.first + row * run.count),
+                          partial);
         else
             store_result(p, smem.plans.rows[row].result, partial,
                          WIDENS && p->out.dtype == AK_BF16 ? AK_BF16 : O_DTYPE, slice * HEAD_SIZE);

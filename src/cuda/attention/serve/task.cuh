@@ -108,8 +108,7 @@ DEVICE bool is_rare(bool condition) { return __builtin_expect(condition, 0); }
 template <int M_TILES, int COUNT, int ROWS>
 DEVICE void finish_step_scores(const attention_problem *p, const RowPlans<ROWS> *plans, range plain,
                                int first_key, unsigned missing, float (&s)[M_TILES][COUNT]) {
-    if (!is_rare(missing || first_key < plain.begin || first_key + 2 * COUNT > plain.end))
-        return;
+    if (!is_rare(missing || first_key < plain.begin || first_key + 2 * COUNT > plain.end)) return;
     const int pair = lane_id() % 4 * 2;
     UNROLL
     for (int m = 0; m < M_TILES; m++) {
@@ -121,8 +120,8 @@ DEVICE void finish_step_scores(const attention_problem *p, const RowPlans<ROWS> 
             const unsigned drafts = draft < -32 || draft > 63 ? 0
                                     : draft < 0               ? row.hidden << -draft
                                                               : row.hidden >> draft;
-            const unsigned seen = shifted_ones(row.seen.begin - first_key) &
-                                  ~shifted_ones(row.seen.end - first_key);
+            const unsigned seen =
+                shifted_ones(row.seen.begin - first_key) & ~shifted_ones(row.seen.end - first_key);
             const unsigned visible = (seen & ~drafts & ~missing) >> pair;
             UNROLL
             for (int i = 0; i < COUNT; i++) {
@@ -164,8 +163,8 @@ DEVICE Walk start_walk(const Params *params, const Task &t) {
 
 DEVICE const char *entry_address(const Walk &w, int key) {
     const key_map *m = &w.params->problem.attention.cache;
-    return w.entries + quotient(modulo(key, m->ring), w.params->keys.entry_keys) *
-                           w.params->keys.entry_stride;
+    return w.entries +
+           quotient(modulo(key, m->ring), w.params->keys.entry_keys) * w.params->keys.entry_stride;
 }
 
 DEVICE TableEntry start_entry(const Walk &w, int key) {
