@@ -316,7 +316,7 @@ def _new_seed(q: Tensor) -> Tensor:
 def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, given: Options) -> Any:
     _OPTIONS.check("attention", given)
     options = _flat(given)
-    if options is not given and not is_dynamo_compiling():
+    if not is_dynamo_compiling() and options is not given:
         results = _direct_flat(q, k, v, return_lse, None, options)
         if results is not None:
             return results

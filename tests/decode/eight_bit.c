@@ -311,6 +311,17 @@ void add_decode_8_bit_tests(void) {
         t.devices = ON_CPU;
         add_test(t, "decode/hard41_queries_%d", c.lq);
     }
+    /* Each row sees one key, whose scale must not cost its value a bit. */
+    const decode_case one_key = {"",
+                                 .h = 16,
+                                 .hk = 8,
+                                 .d = 128,
+                                 .lengths = LIST(0, 0, 0, 0),
+                                 .slots = 4,
+                                 .cache = AK_E4M3,
+                                 .k_scales = BY_SLOT,
+                                 .v_scales = BY_SLOT};
+    add_test(decode_test(run_decode_case, one_key, IN_FP16), "decode/8_bit/one_key_by_slot");
     const decode_case c = {"", .ln = 1, .lengths = LIST(0, 0, 0), .slots = 1,
                            .edit = constant_tokens};
     add_formats(write_constants, c, "hard42");

@@ -21,13 +21,13 @@ enum {
     SCORES = BLOCK_KEYS / 2,
     COLUMNS = LATENT_COLUMNS + ROTARY_COLUMNS,
     STEPS = COLUMNS / 16,
-    HELD_STEPS = 20, // of the queries, for which the scores have registers
+    HELD_STEPS = 24, // of the queries, for which the scores have registers
     LATENT_SLABS = slabs_for(LATENT_COLUMNS),
     Q_BLOCKS = LATENT_ROWS / BLOCK_KEYS,
     OWN_SLICES = SERVE_SLICES / 2,
     STAGES = 5,
     TASK_STAGES = 8, // more tasks than the pipeline holds
-    GATHER_REGISTERS = 48,
+    GATHER_REGISTERS = 40,
     VALUE_REGISTERS = 160,
     SCORE_REGISTERS = 512 - GATHER_REGISTERS - 2 * VALUE_REGISTERS,
 };
@@ -118,7 +118,8 @@ DEVICE void gather(const Params *params) {
         Walk w = start_walk(params, t);
         int key = t.split.keys.begin + (item - first - Q_BLOCKS) % 4 * BLOCK_KEYS + lane_id();
         TableEntry entry = start_entry(w, key);
-        if (n == 0 && !(params->tune & 2)) prefetch_key(p, t.kv_head, locate(&w, key, entry));
+        if (n == 0 && t.split.first_row == 0 && starts_early(params))
+            prefetch_key(p, t.kv_head, locate(&w, key, entry));
         if (has_queries) {
             const int row = (item - first) * BLOCK_KEYS + lane_id();
             const RowPlace q = place_row(params, t, row);
@@ -214,8 +215,7 @@ DEVICE void take_queries(unsigned item, uint32_t *held) {
 // P V is to follow these products without a gap, and run under their softmax. So the step before is
 // announced among the last of them.
 template <typename Announce>
-DEVICE void issue_scores(float *s, const uint32_t *held, unsigned item, int tune,
-                         Announce announce_before) {
+DEVICE void issue_scores(float *s, const uint32_t *held, unsigned item, Announce announce_before) {
     enum { ANNOUNCED_AT = 26 };
     const auto q = operand<ALONG_COLUMNS>(smem.q);
     const auto keys = operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]);
@@ -223,16 +223,10 @@ DEVICE void issue_scores(float *s, const uint32_t *held, unsigned item, int tune
     wgmma_fence();
     UNROLL
     for (int i = 0; i < STEPS; i++) {
-        if (i == ANNOUNCED_AT && !(tune & 5)) {
+        if (i == ANNOUNCED_AT) {
             announce_before();
+            wgmma_fence();
         }
-        if (i == 14 && tune & 1) {
-            announce_before();
-        }
-        if (i == 35 && tune & 4) {
-            announce_before();
-        }
-        if (i == ANNOUNCED_AT || i == 14 || i == 35) wgmma_fence();
         const uint32_t b = step_of<ALONG_COLUMNS>(keys, i);
         if (i < HELD_STEPS)
             wgmma<BLOCK_KEYS, ALONG_COLUMNS>(s, held + 4 * i, b, i > 0);
@@ -272,7 +266,7 @@ DEVICE void make_scores(const Params *params) {
             float s[1][SCORES];
             consumer_wait(&smem.block_pipeline, item);
             const BlockFlags flags = smem.flags[item % STAGES];
-            issue_scores(s[0], q, item, params->tune, [&] {
+            issue_scores(s[0], q, item, [&] {
                 if (key > begin) announce(step - 1);
             });
             producer_acquire(&smem.weight_pipeline, step);

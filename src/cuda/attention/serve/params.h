@@ -134,7 +134,6 @@ typedef struct {
     bool blanks;      /* combine.cu writes the rows of no valid sample */
     float *partials;  /* `head_partials` for each slice of each key head */
     int head_partials;
-    int tune;
 } serve_params;
 
 /* Only short samples join a cohort, which bounds their partials. */

@@ -6,9 +6,6 @@
 #define FIXED_TASKS 192 /* of a long deterministic sample: enough to fill a GPU */
 #define MOST_WAVES 6    /* of tasks from splitting, which bounds the partials */
 
-#include <stdlib.h>
-static long env(const char *n) { return getenv(n) ? atol(getenv(n)) : 0; }
-
 static bool is_served_in_slices(const decode_problem *d) {
     return is_sliced(&d->attention) || has(&d->qv);
 }
@@ -194,14 +191,13 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         .keys = key_list_of(d),
         .tile_rows = shape.tile_rows,
         .slices = slices,
-        .pairs_lines = pairs_lines(d) && !(env("T") & 16),
+        .pairs_lines = pairs_lines(d),
         .teams_up = !p->deterministic && filling > 16L * p->samples,
         .k_in_vectors = is_k_in_vectors(p),
         .v_in_vectors = is_v_in_vectors(p),
         .partials = ak_reserve(call, sizeof(float) * partial_floats(k->head_size) * size.partials *
                                          p->kv_heads * slices),
         .blanks = is_ragged(d) && !p->keys.offsets.data, /* which may have a length_limit */
-        .tune = env("T"),
         .head_partials = (int)size.partials};
 
     serve->schedule = (launch){only_kernel(JOB_SCHEDULE_STEP), 1, threads, .pdl = true};

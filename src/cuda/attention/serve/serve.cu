@@ -165,7 +165,7 @@ DEVICE void prefetch_neighbour(const WarpWalk &w, int side, key_place at) {
 // Each tile is a group of copies, which is empty past the split's end.
 DEVICE void start_tile(const WarpWalk &w, int side, int stage, int key, LaneKey *own) {
     if (key >= w.end) return cp_async_commit();
-    if (ROW_BYTES == 128 && w.params->pairs_lines) prefetch_neighbour(w, side, own->at);
+    if (WIDENS && ROW_BYTES == 128 && w.params->pairs_lines) prefetch_neighbour(w, side, own->at);
     if (side == V || has_keys(w.params, w.warp))
         load_tile<ROW_VECTORS / (WIDENS ? 2 : 1)>(tile_of(w, side, stage), cache_of(w, side),
                                                   w.kv_head, own->at);
@@ -268,10 +268,13 @@ template <int M_TILES> DEVICE void mainloop(WarpWalk *w, int rows, int key, Lane
             for (int i = 0; i < M_TILES * SCORES; i++) s[i / SCORES][i % SCORES] *= HEADROOM;
         }
         await_oldest_tile();
-        if constexpr (WIDENS)
+        if constexpr (WIDENS) {
+            if (is_rare(scales->v.per_token && p->out.dtype == AK_F16))
+                add_rounding_errors(o, s, tile_of(*w, V, stage));
             add_weighted_codes(o, s, tile_of(*w, V, stage));
-        else
+        } else {
             add_weighted_rows(o, s, tile_of(*w, V, stage));
+        }
         start_tile(*w, V, stage, next_key, next);
     }
     const float unit = !WIDENS               ? 1
@@ -307,7 +310,7 @@ DEVICE void prefetch_first_tiles(const WarpWalk &w, RowPlace row, key_place at) 
 }
 
 // Returns whether an entry of the table was out of range.
-DEVICE bool attend(const Params *params, const Task &t, bool is_first) {
+DEVICE bool attend(const Params *params, const Task &t, bool is_early) {
     const int warp = warp_id(), key = t.split.keys.begin + rank_of(warp) * TILE_KEYS;
     WarpWalk w = {start_walk(params, t), warp, t.kv_head};
     // A key head that no chosen head reads has not been appended to.
@@ -325,7 +328,7 @@ DEVICE bool attend(const Params *params, const Task &t, bool is_first) {
     for (int i = 0; i < STAGES; i++)
         own[i] = {locate(&w, lane_key(key + i * round_keys()), entries[i])};
     w.next = entries[STAGES];
-    if (is_first) prefetch_first_tiles(w, row, own[0].at);
+    if (is_early) prefetch_first_tiles(w, row, own[0].at);
     await_inputs(params);
     // Small loads go ahead of the tiles', or they would queue behind all of them.
     const int main_side = has_qv(params) ? V : K;
@@ -384,7 +387,7 @@ KERNEL(32 * LEAST_WARPS * SHAPE.ctas_per_sm, 1)(const __grid_constant__ Params p
     }
     while (task < tasks) {
         const Task t = task_at(&params, task);
-        const bool own_bad_entry = attend(&params, t, task < dealt);
+        const bool own_bad_entry = attend(&params, t, task < dealt && starts_early(&params));
         if (threadIdx.x == 0) task = draw_task(&params, dealt, tasks);
         const bool bad_entry = __syncthreads_or(own_bad_entry);
         if (bad_entry) record_bad_entry(&params, t.split.sample);

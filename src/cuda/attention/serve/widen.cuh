@@ -102,6 +102,24 @@ DEVICE void fold_value_scales(float (&weights)[M_TILES][COUNT], float (&o)[M_TIL
     scale_keys(weights, own * inverse_power_with(*top) * HEADROOM);
 }
 
+// With a scale folded in, the largest weight is no longer a power of two. An fp16 result would show
+// its rounding, so this adds what that drops. It goes a fragment at a time, for lack of registers.
+template <int M_TILES, int COUNT>
+DEVICE void add_rounding_errors(float (&o)[M_TILES][HEAD_SIZE / 2],
+                                const float (&weights)[M_TILES][COUNT], Row *values) {
+    UNROLL
+    for (int i = 0; i < M_TILES * COUNT; i += 8) {
+        float errors[1][8];
+        UNROLL
+        for (int j = 0; j < 8; j++) {
+            const float weight = weights[i / COUNT][i % COUNT + j];
+            errors[0][j] = weight - float_of_f16(f16_of_float(weight));
+        }
+        add_weighted_codes(*(float(*)[1][HEAD_SIZE / 2]) o[i / COUNT], errors,
+                           values + 2 * (i % COUNT));
+    }
+}
+
 // Turns a warp's row of q from the bits of its dtype into those of fp16. Returns what they then
 // count in.
 template <int COUNT> DEVICE float narrow_query(uint32_t (&bits)[COUNT], ak_dtype dtype) {
