@@ -43,6 +43,10 @@ static bool check_device(python_call *call, const char *name, PyObject *value, D
                   value, "device");
 }
 
+static void add_to_signature(python_call *call, uint64_t value) {
+    call->signature = (call->signature ^ value) * 0x9e3779b97f4a7c15; /* 2^64 / the golden ratio */
+}
+
 static bool read_tensor(python_call *call, const char *name, PyObject *value, ak_tensor *t) {
     if (!PyObject_TypeCheck(value, (PyTypeObject *)torch.tensor))
         return refuse(PyExc_TypeError, "%s is a %S, but must be a tensor", name, value,
@@ -64,6 +68,7 @@ static bool read_tensor(python_call *call, const char *name, PyObject *value, ak
     for (int axis = 0; axis < given.ndim; axis++) {
         t->shape[axis] = given.shape[axis];
         t->strides[axis] = given.strides[axis];
+        add_to_signature(call, (uint64_t)given.shape[axis]);
     }
     return true;
 }
@@ -86,6 +91,7 @@ static bool read_partials(python_call *call, const char *name, PyObject *value, 
 }
 
 static bool read_field(python_call *call, const field *f, PyObject *value, void *target) {
+    add_to_signature(call, (uintptr_t)f);
     switch (f->kind) {
     case TENSOR_FIELD: return read_tensor(call, f->name, value, target);
     case PARTIALS_FIELD: return read_partials(call, f->name, value, *(ak_partial **)target);
@@ -277,24 +283,57 @@ bool begin_call(python_call *call, void *forward, void *backward, void *flags) {
     return true;
 }
 
+/* ---- The workspace ---- */
+
+/* A call that needs more is too long to notice its planning, and a wrong guess would waste much. */
+#define MOST_GUESSED_BYTES (16 << 20)
+
+typedef struct {
+    uint64_t signature;
+    size_t bytes;
+} workspace_note;
+
+static workspace_note *note_for(const python_call *call) {
+    enum { BITS = 6 };
+    static _Thread_local workspace_note notes[1 << BITS];
+    return &notes[call->signature >> (64 - BITS)];
+}
+
+size_t last_workspace(const python_call *call) {
+    const workspace_note *note = note_for(call);
+    return note->signature == call->signature ? note->bytes : 0;
+}
+
 static void raise_out_of_memory(void *unused, const char *kind, const char *message) {
     (void)unused, (void)kind;
     PyErr_SetString(torch.out_of_memory, message);
 }
 
-bool add_workspace(python_call *call) {
-    int64_t bytes = (int64_t)call->context.workspace_bytes;
+/* The allocator hands this memory only to later work on the same stream. */
+static void free_workspace(python_call *call) {
+    if (call->workspace) call->workspace->deleter(call->workspace);
+    call->workspace = NULL;
+}
+
+bool add_workspace(python_call *call, size_t bytes) {
     if (bytes == 0) return true;
-    DLTensor like = {.device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &bytes};
+    int64_t size = (int64_t)bytes;
+    DLTensor like = {.device = call->device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &size};
     PyEval_RestoreThread(call->thread);
+    free_workspace(call);
     const int failed = torch.exchange->managed_tensor_allocator(&like, &call->workspace, NULL,
                                                                 raise_out_of_memory);
     call->thread = PyEval_SaveThread();
+    *note_for(call) =
+        (workspace_note){call->signature, failed || bytes > MOST_GUESSED_BYTES ? 0 : bytes};
     if (failed) return false;
     const DLTensor *memory = &call->workspace->dl_tensor;
     call->context.workspace = (char *)memory->data + memory->byte_offset;
+    call->context.workspace_bytes = bytes;
     return true;
 }
+
+/* ---- The end of a call ---- */
 
 static PyObject *pack_results(const python_call *call) {
     PyObject *const *made = call->results;
@@ -321,8 +360,7 @@ static PyObject *record(const python_call *call) {
 
 PyObject *end_call(python_call *call, ak_status status) {
     PyEval_RestoreThread(call->thread);
-    /* The allocator hands this memory only to later work on the same stream. */
-    if (call->workspace) call->workspace->deleter(call->workspace);
+    free_workspace(call);
     /* The operator repeats a refused direct call, and raises with the user's own names. */
     const bool left_to_operator = call->direct && status == AK_INVALID;
     PyObject *returned = NULL;

@@ -64,7 +64,8 @@ typedef struct python_call {
     int32_t part_count; /* of the list of partials that was read last */
 
     ak_context context;
-    DLDevice device; /* of the first input */
+    DLDevice device;    /* of the first input */
+    uint64_t signature; /* a hash of which arguments it has, and of their shapes */
     DLManagedTensorVersioned *workspace;
     PyThreadState *thread;
     uint64_t earlier_fault; /* of this thread and stream */
@@ -83,8 +84,12 @@ bool begin_call(python_call *call, void *forward, void *backward, void *flags);
  * unless one is given. */
 bool add_result(python_call *call, ak_tensor *result, const int64_t *strides, PyObject *dtype);
 
-/* Takes the bytes that the context asks for from torch's allocator. False if that fails. */
-bool add_workspace(python_call *call);
+/* Gives the context a workspace from torch's allocator, in place of any other. False if that fails.
+ */
+bool add_workspace(python_call *call, size_t bytes);
+
+/* What this thread last added for a call of the same signature, or 0. It is only a guess. */
+size_t last_workspace(const python_call *call);
 
 /* Takes the GIL back, frees the workspace, and returns the results or None. Or it raises: the
  * call's own error, or else an earlier call's fault. A refused direct call fails with no error. */

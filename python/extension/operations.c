@@ -4,14 +4,17 @@
 
 #include "views.h"
 
-/* Measuring plans the whole call, and a small GPU call needs no workspace. So a GPU tries without
- * first: a refused call has written nothing. */
+/* Measuring plans the whole call. So a call first tries the workspace that the last one like it
+ * had, which on a GPU is often none: a refused call has written nothing. */
 #define RETURN_WITH_WORKSPACE(call, function, args)                                                \
-    ak_context *context = &(call)->context;                                                        \
-    ak_status status = context->device == AK_CPU ? AK_INVALID : function(&(args), context);        \
+    const ak_context *context = &(call)->context;                                                  \
+    size_t bytes = last_workspace(call);                                                           \
+    if (!add_workspace(call, bytes)) return end_call(call, AK_OK);                                 \
+    ak_status status =                                                                             \
+        bytes || context->device != AK_CPU ? function(&(args), context) : AK_INVALID;              \
     if (status != AK_INVALID) return end_call(call, status);                                       \
-    status = function##_workspace(&(args), context, &context->workspace_bytes);                    \
-    if (status == AK_OK && add_workspace(call)) status = function(&(args), context);               \
+    status = function##_workspace(&(args), context, &bytes);                                       \
+    if (status == AK_OK && add_workspace(call, bytes)) status = function(&(args), context);        \
     return end_call(call, status)
 
 /* ---- Arguments that are no field of a public struct ---- */
