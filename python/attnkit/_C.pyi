@@ -19,9 +19,10 @@ def bind(
 def bind_direct(
     operation: str,
     inputs: _Routes,
-    views: tuple[str | None, ...],
+    views: tuple[tuple[int, str], ...],
     keywords: dict[str, int],
     record: Callable[..., Any] | None,
+    leading: int,
     /,
 ) -> Callable[..., Any]: ...
 

@@ -1,6 +1,6 @@
 """Attention and its backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -74,12 +74,6 @@ BACKWARD = Schema(
 _TENSORS = [name for name, kind in _OPTIONS.declared.items() if kind == "Tensor?"]
 _TENSOR_SET = frozenset(_TENSORS)
 _direct_operator = bind_direct("attention", [*FORWARD.names, "return_lse"], fields=_SHAPE_FIELDS)
-_direct_backward = bind_direct(
-    "attention_backward",
-    ["q", "k", "v", "grad_out", "grad_lse", "out", "lse"],
-    list(_OPTIONS.declared),
-    fields=_SHAPE_FIELDS,
-)
 _c_forward = bind("attention", ["out", "lse"], FORWARD.names, **_SHAPE_FIELDS)
 _c_backward = bind(
     "attention_backward",
@@ -94,16 +88,32 @@ _c_backward = bind(
 Flat = dict[str, Any]  # options, with a PreparedMask in its pieces
 
 
-def bind_viewed(**views: str) -> Callable[..., Tensor | None]:
-    """A direct call of these tensors and a dict of options, for a drop-in with other axes."""
-    return bind_direct("attention", list(views), list(_OPTIONS.types), views=views)
+def bind_backward(views: Mapping[str, str] | None = None) -> Callable[..., Values | None]:
+    """A direct form of `run_backward`, with its first two arguments spread out."""
+    inputs = ["q", "k", "v", "grad_out", "grad_lse", "out", "lse", "for_bias", "for_sinks"]
+    names = list(_OPTIONS.declared)
+    return bind_direct("attention_backward", inputs, names, fields=_SHAPE_FIELDS, views=views)
+
+
+_direct_backward = bind_backward()
+
+
+def pieces(mask: PreparedMask) -> Flat:
+    samples, heads, queries, keys = mask.shape
+    return {
+        "prepared_mask_storage": mask.storage,
+        "prepared_mask_samples": samples,
+        "prepared_mask_heads": heads,
+        "prepared_mask_queries": queries,
+        "prepared_mask_keys": keys,
+    }
 
 
 def _flat(options: Any) -> Flat:
     mask = options.get("mask")
     if not isinstance(mask, PreparedMask):
         return options  # type: ignore[no-any-return]
-    return {**options, "mask": None, **dict(zip(_PIECES, (mask.storage, *mask.shape), strict=True))}
+    return {**options, "mask": None, **pieces(mask)}
 
 
 def _arrange(q: Tensor, k: Tensor | None, v: Tensor | None, options: Flat) -> Values:
@@ -203,10 +213,10 @@ def run_backward(
     qkv: Values, results: Values, options: Flat, for_bias: bool, for_sinks: bool
 ) -> Values:
     """The gradients of q, k, v, the bias and the sinks, from grad_out, grad_lse, out and lse."""
-    if not (for_bias or for_sinks or is_dynamo_compiling()):
-        grads = _direct_backward(*qkv, *results, options)
-        if grads is not None:  # one for each of q, k and v that is not stacked in another
-            return (*(grads if type(grads) is tuple else (grads,)), None, None, None, None)[:5]
+    if not is_dynamo_compiling() and (
+        grads := _direct_backward(*qkv, *results, for_bias, for_sinks, options)
+    ):
+        return grads
     q, k, v = qkv
     return tuple(_backward(*results, *_flagged(_arrange(q, k, v, options), for_bias, for_sinks)))
 
@@ -219,10 +229,8 @@ class AttnkitAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, results: Values, q: Tensor, k: Any, v: Any, return_lse: bool, *rest: Any
-    ) -> Any:
-        options = rest[-1]
+    def forward(ctx: Any, results: Values, others: Values, q: Tensor, k: Any, v: Any) -> Any:
+        return_lse, options = others[0], others[-1]
         if _TENSOR_SET.isdisjoint(options):
             ctx.save_for_backward(q, k, v, *results)
         else:
@@ -240,7 +248,8 @@ class AttnkitAttention(torch.autograd.Function):
         qkv, out, lse, options = restore(ctx)
         if grad_out is None:
             grad_out = torch.zeros_like(out)
-        return None, *run_backward(qkv, (grad_out, grad_lse, out, lse), options, False, False), None
+        grads = run_backward(qkv, (grad_out, grad_lse, out, lse), options, False, False)
+        return None, None, grads[0], grads[1], grads[2]
 
 
 def restore(ctx: Any) -> tuple[Values, Tensor, Tensor, Flat]:
@@ -261,7 +270,7 @@ def bind_recorded(
 
 
 direct = bind_recorded(AttnkitAttention, _OPTIONS.types)
-_direct_flat = bind_recorded(AttnkitAttention, _OPTIONS.declared)
+direct_flat = bind_recorded(AttnkitAttention, _OPTIONS.declared)
 
 
 def _ragged_axis(x: Any) -> Any:
@@ -313,11 +322,13 @@ def _new_seed(q: Tensor) -> Tensor:
 
 
 @without_default_device
-def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, given: Options) -> Any:
+def _attend_slowly(
+    q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, given: Any
+) -> Any:
     _OPTIONS.check("attention", given)
     options = _flat(given)
     if not is_dynamo_compiling() and options is not given:
-        results = _direct_flat(q, k, v, return_lse, None, options)
+        results = direct_flat(q, k, v, return_lse, None, options)
         if results is not None:
             return results
     if q.is_nested or (k is not None and k.is_nested):
@@ -325,6 +336,14 @@ def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, giv
     else:
         out, lse = _forward(*_arrange(q, k, v, options))
     return (out, lse) if return_lse else out
+
+
+def attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, options: Any) -> Any:
+    """`attention`, for a drop-in: a dict is quicker to pass than its keywords."""
+    if options.get("dropout") and options.get("dropout_seed") is None:
+        options["dropout_seed"] = _new_seed(q)
+    results = None if is_dynamo_compiling() else direct(q, k, v, return_lse, None, options)
+    return _attend_slowly(q, k, v, return_lse, options) if results is None else results
 
 
 @overload
@@ -385,10 +404,7 @@ def attention(
         deterministic: a sample's bits, and its gradients', depend on neither the run nor its batch.
         heads_first: q, k, v and out have their L and H axes exchanged, as in (B, H, L, D).
     """
-    if options.get("dropout") and options.get("dropout_seed") is None:
-        options["dropout_seed"] = _new_seed(q)
-    results = None if is_dynamo_compiling() else direct(q, k, v, return_lse, None, options)
-    return _attend(q, k, v, return_lse, options) if results is None else results  # type: ignore[no-any-return]
+    return attend(q, k, v, return_lse, options)  # type: ignore[no-any-return]
 
 
 def attention_backward(

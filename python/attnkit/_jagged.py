@@ -11,7 +11,7 @@ from ._operator import Operator, Recorded, cast
 from ._private import tell_tracer
 from ._schema import Arguments, Schema, Values, bind, bind_direct
 
-ADD, SUBTRACT, MULTIPLY, PREPEND = range(4)  # ak_map
+ADD, SUBTRACT, MULTIPLY = range(3)  # ak_map
 
 
 # Where each sample's matrix is, as in `ak_jagged`. A named tuple would be slow to make.
@@ -273,7 +273,11 @@ _PREPEND = Schema(
     "-> (Tensor, Tensor)"
 )
 _PREPEND_FIELDS = {"first": "a", "values": "b", "offsets": "b_offsets"}
-_c_prepend = bind("jagged_map", ["out", "out_offsets"], [*_PREPEND.names, "map"], **_PREPEND_FIELDS)
+# By the rank of the tensors that `jagged.prepend` is given.
+direct_prepends = {
+    rank: bind_direct("jagged_prepend", _PREPEND.names, fields=_PREPEND_FIELDS, views=views)
+    for rank, views in [(1, {"first": "0++", "values": "0+", "out": "0+"}), (2, {"first": "0+1"})]
+}
 
 
 def _allocate_prepended(args: Arguments) -> Values:
@@ -289,7 +293,7 @@ def _no_gradient(*_: Any) -> Values:
 prepend = Operator(
     _PREPEND,
     _allocate_prepended,
-    lambda outputs, args: _c_prepend(outputs, (*args, PREPEND)),
+    bind("jagged_prepend", ["out", "out_offsets"], _PREPEND.names, **_PREPEND_FIELDS),
     _no_gradient,
 )
 

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from ._operator import Operator, Recorded
-from ._schema import Arguments, Schema, Values, bind
+from ._schema import Arguments, Schema, Values, bind, bind_direct
 
 # The lists are (out, lse, out, lse, ...); the backward's starts with the merged pair's gradients.
 _FORWARD = Schema("merge(Tensor[] parts) -> (Tensor, Tensor)")
 _BACKWARD = Schema("merge_backward(Tensor[] pairs) -> Tensor[]")
 
 _c_forward = bind("merge", ["merged_out", "merged_lse"], _FORWARD.names)
+_direct = bind_direct("merge", _FORWARD.names)
 _c_backward = bind(
     "merge_backward", ["grad_parts"], ["grad_merged_out", "grad_merged_lse", "parts"]
 )
@@ -37,7 +38,9 @@ def _launch_backward(grads: Values, args: Arguments) -> None:
     _c_backward((grads,), (grad_out, grad_lse, tuple(parts)))
 
 
-_forward = Operator(_FORWARD, _allocate, _c_forward, _derivative)
+_forward = Operator(
+    _FORWARD, _allocate, _c_forward, _derivative, direct=lambda *parts: _direct(parts)
+)
 _backward = Operator(_BACKWARD, _allocate_gradients, _launch_backward)
 
 

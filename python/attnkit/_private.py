@@ -50,6 +50,7 @@ is_deterministic = _find(
 is_flash_enabled = _find("_C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
 increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
 graph_task = _find("_C._current_graph_task_id")
+saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 is_functional = _find("_is_functional_tensor", lambda _: False)
 tell_tracer = _find("_check", lambda _: None)
 compile_id = _find("_guards.CompileContext.current_compile_id", lambda: None)

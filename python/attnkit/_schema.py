@@ -133,15 +133,21 @@ def bind_direct(
     fields: Mapping[str, str] | None = None,
     views: Mapping[str, str] | None = None,
     record: Callable[..., Any] | None = None,
+    leading: int = 3,
 ) -> Callable[..., Any]:
     """A function of the inputs, and then of a dict of any options, that makes and fills results.
 
     It skips the dispatcher, and returns None if torch has to see the call or the call is invalid.
-    `views` rearranges inputs' axes, as extension/views.h describes. `fields` is as for `bind`.
-    With `record`, the first three inputs may need gradients: see `recorder` in extension/binding.h.
+    `views` rearranges arguments' and results' axes, as extension/views.h describes. `fields` is as
+    for `bind`. With `record`, the `leading` inputs may need gradients: see `recorder` in
+    extension/binding.h.
     """
-    fields = fields or {}
-    routes = zip(options, _routes(operation, options, fields), strict=True)
-    keywords = {name: number for name, (number,) in routes}
-    listed = tuple(map((views or {}).get, inputs))
-    return _C.bind_direct(operation, _routes(operation, inputs, fields), listed, keywords, record)
+    fields, views = fields or {}, views or {}
+
+    def numbers(names: Sequence[str]) -> list[int]:
+        return [number for (number,) in _routes(operation, names, fields)]
+
+    keywords = dict(zip(options, numbers(options), strict=True))
+    viewed = tuple(zip(numbers(list(views)), views.values(), strict=True))
+    routes = _routes(operation, inputs, fields)
+    return _C.bind_direct(operation, routes, viewed, keywords, record, leading if record else 0)

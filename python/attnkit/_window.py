@@ -1,5 +1,6 @@
 """Attention within a window on a grid of tokens."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -10,6 +11,7 @@ from typing_extensions import Unpack
 from ._attention import allocate_results
 from ._names import passes
 from ._operator import Operator, Recorded, cast_qkv, without_default_device
+from ._private import plain_apply
 from ._schema import Arguments, Schema, Values, bind, bind_direct
 
 Pair = int | tuple[int, int]
@@ -58,10 +60,44 @@ _backward = Operator(
 )
 
 
-_direct = bind_direct("window_attention", _FORWARD.names, fields=_FIELDS)
-_direct_in_grid = bind_direct(
-    "window_attention", _FORWARD.names, views=dict.fromkeys("qkv", "01*234"), fields=_FIELDS
+def _flattened(*tensors: Tensor) -> Values:
+    return tuple(x.flatten(1, 2) for x in tensors)
+
+
+class AttnkitWindowAttention(torch.autograd.Function):
+    """Gives a direct call's result its derivative, with no nodes for views of a grid."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Values, rule: Values, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        ctx.save_for_backward(q, k, v, rule[0], *results)  # in the operator's order
+        ctx.scalars = rule[1:]
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> Values:
+        q, k, v, grids, out, lse = ctx.saved_tensors
+        rule, in_grid = (grids, *ctx.scalars), q.dim() == 5
+        direct = None if is_dynamo_compiling() else _direct_backwards[in_grid]
+        if direct and (grads := direct(grad_out, None, out, lse, q, k, v, *rule)):
+            return None, None, *grads
+        tensors = grad_out, out, q, k, v
+        grad_out, out, *qkv = _flattened(*tensors) if in_grid else tensors
+        grads = _backward(grad_out, None, out, lse, *qkv, *rule)
+        return None, None, grads[0].view(q.shape), grads[1].view(k.shape), grads[2].view(v.shape)
+
+
+def _bind_both(schema: Schema, tokens: str, **others: Any) -> list[Callable[..., Any]]:
+    """Direct forms for tokens in a line, and for tokens in a grid."""
+    return [
+        bind_direct(schema.name, schema.names, fields=_FIELDS, views=views, **others)
+        for views in (None, dict.fromkeys(tokens.split(), "01*234"))
+    ]
+
+
+_direct, _direct_in_grid = _bind_both(
+    _FORWARD, "q k v out", record=plain_apply(AttnkitWindowAttention)
 )
+_direct_backwards = _bind_both(_BACKWARD, "q k v out grad_q grad_k grad_v grad_out")
 
 
 def per_axis(name: str, value: Any) -> tuple[Any, Any]:
@@ -70,6 +106,13 @@ def per_axis(name: str, value: Any) -> tuple[Any, Any]:
     if len(value) != 2:
         raise ValueError(f"{name} is {value}, but must be one value or (vertical, horizontal)")
     return value[0], value[1]
+
+
+def checked_dilation(dilation: Pair) -> tuple[int, int]:
+    steps = per_axis("dilation", dilation)
+    if steps[0] < 1 or steps[1] < 1:
+        raise ValueError(f"dilation is {dilation}, but must be at least 1")
+    return steps
 
 
 def _grid_of(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
@@ -143,11 +186,24 @@ def window_attention(
     """
     if border not in ("clip", "shift"):
         raise ValueError(f"border is {border!r}, but must be 'clip' or 'shift'")
-    dilation_y, dilation_x = per_axis("dilation", dilation)
-    if dilation_y < 1 or dilation_x < 1:
-        raise ValueError(f"dilation is {dilation}, but must be at least 1")
-    window_y, window_x = per_axis("window", window)
-    grids, height, width, shift = None, 0, 0, border == "shift"
+    steps, sizes = checked_dilation(dilation), per_axis("window", window)
+    return attend(q, k, v, grid, sizes, steps, border == "shift", scale, return_lse)  # type: ignore[no-any-return]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Any,
+    window: Values,
+    dilation: Values,
+    shift: bool,
+    scale: float | None,
+    return_lse: bool,
+) -> Any:
+    """`window_attention`, with pairs for the window and the dilation."""
+    (window_y, window_x), (dilation_y, dilation_x) = window, dilation
+    grids, height, width = None, 0, 0
     if isinstance(grid, Tensor):
         grids = grid
     elif grid is not None:
@@ -160,7 +216,7 @@ def window_attention(
         if direct is not None:
             return direct
     if grid is None:
-        q, k, v = q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)
+        q, k, v = _flattened(q, k, v)
     out, lse = _forward(q, k, v, *rule)
     if grid is None:
         # Under a default device, torch 2.11 cannot compile the method of this name.

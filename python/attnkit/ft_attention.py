@@ -13,7 +13,9 @@ from ._schema import bind_direct
 
 _VIEWS = {"q": "0+12", "k": "0+12", "v": "0+12", "k_cache": "03124", "v_cache": "0213"}
 _OPTIONS = "ring rotary_size rotary_base rotary_cos rotary_sin rotary_interleaved heads"
-_direct = bind_direct("decode", [*_VIEWS, "lengths", "length"], _OPTIONS.split(), views=_VIEWS)
+_direct = bind_direct(
+    "decode", [*_VIEWS, "lengths", "length"], _OPTIONS.split(), views={**_VIEWS, "out": "0+12"}
+)
 
 
 def _for_one_token(table: Tensor | None) -> Tensor | None:

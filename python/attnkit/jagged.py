@@ -7,6 +7,7 @@ rows and columns of a block, take part. The rest of a result or gradient is 0.
 """
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _jagged
 from ._jagged import (
@@ -94,6 +95,9 @@ def prepend(
     first: Tensor, values: Tensor, offsets: Tensor, *, max_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Starts sequence b with first[b]: (B, ...), (L, ...) -> (L + B, ...) and its offsets."""
+    direct = None if is_dynamo_compiling() else _jagged.direct_prepends.get(values.dim())
+    if direct and (results := direct(first, values, offsets, max_length)):
+        return results  # type: ignore[no-any-return]
     if first.dim() == 1:  # one view in place of two
         heads = first.view(-1, 1, 1)
     else:

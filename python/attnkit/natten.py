@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._names import passes
 from ._operator import without_default_device
-from ._window import Pair, per_axis, window_attention
+from ._window import Pair, attend, checked_dilation, per_axis
 
 __all__ = ["na2d"]
 
@@ -54,7 +54,7 @@ def na2d(
         _refuse("additional_values" if additional_keys is None else "additional_keys")
     if attention_kwargs:
         _refuse("attention_kwargs")
-    sizes, steps = per_axis("kernel_size", kernel_size), per_axis("dilation", dilation)
+    sizes, steps = per_axis("kernel_size", kernel_size), checked_dilation(dilation)
     grid = tuple(query.shape)[1:3]  # slicing a Size is slower
     for size, step, length in zip(sizes, steps, grid, strict=False):
         if size < 2 or size * step > length:
@@ -62,14 +62,6 @@ def na2d(
                 f"kernel_size is {kernel_size} and dilation {dilation}, but each size must be at "
                 f"least 2, and times its dilation fit the grid of {grid}"
             )
-    results = window_attention(  # type: ignore[call-overload]
-        query,
-        key,
-        value,
-        window=sizes,
-        dilation=steps,
-        border="shift",
-        scale=scale or None,  # NATTEN takes 0 for the default too
-        return_lse=return_lse,
-    )
+    scale = scale or None  # NATTEN takes 0 for the default too
+    results = attend(query, key, value, None, sizes, steps, True, scale, return_lse)
     return (results[0], results[1].permute(0, 2, 3, 1)) if return_lse else results

@@ -187,17 +187,16 @@ static void order_like(ak_tensor *t, const int64_t *strides) {
 }
 
 /* A tensor whose order of axes is unclear is left to the operator. */
-bool add_result(python_call *call, ak_tensor *result, const int64_t *strides, PyObject *dtype) {
+bool add_result(python_call *call, ak_tensor *result, const int64_t *strides) {
     static const int64_t row_major[AK_MAX_RANK];
     for (int axis = 0; strides && axis < result->rank; axis++)
         if (strides[axis] <= 0) return false;
     order_like(result, strides ? strides : row_major);
-    dtype = dtype ? Py_NewRef(dtype) : dtype_object(call->arguments->values[0]);
-    PyObject *made = dtype ? new_tensor(result, dtype, call->device) : NULL;
-    Py_XDECREF(dtype);
+    PyObject *made =
+        result->dtype == AK_ABSENT ? Py_NewRef(Py_None) : new_tensor(result, call->device);
     if (!made) return false;
     call->results[call->result_count++] = made;
-    return read_tensor(call, "out", made, result);
+    return made == Py_None || read_tensor(call, "out", made, result);
 }
 
 static void drop_tensors(python_call *call) {
@@ -205,36 +204,42 @@ static void drop_tensors(python_call *call) {
     for (int i = 0; i < call->result_count; i++) Py_DECREF(call->results[i]);
 }
 
-/* Allocates a direct call's out as the operator would. */
-static bool add_out(python_call *call) {
-    const ak_tensor *q = call->result_rule.q, *v = call->result_rule.v;
-    if (q->rank < 2 || v->rank < 2) return false;
-    ak_tensor *out = call->result_rule.out;
-    *out = *q;
-    const int last = q->rank - 1;
-    out->shape[last] = v->shape[v->rank - 1];
-    const bool like_q = call->result_rule.keeps_order && out->shape[last] == q->shape[last] &&
-                        q->strides[last] == 1;
-    return add_result(call, out, like_q ? q->strides : NULL, NULL) &&
-           apply_view(out, call->arguments->slots[0].view);
-}
-
 static void *target_of(void *const structs[STRUCTS], slot to) {
     return (char *)structs[to.holder] + to.field->offset;
+}
+
+/* Allocates a direct call's out as the operator would. */
+static bool add_out(python_call *call, void *const structs[STRUCTS]) {
+    const result_rule *rule = &call->result_rule;
+    ak_tensor q = *rule->q;
+    if (q.rank < 2 || rule->v->rank < 2) return false;
+    for (int i = 0; i < call->views->count; i++)
+        if (target_of(structs, call->views->items[i].of) == rule->q &&
+            !reorder_as_view(&q, call->views->items[i].view))
+            return false;
+    ak_tensor *out = rule->out;
+    *out = q;
+    const int last = q.rank - 1;
+    out->shape[last] = rule->v->shape[rule->v->rank - 1];
+    const bool like_q =
+        rule->keeps_order && out->shape[last] == q.shape[last] && q.strides[last] == 1;
+    return add_result(call, out, like_q ? q.strides : NULL);
 }
 
 /* If another tensor needs a cast, the library refuses it, and the operator takes over. */
 static bool follow_autocast(python_call *call, void *const structs[STRUCTS]) {
     argument_list *list = call->arguments;
-    ak_dtype dtype;
-    if (!find_autocast(call->device, &dtype)) return false;
-    if (dtype == AK_ABSENT) return true;
+    const ak_dtype dtype = autocast_dtype(call->device);
+    bool is_on = false; /* as far as is known: tensors that fit spare the question */
     const bool casts = call->autocast != FIRST_MUST_FIT;
     for (int i = 0; i < (casts ? call->autocast : 1) && i < list->count; i++) {
         if (list->slots[i].field->kind != TENSOR_FIELD) break; /* k or v was None */
         ak_tensor *t = target_of(structs, list->slots[i]);
         if (t->dtype == dtype) continue;
-        if (!casts || !(t->dtype == AK_F32 || t->dtype == AK_F16 || t->dtype == AK_BF16))
+        if (!is_on && !is_autocast_on(call->device)) return true;
+        is_on = true;
+        if (!casts || dtype == AK_ABSENT ||
+            !(t->dtype == AK_F32 || t->dtype == AK_F16 || t->dtype == AK_BF16))
             return false;
         list->values[i] = call->casts[i] = cast_to(list->values[i], dtype);
         if (!call->casts[i] || !read_tensor(call, "", call->casts[i], t)) return false;
@@ -244,31 +249,46 @@ static bool follow_autocast(python_call *call, void *const structs[STRUCTS]) {
 
 static bool prepare_direct(python_call *call, void *const structs[STRUCTS], PyObject *out,
                            int route) {
-    const argument_list *list = call->arguments;
+    const view_list *views = call->views;
     if (out) call->results[call->result_count++] = Py_NewRef(out);
     bool ready = !(route & AUTOCAST && call->autocast) || follow_autocast(call, structs);
-    ready = ready && (!call->admit || call->admit(structs));
-    ready = ready && (out || !call->result_rule.out || add_out(call));
-    for (int i = 0; ready && i < list->count; i++)
-        ready = apply_view(target_of(structs, list->slots[i]), list->slots[i].view);
-    if (ready && (!call->add_results || call->add_results(call, structs))) return true;
+    ready = ready && (!call->before_views || call->before_views(call, structs));
+    ready = ready && (out || !call->result_rule.out || add_out(call, structs));
+    for (int i = 0; ready && i < views->count; i++)
+        ready = apply_view(target_of(structs, views->items[i].of), views->items[i].view);
+    if (ready && (!call->after_views || call->after_views(call, structs))) return true;
     drop_tensors(call);
     return false;
 }
 
-static bool has_other_gradients(const python_call *call) {
-    int tokens = 0;
-    for (int i = 0; i < MAX_CASTS; i++) tokens += call->recorder.inputs[i] != Py_None;
-    return any_is_recorded(call->arguments->values + tokens, call->arguments->count - tokens);
+/* Checkpointing, which works by hooks, may take the operator the second time, and expects the same
+ * shapes to be saved. The operator would save views. */
+static bool can_be_recorded(const python_call *call) {
+    const argument_list *list = call->arguments;
+    int given = 0;
+    for (int i = 0; i < call->recorder.leading; i++) given += call->recorder.inputs[i] != Py_None;
+    return !any_is_recorded(list->values + given, list->count - given) &&
+           !(call->views->count && has_saving_hooks());
+}
+
+/* A list of partials is its call's only argument, and stands for its tensors. */
+static int route_of_call(const argument_list *list, int enough) {
+    if (list->count != 1 || list->slots[0].field->kind != PARTIALS_FIELD)
+        return route_of(list->values, list->count, enough);
+    PyObject *tensors[2 * AK_MAX_PARTS], *tuple = list->values[0];
+    const Py_ssize_t count = PyTuple_CheckExact(tuple) ? PyTuple_Size(tuple) : 0;
+    if (count == 0 || count > COUNT_OF(tensors)) return WATCHED;
+    for (Py_ssize_t i = 0; i < count; i++) tensors[i] = PyTuple_GetItem(tuple, i);
+    return route_of(tensors, count, enough);
 }
 
 bool begin_call(python_call *call, void *forward, void *backward, void *flags) {
     void *const structs[STRUCTS] = {[FORWARD] = forward, [BACKWARD] = backward, [FLAGS] = flags};
     const argument_list *list = call->arguments;
     const int allowed = call->recorder.function ? AUTOCAST | RECORDED : AUTOCAST;
-    const int route = call->direct ? route_of(list->values, list->count, ~allowed) : 0;
+    const int route = call->direct ? route_of_call(list, ~allowed) : 0;
     call->is_recorded = route & RECORDED;
-    if (route & ~allowed || (call->is_recorded && has_other_gradients(call))) return false;
+    if (route & ~allowed || (call->is_recorded && !can_be_recorded(call))) return false;
     PyObject *out = NULL;
     for (int i = 0; i < list->count; i++) {
         void *target = target_of(structs, list->slots[i]);
@@ -335,26 +355,30 @@ bool add_workspace(python_call *call, size_t bytes) {
 
 /* ---- The end of a call ---- */
 
+static PyObject *tuple_of(PyObject *const *values, Py_ssize_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SetItem(tuple, i, Py_NewRef(values[i]));
+    return tuple;
+}
+
 static PyObject *pack_results(const python_call *call) {
-    PyObject *const *made = call->results;
-    if (call->result_count > 1) return PyTuple_Pack(call->result_count, made[0], made[1], made[2]);
-    return Py_NewRef(call->result_count ? made[0] : Py_None);
+    if (call->result_count > 1) return tuple_of(call->results, call->result_count);
+    return Py_NewRef(call->result_count ? call->results[0] : Py_None);
 }
 
 static PyObject *record(const python_call *call) {
     const recorder *r = &call->recorder;
-    PyObject *results = pack_results(call), *args = results ? PyTuple_New(r->count + 1) : NULL;
-    if (!args) {
-        Py_XDECREF(results);
-        return NULL;
-    }
-    PyTuple_SetItem(args, 0, results);
-    for (Py_ssize_t i = 0; i < r->count; i++) {
-        PyObject *cast = i < MAX_CASTS ? call->casts[i] : NULL;
-        PyTuple_SetItem(args, i + 1, Py_NewRef(cast ? cast : r->inputs[i]));
-    }
-    PyObject *returned = PyObject_CallObject(r->function, args);
-    Py_DECREF(args);
+    PyObject *leading[MAX_LEADING] = {0}; /* a NULL ends the arguments */
+    for (int i = 0; i < r->leading; i++)
+        leading[i] = i < MAX_CASTS && call->casts[i] ? call->casts[i] : r->inputs[i];
+    PyObject *results = pack_results(call);
+    PyObject *others = results ? tuple_of(r->inputs + r->leading, r->count - r->leading) : NULL;
+    PyObject *returned =
+        others ? PyObject_CallFunctionObjArgs(r->function, results, others, leading[0], leading[1],
+                                              leading[2], leading[3], NULL)
+               : NULL;
+    Py_XDECREF(results);
+    Py_XDECREF(others);
     return returned;
 }
 

@@ -14,8 +14,7 @@ enum { FORWARD, BACKWARD, FLAGS, STRUCTS };
 /* Where an argument goes. */
 typedef struct {
     const field *field;
-    int holder;       /* FORWARD, BACKWARD or FLAGS */
-    const char *view; /* of a direct call's tensor, as in views.h, or NULL */
+    int holder; /* FORWARD, BACKWARD or FLAGS */
 } slot;
 
 /* A call's arguments in the order of reading, without those that are None and so stay zero. */
@@ -25,40 +24,52 @@ typedef struct {
     slot slots[MAX_VALUES];
 } argument_list;
 
+/* The views that a direct call takes of its arguments and results, as in views.h. */
+typedef struct {
+    int count;
+    struct {
+        slot of;
+        const char *view;
+    } items[12];
+} view_list;
+
 /* A direct call skips torch's dispatcher, and unless it is given one, makes its own `out`: with q's
- * dtype, shape and view, but v's head size. q is its first argument. */
+ * dtype and axes, in the order of q's view, but v's head size. */
 typedef struct {
     ak_tensor *out;
     const ak_tensor *q, *v;
     bool keeps_order; /* of q's axes in memory */
 } result_rule;
 
-#define MAX_RESULTS 3
+#define MAX_RESULTS 5
 #define MAX_CASTS 3
+#define MAX_LEADING 4
 #define FIRST_MUST_FIT (-1) /* or else the operator casts */
 
-/* Lets a direct call run though q, k or v needs a gradient. It then also makes lse, and returns
- * function((out, lse), *inputs), with any casts in place of those three. */
+/* Lets a direct call run though its leading inputs need gradients. It then also makes lse, and
+ * returns function((out, lse), the other inputs as a tuple, *the leading inputs or their casts). */
 typedef struct {
     PyObject *function;
+    int leading;
     PyObject *const *inputs;
     Py_ssize_t count;
 } recorder;
 
-/* It starts zeroed, except for its first four fields. */
+/* It starts zeroed, except for its first five fields. */
 typedef struct python_call {
     argument_list *arguments;
     bool direct;
     int autocast; /* a direct call's leading arguments that autocast casts, or FIRST_MUST_FIT */
+    const view_list *views;
     recorder recorder;
 
     bool is_recorded;
     PyObject *casts[MAX_CASTS];
-    /* Looks at a direct call's arguments before its results are made. False if it cannot be one. */
-    bool (*admit)(void *const structs[STRUCTS]);
+    /* A direct call's steps, in order. Each is optional. A function may look at the arguments and
+     * add results, and is false if the call cannot be direct. */
+    bool (*before_views)(struct python_call *call, void *const structs[STRUCTS]);
     result_rule result_rule;
-    /* Makes a direct call's other results, or all of them if it has no rule. */
-    bool (*add_results)(struct python_call *call, void *const structs[STRUCTS]);
+    bool (*after_views)(struct python_call *call, void *const structs[STRUCTS]);
     PyObject *results[MAX_RESULTS];
     int result_count;
     int32_t part_count; /* of the list of partials that was read last */
@@ -79,10 +90,9 @@ extern PyObject *fault_error;
  * fails with no Python error. */
 bool begin_call(python_call *call, void *forward, void *backward, void *flags);
 
-/* Allocates a direct call's next result, densely and with the shape that `result` holds. Its axes
- * lie in the order of `strides`, or row-major if that is NULL. Its dtype is the first argument's
- * unless one is given. */
-bool add_result(python_call *call, ak_tensor *result, const int64_t *strides, PyObject *dtype);
+/* Allocates a direct call's next result, densely and with the dtype and shape that `result` holds.
+ * Its axes lie in the order of `strides`, or row-major if that is NULL. An absent one is None. */
+bool add_result(python_call *call, ak_tensor *result, const int64_t *strides);
 
 /* Gives the context a workspace from torch's allocator, in place of any other. False if that fails.
  */

@@ -21,8 +21,10 @@
 
 typedef struct {
     bool top_left, shift, heads_first, return_lse;
-    /* A direct call is left to Python if k has fewer heads, or a head is wider than this. */
-    bool ungrouped;
+    bool for_bias, for_sinks; /* a direct backward makes these gradients too */
+    /* A direct call is left to Python unless k has as many heads as q; unless q, k and v have
+     * contiguous heads of one size; or if a head is wider than this. */
+    bool ungrouped, heads_alike;
     int64_t widest;
     ak_optional_int size0, size1, size2; /* of a jagged result */
     ak_tensor workspace;                 /* these two are a Schedule's */
@@ -31,8 +33,9 @@ typedef struct {
 
 #define FLAG(name) FIELD_OF(flag_set, name, INPUT)
 
-static const field attention_rows[] = {FLAG(top_left), FLAG(heads_first), FLAG(return_lse),
-                                       FLAG(ungrouped), FLAG(widest)};
+static const field attention_rows[] = {FLAG(top_left),    FLAG(heads_first), FLAG(return_lse),
+                                       FLAG(for_bias),    FLAG(for_sinks),   FLAG(ungrouped),
+                                       FLAG(heads_alike), FLAG(widest)};
 static const field decode_rows[] = {FLAG(workspace), FLAG(schedule_key)};
 static const field window_rows[] = {FLAG(shift), FLAG(heads_first)};
 static const field jagged_rows[] = {FLAG(size0), FLAG(size1), FLAG(size2)};
@@ -63,56 +66,90 @@ static void put_heads_last(ak_tensor *q, ak_tensor *k, ak_tensor *v, ak_tensor *
 
 static bool add_like(python_call *call, ak_tensor *result, const ak_tensor *like) {
     *result = *like;
-    return like->dtype == AK_ABSENT || add_result(call, result, like->strides, NULL);
+    return add_result(call, result, like->strides);
 }
 
-static bool admit_attention(void *const structs[STRUCTS]) {
+static bool are_heads_alike(const ak_attention_args *args) {
+    return args->q.shape[3] == args->v.shape[3] && args->q.strides[3] == 1 &&
+           args->k.strides[3] == 1 && args->v.strides[3] == 1;
+}
+
+static bool admit_attention(python_call *Py_UNUSED(call), void *const structs[STRUCTS]) {
     ak_attention_args *args = structs[FORWARD];
     const flag_set *flags = structs[FLAGS];
     /* Only SDPA sets these, whose tensors are (B, H, L, D). */
     if (flags->widest && (args->q.shape[3] > flags->widest || args->v.shape[3] > flags->widest))
         return false;
     if (flags->ungrouped && args->q.shape[1] != args->k.shape[1]) return false;
+    if (flags->heads_alike && !are_heads_alike(args)) return false;
     return unstack(&args->q, &args->k, &args->v);
 }
 
-static bool add_lse(python_call *call, void *const structs[STRUCTS]) {
-    ak_attention_args *args = structs[FORWARD];
-    const flag_set *flags = structs[FLAGS];
+static bool add_lse(python_call *call, ak_tensor *lse, const ak_tensor *q, const flag_set *flags) {
     if (!flags->return_lse && !call->is_recorded) return true;
-    if (args->q.rank < 3) return false;
-    args->lse = args->q;
-    args->lse.rank--;
-    if (!flags->heads_first) swap_with_next(args->lse.shape + args->lse.rank - 2);
-    return add_result(call, &args->lse, NULL, torch.float32);
+    if (q->rank < 3) return false;
+    *lse = *q;
+    lse->dtype = AK_F32;
+    lse->rank--;
+    if (!flags->heads_first) swap_with_next(lse->shape + lse->rank - 2);
+    return add_result(call, lse, NULL);
 }
 
-static bool add_gradients(python_call *call, void *const structs[STRUCTS]) {
+static bool add_attention_lse(python_call *call, void *const structs[STRUCTS]) {
+    ak_attention_args *args = structs[FORWARD];
+    return add_lse(call, &args->lse, &args->q, structs[FLAGS]);
+}
+
+static bool add_window_lse(python_call *call, void *const structs[STRUCTS]) {
+    ak_window_attention_args *args = structs[FORWARD];
+    return add_lse(call, &args->lse, &args->q, structs[FLAGS]);
+}
+
+static bool add_attention_gradients(python_call *call, void *const structs[STRUCTS]) {
+    static const ak_tensor absent;
     ak_attention_args *forward = structs[FORWARD];
     ak_attention_backward_args *grads = structs[BACKWARD];
+    const flag_set *flags = structs[FLAGS];
     return add_like(call, &grads->grad_q, &forward->q) &&
            add_like(call, &grads->grad_k, &forward->k) &&
            add_like(call, &grads->grad_v, &forward->v) &&
+           add_like(call, &grads->grad_bias, flags->for_bias ? &forward->bias : &absent) &&
+           add_like(call, &grads->grad_sinks, flags->for_sinks ? &forward->sinks : &absent) &&
            unstack(&forward->q, &forward->k, &forward->v) &&
            unstack(&grads->grad_q, &grads->grad_k, &grads->grad_v);
 }
 
-/* With no sizes, the result has the shape of `like`, if there is one. */
+static bool add_window_gradients(python_call *call, void *const structs[STRUCTS]) {
+    const ak_window_attention_args *forward = structs[FORWARD];
+    ak_window_attention_backward_args *grads = structs[BACKWARD];
+    return add_like(call, &grads->grad_q, &forward->q) &&
+           add_like(call, &grads->grad_k, &forward->k) &&
+           add_like(call, &grads->grad_v, &forward->v);
+}
+
+static bool add_merged(python_call *call, void *const structs[STRUCTS]) {
+    ak_merge_args *args = structs[FORWARD];
+    return add_like(call, &args->merged.out, &args->parts->out) &&
+           add_like(call, &args->merged.lse, &args->parts->lse);
+}
+
+/* The result has the dtype of `first`, and with no sizes its shape. */
 static bool add_sized(python_call *call, ak_tensor *out, const flag_set *flags,
-                      const ak_tensor *like) {
+                      const ak_tensor *first) {
     const ak_optional_int sizes[] = {flags->size0, flags->size1, flags->size2};
-    if (!sizes[0].set && !like) return false;
-    if (!sizes[0].set) *out = *like;
+    *out = *first;
+    if (sizes[0].set) out->rank = 0;
     for (int i = 0; i < COUNT_OF(sizes) && sizes[i].set; i++) {
         if (sizes[i].value < 0) return false;
         out->shape[out->rank++] = sizes[i].value;
     }
-    return add_result(call, out, NULL, NULL);
+    return add_result(call, out, NULL);
 }
 
 static bool add_product(python_call *call, void *const structs[STRUCTS]) {
     ak_jagged_product_args *args = structs[FORWARD];
-    return add_sized(call, &args->out.values, structs[FLAGS], NULL);
+    const flag_set *flags = structs[FLAGS];
+    return flags->size0.set && add_sized(call, &args->out.values, flags, &args->a.values);
 }
 
 static bool add_softmax(python_call *call, void *const structs[STRUCTS]) {
@@ -123,6 +160,15 @@ static bool add_softmax(python_call *call, void *const structs[STRUCTS]) {
 static bool add_mapped(python_call *call, void *const structs[STRUCTS]) {
     ak_jagged_map_args *args = structs[FORWARD];
     return add_sized(call, &args->out.values, structs[FLAGS], &args->a.values);
+}
+
+/* Until its view is taken, `a` has one row for each sample. */
+static bool add_prepended(python_call *call, void *const structs[STRUCTS]) {
+    ak_jagged_map_args *args = structs[FORWARD];
+    args->out = args->b;
+    args->out.values.dtype = args->a.values.dtype;
+    args->out.values.shape[0] += args->a.values.shape[0];
+    return add_result(call, &args->out.values, NULL) && add_result(call, &args->out.offsets, NULL);
 }
 
 /* ---- Attention and decode ---- */
@@ -143,8 +189,8 @@ static bool begin_attention(python_call *call, ak_attention_args *args,
 static PyObject *attention(python_call *call) {
     ak_attention_args args = {.size = sizeof args};
     call->result_rule = (result_rule){&args.out, &args.q, &args.v, .keeps_order = true};
-    call->admit = admit_attention;
-    call->add_results = add_lse;
+    call->before_views = admit_attention;
+    call->after_views = add_attention_lse;
     if (!begin_attention(call, &args, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_attention, args);
 }
@@ -152,7 +198,7 @@ static PyObject *attention(python_call *call) {
 static PyObject *attention_backward(python_call *call) {
     ak_attention_args forward = {.size = sizeof forward};
     ak_attention_backward_args args = {.size = sizeof args, .forward = &forward};
-    call->add_results = add_gradients;
+    call->before_views = add_attention_gradients;
     if (!begin_attention(call, &forward, &args)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_attention_backward, args);
 }
@@ -216,6 +262,7 @@ static PyObject *prepare_mask_storage(python_call *call) {
 static PyObject *merge(python_call *call) {
     ak_partial parts[AK_MAX_PARTS] = {0};
     ak_merge_args args = {.size = sizeof args, .parts = parts};
+    call->before_views = add_merged;
     if (!begin_call(call, &args, NULL, NULL)) return NULL;
     args.part_count = call->part_count;
     return end_call(call, ak_merge(&args, &call->context));
@@ -247,6 +294,7 @@ static bool begin_window(python_call *call, ak_window_attention_args *args,
 static PyObject *window_attention(python_call *call) {
     ak_window_attention_args args = {.size = sizeof args};
     call->result_rule = (result_rule){&args.out, &args.q, &args.v, .keeps_order = true};
+    call->after_views = add_window_lse;
     if (!begin_window(call, &args, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_window_attention, args);
 }
@@ -254,6 +302,7 @@ static PyObject *window_attention(python_call *call) {
 static PyObject *window_attention_backward(python_call *call) {
     ak_window_attention_args forward = {.size = sizeof forward};
     ak_window_attention_backward_args args = {.size = sizeof args, .forward = &forward};
+    call->before_views = add_window_gradients;
     if (!begin_window(call, &forward, &args)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_window_attention_backward, args);
 }
@@ -262,22 +311,29 @@ static PyObject *window_attention_backward(python_call *call) {
 
 static PyObject *jagged_product(python_call *call) {
     ak_jagged_product_args args = {.size = sizeof args};
-    call->add_results = add_product;
+    call->before_views = add_product;
     if (!begin_call(call, &args, NULL, &(flag_set){0})) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_jagged_product, args);
 }
 
 static PyObject *jagged_softmax(python_call *call) {
     ak_jagged_softmax_args args = {.size = sizeof args};
-    call->add_results = add_softmax;
+    call->before_views = add_softmax;
     if (!begin_call(call, &args, NULL, NULL)) return NULL;
     RETURN_WITH_WORKSPACE(call, ak_jagged_softmax, args);
 }
 
 static PyObject *jagged_map(python_call *call) {
     ak_jagged_map_args args = {.size = sizeof args};
-    call->add_results = add_mapped;
+    call->before_views = add_mapped;
     if (!begin_call(call, &args, NULL, &(flag_set){0})) return NULL;
+    return end_call(call, ak_jagged_map(&args, &call->context));
+}
+
+static PyObject *jagged_prepend(python_call *call) {
+    ak_jagged_map_args args = {.size = sizeof args, .map = AK_PREPEND};
+    call->before_views = add_prepended;
+    if (!begin_call(call, &args, NULL, NULL)) return NULL;
     return end_call(call, ak_jagged_map(&args, &call->context));
 }
 
@@ -301,16 +357,18 @@ static const operation operations[] = {
     {OPERATION(decode_workspace, &ak_decode_fields), DIRECT, .autocast = FIRST_MUST_FIT},
     {OPERATION(prepare_mask, &ak_prepare_mask_fields)},
     {OPERATION(prepare_mask_storage, &ak_prepare_mask_fields)},
-    {OPERATION(merge, &ak_merge_fields)},
+    {OPERATION(merge, &ak_merge_fields), DIRECT},
     {OPERATION(merge_backward, &ak_merge_fields, &ak_merge_backward_fields)},
     {OPERATION(window_attention, &ak_window_attention_fields, NULL, &window_flags), DIRECT,
      .autocast = 3},
     {OPERATION(window_attention_backward, &ak_window_attention_fields,
-               &ak_window_attention_backward_fields, &window_flags)},
+               &ak_window_attention_backward_fields, &window_flags),
+     DIRECT},
     {OPERATION(jagged_product, &ak_jagged_product_fields, NULL, &jagged_flags), DIRECT,
      .autocast = 2},
     {OPERATION(jagged_softmax, &ak_jagged_softmax_fields), DIRECT},
     {OPERATION(jagged_map, &ak_jagged_map_fields, NULL, &jagged_flags), DIRECT},
+    {OPERATION(jagged_prepend, &ak_jagged_map_fields), DIRECT},
     {OPERATION(jagged_offsets, &ak_jagged_offsets_fields)},
 };
 

@@ -17,8 +17,11 @@ typedef struct {
     const operation *operation;
     route_list inputs, outputs;
     PyObject *keywords; /* of a direct form with options: a dict from name to field number */
-    PyObject *views;    /* of a direct form: a tuple that owns its slots' views */
-    PyObject *recorder; /* of a direct form, or NULL */
+    /* These too are a direct form's. */
+    view_list views;
+    PyObject *view_texts; /* a tuple that owns those */
+    PyObject *recorder;   /* or NULL */
+    int leading;          /* as in `recorder` */
 } bound_function;
 
 /* An operation's fields are numbered through its tables in order. Past the last, `field` is NULL.
@@ -92,10 +95,12 @@ static PyObject *call_direct(PyObject *capsule, PyObject *const *values, Py_ssiz
         add_argument(&list, values[f->inputs.routes[i].position], f->inputs.routes[i].to);
     PyObject *out = NULL, *mode = suspend_default_device();
     if (!f->keywords || add_keywords(&list, values[count - 1], f))
-        out = f->operation->run(&(python_call){.arguments = &list,
-                                               .direct = true,
-                                               .autocast = f->operation->autocast,
-                                               .recorder = {f->recorder, values, count}});
+        out =
+            f->operation->run(&(python_call){.arguments = &list,
+                                             .direct = true,
+                                             .autocast = f->operation->autocast,
+                                             .views = &f->views,
+                                             .recorder = {f->recorder, f->leading, values, count}});
     resume_default_device(mode);
     return out || PyErr_Occurred() ? out : Py_NewRef(Py_None);
 }
@@ -140,25 +145,33 @@ static bool read_keywords(PyObject *keywords, bound_function *f) {
     return f->keywords != NULL;
 }
 
-/* `views` has a string or None for each input. */
+/* `views` is a tuple of pairs: a field's number and a string. */
 static bool read_views(PyObject *views, bound_function *f) {
-    for (int i = 0; i < f->inputs.count; i++) {
-        PyObject *view = PyTuple_GetItem(views, f->inputs.routes[i].position);
-        if (view == Py_None) continue;
-        slot *to = &f->inputs.routes[i].to;
-        if (!view || to->field->kind != TENSOR_FIELD)
-            return refuse_binding(f->operation, "only a tensor has a view");
-        to->view = PyUnicode_AsUTF8AndSize(view, NULL);
-        if (!to->view) return false;
+    const operation *op = f->operation;
+    view_list *list = &f->views;
+    for (; list->count < PyTuple_Size(views); list->count++) {
+        if (list->count == COUNT_OF(list->items)) return refuse_binding(op, "too many views");
+        PyObject *number;
+        slot *of = &list->items[list->count].of;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(views, list->count), "Os", &number,
+                              &list->items[list->count].view) ||
+            !read_slot(op, number, of))
+            return false;
+        if (of->field->kind != TENSOR_FIELD) return refuse_binding(op, "only a tensor has a view");
     }
-    f->views = views;
-    return true;
+    f->view_texts = views;
+    return !PyErr_Occurred();
+}
+
+static bool check_leading(const bound_function *f) {
+    return (f->leading >= 0 && f->leading <= MAX_LEADING && f->leading <= f->inputs.length) ||
+           refuse_binding(f->operation, "too many inputs may need gradients");
 }
 
 static void free_function(PyObject *capsule) {
     bound_function *f = PyCapsule_GetPointer(capsule, NULL);
     Py_XDECREF(f->keywords);
-    Py_XDECREF(f->views);
+    Py_XDECREF(f->view_texts);
     Py_XDECREF(f->recorder);
     PyMem_Free(f);
 }
@@ -173,7 +186,7 @@ static PyObject *new_function(PyMethodDef *method, const bound_function *f) {
         return NULL;
     }
     *copy = *f;
-    Py_XINCREF(copy->views);
+    Py_XINCREF(copy->view_texts);
     Py_XINCREF(copy->recorder);
     PyObject *function = PyCFunction_NewEx(method, capsule, NULL);
     Py_DECREF(capsule);
@@ -195,12 +208,15 @@ PyObject *bind_direct(PyObject *Py_UNUSED(module), PyObject *args) {
     static PyMethodDef method = FAST_METHOD(call_direct);
     const char *name;
     PyObject *inputs, *views, *keywords, *record;
-    if (!PyArg_ParseTuple(args, "sOOO!O", &name, &inputs, &views, &PyDict_Type, &keywords, &record))
+    int leading;
+    if (!PyArg_ParseTuple(args, "sOOO!Oi", &name, &inputs, &views, &PyDict_Type, &keywords, &record,
+                          &leading))
         return NULL;
     bound_function f = {.operation = find_operation(name),
-                        .recorder = record == Py_None ? NULL : record};
+                        .recorder = record == Py_None ? NULL : record,
+                        .leading = leading};
     const bool read = f.operation && read_routes(f.operation, inputs, &f.inputs) &&
-                      read_views(views, &f) && read_keywords(keywords, &f);
+                      check_leading(&f) && read_views(views, &f) && read_keywords(keywords, &f);
     return read ? new_function(&method, &f) : NULL;
 }
 

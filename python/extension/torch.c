@@ -1,17 +1,26 @@
 #include "torch.h"
 
+#include "core/portable.h"
+
 struct torch_parts torch;
 
 static PyObject *parameter, *is_neg, *is_grad_enabled, *forward_ad;
-static PyObject *is_autocast_enabled, *get_autocast_dtype, *bfloat16, *float16;
+static PyObject *is_autocast_enabled, *get_autocast_dtype;
 static struct {
-    PyObject *requires_grad, *dtype, *current_level, *cpu, *cuda, *bfloat16, *half;
-} names;
+    const char *name;
+    PyObject *object;
+} dtypes[] = {
+    [AK_F32] = {.name = "float32"},   [AK_F16] = {.name = "float16"},
+    [AK_BF16] = {.name = "bfloat16"}, [AK_BOOL] = {.name = "bool"},
+    [AK_I32] = {.name = "int32"},     [AK_I64] = {.name = "int64"},
+    [AK_I8] = {.name = "int8"},       [AK_E4M3] = {.name = "float8_e4m3fn"},
+};
+static struct { PyObject *requires_grad, *current_level, *cpu, *cuda, *bfloat16, *half; } names;
 
 /* Those of _private.py, which may be None. */
 static struct {
     PyObject *dispatch_modes, *has_function_mode, *has_transform, *is_tracing, *is_profiling;
-    PyObject *has_autocast, *is_deterministic, *graph_task;
+    PyObject *has_autocast, *is_deterministic, *graph_task, *saving_hooks;
     PyObject *default_device_mode, *function_modes, *pop_function_mode, *push_function_mode;
     PyObject *empty_on_cpu, *empty_on_gpu, *current_gpu;
 } optional;
@@ -27,16 +36,14 @@ static PyObject *import_from(const char *module_name, const char *name) {
 
 bool import_torch(void) {
     names.requires_grad = PyUnicode_InternFromString("requires_grad");
-    names.dtype = PyUnicode_InternFromString("dtype");
     names.current_level = PyUnicode_InternFromString("_current_level");
     names.cpu = PyUnicode_InternFromString("cpu");
     names.cuda = PyUnicode_InternFromString("cuda");
     names.bfloat16 = PyUnicode_InternFromString("bfloat16");
     names.half = PyUnicode_InternFromString("half");
-    bfloat16 = import_from("torch", "bfloat16");
-    float16 = import_from("torch", "float16");
+    for (int i = 0; i < COUNT_OF(dtypes); i++)
+        if (dtypes[i].name) dtypes[i].object = import_from("torch", dtypes[i].name);
     torch.tensor = import_from("torch", "Tensor");
-    torch.float32 = import_from("torch", "float32");
     torch.get_num_threads = import_from("torch", "get_num_threads");
     torch.out_of_memory = import_from("torch", "OutOfMemoryError");
     torch.argument_error = import_from("attnkit._errors", "ArgumentError");
@@ -53,6 +60,7 @@ bool import_torch(void) {
     IMPORT_OPTIONAL(has_autocast);
     IMPORT_OPTIONAL(is_deterministic);
     IMPORT_OPTIONAL(graph_task);
+    IMPORT_OPTIONAL(saving_hooks);
     IMPORT_OPTIONAL(default_device_mode);
     IMPORT_OPTIONAL(function_modes);
     IMPORT_OPTIONAL(pop_function_mode);
@@ -133,14 +141,22 @@ bool any_is_recorded(PyObject *const *values, Py_ssize_t count) {
     return false;
 }
 
-bool find_autocast(DLDevice device, ak_dtype *dtype) {
-    PyObject *name = device.device_type == kDLCPU ? names.cpu : names.cuda;
-    *dtype = AK_ABSENT;
-    if (equals(call_with(is_autocast_enabled, name), false)) return true;
-    PyObject *wanted = call_with(get_autocast_dtype, name);
-    *dtype = wanted == bfloat16 ? AK_BF16 : wanted == float16 ? AK_F16 : AK_ABSENT;
+static PyObject *name_of(DLDevice device) {
+    return device.device_type == kDLCPU ? names.cpu : names.cuda;
+}
+
+bool is_autocast_on(DLDevice device) {
+    return !equals(call_with(is_autocast_enabled, name_of(device)), false);
+}
+
+ak_dtype autocast_dtype(DLDevice device) {
+    PyObject *wanted = call_with(get_autocast_dtype, name_of(device));
+    if (!wanted) PyErr_Clear();
+    const ak_dtype dtype = wanted == dtypes[AK_BF16].object  ? AK_BF16
+                           : wanted == dtypes[AK_F16].object ? AK_F16
+                                                             : AK_ABSENT;
     Py_XDECREF(wanted);
-    return *dtype != AK_ABSENT;
+    return dtype;
 }
 
 PyObject *cast_to(PyObject *tensor, ak_dtype dtype) {
@@ -150,6 +166,15 @@ PyObject *cast_to(PyObject *tensor, ak_dtype dtype) {
 bool wants_determinism(void) { return !returns(optional.is_deterministic, false); }
 
 bool is_within_backward(void) { return !returns(optional.graph_task, -1); }
+
+bool has_saving_hooks(void) {
+    if (optional.saving_hooks == Py_None) return true;
+    PyObject *hooks = call_with(optional.saving_hooks, Py_True);
+    const bool found = hooks != Py_None;
+    if (!hooks) PyErr_Clear();
+    Py_XDECREF(hooks);
+    return found;
+}
 
 /* ---- A default device ---- */
 
@@ -190,16 +215,15 @@ static bool is_current_gpu(int index) {
     return ak_cuda_device_count() == 1 || returns(optional.current_gpu, index);
 }
 
-PyObject *dtype_object(PyObject *tensor) { return PyObject_GetAttr(tensor, names.dtype); }
-
-PyObject *new_tensor(const ak_tensor *layout, PyObject *dtype, DLDevice device) {
+PyObject *new_tensor(const ak_tensor *layout, DLDevice device) {
     const bool on_cpu = device.device_type == kDLCPU;
     PyObject *empty = on_cpu ? optional.empty_on_cpu : optional.empty_on_gpu;
     if (empty == Py_None || (!on_cpu && !is_current_gpu(device.device_id))) return NULL;
     PyObject *shape = tuple_of(layout->shape, layout->rank);
     PyObject *strides = shape ? tuple_of(layout->strides, layout->rank) : NULL;
-    PyObject *made =
-        strides ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
+    PyObject *made = strides ? PyObject_CallFunctionObjArgs(empty, shape, strides,
+                                                            dtypes[layout->dtype].object, NULL)
+                             : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     return made;

@@ -9,7 +9,7 @@
 /* Kept for the life of the process, as torch itself is. */
 extern struct torch_parts {
     const DLPackExchangeAPI *exchange;
-    PyObject *tensor, *float32, *get_num_threads, *out_of_memory, *argument_error;
+    PyObject *tensor, *get_num_threads, *out_of_memory, *argument_error;
 } torch;
 
 bool import_torch(void);
@@ -36,8 +36,10 @@ bool any_is_recorded(PyObject *const *values, Py_ssize_t count);
  * as it reads its tensors. */
 bool have_memory(PyObject *const *values, Py_ssize_t count);
 
-/* Gives AK_ABSENT if autocast is off for the device. False if its dtype is not of 16 bits. */
-bool find_autocast(DLDevice device, ak_dtype *dtype);
+bool is_autocast_on(DLDevice device);
+
+/* Whether or not autocast is on. AK_ABSENT if the dtype is not of 16 bits. */
+ak_dtype autocast_dtype(DLDevice device);
 
 /* `dtype` has 16 bits. */
 PyObject *cast_to(PyObject *tensor, ak_dtype dtype);
@@ -54,8 +56,9 @@ bool wants_determinism(void);
 /* Whether autograd's engine is running this thread. */
 bool is_within_backward(void);
 
-PyObject *dtype_object(PyObject *tensor);
+/* Whether autograd may be passing the tensors that it saves through hooks. */
+bool has_saving_hooks(void);
 
-/* A tensor with the shape and strides of `layout`. NULL, with no error, if the device is not the
- * current one. */
-PyObject *new_tensor(const ak_tensor *layout, PyObject *dtype, DLDevice device);
+/* A tensor with the dtype, shape and strides of `layout`. NULL, with no error, if the device is not
+ * the current one. */
+PyObject *new_tensor(const ak_tensor *layout, DLDevice device);

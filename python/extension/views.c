@@ -19,25 +19,31 @@ static bool append(ak_tensor *t, int64_t size, int64_t stride) {
     return true;
 }
 
-bool apply_view(ak_tensor *t, const char *view) {
-    if (!view) return true;
+static bool follow(ak_tensor *t, const char *view, bool regroups) {
     const ak_tensor given = *t;
     int used = 0;
     t->rank = 0;
     for (; *view; view++) {
         if (*view == '+') {
-            if (!append(t, 1, 0)) return false;
+            if (regroups && !append(t, 1, 0)) return false;
             continue;
         }
         const bool joins = *view == '*';
         view += joins;
         const int axis = *view - '0';
         if (axis < 0 || axis >= given.rank) return false;
-        if (!(joins ? join : append)(t, given.shape[axis], given.strides[axis])) return false;
+        if (!(joins && regroups ? join : append)(t, given.shape[axis], given.strides[axis]))
+            return false;
         used++;
     }
     return used == given.rank;
 }
+
+bool apply_view(ak_tensor *t, const char *view) {
+    return t->dtype == AK_ABSENT || follow(t, view, true);
+}
+
+bool reorder_as_view(ak_tensor *t, const char *view) { return follow(t, view, false); }
 
 static ak_tensor part_of(ak_tensor stack, int index) {
     const int axis = stack.rank-- - 3;

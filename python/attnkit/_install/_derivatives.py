@@ -32,28 +32,29 @@ def with_own_mask(options: Flat) -> Flat:
 
 
 class AttnkitAttention(_attention.AttnkitAttention):
-    """Its sixth input is a bias, if that needs a gradient."""
+    """A bias among the options gets a gradient if it is an input too."""
 
     @staticmethod
     def forward(
-        ctx: Any, results: Values, q: Tensor, k: Any, v: Any, return_lse: bool, *rest: Any
+        ctx: Any, results: Values, others: Values, q: Tensor, k: Any, v: Any, bias: Any = None
     ) -> Any:
-        options = with_own_mask(rest[-1])
-        return _attention.AttnkitAttention.forward(ctx, results, q, k, v, return_lse, options)
+        others = False, with_own_mask(others[-1])
+        return _attention.AttnkitAttention.forward(ctx, results, others, q, k, v)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: None = None) -> Values:  # type: ignore[override]
         qkv, out, lse, options = restore(ctx)
-        for_bias = ctx.needs_input_grad[5]
+        needs = ctx.needs_input_grad[2:]
+        for_bias = len(needs) > 3 and needs[3]
         if torch.is_grad_enabled():  # by create_graph
             pairs, scalars = options.get("mask", options.get("bias")), ctx.options
             grads = AttnkitGradients.apply(grad_out, *qkv, pairs, out, lse, scalars, for_bias)
         else:
             grads = run_backward(qkv, (grad_out, None, out, lse), options, for_bias, False)
-        return None, grads[0], grads[1], grads[2], None, grads[3], None, None
+        return None, None, *grads[: len(needs)]
 
 
-direct = bind_recorded(AttnkitAttention, [*_SCALARS, "mask", "bias"], "widest")
+direct = bind_recorded(AttnkitAttention, [*_SCALARS, "mask", "bias"], "heads_alike", "widest")
 _record = plain_apply(AttnkitAttention)
 
 
@@ -61,7 +62,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Flat) -> Any:
     """For plain tensors that need a gradient, where a direct call will not do."""
     with torch.no_grad():
         results = attention(q, k, v, return_lse=True, **options)
-    return _record(results, q, k, v, False, options.get("bias"), None, options)
+    return _record(results, (options,), q, k, v, options.get("bias"))
 
 
 class AttnkitGradients(torch.autograd.Function):

@@ -31,7 +31,13 @@ def _original(op: Any, key: str) -> Any:
     return torch.library.get_kernel(op, key).call_boxed
 
 
-def override(undo: ExitStack, name: str, keys: Sequence[str], attempt: Callable[..., Any]) -> None:
+def override(
+    undo: ExitStack,
+    name: str,
+    keys: Sequence[str],
+    attempt: Callable[..., Any],
+    kernel_of: Callable[[Any, Any], Any] = _kernel,
+) -> None:
     """`attempt` returns the operator's result, or as a string its reason to leave it to PyTorch."""
     namespace, _, operator = name.partition("::")
     overloads = getattr(getattr(torch.ops, namespace), operator, None)
@@ -45,6 +51,6 @@ def override(undo: ExitStack, name: str, keys: Sequence[str], attempt: Callable[
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key, original in originals.items():
-            kernel = _kernel(attempt, original)
+            kernel = kernel_of(attempt, original)
             libraries[0].impl(operator, kernel, key, with_keyset=True, allow_override=True)
     forget_kernels(op)

@@ -15,7 +15,8 @@ from .._heads_first import broadcast, is_usual, options_of
 from .._operator import has_tangent
 from .._schema import Values
 from . import _derivatives, _layout
-from ._choice import DROPOUT, REFUSED, TOO_WIDE, why_not
+from ._choice import DROPOUT, OURS, REFUSED, TOO_WIDE, counts, why_not
+from ._derivatives import direct
 from ._kernels import override
 
 # The operator is composite, so it is taken apart at autograd's keys, or in inference mode at the
@@ -89,8 +90,50 @@ def _attempt_slowly(
     return out.view(*leading, *out.shape[2:])
 
 
+def _attempt_directly(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+) -> Any:
+    options = options_of(mask, causal, scale)
+    # With heads alike, such a call would go to flash attention, whose layout is attnkit's.
+    if mask is None and (query.itemsize == 2 or query.is_cpu):
+        out = direct(query, key, value, False, not gqa, True, _WIDE, options)
+        if out is not None:
+            return out
+    out = direct(query, key, value, False, not gqa, False, _WIDE, options)
+    return None if out is None else _layout.of_usual(out, query, key, value, mask, 0, causal, gqa)
+
+
 def _attempter(takes_dropout: bool, tag: str) -> Callable[..., Any]:
-    def attempt(
+    def attempt(given: Values, dropout: float, causal: bool, scale: float | None, gqa: bool) -> Any:
+        query, key, value, mask = given
+        if reason := why_not(query):
+            return reason
+        if dropout and not takes_dropout:
+            return DROPOUT
+        try:
+            if not (dropout or (causal and mask is not None)):
+                out = _attempt_directly(query, key, value, mask, causal, scale, gqa)
+                if out is not None:
+                    return out
+            return _attempt_slowly(tag, given, dropout, causal, scale, gqa)
+        except (ArgumentError, NotImplementedError):
+            return REFUSED
+
+    return attempt
+
+
+def _kernel(attempt: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Spelt out, since passing `*args` and `**kwargs` on would take a tenth of a small call."""
+
+    @_private.hidden_from_dynamo
+    def kernel(
+        keys: torch.DispatchKeySet,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -102,24 +145,17 @@ def _attempter(takes_dropout: bool, tag: str) -> Callable[..., Any]:
         enable_gqa: bool = False,
         **unknown: object,
     ) -> Any:
-        if reason := why_not(query):
-            return reason
-        if unknown or (dropout_p and not takes_dropout):
-            return REFUSED if unknown else DROPOUT
-        try:
-            if not (dropout_p or (is_causal and attn_mask is not None)):
-                options = options_of(attn_mask, is_causal, scale)
-                out = _derivatives.direct(query, key, value, False, not enable_gqa, _WIDE, options)
-                if out is not None:
-                    return _layout.of_usual(
-                        out, query, key, value, attn_mask, 0, is_causal, enable_gqa
-                    )
-            given = query, key, value, attn_mask
-            return _attempt_slowly(tag, given, dropout_p, is_causal, scale, enable_gqa)
-        except (ArgumentError, NotImplementedError):
-            return REFUSED
+        given = query, key, value, attn_mask
+        result = REFUSED if unknown else attempt(given, dropout_p, is_causal, scale, enable_gqa)
+        if type(result) is not str:
+            counts[OURS] += 1
+            return result
+        counts[result] += 1
+        return original(
+            keys, *given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, **unknown
+        )
 
-    return attempt
+    return kernel
 
 
 def _remove_tag(tag: str) -> None:
@@ -131,4 +167,4 @@ def install(undo: ExitStack, dropout: bool) -> None:
     tag = f"{_TAG}{'-dropout' * dropout};"
     torch.compiler.config.cache_key_tag += tag
     undo.callback(_remove_tag, tag)
-    override(undo, "aten::scaled_dot_product_attention", _KEYS, _attempter(dropout, tag))
+    override(undo, "aten::scaled_dot_product_attention", _KEYS, _attempter(dropout, tag), _kernel)

@@ -1,22 +1,18 @@
 """FBGEMM's three fused attention operators. None of them divides its scores by sqrt(D)."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._attention import attention, bind_viewed, direct
+from .._attention import attend, direct
 from .._jagged import check_rank
 from .._names import passes
 from .._operator import without_default_device
+from ._one_head import OneHead
 
-_one_head = bind_viewed(q="0+1", k="0+1", v="0+1")
-_dense_queries = bind_viewed(q="01+2", k="0+1", v="0+1", bias="0+21")
-
-
-def _directly(run: Callable[..., Tensor | None], *args: object) -> Tensor | None:
-    return None if is_dynamo_compiling() else run(*args)
+_packed = OneHead(q="0+1", k="0+1", v="0+1", out="0+1")
+_dense_queries = OneHead(q="02+1", k="0+1", v="0+1", bias="0+21", out="01+2")
 
 
 def _self_attention(
@@ -49,20 +45,17 @@ def jagged_dense_flash_attention(
     The names mislead: the T columns of k are the queries, and the rows of q are the keys.
     """
     check_rank(3, k_weights=k_weights, attn_bias=attn_bias)
-    queries = k_weights.mT
     options: dict[str, Any] = {
         "k_offsets": offsets,
         "length_limit": max_seq_len,
         "scale": 1.0,
         "allow_tf32": allow_tf32,
     }
-    if (
-        out := _directly(_dense_queries, queries, q_weights, v_weights, attn_bias, options)
-    ) is not None:
-        return out
-    check_rank(2, q_weights=q_weights, v_weights=v_weights)
-    k, v, bias = q_weights.unsqueeze(1), v_weights.unsqueeze(1), attn_bias.mT.unsqueeze(1)
-    return attention(queries.unsqueeze(2), k, v, bias=bias, **options).squeeze(2)  # type: ignore[no-any-return]
+    args = k_weights, q_weights, v_weights, attn_bias, options
+    if (out := _dense_queries.directly(*args)) is None:
+        check_rank(2, q_weights=q_weights, v_weights=v_weights)
+        out = _dense_queries.by_operator(*args)
+    return out  # type: ignore[no-any-return]
 
 
 @without_default_device
@@ -81,11 +74,11 @@ def jagged_flash_attention_basic(
     The mask keeps the upper triangle of the weights, after they are normalised.
     """
     options = _self_attention(offsets, max_seq_len, use_mask, allow_tf32)
-    if (out := _directly(_one_head, q_weights, k_weights, v_weights, options)) is not None:
-        return out
-    check_rank(2, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
-    q, k, v = (x.unsqueeze(1) for x in (q_weights, k_weights, v_weights))
-    return attention(q, k, v, **options).squeeze(1)  # type: ignore[no-any-return]
+    args = q_weights, k_weights, v_weights, None, options
+    if (out := _packed.directly(*args)) is None:
+        check_rank(2, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
+        out = _packed.by_operator(*args)
+    return out  # type: ignore[no-any-return]
 
 
 @without_default_device
@@ -101,10 +94,9 @@ def multi_head_jagged_flash_attention(
     """All (H, L, D): `jagged_flash_attention_basic` on each head. The result has q's layout."""
     options = _self_attention(offsets, max_seq_len, False, allow_tf32)
     options["heads_first"] = True
+    args = q_weights, k_weights, v_weights, False
     # With offsets, the library refuses any other rank.
-    if (
-        out := _directly(direct, q_weights, k_weights, v_weights, False, None, options)
-    ) is not None:
-        return out
-    check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
-    return attention(q_weights, k_weights, v_weights, **options)  # type: ignore[no-any-return]
+    if is_dynamo_compiling() or (out := direct(*args, None, options)) is None:
+        check_rank(3, q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
+        out = attend(*args, options)
+    return out  # type: ignore[no-any-return]
