@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _block_mask
-from ._attention import attention
+from ._attention import attend, direct_flat, pieces
 from ._mask import PreparedMask, from_grid
 from ._mask_mod import Trace
 from ._names import passes
@@ -111,20 +112,19 @@ def flex_attention(
         raise ValueError("return_lse and return_aux cannot both be given")
     if return_aux is not None and return_aux.max_scores:
         raise NotImplementedError("return_aux asks for max_scores, which attnkit does not keep")
+    options: dict[str, Any] = {"scale": scale, "heads_first": True}
+    is_prepared = block_mask is None or isinstance(block_mask, PreparedMask)
+    mask: Any = block_mask
+    if is_prepared and return_aux is None and not is_dynamo_compiling():
+        flat = options if mask is None else options | pieces(mask)
+        results = direct_flat(query, key, value, return_lse, not enable_gqa, flat)
+        if results is not None:
+            return results
     key, value = _checked(query, key, value, enable_gqa)
-    mask: PreparedMask | None
-    if block_mask is None or isinstance(block_mask, PreparedMask):
-        mask = block_mask
-    else:
-        mask = _prepare(block_mask, query, key)
-
-    if return_aux is None and not return_lse:
-        return attention(query, key, value, mask=mask, scale=scale, heads_first=True)
-    out, lse = attention(
-        query, key, value, mask=mask, scale=scale, heads_first=True, return_lse=True
-    )
+    options["mask"] = mask if is_prepared else _prepare(mask, query, key)
     if return_aux is None:
-        return out, lse
+        return attend(query, key, value, return_lse, options)
+    out, lse = attend(query, key, value, True, options)
     from torch.nn.attention.flex_attention import AuxOutput
 
     return out, AuxOutput(lse=lse if return_aux.lse else None)
