@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Literal, TypedDict, overload
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -77,6 +77,9 @@ _direct = bind_direct("decode", _SCHEMA.names)
 _scheduled: Callable[..., Tensor | None] = bind_direct(
     "decode", [*_SCHEMA.names, "workspace", "schedule_key"]
 )
+_direct_by_name = bind_direct(
+    "decode", [*_SCHEMA.names[:5], "lengths", "length"], list(_OPTIONS.types)
+)
 _measure = bind_direct("decode_workspace", _SCHEMA.names)
 _INDICES = "q_offsets", "k_offsets", "lengths", "page_table", "key_begin", "rotary_start"
 _indices = itemgetter(*map(_SCHEMA.names.index, _INDICES))
@@ -142,6 +145,23 @@ def _call_scheduled(schedule: Schedule, args: Values) -> Tensor | None:
 
 _decode = Operator(_SCHEMA, _allocate, _launch, autocast=_autocast)
 _decode_writing_scales = Operator(_WRITING_SCALES, _allocate, _launch, autocast=_autocast)
+
+_WRITES = [_SCHEMA.positions[name] for name in ("out", "k", "k_scale", "v_scale")]
+
+
+def _by_operator(args: Values, return_lse: bool) -> Any:
+    out, k, k_scale, v_scale = (args[i] for i in _WRITES)
+    if out is not None and torch.is_grad_enabled():
+        _refuse_gradients(args)
+    if k is not None and (_is_by_slot(k_scale) or _is_by_slot(v_scale)):
+        # That operator claims to write both, so it gets a copy of a fixed one.
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
+        fixed = {name: x.clone() for name, x in scales.items() if x is not None and x.dim() < 3}
+        made, lse = _decode_writing_scales(*_SCHEMA.replace(args, fixed))
+    else:
+        made, lse = _decode(*args)
+    result = made if out is None else out
+    return (result, lse) if return_lse else result
 
 
 @overload
@@ -267,17 +287,36 @@ def decode(
         if direct is not None:
             _note_writes(out, k, k_cache, v_cache, k_scale, v_scale)
             return direct
-    if out is not None and torch.is_grad_enabled():
-        _refuse_gradients(args)
-    if k is not None and (_is_by_slot(k_scale) or _is_by_slot(v_scale)):
-        # That operator claims to write both, so it gets a copy of a fixed one.
-        scales = {"k_scale": k_scale, "v_scale": v_scale}
-        fixed = {name: x.clone() for name, x in scales.items() if x is not None and x.dim() < 3}
-        made, lse = _decode_writing_scales(*_SCHEMA.replace(args, fixed))
-    else:
-        made, lse = _decode(*args)
-    result: Tensor = made if out is None else out
-    return (result, lse) if return_lse else result
+    return _by_operator(args, return_lse)  # type: ignore[no-any-return]
 
 
 _OPTIONS.check_signature(decode)
+
+
+def step(
+    tensors: Values, lengths: Tensor | int | None, return_lse: bool, options: dict[str, Any]
+) -> Any:
+    """`decode`, for a drop-in: a dict is quicker to pass than its keywords."""
+    q, k_cache, v_cache, k, v = tensors
+    listed, length = (lengths, None) if isinstance(lengths, Tensor) else (None, lengths)
+    if not (return_lse or is_dynamo_compiling()):
+        written = (
+            options.get("out"),
+            k,
+            k_cache,
+            v_cache,
+            options.get("k_scale"),
+            options.get("v_scale"),
+        )
+        try:
+            direct = _direct_by_name(q, k_cache, v_cache, k, v, listed, length, options)
+        except _C.FaultError:
+            _note_writes(*written)
+            raise
+        if direct is not None:
+            _note_writes(*written)
+            return direct
+    args = _SCHEMA.arrange(
+        q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=listed, length=length, **options
+    )
+    return _by_operator(args, return_lse)

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from . import flash_attn_3
-from ._attention import attention
-from ._decode import decode
+from ._attention import attend
+from ._decode import step
 from ._errors import ArgumentError
 from ._names import passes
 from ._operator import without_default_device
@@ -30,22 +30,19 @@ def _attend(
     if return_attn_probs and dropout_p:
         raise NotImplementedError("return_attn_probs with dropout: S_dmask is never stored")
     (q, k, v), (left, right) = tensors, window_size
-    results = attention(  # type: ignore[call-overload, misc]
-        q,
-        k,
-        v,
-        q_offsets=offsets[0],
-        k_offsets=offsets[1],
-        dropout=dropout_p,
-        scale=softmax_scale,
-        causal=causal,
-        window_left=left if left >= 0 else None,
-        window_right=right if right >= 0 else None,
-        softcap=softcap,
-        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
-    )
+    options = {
+        "q_offsets": offsets[0],
+        "k_offsets": offsets[1],
+        "dropout": dropout_p,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 else None,
+        "softcap": softcap,
+        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
+        "deterministic": deterministic,
+    }
+    results = attend(q, k, v, return_attn_probs, options)
     return (*results, None) if return_attn_probs else results
 
 
@@ -232,25 +229,19 @@ def flash_attn_with_kvcache(
         raise ArgumentError("give block_table or cache_batch_idx, not both")
     _refuse_8_bits("k_cache", k_cache)
     left, right = window_size
-    return decode(  # type: ignore[call-overload, misc]
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        lengths=cache_seqlens,
-        page_table=cache_batch_idx if block_table is None else block_table,
-        key_begin=cache_leftpad,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        rotary_same_queries=not causal and left < 0 and right < 0,
-        causal=causal,
-        window_left=left if left >= 0 else None,
-        window_right=right if right >= 0 else None,
-        scale=softmax_scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        deterministic=num_splits > 0,  # a fixed split is how its callers ask for the same bits
-        return_lse=return_softmax_lse,
-    )
+    options = {
+        "page_table": cache_batch_idx if block_table is None else block_table,
+        "key_begin": cache_leftpad,
+        "rotary_cos": rotary_cos,
+        "rotary_sin": rotary_sin,
+        "rotary_interleaved": rotary_interleaved,
+        "rotary_same_queries": not causal and left < 0 and right < 0,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 else None,
+        "scale": softmax_scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": num_splits > 0,  # a fixed split is how its callers ask for the same bits
+    }
+    return step((q, k_cache, v_cache, k, v), cache_seqlens, return_softmax_lse, options)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import attention
-from ._decode import decode
+from ._attention import attend
+from ._decode import decode, step
 from ._merge import merge
 from ._names import passes
 from ._operator import without_default_device
@@ -123,10 +123,11 @@ def flash_attn_func(
     """q is (B, Lq, H, D); k and v are (B, Lk, Hk, D). Chunks, qv and e4m3 have no gradient."""
     _check(q, {})
     options = _scores(softmax_scale, causal, window_size, softcap)
-    options["deterministic"], options["return_lse"] = deterministic, return_attn_probs
+    options["deterministic"] = deterministic
     if not attention_chunk and qv is None and k.dtype != torch.float8_e4m3fn:
-        return attention(q, k, v, **options)
+        return attend(q, k, v, return_attn_probs, options)
     options |= _descales(k, v, k_descale, v_descale)
+    options["return_lse"] = return_attn_probs
     return decode(q, k, v, qv=qv, attention_chunk=attention_chunk, free_sms=sm_margin, **options)
 
 
@@ -263,10 +264,8 @@ def flash_attn_varlen_func(
         raise NotImplementedError("a float8_e4m3fn k needs a table of pages")
     options |= _packing(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     options["dropout"], options["deterministic"] = dropout_p, deterministic
-    if not return_lse:
-        return _into(out, attention(q, k, v, **options))
-    result, lse = attention(q, k, v, return_lse=True, **options)
-    return _into(out, result), lse
+    results = attend(q, k, v, return_lse, options)
+    return (_into(out, results[0]), results[1]) if return_lse else _into(out, results)
 
 
 @without_default_device
@@ -325,41 +324,33 @@ def flash_attn_with_kvcache(
     if only_qv and (k is not None or v is not None):
         raise NotImplementedError("only_qv is not offered with new keys or values")
     left, right = window_size
-    is_local = bool(attention_chunk) or left >= 0 or right >= 0
-    # Every option is spelt out, since a call with a dict of so many is slow.
-    results = decode(  # type: ignore[call-overload, misc]
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        lengths=cache_seqlens,
-        page_table=_either("page_table or cache_batch_idx", page_table, cache_batch_idx),
-        key_begin=cache_leftpad,
-        q_offsets=cu_seqlens_q,
+    options = {
+        "page_table": _either("page_table or cache_batch_idx", page_table, cache_batch_idx),
+        "key_begin": cache_leftpad,
         # SGLang passes offsets for new keys where it has none.
-        k_offsets=None if k is None else cu_seqlens_k_new,
-        max_queries=None if cu_seqlens_q is None else max_seqlen_q,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_start=rotary_seqlens,
-        rotary_interleaved=rotary_interleaved,
-        rotary_same_queries=not (causal or is_local),
-        attention_chunk=attention_chunk or 0,
-        sinks=sinks,
-        deterministic=num_splits == 1,  # which is how engines ask for the same bits in any batch
-        free_sms=sm_margin,
-        out=out,
-        qv=qv,
-        return_lse=return_softmax_lse,
-        scale=softmax_scale,
-        causal=causal,
-        window_left=left if left >= 0 else None,
-        window_right=right if right >= 0 else None,
-        softcap=softcap,
-        k_scale=_scale_of(k_cache, "k_descale", v_descale if only_qv else k_descale),
-        v_scale=_scale_of(v_cache, "v_descale", v_descale),
-    )
+        "k_offsets": None if k is None else cu_seqlens_k_new,
+        "attention_chunk": attention_chunk or 0,
+        "sinks": sinks,
+        "deterministic": num_splits == 1,  # which is how engines ask for the same bits in any batch
+        "free_sms": sm_margin,
+        "out": out,
+        "qv": qv,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 else None,
+        "softcap": softcap,
+    }
+    # Python is slow to make a longer dict, so the rest come only where they are used.
+    if cu_seqlens_q is not None:
+        options["q_offsets"], options["max_queries"] = cu_seqlens_q, max_seqlen_q
+    if rotary_cos is not None or rotary_sin is not None or rotary_seqlens is not None:
+        options["rotary_cos"], options["rotary_sin"] = rotary_cos, rotary_sin
+        options["rotary_start"], options["rotary_interleaved"] = rotary_seqlens, rotary_interleaved
+        options["rotary_same_queries"] = not (causal or attention_chunk or left >= 0 or right >= 0)
+    if k_descale is not None or v_descale is not None:
+        options |= _descales(k_cache, v_cache, v_descale if only_qv else k_descale, v_descale)
+    results = step((q, k_cache, v_cache, k, v), cache_seqlens, return_softmax_lse, options)
     return (*results, None, None) if return_softmax_lse else results
 
 

@@ -136,6 +136,7 @@ def test_with_kvcache_by_position(device, options):
 @pytest.mark.parametrize(("num_splits", "deterministic"), [(0, False), (1, True), (32, False)])
 def test_one_split_asks_for_the_same_bits(monkeypatch, num_splits, deterministic):
     monkeypatch.setattr(fa3, "decode", lambda *_, **x: (x["deterministic"], x["free_sms"]))
+    monkeypatch.setattr(fa3, "step", lambda *args: fa3.decode(**args[-1]))
     q, k, v, where = step("cpu")
     hints = {"num_splits": num_splits, "sm_margin": 8}
     pages = {"seqused_k": where["lengths"], "block_table": where["page_table"]}
