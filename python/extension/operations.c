@@ -22,10 +22,10 @@
 typedef struct {
     bool top_left, shift, heads_first, return_lse;
     bool for_bias, for_sinks; /* a direct backward makes these gradients too */
-    /* A direct call is left to Python unless k has as many heads as q; unless q, k and v have
-     * contiguous heads of one size; or if a head is wider than this. */
-    bool ungrouped, heads_alike;
+    /* A direct call is left to Python if k has fewer heads, or a head is wider than this. */
+    bool ungrouped;
     int64_t widest;
+    int64_t flash_devices; /* or if this is set and the call does not suit them: see _sdpa.py */
     ak_optional_int size0, size1, size2; /* of a jagged result */
     ak_tensor workspace;                 /* these two are a Schedule's */
     int64_t schedule_key;                /* an address */
@@ -33,9 +33,9 @@ typedef struct {
 
 #define FLAG(name) FIELD_OF(flag_set, name, INPUT)
 
-static const field attention_rows[] = {FLAG(top_left),    FLAG(heads_first), FLAG(return_lse),
-                                       FLAG(for_bias),    FLAG(for_sinks),   FLAG(ungrouped),
-                                       FLAG(heads_alike), FLAG(widest)};
+static const field attention_rows[] = {FLAG(top_left),      FLAG(heads_first), FLAG(return_lse),
+                                       FLAG(for_bias),      FLAG(for_sinks),   FLAG(ungrouped),
+                                       FLAG(flash_devices), FLAG(widest)};
 static const field decode_rows[] = {FLAG(workspace), FLAG(schedule_key)};
 static const field window_rows[] = {FLAG(shift), FLAG(heads_first)};
 static const field jagged_rows[] = {FLAG(size0), FLAG(size1), FLAG(size2)};
@@ -69,19 +69,21 @@ static bool add_like(python_call *call, ak_tensor *result, const ak_tensor *like
     return add_result(call, result, like->strides);
 }
 
-static bool are_heads_alike(const ak_attention_args *args) {
-    return args->q.shape[3] == args->v.shape[3] && args->q.strides[3] == 1 &&
-           args->k.strides[3] == 1 && args->v.strides[3] == 1;
+static bool suits_flash(const ak_attention_args *args, DLDevice device, int64_t devices) {
+    const int bit = device.device_type == kDLCPU ? 0 : device.device_id + 1;
+    return bit < 63 && devices >> bit & 1 && args->q.shape[3] == args->v.shape[3] &&
+           args->q.strides[3] == 1 && args->k.strides[3] == 1 && args->v.strides[3] == 1;
 }
 
-static bool admit_attention(python_call *Py_UNUSED(call), void *const structs[STRUCTS]) {
+static bool admit_attention(python_call *call, void *const structs[STRUCTS]) {
     ak_attention_args *args = structs[FORWARD];
     const flag_set *flags = structs[FLAGS];
     /* Only SDPA sets these, whose tensors are (B, H, L, D). */
     if (flags->widest && (args->q.shape[3] > flags->widest || args->v.shape[3] > flags->widest))
         return false;
     if (flags->ungrouped && args->q.shape[1] != args->k.shape[1]) return false;
-    if (flags->heads_alike && !are_heads_alike(args)) return false;
+    if (flags->flash_devices && !suits_flash(args, call->device, flags->flash_devices))
+        return false;
     return unstack(&args->q, &args->k, &args->v);
 }
 

@@ -32,7 +32,7 @@ def test_every_member_has_a_row(operation):
     expected = members(operation) | members(operation.removesuffix("_backward"))
     rows = {re.match(r"\w+", field)[0] for field in _C.fields(operation)}
     flags = {"top_left", "shift", "heads_first", "workspace", "return_lse", "ungrouped"}
-    flags |= {"size0", "size1", "size2", "widest", "heads_alike", "for_bias", "for_sinks"}
+    flags |= {"size0", "size1", "size2", "widest", "flash_devices", "for_bias", "for_sinks"}
     assert rows - flags == {name for name in expected if not name.startswith("padding")} - {
         "size",
         "forward",

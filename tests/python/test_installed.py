@@ -121,6 +121,26 @@ def test_the_result_has_pytorchs_strides(device, install, dtype, grad):
     assert [call().stride() for call in calls] == expected
 
 
+def test_later_calls_are_judged_as_the_first(device, install):
+    """After one plain call, the extension judges the next of its dtype by itself."""
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q, k, v = torch.randn(3, 2, 9, 4, 16, device=device, dtype=dtype).transpose(2, 3)
+    strided = k.mT.contiguous().mT
+
+    def calls():
+        outs = [sdpa(q, k, v), sdpa(q, k, v, is_causal=True, scale=0.5), sdpa(q, k, v[..., :8])]
+        outs += [sdpa(q, strided, v), sdpa(q, k[:, :2], v[:, :2], enable_gqa=True)]
+        with sdpa_kernel(SDPBackend.MATH):
+            return [*outs, sdpa(q, k, v)]
+
+    expected = calls()
+    install()
+    for a, b in zip(calls(), expected, strict=True):
+        assert a.stride() == b.stride()
+        assert_near(a, b)
+    assert attnkit.call_counts() == {"attnkit": 5, "sdpa_kernel turned flash attention off": 1}
+
+
 def test_an_unfused_result_may_be_written_to(device, install):
     for shapes in [(2, 3, 4, 5, 16)] * 3, [*USUAL[:2], (2, 4, 9, 7)]:
         doubled = partial(results, lambda *x: sdpa(*x).mul_(2), draw(device, shapes))

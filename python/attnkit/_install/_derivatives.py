@@ -54,7 +54,7 @@ class AttnkitAttention(_attention.AttnkitAttention):
         return None, None, *grads[: len(needs)]
 
 
-direct = bind_recorded(AttnkitAttention, [*_SCALARS, "mask", "bias"], "heads_alike", "widest")
+direct = bind_recorded(AttnkitAttention, [*_SCALARS, "mask", "bias"], "flash_devices", "widest")
 _record = plain_apply(AttnkitAttention)
 
 

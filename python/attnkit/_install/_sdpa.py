@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ _TAG = f"+attnkit-{_C.version}"
 _WIDE = 256
 _EMPTY = "an empty tensor"
 _TRACED_TYPES = "FakeTensor", "FunctionalTensor"
+
+# For each dtype, the devices where attnkit has taken a call that PyTorch would give to flash
+# attention, whose layout is attnkit's. Bit 0 is the CPU, and bit i + 1 is GPU i. The extension
+# judges the next such call by itself: asking torch from Python would be a tenth of a small one.
+_flash_devices: dict[torch.dtype, int] = {}
 
 
 def _why_not_watched(tensors: list[Tensor], tag: str) -> str | None:
@@ -90,46 +96,39 @@ def _attempt_slowly(
     return out.view(*leading, *out.shape[2:])
 
 
-def _attempt_directly(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
+def _note_device(query: Tensor) -> None:
+    if query.itemsize == 2 or query.is_cpu:
+        bit = 1 << (query.get_device() + 1)
+        _flash_devices[query.dtype] = _flash_devices.get(query.dtype, 0) | bit
+
+
+def _attempt(
+    takes_dropout: bool,
+    tag: str,
+    given: Values,
+    dropout: float,
     causal: bool,
     scale: float | None,
     gqa: bool,
 ) -> Any:
-    options = options_of(mask, causal, scale)
-    # With heads alike, such a call would go to flash attention, whose layout is attnkit's.
-    if mask is None and (query.itemsize == 2 or query.is_cpu):
-        out = direct(query, key, value, False, not gqa, True, _WIDE, options)
+    query, key, value, mask = given
+    if reason := why_not(query):
+        return reason
+    if dropout and not takes_dropout:
+        return DROPOUT
+    if not (dropout or (causal and mask is not None)):
+        out = direct(
+            query, key, value, False, not gqa, None, _WIDE, options_of(mask, causal, scale)
+        )
         if out is not None:
-            return out
-    out = direct(query, key, value, False, not gqa, False, _WIDE, options)
-    return None if out is None else _layout.of_usual(out, query, key, value, mask, 0, causal, gqa)
-
-
-def _attempter(takes_dropout: bool, tag: str) -> Callable[..., Any]:
-    def attempt(given: Values, dropout: float, causal: bool, scale: float | None, gqa: bool) -> Any:
-        query, key, value, mask = given
-        if reason := why_not(query):
-            return reason
-        if dropout and not takes_dropout:
-            return DROPOUT
-        try:
-            if not (dropout or (causal and mask is not None)):
-                out = _attempt_directly(query, key, value, mask, causal, scale, gqa)
-                if out is not None:
-                    return out
-            return _attempt_slowly(tag, given, dropout, causal, scale, gqa)
-        except (ArgumentError, NotImplementedError):
-            return REFUSED
-
-    return attempt
+            if mask is None:
+                _note_device(query)
+            return _layout.of_usual(out, query, key, value, mask, 0, causal, gqa)
+    return _attempt_slowly(tag, given, dropout, causal, scale, gqa)
 
 
 def _kernel(attempt: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Spelt out, since passing `*args` and `**kwargs` on would take a tenth of a small call."""
+    """In place of `override`'s own, since passing `*args` on would slow a small call."""
 
     @_private.hidden_from_dynamo
     def kernel(
@@ -146,7 +145,16 @@ def _kernel(attempt: Callable[..., Any], original: Callable[..., Any]) -> Callab
         **unknown: object,
     ) -> Any:
         given = query, key, value, attn_mask
-        result = REFUSED if unknown else attempt(given, dropout_p, is_causal, scale, enable_gqa)
+        result: Any = REFUSED if unknown else None
+        devices = _flash_devices.get(query.dtype) if attn_mask is None else None
+        try:
+            if devices and not (dropout_p or unknown) and _private.is_flash_enabled():
+                options = options_of(None, is_causal, scale)
+                result = direct(query, key, value, False, not enable_gqa, devices, _WIDE, options)
+            if result is None:
+                result = attempt(given, dropout_p, is_causal, scale, enable_gqa)
+        except (ArgumentError, NotImplementedError):
+            result = REFUSED
         if type(result) is not str:
             counts[OURS] += 1
             return result
@@ -163,8 +171,11 @@ def _remove_tag(tag: str) -> None:
 
 
 def install(undo: ExitStack, dropout: bool) -> None:
+    _flash_devices.clear()
     _layout.fuses_broadcasts()  # asks PyTorch, while it still answers
     tag = f"{_TAG}{'-dropout' * dropout};"
     torch.compiler.config.cache_key_tag += tag
     undo.callback(_remove_tag, tag)
-    override(undo, "aten::scaled_dot_product_attention", _KEYS, _attempter(dropout, tag), _kernel)
+    override(
+        undo, "aten::scaled_dot_product_attention", _KEYS, partial(_attempt, dropout, tag), _kernel
+    )
