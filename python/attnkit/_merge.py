@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from . import _C
 from ._operator import Operator, Recorded
 from ._schema import Arguments, Schema, Values, bind, bind_direct
 
@@ -23,8 +25,11 @@ def _allocate(args: Arguments) -> Values:
 
 
 def _derivative(call: Recorded, *grads: Tensor | None) -> Values:
-    pairs = zip(grads, call.outputs, strict=True)
-    filled = [torch.zeros_like(x) if grad is None else grad for grad, x in pairs]
+    pairs = *grads, *call.args.parts
+    if grads[0] is not None and not is_compiling() and _C.is_direct(*pairs):
+        return _backward.run(pairs)  # C needs no zeros for lse, but the operator's list does
+    given = zip(grads, call.outputs, strict=True)
+    filled = [torch.zeros_like(x) if grad is None else grad for grad, x in given]
     return tuple(_backward(*filled, *call.args.parts))
 
 

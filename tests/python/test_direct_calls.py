@@ -144,6 +144,17 @@ def test_merge(device):
     torch.testing.assert_close(attnkit.merge(*parts), expected, rtol=0, atol=0, check_stride=True)
 
 
+def test_merge_without_a_gradient_of_lse(device):
+    tensors = [torch.randn(shape, device=device) for shape in [(2, 5, 3, 8), (2, 3, 5)] * 2]
+
+    def merged(*x):
+        return attnkit.merge(x[:2], x[2:])[0]
+
+    with profiled():
+        expected = results(merged, tensors)
+    assert_alike(results(merged, tensors), expected)
+
+
 def test_autocast_of_another_device_casts_nothing():
     torch.set_autocast_enabled("cuda", True)
     try:
