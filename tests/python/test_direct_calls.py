@@ -62,7 +62,8 @@ def assert_alike(actual, expected):
 @each_case
 def test_one_node(device, name):
     function, leaves = case(name, device)
-    edges = function(*leaves).grad_fn.next_functions
+    out = function(*leaves)  # which keeps its node alive
+    edges = out.grad_fn.next_functions
     assert {id(node.variable) for node, _ in edges if node} == set(map(id, leaves))
 
 

@@ -35,8 +35,8 @@ static int64_t plan_varlen(const attention_problem *p, tile_scheduler *scheduler
     return scheduler->unlisted ? p->samples : listed;
 }
 
-ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *call, launch *l,
-                        tile_scheduler *scheduler) {
+ak_status ak_plan_short(const attention_problem *p, const gpu *device, bool alone, ak_call *call,
+                        launch *l, tile_scheduler *scheduler) {
     const bool backward = l->kernel->job == JOB_SM90_SHORT_BACKWARD;
     const int longest = max_int(p->keys.max_length, backward ? p->queries.max_length : 0);
     const short_shape shape =
@@ -46,6 +46,7 @@ ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *
     l->smem_bytes = SHORT_HEADER + shape.blocks * shape.block_bytes;
     tiling t = ak_tiling_for(p, device, shape.groups * SHORT_ROWS);
     t.both_sides = backward;
+    t.may_skip_list = alone;
     TRY(ak_plan_tiles(p, &t, call, scheduler));
     l->ctas = scheduler->list ? plan_varlen(p, scheduler) * scheduler->heads + SHORT_BLANKERS
                               : scheduler->tile_count;
@@ -59,6 +60,7 @@ ak_status ak_launch_short(const ak_context *context, const launch *l, short_para
     params->heads = divisor_of(p->heads);
     params->group = divisor_of(p->group);
     params->ranks = divisor_of(params->scheduler.ranks);
+    params->finds_own_tiles = is_varlen(p) && !params->scheduler.list;
     params->sees_all = sees_all_keys(p);
     params->scale_log2 = p->scale * LOG2_E;
     params->inverse_out_scale = 1 / p->out_scale;

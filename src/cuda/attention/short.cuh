@@ -1,6 +1,7 @@
 // What the kernels for short sequences share. See short.h.
 #pragma once
 
+#include "cuda/attention/few_sequences.cuh"
 #include "cuda/attention/short.h"
 #include "cuda/lib/scores.cuh"
 #include "cuda/lib/sm90_mma.cuh"
@@ -92,6 +93,20 @@ DEVICE bool find_packed_tile(const Params *params, unsigned place, tile *t, rang
     return true;
 }
 
+// In a forward with no list, the tiles of padding and invalid sequences have CTAs like any other.
+DEVICE bool find_own_tile(const Params *params, unsigned place, tile *t, range *queries,
+                          range *keys) {
+    const attention_problem *p = &params->problem;
+    const int valid = check_offsets(p, &params->scheduler);
+    if (!find_place(p, &params->scheduler, valid, place, t)) return false;
+    *queries = rows_of(&p->queries, p->samples, valid, t->index);
+    *keys = rows_of(&p->keys, p->samples, valid, t->index);
+    if (t->index < valid) return true;
+    place_sequence(p, valid, t->index, *queries, *keys, &t->seq);
+    blank_rows(params, MAP_OUT, t, *queries, p->v_head_size);
+    return false;
+}
+
 // A leaner find_tile: heads vary fastest, and the ranks are left to the caller.
 template <bool BACKWARD> DEVICE bool find_short_tile(const Params *params, tile *t) {
     const attention_problem *p = &params->problem;
@@ -100,7 +115,9 @@ template <bool BACKWARD> DEVICE bool find_short_tile(const Params *params, tile 
     t->head = blockIdx.x - place * params->heads.value;
     range queries = {0, p->queries.rows}, keys = {0, p->keys.rows};
     pdl_wait();
-    if (!scheduler->list) {
+    if (!BACKWARD && __builtin_expect(params->finds_own_tiles, 0)) {
+        if (!find_own_tile(params, place, t, &queries, &keys)) return false;
+    } else if (!scheduler->list) {
         t->index = quotient(place, params->ranks);
         t->rank = modulo(place, params->ranks);
     } else if (blockIdx.x + SHORT_BLANKERS >= gridDim.x) {

@@ -53,7 +53,8 @@ typedef struct {
     int gathered_columns; /* of q, if it is transposed and so has no map; only in a general forward
                            */
     divisor heads, group, ranks;
-    bool sees_all; /* no window, key range or diagonal */
+    bool sees_all;        /* no window, key range or diagonal */
+    bool finds_own_tiles; /* though it is varlen: see few_sequences.cuh */
     float scale_log2, inverse_out_scale;
     view bias_sums; /* as in backward_params */
 } short_params;

@@ -8,8 +8,8 @@
 const kernel *ak_short_variant(kernel_job job, const attention_request *r);
 
 /* Fills in the launch, which has its kernel, and the scheduler. */
-ak_status ak_plan_short(const attention_problem *p, const gpu *device, ak_call *call, launch *l,
-                        tile_scheduler *scheduler);
+ak_status ak_plan_short(const attention_problem *p, const gpu *device, bool alone, ak_call *call,
+                        launch *l, tile_scheduler *scheduler);
 
 /* Whether every query sees every key of its sample. */
 static inline bool sees_all_keys(const attention_problem *p) {

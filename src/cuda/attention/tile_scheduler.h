@@ -3,7 +3,7 @@
  *
  * Heads go in groups whose streamed rows fit in the L2 cache. Within a group the tiles go by rank,
  * longest first (LPT), so that the SMs end together. A prepared mask says which those are. Varlen
- * sequences are first sorted by length on the device, by list_tiles.cu. */
+ * sequences, unless few, are first sorted by length on the device, by list_tiles.cu. */
 #pragma once
 
 #include "core/sequence.h"
@@ -56,7 +56,7 @@ typedef struct {
      * pairs. So the longest tiles of the last pairs, this many, start before any other. */
     unsigned early_pairs;
 
-    tile_list *list; /* in the workspace; may be NULL if dense */
+    tile_list *list; /* in the workspace; may be NULL if dense, or see few_sequences.cuh */
     fault_record faults;
     tile_route route;
     int fixed_splits; /* of split-KV, at most; or 0 if every sample has one for each row of the grid

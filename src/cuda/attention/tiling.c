@@ -100,6 +100,9 @@ ak_status ak_plan_tiles(const attention_problem *p, const tiling *t, ak_call *ca
     scheduler->tile_count = (unsigned)(slots * scheduler->heads);
 
     if (is_varlen(p)) {
+        /* Tiles that all start at once need no order. */
+        if (t->may_skip_list && sequence_count(p) <= 32 && scheduler->tile_count <= 2U * t->sms)
+            return AK_OK;
         scheduler->interleaved = should_interleave(p, t, scheduler, slots);
         scheduler->list = ak_reserve(call, sizeof(tile_list) + (size_t)slots * sizeof(tile_slot));
         return AK_OK;

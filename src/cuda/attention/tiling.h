@@ -16,6 +16,7 @@ typedef struct {
     int key_heads;          /* if not 0, tiles hold keys, with this many heads of tiles */
     bool both_sides;        /* or tiles hold both queries and keys */
     bool all_alike;         /* tiles stream nothing, so a mask does not order them */
+    bool may_skip_list;     /* the kernel can do without, by few_sequences.cuh */
     int64_t streamed_bytes; /* for each row and head that a tile streams */
     int64_t cache_bytes;    /* what a group of heads may stream */
     int sms;

@@ -92,7 +92,7 @@ static ak_status add_short_pass(kernel_choice choice, const gpu *device, ak_call
     planned_pass *pass = &plan->passes[plan->pass_count++];
     tile_scheduler *own = &plan->schedulers[FIRST_PASS_SCHEDULER + 1];
     *pass = (planned_pass){PASS_KV, {.kernel = choice.variant}, choice.row};
-    TRY(ak_plan_short(&plan->common.problem, device, call, &pass->main, own));
+    TRY(ak_plan_short(&plan->common.problem, device, false, call, &pass->main, own));
     for (tile_scheduler *other = plan->schedulers; other < own; other++) other->route = long_route;
     own->route = short_route;
     return AK_OK;

@@ -30,7 +30,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
     ak_plan_head_splits(p->group, call, plan);
     /* The kernel finds its own row statistics, but does not store them for the summed gradients. */
     if (plan->sums_bias || has(&grads->sinks)) TRY(ak_plan_prepare(r->device, false, call, plan));
-    return ak_plan_short(p, r->device, call, &plan->passes[0].main,
+    return ak_plan_short(p, r->device, false, call, &plan->passes[0].main,
                          &plan->schedulers[FIRST_PASS_SCHEDULER]);
 }
 

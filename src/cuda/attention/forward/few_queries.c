@@ -22,7 +22,8 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     launch *l = &plan->main;
     plan->inputs.repacked.gathered_columns = p->head_size;
     ak_plan_inputs(&plan->inputs, p, WRITTEN, call);
-    const tiling t = ak_tiling_for(p, r->device, FEW_QUERIES_QUERIES);
+    tiling t = ak_tiling_for(p, r->device, FEW_QUERIES_QUERIES);
+    t.may_skip_list = true;
     const int stages = p->keys.max_length > FEW_QUERIES_BLOCK_KEYS ? 2 : 1;
     TRY(ak_plan_tiles(p, &t, call, scheduler));
     scheduler->unlisted = scheduler->checked_beside = true;

@@ -5,9 +5,10 @@
 // with a warp for each 16 queries. Q stays in registers, and the keys stream past in
 // double-buffered blocks, with the usual online softmax. All warps load and compute, and wait for
 // each other once a block. list_tiles.cu checks all the offsets beside this kernel, which waits for
-// it only to store.
+// it only to store. A few samples are checked here instead.
 #include "cuda/attention/forward/few_queries.h"
 
+#include "cuda/attention/few_sequences.cuh"
 #include "cuda/lib/epilogue.cuh"
 #include "cuda/lib/sm80_mma.cuh"
 #include "cuda/lib/softmax.cuh"
@@ -60,7 +61,9 @@ KERNEL(2 * FEW_QUERIES_QUERIES, HEAD_SIZE == 128 ? 3 : 4)
 (const __grid_constant__ few_queries_params params) {
     const attention_problem *p = &params.problem;
     const int sample = quotient(blockIdx.x, params.heads), head = modulo(blockIdx.x, params.heads);
+    const tile_list *list = params.scheduler.list;
     pdl_launch_dependents();
+    if (!list) pdl_wait();
     const sample_rows owned = rows_of_sample(&p->keys, sample);
     sequence seq;
     const fault found = place_sequence(p, sample + owned.valid, sample, {0, p->queries.rows},
@@ -100,7 +103,8 @@ KERNEL(2 * FEW_QUERIES_QUERIES, HEAD_SIZE == 128 ? 3 : 4)
     }
 
     pdl_wait();
-    const bool after_fault = sample >= __ldcg(&params.scheduler.list->valid);
+    const bool after_fault =
+        sample >= (list ? __ldcg(&list->valid) : check_offsets(p, &params.scheduler));
     if (found && !after_fault) record_fault(&params.scheduler.faults, found, sample);
     seq.invalid |= after_fault;
     float norm[2];

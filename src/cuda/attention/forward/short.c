@@ -1,6 +1,7 @@
 /* The table's row for short.cu, the Hopper forward for short sequences. */
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/plan.h"
+#include "cuda/attention/routing.h"
 #include "cuda/attention/short_plan.h"
 
 static const kernel *find_variant(const attention_request *r) {
@@ -18,7 +19,9 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
         p->q.row_stride == dtype_bytes(p->q.dtype))
         plan->inputs.repacked.gathered_columns = p->head_size;
     ak_plan_inputs(&plan->inputs, p, WRITTEN, call);
-    return ak_plan_short(p, r->device, call, &plan->main, &plan->scheduler);
+    const bool alone =
+        !r->routes && max_int(p->queries.max_length, p->keys.max_length) < LONG_SEQUENCE;
+    return ak_plan_short(p, r->device, alone, call, &plan->main, &plan->scheduler);
 }
 
 static ak_status launch_kernel(const ak_context *context, forward_plan *plan) {
