@@ -172,6 +172,20 @@ def test_decode(device, dtype, head):
     assert not yardstick.failures
 
 
+@each_dtype
+@each_text_head
+def test_latent_decode(gpu, dtype, head):
+    """The head's keys are the rotary columns, and copies of its values the latent."""
+    q, k, v = load(head, gpu, dtype)
+    yardstick = Yardstick(partial(sdpa, is_causal=True), [q, k, v], torch.zeros_like(q))
+    at, latent = torch.arange(LENGTH, device=gpu), v.repeat(1, 1, 1, 8)
+    options = {"lengths": at + 1, "page_table": torch.zeros_like(at), "scale": SCALE}
+    qv = torch.zeros_like(latent.transpose(0, 1))
+    out = attnkit.decode(q.transpose(0, 1), k, latent, qv=qv, **options)
+    yardstick.judge("latent", [out.transpose(0, 1)[..., :64]])
+    assert not yardstick.failures
+
+
 def sdpa_in_windows(radius, backend, q, k, v):
     """The flash kernel takes no mask, so more columns add one: 0 within the window, and far below
     any score outside it."""

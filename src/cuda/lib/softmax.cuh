@@ -11,6 +11,11 @@ struct Softmax {
 
 DEVICE Softmax start_softmax() { return {{LOWEST_SCORE, LOWEST_SCORE}, {0, 0}}; }
 
+// A key that dominates its row should have the weight 1, which P V does not round. If blocks go
+// from first to last, this much slack in row_max costs real heads up to 10% more error, and 3 costs
+// 16%.
+enum { ACCURATE_SLACK = 2 };
+
 // Turns a block's scores into weights, and rescales the OUTPUTS values that were summed before.
 // A row's maximum stands until one of its own scores tops it by SLACK in log2 units, which spares
 // shuffles and rescaling.

@@ -225,6 +225,19 @@ DEVICE void cp_async(void *to, const void *from, bool exists) {
                  : "memory");
 }
 
+// The same for data that the L2 should drop first. If ptxas 13.0 finds a uniform term in this one's
+// shared address, it emits an illegal instruction. The mask changes no address, but hides its
+// terms.
+DEVICE void cp_async_once(void *to, const void *from, bool exists) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("{.reg .b32 a; and.b32 a, %0, 0x7fffffff;"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [a], [%1], 16, %2, %3;}" ::"r"(
+                     smem_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void cp_async_wait() {

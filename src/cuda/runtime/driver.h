@@ -48,6 +48,11 @@ typedef struct {
     int l2_bytes;
 } gpu;
 
+/* On one SM. The driver keeps 1 KB of shared memory for each. */
+static inline int ctas_that_fit(const gpu *device, int smem_bytes) {
+    return (device->smem_bytes + 1024) / (smem_bytes + 1024);
+}
+
 ak_status ak_find_gpu(const ak_context *context, const gpu **found);
 
 /* Runs `work` with a context of the device current, then restores the thread's own. */

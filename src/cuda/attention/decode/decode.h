@@ -26,5 +26,5 @@ bool ak_has_few_queries(const attention_request *r);
 static inline int resident_ctas(const decode_problem *d, const gpu *device, int smem_bytes,
                                 int by_registers) {
     if (d->free_sms) return 1;
-    return clamp_int(device->smem_bytes / (smem_bytes + 1024), 1, by_registers);
+    return clamp_int(ctas_that_fit(device, smem_bytes), 1, by_registers);
 }

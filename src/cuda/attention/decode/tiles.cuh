@@ -80,14 +80,16 @@ template <int VECTORS = ROW_VECTORS>
 DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
     const uint64_t own = (uint64_t)view_at(c.v, at.page, kv_head, at.row, 0) + c.offset;
     const auto row_start = [&](int row) { return (const char *)__shfl_sync(ALL_LANES, own, row); };
+    // Codes do without the hint, which costs them more in instructions than it saves.
+    constexpr auto copy = VECTORS == ROW_VECTORS ? cp_async_once : cp_async;
     const unsigned existing = __ballot_sync(ALL_LANES, at.page >= 0);
     __syncwarp();
     if (is_chunked_k(c)) {
         const char *from = (const char *)own + lane_vector(0) * c.chunk_stride;
         UNROLL
         for (int i = 0; i < LANE_VECTORS; i++, from += KEY_LANES * c.chunk_stride)
-            cp_async(landing_place(to, i), from,
-                     at.page >= 0 && lane_vector(i) * VECTOR_ELEMENTS < c.columns);
+            copy(landing_place(to, i), from,
+                 at.page >= 0 && lane_vector(i) * VECTOR_ELEMENTS < c.columns);
     } else if (c.in_vectors) {
         const int lane = lane_id() % 8, row = lane_id() / 8;
         UNROLL
@@ -97,9 +99,8 @@ DEVICE void load_tile(Row *to, Cache c, int kv_head, key_place at) {
             for (int vector = 0; vector < VECTORS; vector += 8) {
                 const bool in_head = (vector + lane) * VECTOR_ELEMENTS < c.columns;
                 // The rows further down differ in their swizzle by a constant.
-                cp_async(row_byte(to + down, row, 16 * lane, 16 * (vector + down % 8)),
-                         from + VECTOR_BYTES * vector,
-                         (in_head ? existing >> row : 0) & 1U << down);
+                copy(row_byte(to + down, row, 16 * lane, 16 * (vector + down % 8)),
+                     from + VECTOR_BYTES * vector, (in_head ? existing >> row : 0) & 1U << down);
             }
         }
     } else {

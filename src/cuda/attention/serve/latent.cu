@@ -6,11 +6,13 @@
 // registers of two warpgroups, so each of a CTA's four has its own role:
 //
 //     gather      draws the tasks, and copies blocks of keys by cp.async, from any slots
-//     scores      holds the queries, makes S, and leaves P in shared memory
-//     two values  each add P V for half of the columns
+//     scores      holds the queries, makes S, and leaves it in shared memory
+//     two values  each turn S into P, and add P V for half of the columns
+//
+// The softmax is thus done twice, but the scores' products never wait for it.
 //
 // A task's queries come down the pipeline ahead of its keys, as two blocks of the same shape. After
-// its last P, the scores pass on each row's norm. HEAD_SIZE is that of a partial's slice.
+// its last S, one more step hands over the rows' plans. HEAD_SIZE is that of a partial's slice.
 #include "cuda/attention/serve/task.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_mma.cuh"
@@ -27,8 +29,8 @@ enum {
     OWN_SLICES = SERVE_SLICES / 2,
     STAGES = 5,
     TASK_STAGES = 8, // more tasks than the pipeline holds
-    GATHER_REGISTERS = 40,
-    VALUE_REGISTERS = 160,
+    GATHER_REGISTERS = 32,
+    VALUE_REGISTERS = 168,
     SCORE_REGISTERS = 512 - GATHER_REGISTERS - 2 * VALUE_REGISTERS,
 };
 
@@ -40,13 +42,12 @@ struct __align__(8) BlockFlags {
 struct Shared {
     Matrix<BLOCK_KEYS, COLUMNS> blocks[STAGES];
     Matrix<LATENT_ROWS, 16 * (STEPS - HELD_STEPS)> q; // their other steps
-    Matrix<LATENT_ROWS, 2 * BLOCK_KEYS> weights;      // two stages, side by side
-    float2 factors[2][LATENT_ROWS / 2]; // of a thread's two rows: rescale, or at last norm
+    float4 scores[2][SCORES / 4][128];
     BlockFlags flags[STAGES];
     RowPlans<WARP_ROWS> plans[4];
     Task tasks[TASK_STAGES]; // one with no rows ends the kernel
     Pipeline<STAGES> block_pipeline;
-    Pipeline<2> weight_pipeline; // has only its empty barriers in use
+    Pipeline<2> score_pipeline;
 };
 static_assert(sizeof(Shared) <= LATENT_SMEM_BYTES);
 extern __shared__ __align__(1024) char dynamic_smem[];
@@ -79,9 +80,9 @@ DEVICE void copy_block(unsigned item, const view *latent, const view *rotary, in
         char *to = smem.blocks[item % STAGES][0][own] + (lane ^ own % 8) * VECTOR_BYTES;
         UNROLL
         for (int slab = 0; slab <= LATENT_SLABS; slab++)
-            cp_async(to + slab * sizeof smem.blocks[0][0],
-                     slab < LATENT_SLABS ? from[0] + slab * SLAB_ROW_BYTES : from[1],
-                     !(flags.missing >> own & 1));
+            cp_async_once(to + slab * sizeof smem.blocks[0][0],
+                          slab < LATENT_SLABS ? from[0] + slab * SLAB_ROW_BYTES : from[1],
+                          !(flags.missing >> own & 1));
     }
     cp_async_hold(full);
     __syncwarp();
@@ -148,49 +149,13 @@ DEVICE void gather(const Params *params) {
 
 // ---- Scores ----
 
-DEVICE float2 &factors_of(unsigned step) {
-    return smem.factors[step % 2][fresh_thread_id() % 128 / 4];
-}
-
-// The scores tell the values of a step by a named barrier, since warps that wait at an mbarrier
-// keep taking turns from the softmax.
-DEVICE void announce(unsigned step) {
-    fence_proxy_async();
-    bar_arrive(2 + step % 2, 3 * 128);
-}
-
-// Stores the rows' statistics, and tells the values how to store O.
-DEVICE void finish_rows(const Params *params, const Task &t, const Softmax &softmax, bool invalid,
-                        unsigned step) {
-    const partial_run run = t.split.partials;
-    const int warp = warp_in_group();
-    float norm[] = {1, 1};
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-        const int in_warp = 8 * r + lane_id() / 4, row = WARP_ROWS * warp + in_warp;
-        const float sum = invalid ? NAN : reduce_row_sum(softmax.sum[r]);
-        if (row >= t.split.rows) continue;
-        if (!run.count)
-            norm[r] =
-                finish_result(&params->problem.attention, smem.plans[warp].rows[in_warp].result,
-                              softmax.row_max[r], sum, lane_id() % 4 == 0);
-        UNROLL
-        for (int slice = 0; slice < SERVE_SLICES && run.count; slice++)
-            store_partial_stats(partial_at(params, t.kv_head, slice, run.first + row * run.count),
-                                softmax.row_max[r], sum);
-    }
-    producer_acquire(&smem.weight_pipeline, step);
-    factors_of(step) = {norm[0], norm[1]};
-    announce(step);
-}
-
-DEVICE void plan_own_rows(const Params *params, const Task &t) {
+DEVICE void plan_own_rows(const Params *params, const Task &t, unsigned next_step) {
     const int warp = warp_in_group();
     decode_step step = {};
     if (t.split.first_query >= 0) find_step(&params->problem, t.split.sample, &step);
     const RowPlace row = place_row(params, t, WARP_ROWS * warp + lane_id() % WARP_ROWS);
     await_inputs(params);
-    __syncwarp();
+    producer_acquire(&smem.score_pipeline, next_step + 1); // the values have read the last plans
     plan_rows(params, t, row, &step.s, __ldcg(&params->schedule.samples[t.split.sample].key_end),
               &smem.plans[warp]);
     __syncwarp();
@@ -212,29 +177,11 @@ DEVICE void take_queries(unsigned item, uint32_t *held) {
     fence_proxy_async();
 }
 
-// P V is to follow these products without a gap, and run under their softmax. So the step before is
-// announced among the last of them.
-template <typename Announce>
-DEVICE void issue_scores(float *s, const uint32_t *held, unsigned item, Announce announce_before) {
-    enum { ANNOUNCED_AT = 26 };
+DEVICE void issue_products(float *s, const uint32_t *held, unsigned item) {
     const auto q = operand<ALONG_COLUMNS>(smem.q);
-    const auto keys = operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]);
-    forget<SCORES>(s);
-    wgmma_fence();
-    UNROLL
-    for (int i = 0; i < STEPS; i++) {
-        if (i == ANNOUNCED_AT) {
-            announce_before();
-            wgmma_fence();
-        }
-        const uint32_t b = step_of<ALONG_COLUMNS>(keys, i);
-        if (i < HELD_STEPS)
-            wgmma<BLOCK_KEYS, ALONG_COLUMNS>(s, held + 4 * i, b, i > 0);
-        else
-            wgmma<BLOCK_KEYS, ALONG_COLUMNS, ALONG_COLUMNS>(
-                s, step_of<ALONG_COLUMNS>(q, i - HELD_STEPS), b, 1);
-    }
-    wgmma_commit();
+    issue_row_products<BLOCK_KEYS, COLUMNS, HELD_STEPS>(
+        s, Operand<LATENT_ROWS>{q.low - step_of<ALONG_COLUMNS>(Operand<LATENT_ROWS>{}, HELD_STEPS)},
+        operand<ALONG_COLUMNS>(smem.blocks[item % STAGES]), held);
 }
 
 DEVICE void make_scores(const Params *params) {
@@ -246,7 +193,7 @@ DEVICE void make_scores(const Params *params) {
         if (n > 0) consumer_wait(&smem.block_pipeline, item);
         const Task &t = smem.tasks[n % TASK_STAGES];
         if (!t.split.rows) return await_inputs(params);
-        plan_own_rows(params, t);
+        plan_own_rows(params, t, step);
         consumer_wait(&smem.block_pipeline, item);
         consumer_wait(&smem.block_pipeline, item + 1);
         uint32_t q[4 * HELD_STEPS];
@@ -255,21 +202,17 @@ DEVICE void make_scores(const Params *params) {
         UNROLL
         for (int i = 0; i < Q_BLOCKS; i++) consumer_release(&smem.block_pipeline, item++);
 
-        Softmax softmax = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
         bool bad_entry = false;
         const int begin = uniform(t.split.keys.begin), end = uniform(t.split.keys.end);
         const range plain = {uniform(smem.plans[warp].plain.begin),
                              uniform(smem.plans[warp].plain.end)};
-        // Shared memory answers slowly beside wgmma, so none of it lies between S and its weights.
         NO_UNROLL
         for (int key = begin; key < end; key += BLOCK_KEYS, item++, step++) {
             float s[1][SCORES];
             consumer_wait(&smem.block_pipeline, item);
             const BlockFlags flags = smem.flags[item % STAGES];
-            issue_scores(s[0], q, item, [&] {
-                if (key > begin) announce(step - 1);
-            });
-            producer_acquire(&smem.weight_pipeline, step);
+            issue_products(s[0], q, item);
+            uint64_t *full = producer_acquire(&smem.score_pipeline, step);
             bad_entry |= flags.bad_entry != 0;
             wgmma_wait<0>();
             pin<SCORES>(s[0]);
@@ -277,23 +220,43 @@ DEVICE void make_scores(const Params *params) {
             UNROLL
             for (int i = 0; i < SCORES; i++) s[0][i] = __fmul_rn(s[0][i], plain_scale(p));
             finish_step_scores(p, &smem.plans[warp], plain, key, flags.missing, s);
-            float rescale[] = {1, 1, 1, 1};
-            online_softmax<SCORES, 4>(&softmax, LOG2_E, s[0], rescale);
-            factors_of(step) = {rescale[0], rescale[2]};
-            const float ones[] = {1, 1};
             UNROLL
-            for (int i = 0; i < BLOCK_KEYS / 16; i++)
-                write_fragment(lane_fragment(smem.weights, WARP_ROWS * warp, i,
-                                             lane_fragment_offset() ^ step % 2 * 2 * BLOCK_KEYS),
-                               s[0] + 8 * i, ones);
+            for (int i = 0; i < SCORES / 4; i++)
+                store_shared_if(true, &smem.scores[step % 2][i][threadIdx.x % 128], s[0] + 4 * i);
+            mbarrier_arrive(full);
         }
-        if (begin < end) announce(step - 1);
-        if (bad_entry) record_bad_entry(params, t.split.sample);
-        finish_rows(params, t, softmax, bad_entry || smem.plans[warp].invalid, step++);
+        if (bad_entry) {
+            record_bad_entry(params, t.split.sample);
+            smem.plans[warp].invalid = true;
+        }
+        mbarrier_arrive(producer_acquire(&smem.score_pipeline, step++));
     }
 }
 
 // ---- Values ----
+
+// Stores the rows' statistics, and returns their norms.
+DEVICE float2 finish_rows(const Params *params, const Task &t, int half, const Softmax &softmax) {
+    const partial_run run = t.split.partials;
+    const int warp = fresh_thread_id() / 32 % 4, lane = fresh_lane_id();
+    float norm[] = {1, 1};
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+        const int in_warp = 8 * r + lane / 4, row = WARP_ROWS * warp + in_warp;
+        const float sum = smem.plans[warp].invalid ? NAN : reduce_row_sum(softmax.sum[r]);
+        if (row >= t.split.rows) continue;
+        if (!run.count)
+            norm[r] =
+                finish_result(&params->problem.attention, smem.plans[warp].rows[in_warp].result,
+                              softmax.row_max[r], sum, half == 0 && lane % 4 == 0);
+        UNROLL
+        for (int s = 0; s < OWN_SLICES && run.count; s++)
+            store_partial_stats(
+                partial_at(params, t.kv_head, OWN_SLICES * half + s, run.first + row * run.count),
+                softmax.row_max[r], sum);
+    }
+    return {norm[0], norm[1]};
+}
 
 // Of two words that are 8 columns apart, an even lane gets its own first and its neighbour's, and
 // an odd lane both second ones. The four lanes of a row then store whole sectors.
@@ -345,11 +308,6 @@ DEVICE void store_output(const Params *params, const Task &t, int half, float2 n
     }
 }
 
-DEVICE float2 await_factors(unsigned step) {
-    bar_sync(2 + step % 2, 3 * 128);
-    return factors_of(step);
-}
-
 DEVICE void add_values(const Params *params, int half) {
     await_inputs(params);
     unsigned item = 0, step = 0;
@@ -363,39 +321,37 @@ DEVICE void add_values(const Params *params, int half) {
         for (int i = 0; i < Q_BLOCKS; i++) consumer_release(&smem.block_pipeline, item++);
 
         float o[OWN_SLICES][HEAD_SIZE / 2] = {};
+        Softmax softmax = {{LOWEST_MAX, LOWEST_MAX}, {0, 0}};
         NO_UNROLL
         for (const unsigned end = item + uniform(count_blocks(t)); item != end; item++, step++) {
-            const float2 rescale = await_factors(step);
-            if (__any_sync(ALL_LANES, rescale.x != 1 || rescale.y != 1)) {
-                UNROLL
-                for (int i = 0; i < OWN_SLICES * HEAD_SIZE / 2; i++)
-                    o[i / (HEAD_SIZE / 2)][i % (HEAD_SIZE / 2)] *=
-                        row_of(i) ? rescale.y : rescale.x;
-            }
+            float s[SCORES];
+            consumer_wait(&smem.score_pipeline, step);
+            UNROLL
+            for (int i = 0; i < SCORES / 4; i++)
+                *(float4 *)(s + 4 * i) = load_shared(&smem.scores[step % 2][i][threadIdx.x % 128]);
+            online_softmax<SCORES, OWN_SLICES * HEAD_SIZE / 2, ACCURATE_SLACK>(&softmax, LOG2_E, s,
+                                                                               o[0]);
+            uint32_t weights[SCORES / 2];
+            pack_operand<SCORES>(weights, s);
+            pin<SCORES / 2>(weights);
             pin<OWN_SLICES * HEAD_SIZE / 2>(o[0]);
+            consumer_release(&smem.score_pipeline, step);
             wgmma_fence();
-            const uint32_t weights =
-                operand<ALONG_COLUMNS>(smem.weights).low + step % 2 * BLOCK_KEYS / 8;
             auto *values = smem.blocks[item % STAGES] + half * LATENT_SLABS / 2;
             UNROLL
-            for (int i = 0; i < BLOCK_KEYS / 16; i++) {
-                UNROLL
-                for (int s = 0; s < OWN_SLICES; s++)
-                    wgmma<HEAD_SIZE, ALONG_COLUMNS, DOWN_ROWS>(
-                        o[s], weights + 2 * i,
-                        step_of<DOWN_ROWS>(operand<DOWN_ROWS>(values + s * slabs_for(HEAD_SIZE)),
-                                           i),
-                        1);
-            }
+            for (int i = 0; i < OWN_SLICES; i++)
+                issue_weighted_rows<BLOCK_KEYS, HEAD_SIZE>(o[i], weights,
+                                                           values + i * slabs_for(HEAD_SIZE), true);
             wgmma_commit();
             wgmma_wait<0>();
             pin<OWN_SLICES * HEAD_SIZE / 2>(o[0]);
             consumer_release(&smem.block_pipeline, item);
-            consumer_release(&smem.weight_pipeline, step);
         }
-        store_output(params, t, half, await_factors(step), o);
+        consumer_wait(&smem.score_pipeline, step);
+        const float2 norm = finish_rows(params, t, half, softmax);
         __syncwarp();
-        consumer_release(&smem.weight_pipeline, step++);
+        consumer_release(&smem.score_pipeline, step++);
+        store_output(params, t, half, norm, o);
     }
 }
 
@@ -405,7 +361,7 @@ KERNEL(LATENT_THREADS, 1)(const __grid_constant__ Params params) {
         describe_task(&params, 0);
     } else if (threadIdx.x == 32) {
         init_pipeline(&smem.block_pipeline, 1, 12);
-        init_pipeline(&smem.weight_pipeline, 4, 8);
+        init_pipeline(&smem.score_pipeline, 128, 8);
     }
     __syncthreads();
     const int warpgroup = uniform(threadIdx.x / 128);

@@ -214,7 +214,7 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, forward_
     return serve->combine.kernel ? AK_OK : ak_no_kernel();
 }
 
-/* Only a persistent forward can leave SMs to serve.cu, and only if no copy of out follows it. */
+/* Only forward/sm90.cu can leave SMs to serve.cu, and only if no copy of out follows it. */
 void ak_share_batch(forward_plan *served, forward_plan *tiled) {
     serve_plan *serve = &served->serve;
     serve_params *params = &serve->params;
