@@ -81,11 +81,14 @@ INLINE float shifted_sink(float sink, float row_max, float unit) {
 }
 
 /* `sum` is that of e^((score - row_max) * unit) over the call's keys, for a finite row_max. An lse
- * that is clearly larger than they explain was merged over more keys, and keeps its value. */
-INLINE lse_terms split_lse(float lse, float row_max, float sum, float sink, float unit) {
+ * that is clearly larger than they explain was merged over more keys, and keeps its value. Tensor
+ * cores truncate, so it takes more if the forward may have `reordered` a score's products. */
+INLINE lse_terms split_lse(float lse, float row_max, float sum, float sink, float unit,
+                           bool reordered) {
     const float own_sink = sink == -INFINITY ? sink : shifted_sink(sink, row_max, unit);
     const float own = finish_row(0, sum, own_sink).lse, given = fmaf(-row_max, unit, lse);
-    const lse_terms terms = {row_max, given - own <= fabsf(lse) * 0x1p-21F ? own : given};
+    const float margin = fabsf(lse) * (reordered ? 0x1p-19F : 0x1p-21F);
+    const lse_terms terms = {row_max, given - own <= margin ? own : given};
     const lse_terms whole = {0, lse};
     return sum > 0 ? terms : whole;
 }

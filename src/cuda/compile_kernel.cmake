@@ -8,8 +8,8 @@ set(faults "warning|\\(C75[0-9][0-9]\\)")
 # Variants with score mods trade spills for their run-time options. The sm80 family fills all 255
 # registers on two architectures, where a few values from outside the loop do not fit. So do the
 # jagged kernels, those that split lse, float32's serving, that of 8-bit caches with three CTAs to an
-# SM, and the warps that widen 8-bit caches, within their own limits.
-set(full "sm80_|serve_f32|serve_(e4m3|int8)_f16_d64|sm90_8_bit_|jagged_|window_split_|split_")
+# SM, the warps that widen 8-bit caches and the sliced forward's producer, within their own limits.
+set(full "sm80_|serve_f32|serve_(e4m3|int8)_f16_d64|sm90_(8_bit|sliced_forward)_|jagged_|window_split_|split_")
 if(NOT SCORE_MODS AND IMAGE MATCHES "/(${full})[^/]*$")
   string(APPEND faults "|[1-9][0-9][0-9]+ bytes spill stores")
 elseif(NOT SCORE_MODS AND NOT IMAGE MATCHES "/emulator_[^/]*$")

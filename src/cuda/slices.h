@@ -1,9 +1,9 @@
 /* A head over 256 is too wide for one CTA's registers, so its columns are cut into two *slices*,
- * each as wide as the variant's head. Layer z of the grid makes slice z of the outputs. A score is
- * the sum of the two slices' products, which has the same bits in either order.
+ * each as wide as the variant's head. Layer z of the grid makes slice z of the outputs.
  *
- * On Hopper the two CTAs are a cluster, and trade their products: see lib/sm90_slices.cuh. The sm80
- * kernels compute both, and so do more work. */
+ * On Hopper the two CTAs are a cluster. In the forward they divide the keys, and trade weights. In
+ * the backward's passes each has one slice's products, and they trade those: a score is their sum,
+ * which has the same bits in either order. The sm80 kernels compute both, and so do more work. */
 #pragma once
 
 #include "core/problem.h"

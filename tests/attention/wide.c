@@ -20,6 +20,8 @@ static const attention_case option_cases[] = {
      .lk = 155, .causal = true, .limit = AK_SET(70)},
     {"gqa", .b = 2, .h = 4, .hk = 2, .lq = 10, .lk = 70, .key_begin = LIST(0, 13), .key_end = LIST(51, 70),
      .sinks = true, .causal = true, .deterministic = true, .deterministic_forward = true},
+    {"key_ranges", .b = 3, .h = 2, .hk = 1, .lq = 40, .lk = 300, .key_begin = LIST(0, 77, 90),
+     .key_end = LIST(290, 300, 90), .causal = true},
     {"diagonal", .b = 2, .h = 1, .lq = 20, .lk = 70, .diagonal = LIST(-3, 30), .causal = true},
     {"one_query", .h = 4, .hk = 1, .lq = 1, .lk = 300, .mask = "c"},
     {"split_kv", .h = 1, .lq = 20, .lk = 600, .forward_only = true},
@@ -46,6 +48,7 @@ static const attention_case large_cases[] = {
     {"packed", .hk = 1, SELF(1, 700, 700, 765, 1100), .causal = true, .sinks = true},
     {"split_kv", .h = 1, .lq = 66, .lk = 4200},
     {"many_tiles", .b = 6, .h = 12, .lq = 130, .causal = true, .precisions = IN_BF16},
+    {"two_sections", .b = 90, .h = 92, .hk = 46, .lq = 2, .causal = true, .precisions = IN_BF16},
     {"general", .hk = 1, .lq = 400, .lk = 500, .mask = "rc", .bias = "hrc", .softcap = 4, .dropout = 0.2F},
     {"prepared", .lq = 700, MASK("rc", DOCUMENTS, FROM_PAIRS)},
 };

@@ -46,10 +46,16 @@ static const attention_choice attention_choices[] = {
     {"long_d256", {4, 4096, 4096, 8, 8, 256, .causal = true},
      "list_tiles sm90_forward",
      "split_lse prepare_backward sm90_backward_kv sm90_backward_q"},
-    {"long_d512", {2, 4096, 4096, 16, 16, 512, .causal = true},
-     "sm90_sliced_forward(clusters)",
-     "split_lse prepare_backward sm90_sliced_backward_kv(clusters) "
+    {"long_d512", {1, 4096, 4096, 16, 16, 512, .causal = true},
+     "list_tiles sm90_sliced_forward(clusters)",
+     "split_lse prepare_backward sm90_stored_scores sm90_stored_gradients sm90_stored_scores "
+     "sm90_stored_gradients"},
+    {"varlen_d512", {4, 4096, 4096, 16, 16, 512, .causal = true, .varlen_q = true, .varlen_k = true},
+     "list_tiles sm90_sliced_forward(clusters)",
+     "list_tiles split_lse prepare_backward sm90_sliced_backward_kv(clusters) "
      "sm90_sliced_backward_q(clusters)"},
+    {"few_short_varlen", {8, 100, 100, 4, 4, 64, .varlen_q = true, .varlen_k = true},
+     "sm90_short_forward"},
     {"one_query_d512", {16, 1, 8192, 16, 2, 512}, "schedule_step serve_sliced serve_combine_d128"},
     {"long_varlen", {16, 4096, 4096, 16, 16, 128, .causal = true,
       .varlen_q = true, .varlen_k = true},

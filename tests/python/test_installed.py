@@ -162,10 +162,18 @@ def test_calls_that_stay(device, install, reason):
     assert_same(install, lambda: [attend(*tensors), *results(attend, tensors)], {reason: 2})
 
 
-def test_wide_heads_train_on_pytorch(device, install):
+def test_wide_float32_heads_train_on_pytorch(device, install):
     tensors = draw(device, [(1, 1, 5, 512)] * 3)
-    counts = {"a head size over 256, but for a GPU's eager forward": 1}
+    counts = {"a head size over 256, where attnkit is not known to be quicker": 1}
     assert_same(install, lambda: results(sdpa, tensors), counts)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 1])
+def test_wide_16_bit_heads_train_on_attnkit(gpu, install, kv_heads):
+    shapes = [(2, 4, 70, 512), *[(2, kv_heads, 70, 512)] * 2]
+    tensors = [x.bfloat16() for x in draw(gpu, shapes)]
+    attend = partial(sdpa, is_causal=True, enable_gqa=True)
+    assert_same(install, lambda: results(attend, tensors), {"attnkit": 1})
 
 
 def test_hardware_that_is_not_known_to_be_quicker(monkeypatch):

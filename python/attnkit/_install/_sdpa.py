@@ -25,7 +25,7 @@ from ._kernels import override
 _KEYS = "AutogradCPU", "AutogradCUDA", "BackendSelect"
 # torch.compile's caches on disk must keep apart the programs that need attnkit.
 _TAG = f"+attnkit-{_C.version}"
-# Past this head size only a GPU's forward may be quicker, and a traced call cannot be refused.
+# Past this head size only a GPU is known to be quicker, and a traced call cannot be refused.
 _WIDE = 256
 _EMPTY = "an empty tensor"
 _TRACED_TYPES = "FakeTensor", "FunctionalTensor"
@@ -85,8 +85,9 @@ def _attempt_slowly(
     if reason := _why_not_these(query, key, value, mask, causal):
         return reason
     is_wide = max(query.shape[-1], value.shape[-1]) > _WIDE
-    if is_wide and (query.is_cpu or route & (_C.WATCHED | _C.RECORDED)):
-        return f"a head size over {_WIDE}, but for a GPU's eager forward"
+    trains_slowly = route & _C.RECORDED and (mask is not None or query.itemsize > 2)
+    if is_wide and (query.is_cpu or route & _C.WATCHED or trains_slowly):
+        return f"a head size over {_WIDE}, where attnkit is not known to be quicker"
     if is_usual(query.shape, key.shape, value.shape, gqa):
         out = _attend(route, query, key, value, options_of(mask, causal, scale), dropout)
         return _layout.of_usual(out, query, key, value, mask, dropout, causal, gqa)

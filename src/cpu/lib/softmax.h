@@ -41,7 +41,7 @@ typedef struct {
 INLINE void set_lse(lane_stats *stats, int lane, float lse, ak_dtype dtype,
                     const softmax_state *own, float sink) {
     const lse_terms terms = is_coarse_lse(lse, dtype)
-                                ? split_lse(lse, own->row_max[lane], own->sum[lane], sink, 1)
+                                ? split_lse(lse, own->row_max[lane], own->sum[lane], sink, 1, false)
                                 : (lse_terms){0, backward_lse(lse)};
     stats->row_max[lane] = terms.row_max;
     stats->log_sum[lane] = terms.log_sum;

@@ -1,6 +1,6 @@
-// How the two CTAs of a sliced head add up their products (slices.h). They take the same steps, so
-// each consumer warp has a twin in the other CTA. It stores its products into the twin's inbox, and
-// adds those that arrive in its own. Both then hold the same bits.
+// How the two CTAs of a sliced backward add up their products (slices.h). They take the same steps,
+// so each consumer warp has a twin in the other CTA. It stores its products into the twin's inbox,
+// and adds those that arrive in its own. Both then hold the same bits.
 #pragma once
 
 #include "cuda/ptx/cluster.cuh"

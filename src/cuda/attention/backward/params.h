@@ -5,13 +5,14 @@
  *     then one of
  *       fused.cu          Hopper: all three gradients from five GEMMs; sums dQ in any order
  *       sm90.cu, sm80.cu  deterministic passes, for dK and dV and then for dQ: see pass.cuh
+ *       stored.h          Hopper, dense heads over 256: five plain GEMMs, with P and dS in memory
  *       short.cu          Hopper, short sequences: deterministic, and finds its own statistics
  *     sum_heads.cu        adds up the partials of GQA head splits or of split-KV
  *     convert_grad_bias.cu   the bias's gradient, if the main kernel has summed it
  *     bias_gradient.cu, sum_terms.cu    otherwise; and the sinks' gradient
  *
- * A main kernel keeps a tile of keys or of queries resident on the SM, streams blocks of the other
- * side past it, and recomputes the weights. */
+ * The other main kernels keep a tile of keys or of queries resident on the SM, stream blocks of the
+ * other side past it, and recompute the weights. */
 #pragma once
 
 #include "cuda/attention/backward/row_stats.h"

@@ -4,6 +4,7 @@
 
 #include "cuda/attention/backward/fused.h"
 #include "cuda/attention/backward/split_lse_plan.h"
+#include "cuda/attention/backward/stored.h"
 #include "cuda/attention/inputs.h"
 #include "cuda/attention/kernel.h"
 #include "cuda/attention/tiling.h"
@@ -42,6 +43,12 @@ struct backward_plan {
     bool only_long; /* a second pass, of the short kernel, has the other sequences */
     dq_accum accum;
     bool finishes_grad_q;
+
+    struct {
+        section section; /* the largest */
+        view scores;
+        float *grad_q_sums;
+    } stored;
 
     /* What is summed after the passes. */
     planned_head_sum sum_head_splits, sum_kv_splits;

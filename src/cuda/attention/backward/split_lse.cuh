@@ -97,8 +97,8 @@ DEVICE void split_run(const attention_problem *p, const lse_source *source, int 
             const float sum = reduce_row_sum(tile.softmax.sum[r]);
             const int row = top + WARP_ROWS * warp + 8 * r + lane_id() / 4;
             if (lane_id() % 4 || row >= end || next_coarse_row(row) != row) continue;
-            const lse_terms terms =
-                split_lse(log_sum[row], tile.softmax.row_max[r], sum, tile.sink, unit);
+            const lse_terms terms = split_lse(log_sum[row], tile.softmax.row_max[r], sum, tile.sink,
+                                              unit, is_sliced(p));
             row_max[row] = sign * terms.row_max;
             log_sum[row] = terms.log_sum;
         }

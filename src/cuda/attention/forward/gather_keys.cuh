@@ -80,18 +80,23 @@ DEVICE void copy_keys(const Params *params, int which, int half, const ForwardTi
     const int lane = fresh_lane_id(), first_row = 32 * RUNS * half;
     const Gather g = start_gather(params, which, t);
     int key = t->first_key + first_row + key_of_lane(lane);
-    key_place next = look_up(g, key);
+    key_place next[RUNS];
+    UNROLL
+    for (int run = 0; run < RUNS; run++) next[run] = look_up(g, key + 32 * run);
     NO_UNROLL
     for (; item != end; item++) {
+        key_place at[RUNS];
+        key += BLOCK_KEYS;
+        UNROLL
+        for (int run = 0; run < RUNS; run++)
+            at[run] = next[run], next[run] = look_up(g, key + 32 * run);
+        ask_for_tile_if(end - item == BLOCKS_AHEAD + 1);
         uint64_t *full = producer_acquire(&smem.kv_pipeline[which], item);
-        uint32_t to =
+        const uint32_t to =
             smem_address(kv_stage(which, item % KV_STAGES)[0][first_row]) + landing_offset(lane);
-        NO_UNROLL
-        for (int run = 0; run < RUNS; run++, to += 32 * SLAB_ROW_BYTES) {
-            const key_place at = next;
-            next = look_up(g, key += run < RUNS - 1 ? 32 : 32 + 32 * RUNS);
-            gather_run<slabs_for(QK_HEAD_SIZE)>(g, at, to);
-        }
+        UNROLL
+        for (int run = 0; run < RUNS; run++)
+            gather_run<slabs_for(QK_HEAD_SIZE)>(g, at[run], to + run * 32 * SLAB_ROW_BYTES);
         cp_async_hold(full);
         __syncwarp();
         if (elect_one()) mbarrier_arrive(full);

@@ -26,6 +26,7 @@ DEVICE void load_boxes(const Params *params, int which, const ForwardTile *t, un
                     params->box_keys);
         NO_UNROLL
         for (int first = 0; first < span && item != end; first += BLOCK_KEYS, item++) {
+            ask_for_tile_if(KEY_LOADS != WIDENED && end - item == BLOCKS_AHEAD + 1);
             uint64_t *full = acquire_landing(which, item);
             if (elect_one()) mbarrier_arrive_expect_tx(full, slabs * BLOCK_KEYS * SLAB_ROW_BYTES);
             const unsigned row = lane_keys - first;
@@ -47,9 +48,10 @@ template <typename Lend, typename Load> DEVICE void follow_tiles(Lend lend, Load
         if (elect_one()) lend(item);
         const unsigned end = item + uniform(t->blocks);
         if (item == end) return;
+        ask_for_tile_if(KEY_LOADS != WIDENED && end - item <= BLOCKS_AHEAD);
         load(t, item, end);
+        ask_for_tile_if(KEY_LOADS == WIDENED);
         item = end;
-        mbarrier_arrive(&smem.tile_wanted);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The table's row for sm90.cu, the persistent Hopper forward. */
+/* The table's row for the persistent Hopper forwards: sm90.cu, and for wide heads sliced.cu. */
 #include "cuda/attention/cost.h"
 #include "cuda/attention/forward/tma.h"
 #include "cuda/attention/score_mods.h"
@@ -15,7 +15,7 @@ static const kernel *find_sliced_variant(const attention_problem *p) {
     return k && sm90_box_keys(p, shape_of(k).block_keys) ? k : NULL;
 }
 
-/* Pages that do not divide into TMA boxes are gathered. */
+/* Pages that do not divide into good TMA boxes are gathered. */
 static const kernel *find_variant(const attention_request *r) {
     const attention_problem *p = r->problem;
     if (is_sliced(p)) return find_sliced_variant(p);

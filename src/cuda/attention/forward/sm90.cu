@@ -23,9 +23,7 @@
 #include "cuda/lib/sm90_mma.cuh"
 
 constexpr sm90_forward_shape SHAPE =
-    SLICED
-        ? sm90_sliced_forward_shape(V_HEAD_SIZE)
-        : sm90_forward_shape_for(QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, PREPARED_MASKS, KEY_LOADS);
+    sm90_forward_shape_for(QK_HEAD_SIZE, V_HEAD_SIZE, SCORE_MODS, PREPARED_MASKS, KEY_LOADS);
 constexpr bool Q_IN_REGISTERS = SHAPE.q_stages == 1 && max_int(QK_HEAD_SIZE, V_HEAD_SIZE) <= 128 &&
                                 !SCALED_SCORES && KEY_LOADS != WIDENED;
 #include "cuda/attention/forward/load_cells.cuh"
@@ -59,7 +57,6 @@ struct Consumer {
     uint64_t mask_rows[BLOCK_CELLS][2]; // of a block's cells, on their way from memory
     int last_key;                       // the first of the tile's last block
     unsigned tiles, item;               // the pipeline states: items taken of Q, and of K and V
-    unsigned trades;                    // with the other slice
     int warpgroup;
     bool o_started, by_halves;
 };
@@ -170,7 +167,6 @@ DEVICE void await_scores(const Params *params, Consumer *c) {
     consumer_release(&smem.kv_pipeline[K], c->item);
     if (MASKING == MAY_MASK && (Q_IN_REGISTERS ? PENDING == 0 : c->block.key == c->last_key))
         consumer_release_by_lane(&smem.q_pipeline, c->tiles);
-    trade_products<KEYS / 2>(&smem, &smem.trades, consumer_warp(), c->trades++, {c->s}, [] {});
     if (SCORE_MODS == ONLY_BIAS) {
         finish_biased_scores<KEYS, MASKING>(params, c);
     } else if (MASKING == UNMASKED) {
@@ -323,8 +319,7 @@ template <int KEYS> DEVICE void epilogue(const Params *params, Consumer *c) {
     if (is_final)
         store_rows(params, c, norm);
     else
-        store_partial(result_coord(), &params->partials, tile_of(c)->split, row_max, c->sum, c->o,
-                      slice_column());
+        store_partial(result_coord(), &params->partials, tile_of(c)->split, row_max, c->sum, c->o);
     c->item++;
     c->tiles++;
 }
@@ -414,7 +409,7 @@ DEVICE void sit_out_tile(Consumer *c, int blocks) {
 
 DEVICE void consume(const Params *params, int warpgroup) {
     Consumer state, *c = &state;
-    c->tiles = c->item = c->bias_blocks = c->trades = 0;
+    c->tiles = c->item = c->bias_blocks = 0;
     if (SCORE_MODS == ONLY_BIAS) set_up_bias();
     c->warpgroup = warpgroup;
     if (warpgroup == CONSUMERS - 1) ping_pong_signal<CONSUMERS>(warpgroup);
@@ -427,13 +422,12 @@ DEVICE void consume(const Params *params, int warpgroup) {
         else
             sit_out_tile(c, blocks);
     }
-    await_twin(&smem.trades, consumer_warp(), c->trades);
     bulk_wait_read();
 }
 
 KERNEL(SHAPE.threads, 1)(const __grid_constant__ Params params) {
     set_up(&params);
-    sync_slices();
+    __syncthreads();
 
     const int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {

@@ -1,4 +1,4 @@
-/* What the host and sm90.cu agree on. */
+/* What the host and the kernels of sm90.cu and sliced.cu agree on. */
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,7 @@
 #include "cuda/attention/tile_bias.h"
 #include "cuda/attention/tile_scheduler.h"
 #include "cuda/lib/epilogue.h"
+#include "cuda/slices.h"
 #include "cuda/tma_rows.h"
 #include "cuda/variant.h"
 
@@ -64,22 +65,24 @@ CONSTEXPR sm90_forward_shape sm90_forward_shape_for(int head_size, int v_head_si
     return shape;
 }
 
-/* Each thread's products for a block also need room in the other CTA. */
+/* Of sliced.cu. `block_keys` are one CTA's, and a stage has one slice of their K or V. A narrower
+ * slice needs more keys, for its products to cover the softmax. */
 CONSTEXPR sm90_forward_shape sm90_sliced_forward_shape(int slice_columns) {
-    sm90_forward_shape shape =
-        pipeline_shape(slice_columns, 2, 64, slice_columns <= 192 ? 80 : 64, 1, 2);
-    shape.smem_bytes += shape.tile_rows * shape.block_keys * (int)sizeof(float);
+    const int keys = slice_columns <= 192 ? 80 : 64, stages = slice_columns <= 192 ? 4 : 3;
+    const sm90_forward_shape shape = {2, 128, keys, 1, stages, 384, 227 * 1024};
     return shape;
 }
 
 /* Boxes start at multiples of their height, so that none crosses a page's end. 0 if they would
- * break the swizzle's 8 rows, or reach back into padding, which may hold anything. */
+ * break the swizzle's 8 rows, or reach back into padding, which may hold anything. A warp issues
+ * boxes of 8 so slowly that gathering 16-bit keys is quicker, where a variant can. */
 INLINE int sm90_box_keys(const attention_problem *p, int block_keys) {
     if (has_prepared_mask(p)) return CELL;
     if (p->cache.scales.k.per_token || p->cache.scales.v.per_token) return 0; /* found by key */
     if (!has_page_ends(&p->cache)) return block_keys;
     const int sizes = run_length(&p->cache) | block_keys, keys = sizes & -sizes;
-    return keys < 8 || p->key_begin.data ? 0 : keys;
+    const int least = is_8_bit(p->k.dtype) || is_sliced(p) ? 8 : 16;
+    return keys < least || p->key_begin.data ? 0 : keys;
 }
 
 /* A cache's strides as multiples of `unit` bytes, so that one int locates a slot. */

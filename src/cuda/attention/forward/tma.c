@@ -20,10 +20,10 @@ ak_status ak_plan_tma_forward(const attention_request *r, sm90_forward_shape sha
     plan->main.pdl = true;
     ak_plan_inputs(&plan->inputs, &plan->problem, WRITTEN, call);
     tiling t = ak_tiling_for(&plan->problem, r->device, shape.tile_rows);
-    /* A cluster's CTAs could not draw the same tiles. */
-    t.assignment = is_sliced(&plan->problem) ? CTA_PER_TILE : PERSISTENT;
+    t.assignment = PERSISTENT;
     plan->main.cluster = plan->main.slices = slices_for(widest_head(&plan->problem));
-    return ak_plan_tiled_forward(r, t, t.sms / plan->main.slices, call, plan);
+    t.sms = max_int(t.sms / plan->main.slices, 1); /* a cluster counts as one */
+    return ak_plan_tiled_forward(r, t, t.sms, call, plan);
 }
 
 /* TMA takes two codes of an 8-bit cache for one element. */

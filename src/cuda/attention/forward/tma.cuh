@@ -5,15 +5,13 @@
 // tile's blocks, the producer lends it one more stage of K and one of V.
 #pragma once
 
+#include "cuda/attention/forward/tile.cuh"
 #include "cuda/attention/forward/tma_softmax.cuh"
-#include "cuda/attention/split_kv.cuh"
-#include "cuda/attention/tile_scheduler.cuh"
 #include "cuda/lib/cell_walk.cuh"
 #include "cuda/lib/epilogue.cuh"
 #include "cuda/lib/kv_source.cuh"
 #include "cuda/lib/pipeline.cuh"
 #include "cuda/lib/sm90_matrix.cuh"
-#include "cuda/lib/sm90_slices.cuh"
 #include "cuda/ptx/long_wait.cuh"
 
 enum {
@@ -34,15 +32,6 @@ enum {
 // ALiBi's scores rise toward the diagonal, so a stale maximum holds only if blocks go last to
 // first.
 constexpr bool BACKWARDS = SCORE_MODS == ONLY_ALIBI;
-
-struct ForwardTile {
-    sequence seq;
-    int head, row;
-    int first_key;
-    int blocks; // 0 tells the consumers to stop
-    row_run out;
-    int split; // or UNSPLIT
-};
 
 // Under a prepared mask a block is any one or two live cells, wherever their keys are.
 struct __align__(16) VisitedCell {
@@ -78,7 +67,7 @@ template <> struct BiasStages<true> {
     row_run bias_runs[4 * CONSUMERS];
 };
 
-struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS>, Inboxes<SLICED ? BLOCK_KEYS / 2 : 0> {
+struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS> {
     Matrix<TILE_ROWS, QK_HEAD_SIZE> q[Q_STAGES];
     KvSlab kv[KV_STAGES * (slabs_for(QK_HEAD_SIZE) + slabs_for(V_HEAD_SIZE))];
     ForwardTile tiles[TILE_STAGES];
@@ -93,7 +82,6 @@ struct Shared : BiasStages<SCORE_MODS == ONLY_BIAS>, Inboxes<SLICED ? BLOCK_KEYS
     MaskedTile masked_tiles[PREPARED_MASKS ? TILE_STAGES : 1];
     union {
         VisitedCell visited[PREPARED_MASKS ? CELL_STAGES : 1][BLOCK_CELLS];
-        TradeBarriers trades;
         struct { // for an 8-bit cache
             float key_scales[KV_STAGES][KEY_LOADS == WIDENED ? BLOCK_KEYS : 1];
             uint64_t codes_landed[2][KV_STAGES];
@@ -129,7 +117,6 @@ DEVICE void set_up(const Params *params) {
             mbarrier_init(&smem.codes_landed[i % 2][i / 2], 1);
         init_pipeline(&smem.kv_pipeline[K], KV_WRITERS, 4 * CONSUMERS);
         init_pipeline(&smem.kv_pipeline[V], KV_WRITERS, 4 * CONSUMERS);
-        init_trades(&smem.trades);
         fence_mbarrier_init();
     } else if (threadIdx.x == 32) {
         prefetch_tensormap(&params->q);
@@ -188,18 +175,10 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned split, un
                      unsigned item) {
     const attention_problem *p = &params->problem;
     sequence own = found->seq, *s = &own;
-    const int number = take_split(&params->scheduler, s, split);
-    const range queries = tile_rows(&params->scheduler, found);
-    range keys = keys_to_visit(s, queries);
-    if (has_boxes(params) && has_page_ends(&p->cache))
-        keys.begin -= (unsigned)keys.begin % params->box_keys;
-    const int blocks = max_int((keys.end - keys.begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
-
     ForwardTile *t = &smem.tiles[tiles % TILE_STAGES];
-    *t = {*s,         found->head, queries.begin,
-          keys.begin, blocks,      query_run(&p->out, s, found->head, queries),
-          number};
-    if (SCALED_SCORES && is_empty(keys)) forget_keys(&t->seq);
+    const range queries = tile_rows(&params->scheduler, found);
+    const range keys = describe_tile(params, found, split, has_boxes(params), BLOCK_KEYS, s, t);
+    const int blocks = t->blocks;
     if (PREPARED_MASKS)
         t->blocks = start_cells(p, t, keys, &smem.masked_tiles[tiles % TILE_STAGES]);
     const int kv_head = (unsigned)found->head / p->group;
@@ -226,6 +205,14 @@ DEVICE int load_tile(const Params *params, const tile *found, unsigned split, un
         if (j > 0) load_block<V>(&params->v, item + j - 1, v, BACKWARDS ? blocks - j : j - 1);
     }
     return blocks;
+}
+
+// The warps that load a cache ask for the next tile this many blocks before a tile's last, since
+// finding it, its Q and its pages takes five trips to memory in a row.
+enum { BLOCKS_AHEAD = 3 };
+
+DEVICE void ask_for_tile_if(bool now) {
+    if (now) mbarrier_arrive(&smem.tile_wanted);
 }
 
 DEVICE void produce(const Params *params) {
