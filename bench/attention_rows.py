@@ -47,6 +47,15 @@ GROUPS = {
             Shape(128, 197, 12, 12, 64, False),
             Shape(512, 64, 8, 8, 32, False),
         ],
+        # For AK_KERNEL=sm80, or any GPU but Hopper.
+        "portable": [
+            Shape(1, 8192, 16, 16, 128, True),
+            Shape(1, 4608, 24, 24, 128, False),
+            Shape(4, 4096, 16, 16, 64, False),
+            Shape(16, 1024, 12, 12, 64, True),
+            Shape(2, 4096, 8, 8, 256, True),
+            Shape(128, 197, 12, 12, 64, False),
+        ],
         "wide": [Shape(1, 4096, 32, 32, 192, True, 128), Shape(2, 8192, 8, 8, 256, True)],
         "wider": [
             Shape(1, 16384, 1, 1, 512, False),  # an image VAE

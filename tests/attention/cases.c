@@ -444,6 +444,13 @@ static const attention_case length_cases[] = {
     {"causal", .h = 1, .d = 128, .causal = true},
 };
 
+/* Long enough for the doubled sm80 forward, on the cards that take it: see AK_TEST_CARD. */
+static const int doubled_sizes[] = {96, 128, 256};
+static const attention_case doubled_cases[] = {
+    {"window", .h = 1, .lq = 530, .lk = 600, WINDOW(300, 0), .precisions = IN_16_BITS},
+    {"split_kv", .h = 1, .lq = 530, .lk = 1100, .forward_only = true, .precisions = IN_BF16},
+};
+
 static const char *const broadcasts[] = {
     "shrc", "shr1", "sh1c", "sh11", "s1rc", "s1r1", "s11c", "s111",
     "hrc", "hr1", "h1c", "h11", "rc", "r1", "c", ""};
@@ -487,6 +494,12 @@ void add_attention_cases(void) {
     FOR_EACH_VARIANT(length_cases, c, LENGTH(lengths), i) {
         c.lq = lengths[i];
         add_test(test_of_case(c), "attention/length_%d_%s", c.lq, c.name);
+    }
+    FOR_EACH_VARIANT(doubled_cases, c, LENGTH(doubled_sizes), i) {
+        c.d = doubled_sizes[i];
+        test t = test_of_case(c);
+        t.devices = ON_GPU;
+        add_test(t, "attention/doubled_d%d_%s", c.d, c.name);
     }
     FOR_EACH_VARIANT(broadcast_cases, c, LENGTH(broadcasts), i) {
         *(strcmp(c.name, "bias") == 0 ? &c.bias : &c.mask) = broadcasts[i];

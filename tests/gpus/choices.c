@@ -27,7 +27,7 @@ typedef struct {
     struct {
         int b, lq, lk, h, hk, d;
         int sparsity; /* of a varlen side: its greatest length over its mean; 2 by default */
-        bool causal, varlen_q, varlen_k, deterministic, tf32, on_a100, on_b200;
+        bool causal, varlen_q, varlen_k, deterministic, tf32, on_a100, on_rtx4090, on_b200;
         bool bias, shared_bias, table, mask, padding_mask, prepared_mask, alibi, softcap, dropout;
     } is;
     const char *forward, *backward;
@@ -103,10 +103,21 @@ static const attention_choice attention_choices[] = {
     {"one_query", {16, 1, 8192, 32, 8, 128}, "decode"},
     {"a100", {4, 4096, 4096, 16, 16, 128, .causal = true, .on_a100 = true},
      "sm80_forward",
+     "split_lse prepare_backward sm80_fused_backward sm80_convert_grad_q"},
+    {"a100_deterministic", {4, 4096, 4096, 16, 16, 128, .deterministic = true, .on_a100 = true},
+     "sm80_forward",
      "split_lse prepare_backward sm80_backward_kv sm80_backward_q"},
     {"a100_split_kv", {1, 128, 65536, 8, 8, 128, .on_a100 = true},
      "sm80_forward combine",
-     "split_lse prepare_backward sm80_backward_kv sm80_backward_q sum_heads"},
+     "split_lse prepare_backward sm80_fused_backward sm80_convert_grad_q"},
+    {"a100_few_keys", {1, 65536, 77, 8, 8, 64, .on_a100 = true},
+     "sm80_forward",
+     "split_lse prepare_backward sm80_backward_kv sm80_backward_q"},
+    {"a100_d256", {4, 4096, 4096, 8, 8, 256, .on_a100 = true}, "sm80_doubled_forward"},
+    {"rtx4090", {4, 4096, 4096, 16, 16, 128, .on_rtx4090 = true},
+     "sm80_doubled_forward",
+     "split_lse prepare_backward sm80_fused_backward sm80_convert_grad_q"},
+    {"rtx4090_short", {64, 197, 197, 16, 16, 128, .on_rtx4090 = true}, "sm80_forward"},
     {"b200", {4, 4096, 4096, 16, 16, 128, .causal = true, .on_b200 = true}, "sm80_forward"},
 
     {"long_mask", {4, 4096, 4096, 16, 16, 128, .mask = true},
@@ -123,18 +134,17 @@ static const attention_choice attention_choices[] = {
      "split_lse prepare_backward sm90_masked_backward sm90_convert_grad_q"},
     {"prepared_d256", {4, 4096, 4096, 8, 8, 256, .prepared_mask = true},
      "list_tiles sm90_masked_forward",
-     "split_lse(mods) prepare_backward sm80_backward_k(mods) sm80_backward_v(mods) "
-     "sm80_backward_q(mods)"},
+     "split_lse(mods) prepare_backward sm80_fused_backward(mods) sm80_convert_grad_q"},
     {"prepared_deterministic", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true,
       .deterministic = true},
      "list_tiles sm90_masked_forward",
      "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
     {"prepared_softcap", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true, .softcap = true},
      "sm80_forward(mods)",
-     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
+     "split_lse(mods) prepare_backward sm80_fused_backward(mods) sm80_convert_grad_q"},
     {"prepared_a100", {4, 4096, 4096, 16, 16, 128, .prepared_mask = true, .on_a100 = true},
      "sm80_forward(mods)",
-     "split_lse(mods) prepare_backward sm80_backward_kv(mods) sm80_backward_q(mods)"},
+     "split_lse(mods) prepare_backward sm80_fused_backward(mods) sm80_convert_grad_q"},
 
     {"long_shared_bias", {4, 2048, 2048, 16, 16, 64, .shared_bias = true},
      "list_tiles sm90_forward(bias)",
@@ -219,7 +229,7 @@ static void choose_attention(const test *t) {
     if (c->is.prepared_mask) a.prepared_mask = imagine_prepared(lq, lk);
     if (c->is.alibi) a.alibi_slopes = TENSOR(AK_F32, h);
     if (c->is.dropout) a.dropout_seed = TENSOR(AK_I64, 1);
-    begin(c->is.on_a100 ? A100 : c->is.on_b200 ? B200 : H100);
+    begin(c->is.on_a100 ? A100 : c->is.on_rtx4090 ? RTX4090 : c->is.on_b200 ? B200 : H100);
     expect_kernels(ak_attention(&a, &context), c->forward);
     expect_kernels(backward(&a, c->is.deterministic), c->backward);
     dry_run_on(NULL);

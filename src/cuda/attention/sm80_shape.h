@@ -44,8 +44,28 @@ CONSTEXPR sm80_shape sm80_shape_for(int math, int head_size, bool score_mods, in
     return shape;
 }
 
-CONSTEXPR sm80_shape sm80_forward_shape(int math, int head_size, bool score_mods) {
-    return sm80_shape_for(math, head_size, score_mods, 1, 1, 1);
+typedef struct {
+    int warps, m_tiles, tile_rows, block_rows, smem_bytes;
+    int most_ctas; /* that an SM has registers for */
+} sm80_forward_shape;
+
+/* A lone warp leaves its tensor core idle during the softmax. So where an SM has room for only one
+ * CTA, a `doubled` one has twice the warps and queries. */
+CONSTEXPR sm80_forward_shape sm80_forward_shape_for(int math, int head_size, bool score_mods,
+                                                    bool doubled) {
+    const sm80_shape single = sm80_shape_for(math, head_size, score_mods, 1, 1, 1);
+    const int tile_rows = single.tile_rows << doubled;
+    const bool narrow = head_size <= 64 && math_dtype(math) != AK_F32 && !score_mods;
+    const sm80_forward_shape shape = {
+        single.warps << doubled,
+        single.m_tiles,
+        tile_rows,
+        single.block_rows,
+        (tile_rows + 2 * single.block_rows) * sm80_pitch(math, head_size) + 256,
+        doubled  ? 1
+        : narrow ? 3
+                 : 2};
+    return shape;
 }
 
 CONSTEXPR sm80_shape sm80_backward_shape(backward_pass pass, int math, int head_size,

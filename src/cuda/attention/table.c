@@ -4,7 +4,8 @@
 
 extern const attention_kernel ak_decode_kernel, ak_serve_kernel, ak_few_queries_forward,
     ak_short_forward, ak_sm100_forward, ak_sm90_forward, ak_sm80_forward, ak_short_backward,
-    ak_fused_backward, ak_stored_backward, ak_sm90_backward, ak_sm80_backward;
+    ak_fused_backward, ak_stored_backward, ak_sm90_backward, ak_sm80_fused_backward,
+    ak_sm80_backward;
 
 /* Each table goes from the most specialised kernel to the most general. */
 static const attention_kernel *const forward_table[] = {
@@ -19,11 +20,12 @@ static const attention_kernel *const forward_table[] = {
 };
 
 static const attention_kernel *const backward_table[] = {
-    &ak_short_backward,  /* backward/short.c */
-    &ak_fused_backward,  /* backward/fused.c */
-    &ak_stored_backward, /* backward/stored.c */
-    &ak_sm90_backward,   /* backward/sm90.c */
-    &ak_sm80_backward,   /* backward/sm80.c */
+    &ak_short_backward,      /* backward/short.c */
+    &ak_fused_backward,      /* backward/fused.c */
+    &ak_stored_backward,     /* backward/stored.c */
+    &ak_sm90_backward,       /* backward/sm90.c */
+    &ak_sm80_fused_backward, /* backward/sm80_fused.c */
+    &ak_sm80_backward,       /* backward/sm80.c */
     NULL,
 };
 

@@ -213,6 +213,21 @@ DEVICE void multiply_rows(float (&s)[M_TILES][COUNT], Row *own, Row *block,
     }
 }
 
+// The same for rows that are held in registers.
+template <int M_TILES, int COUNT>
+DEVICE void multiply_held_rows(float (&s)[M_TILES][COUNT], const Fragment (&own)[M_TILES][STEPS],
+                               Row *block) {
+    UNROLL
+    for (int i = 0; i < M_TILES * COUNT; i++) s[i / COUNT][i % COUNT] = 0;
+    UNROLL
+    for (int i = 0; i < STEPS * COUNT / 8; i++) {
+        const int step = i / (COUNT / 8), n = i % (COUNT / 8);
+        const Fragment b = right_along_columns(block + 16 * n, step);
+        UNROLL
+        for (int m = 0; m < M_TILES; m++) multiply_add(s[m] + 8 * n, own[m][step], b);
+    }
+}
+
 // Adds the same for another slice of the columns.
 template <bool TRANSPOSED = false, int M_TILES, int COUNT>
 DEVICE void add_slice_product(float (&s)[M_TILES][COUNT], Row *own, Row *block, int columns) {

@@ -30,6 +30,7 @@ static ak_status launch_prepare(const ak_context *context, const backward_plan *
                              .sink_terms = plan->sink_terms,
                              .unit = scaled ? 1 : plan->common.problem.scale,
                              .lse_factor = lse_factor(plan->common.problem.q.dtype, scaled),
+                             .cleared = plan->cleared,
                              .counts = plan->accum.counts,
                              .fused_block_rows = fused_block_rows(consumer->head_size)};
     for (int i = 0; i < plan->pass_count; i++)

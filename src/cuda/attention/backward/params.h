@@ -4,6 +4,7 @@
  *     prepare.cu          finds each query's statistics: see row_stats.h
  *     then one of
  *       fused.cu          Hopper: all three gradients from five GEMMs; sums dQ in any order
+ *       sm80_fused.cu     the same for other GPUs
  *       sm90.cu, sm80.cu  deterministic passes, for dK and dV and then for dQ: see pass.cuh
  *       stored.h          Hopper, dense heads over 256: five plain GEMMs, with P and dS in memory
  *       short.cu          Hopper, short sequences: deterministic, and finds its own statistics
@@ -90,6 +91,12 @@ INLINE tile_work work_of_tile(const backward_params *params, const tile *t, bool
 #define PREPARE_THREADS 256
 #define PREPARE_ROWS 64
 
+/* Sums of dQ that start at 0, in m16 tiles as first_m_tile numbers them. */
+typedef struct {
+    float *sums;
+    int m_tile_floats; /* 0 if there are none */
+} cleared_sums;
+
 typedef struct {
     backward_params common;       /* with a tile scheduler over queries */
     tile_scheduler key_scheduler; /* has no tiles if the host knows that every key is seen */
@@ -99,6 +106,7 @@ typedef struct {
     unsigned *counts;             /* dq_accum's, to clear; NULL unless fused */
     int fused_block_rows;
     tile_list *lists[MAX_PASSES]; /* the main kernels', to reset, which saves a launch if dense */
+    cleared_sums cleared;
 } prepare_params;
 
 /* A CTA of bias_gradient.cu sums one slice of the terms of one tile of the bias. */

@@ -1,4 +1,5 @@
-// What the passes of sm80.cu and sm90.cu share. The build defines PASS as a backward_pass.
+// What the passes of sm80.cu and sm90.cu share. The build defines PASS as a backward_pass, and
+// sm80_fused.cu builds on PASS_KV.
 //
 // The pass for dQ keeps a tile of (Q, dO) resident and streams blocks of (K, V). The passes for dK
 // and dV keep (K, V) and stream (Q, dO), so their scores come out transposed. One text serves both,

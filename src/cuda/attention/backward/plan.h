@@ -44,6 +44,8 @@ struct backward_plan {
     dq_accum accum;
     bool finishes_grad_q;
 
+    cleared_sums cleared; /* of the fused sm80 kernel */
+
     struct {
         section section; /* the largest */
         view scores;
@@ -92,6 +94,9 @@ const kernel *ak_first_pass_variant(const kernel_job *jobs, const attention_prob
 /* Adds the other passes of such a family, and plans the head splits and prepare.cu. */
 ak_status ak_add_passes(const kernel_job *jobs, const gpu *device, ak_call *call,
                         backward_plan *plan);
+
+/* The sm80 kernels have no model. Where they take sm90's place on Hopper, they take its cost. */
+double ak_sm80_backward_cost(const attention_request *r);
 
 /* Has the main kernel sum the bias's gradient, if its variant can. */
 void ak_plan_bias_sums(const attention_request *r, ak_call *call, backward_plan *plan);

@@ -42,6 +42,17 @@ DEVICE void prepare_fused_block(const prepare_params *params, const tile *t, ran
         params->counts[first_m_tile(p, &t->seq, t->head, 0) + rows.begin / WARP_ROWS] = 0;
 }
 
+DEVICE void clear_sums(const prepare_params *params, const tile *t, range rows) {
+    const int floats = params->cleared.m_tile_floats;
+    if (!floats) return;
+    const int64_t first =
+        first_m_tile(&params->common.problem, &t->seq, t->head, 0) + rows.begin / WARP_ROWS;
+    float4 *sums = (float4 *)(params->cleared.sums + first * floats);
+    const int vectors = (length_of(rows) + WARP_ROWS - 1) / WARP_ROWS * floats / 4;
+    NO_UNROLL
+    for (int i = threadIdx.x; i < vectors; i += PREPARE_THREADS) sums[i] = {};
+}
+
 // rowsum(dO * O), for row `query` and those ROUND_ROWS apart.
 DEVICE void find_dots(const backward_params *params, const tile *t, int query, float *dots) {
     const sequence *s = &t->seq;
@@ -113,6 +124,7 @@ DEVICE void prepare_queries(const prepare_params *params, const tile *t) {
         const float sink = shifted_sink(sink_score(p, s, t->head), row_max, params->unit);
         params->sink_terms[line * p->queries.rows + row] = sink_gradient(sink, lse, delta);
     }
+    if (real) clear_sums(params, t, rows);
     if (params->counts) prepare_fused_block(params, t, rows);
 }
 

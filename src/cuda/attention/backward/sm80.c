@@ -12,8 +12,7 @@ static const kernel *find_variant(const attention_request *r) {
     return ak_first_pass_variant(jobs, r->problem, is_sliced(r->problem));
 }
 
-/* The kernel has no model of its own. Where it takes sm90's place on Hopper, it takes its cost. */
-static double cost(const attention_request *r) {
+double ak_sm80_backward_cost(const attention_request *r) {
     const bool replaces_sm90 = r->families.allowed & SM90 && has_mask_rows(r->problem);
     return replaces_sm90 ? ak_sm90_backward_cost(r->problem, r->device->sms) : LAST_RESORT;
 }
@@ -33,7 +32,8 @@ static ak_status plan_kernel(const attention_request *r, ak_call *call, backward
                                : pass == PASS_V ? p->v_head_size
                                                 : p->head_size);
         const tiling t = ak_tiling_for(p, r->device, shape.tile_rows);
-        TRY(ak_plan_pass(i, t, 2 * t.sms / l->slices, call, plan));
+        const int resident = min_int(ctas_that_fit(r->device, l->smem_bytes), 2) * t.sms;
+        TRY(ak_plan_pass(i, t, max_int(resident / l->slices, 1), call, plan));
     }
     return AK_OK;
 }
@@ -48,6 +48,6 @@ const attention_kernel ak_sm80_backward = {
     .features = SEQUENCE_FEATURES | SCORE_MOD_FEATURES | EPILOGUE_FEATURES | FEATURE_PREPARED_MASK |
                 FEATURE_BIAS_GRID | FEATURE_DETERMINISTIC,
     .variant = find_variant,
-    .cost = cost,
+    .cost = ak_sm80_backward_cost,
     .backward = {plan_kernel, launch_kernel},
 };
