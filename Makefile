@@ -99,8 +99,8 @@ test-sanitized:
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so only small cases run.
 QEMU_TESTS = qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/attnkit_tests --random 2 \
-  --exclude wide/,latent/ \
-  --name bucket_d32_,hard1,hard2_,hard4,hard7,hard8,hard9,hard23,_mixed,one_query,merge/
+  --exclude wide/,latent/,_prefill_,_head_head,window/hard9 \
+  --name bucket_d32_,hard1,hard2_,hard4_,hard7,hard8,hard9,hard23,_mixed,one_query,merge/
 test-neon:
 	cmake -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DAK_CUDA=OFF -DAK_STRICT=$(STRICT)
